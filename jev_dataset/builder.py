@@ -1,0 +1,111 @@
+"""The builder behind `load_dataset("jev", ...)`."""
+
+import hashlib
+import io
+import json
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pyarrow as pa
+
+from .errors import JevError, JevWarning
+from .files import read_items
+from .pieces import Piece, Window, cut
+from .reading import Entry, check_dialect, read_entries, valid
+from .schema import FEATURES, to_tables
+from .skips import Skips
+from .sources import display_name, is_data_file, pin
+
+
+@dataclass
+class JevConfig(datasets.BuilderConfig):
+    """Options of `load_dataset("jev", ...)`.
+
+    Args:
+        dialect: Read every record in this dialect. By default each record's own fields decide.
+        on_error: "raise" stops at the first bad record. "skip" leaves bad records out, and warns how many and where.
+    """
+
+    dialect: str | None = None
+    on_error: str = "raise"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_dialect(self.dialect)
+        if self.on_error not in ("raise", "skip"):
+            raise ValueError(f"on_error must be 'raise' or 'skip', not {self.on_error!r}")
+
+
+class Jev(datasets.ArrowBasedBuilder):
+    BUILDER_CONFIG_CLASS = JevConfig
+
+    def _info(self) -> datasets.DatasetInfo:
+        return datasets.DatasetInfo(features=FEATURES)
+
+    def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
+        stored = not isinstance(dl_manager, datasets.StreamingDownloadManager)
+        splits = []
+        for split, files in self.config.data_files.items():
+            names = [name for name in files if is_data_file(name)] or list(files)
+            if strays := [name for name in files if name not in names]:
+                warnings.warn(f"Not read, as they are not data files: {', '.join(strays)}", JevWarning, stacklevel=2)
+            paths = dl_manager.download([pin(name, self.token) for name in names])
+            pieces = [Piece(display_name(name), str(path)) for name, path in zip(names, paths)]
+            if stored and (processes := dl_manager.download_config.num_proc or 1) > len(pieces):
+                pieces = [piece for whole in pieces for piece in cut(whole, processes)]
+            notes = f"{self._output_dir}/{split}" if stored else None
+            splits.append(datasets.SplitGenerator(name=split, gen_kwargs={"pieces": pieces, "notes": notes}))
+        return splits
+
+    def _entries(self, piece: Piece) -> Iterator[Entry]:
+        with open(piece.path, "rb") as file:  # datasets swaps `open` in this module for one that streams
+            part = file if piece.stop is None else io.BufferedReader(Window(file, piece.start, piece.stop), 1 << 16)
+            yield from read_entries(read_items(part, piece.first_line), piece.name, self.config.dialect)
+
+    def _generate_tables(self, pieces: list[Piece], notes: str | None) -> Iterator[tuple[str, pa.Table]]:
+        for number, piece in enumerate(pieces):
+            skips = Skips()
+            entries = self._entries(piece)
+            if self.config.on_error == "skip":
+                entries = skips.filter(entries)
+            for index, table in enumerate(to_tables(valid(entries))):
+                yield f"{number}_{index}", table
+            if notes is None:
+                skips.warn()
+            elif skips.count:  # stored beside the cache, so that other processes and later loads report it too
+                digest = hashlib.sha256(repr(piece).encode()).hexdigest()[:16]
+                note = {"order": [piece.name, piece.start], "count": skips.count, "first": skips.first}
+                Path(f"{notes}-{digest}.skipped").write_text(json.dumps(note), encoding="utf-8")
+
+    def _prepare_split(self, split_generator: datasets.SplitGenerator, *args: Any, **kwargs: Any) -> None:
+        super()._prepare_split(split_generator, *args, **kwargs)
+        if not split_generator.split_info.num_examples:
+            self._skips(self._output_dir).warn()
+            names = ", ".join(piece.name for piece in split_generator.gen_kwargs["pieces"])
+            raise JevError("no records", file=names)
+
+    def as_dataset(self, *args: Any, **kwargs: Any) -> Any:
+        self._skips(self.cache_dir).warn()
+        return super().as_dataset(*args, **kwargs)
+
+    @staticmethod
+    def _skips(folder: str) -> Skips:
+        notes = [json.loads(Path(folder, name).read_bytes()) for name in os.listdir(folder) if name.endswith(".skipped")]
+        notes.sort(key=lambda note: note["order"])
+        return Skips(sum(note["count"] for note in notes), [line for note in notes for line in note["first"]])
+
+
+def register() -> None:
+    """Make "jev" a packaged builder. `datasets` has no public registry; this is our one use of its private table.
+
+    The hash is part of the cache's path, so that a change to any reader here leads to a fresh read.
+    """
+    from datasets.packaged_modules import _PACKAGED_DATASETS_MODULES
+
+    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    _PACKAGED_DATASETS_MODULES["jev"] = (__name__, hashlib.sha256(code).hexdigest()[:16])

@@ -1,0 +1,59 @@
+"""The one error that bad data raises, and the one warning."""
+
+import reprlib
+from typing import Any
+
+from datasets.exceptions import DatasetGenerationError
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 100
+_short.maxlist = _short.maxdict = 8
+_short.maxlevel = 3
+
+
+def show(value: Any) -> str:
+    """A value for a message: short, on one line, and with control characters escaped."""
+    return _short.repr(value)
+
+
+class JevError(DatasetGenerationError, ValueError):
+    """Input that cannot be read as it stands.
+
+    `datasets` hides any other exception of a builder in a `__cause__`; it lets this base class through.
+
+    Attributes:
+        cause: The kind of problem, free of the user's values, so that problems can be grouped by it.
+        detail: The offending value, and what to do about it.
+        file, line, question: Where it is, as far as known. In Parquet or a list, `line` is the row, from 1.
+        fatal: The rest of the file cannot be read, so the problem cannot be skipped.
+    """
+
+    def __init__(
+        self,
+        cause: str,
+        detail: str = "",
+        file: str | None = None,
+        line: int | None = None,
+        question: str | None = None,
+        fatal: bool = False,
+    ) -> None:
+        super().__init__(cause, detail)  # pickling calls the class with these two, then restores the attributes
+        self.cause, self.detail, self.fatal = cause, detail, fatal
+        self.file, self.line, self.question = file, line, question
+
+    def at(self, file: str | None = None, line: int | None = None, question: str | None = None) -> "JevError":
+        """Fill in the parts of the location that are still unknown."""
+        self.file = self.file or file
+        self.line = self.line or line
+        self.question = question if self.question is None else self.question
+        return self
+
+    def __str__(self) -> str:
+        place = [self.file, self.line and f"line {self.line}"]
+        if self.question is not None:
+            place.append(f"question {show(self.question)}")
+        return ": ".join(filter(None, [", ".join(part for part in place if part), self.cause, self.detail]))
+
+
+class JevWarning(UserWarning):
+    """Something was skipped, cut or could not be kept."""

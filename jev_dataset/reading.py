@@ -1,0 +1,87 @@
+"""From a file's values to validated records, in whichever dialect each is written."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from .dialects import DIALECTS, kev, rows, side_maps
+from .errors import JevError, show
+from .files import Item, from_objects
+from .records import Record, RecordParser
+from .values import MAX_QUESTIONS, MAX_RECORD_BYTES, too_deep, too_large
+
+
+class Entry(NamedTuple):
+    """One record of a file, or the reason why it is none."""
+
+    file: str
+    line: int
+    text: str
+    result: Record | JevError
+
+
+def check_dialect(dialect: str | None) -> None:
+    if dialect is not None and dialect not in DIALECTS:
+        raise ValueError(f"dialect must be one of {', '.join(DIALECTS)}, not {dialect!r}")
+
+
+def _groups(items: Iterable[Item], dialect: str | None) -> Iterator[tuple[list[Item], bool]]:
+    """The items of each record, and whether they are one-question rows."""
+    group: list[Item] = []
+    key, size = None, 0
+    for item in items:
+        is_row = dialect in (None, "rows") and (isinstance(item.value, dict) if dialect else rows.is_row(item.value))
+        try:
+            own_key = rows.group_of(item.value) if is_row else None
+        except JevError as error:
+            item, is_row, own_key = item._replace(value=error), False, None
+        if group and (own_key is None or own_key != key):
+            yield group, True
+            group, size = [], 0
+        key = own_key
+        if not is_row:
+            yield [item], False
+        elif len(group) <= MAX_QUESTIONS and size <= MAX_RECORD_BYTES:  # past a limit, the record is refused anyway
+            group.append(item)
+            size += len(item.text)
+    if group:
+        yield group, True
+
+
+def read_entries(items: Iterable[Item], file: str, dialect: str | None = None) -> Iterator[Entry]:
+    """An entry for each record. Bad records come as errors, for the caller to raise, skip or list."""
+    check_dialect(dialect)
+    parse_canonical = RecordParser()
+    parse = RecordParser(kev.read_question) if dialect in (None, "kev") else parse_canonical
+    for group, are_rows in _groups(items, dialect):
+        line, text, value, canonical = group[0]
+        result: Record | JevError
+        try:
+            if are_rows:
+                text = "\n".join(item.text for item in group)
+                if len(text) > MAX_RECORD_BYTES:
+                    raise too_large()
+                result = parse(rows.read([item.value for item in group]))
+            elif isinstance(value, JevError):
+                raise value
+            elif not isinstance(value, dict):
+                raise JevError("record is not an object", show(value))
+            else:
+                result = parse_canonical(value) if canonical else parse(side_maps.read(value, dialect))
+        except RecursionError:
+            result = too_deep().at(file, line)
+        except JevError as error:
+            lines = {rows.name_of(item.value, index): item.line for index, item in enumerate(group) if are_rows}
+            result = error.at(file, lines.get(error.question or "", line)).with_traceback(None)
+        yield Entry(file, line, text, result)
+
+
+def valid(entries: Iterable[Entry]) -> Iterator[tuple[Record, int]]:
+    """Each record with its size as text; the first bad one is raised."""
+    for entry in entries:
+        if isinstance(entry.result, JevError):
+            raise entry.result
+        yield entry.result, len(entry.text)
+
+
+def parse_objects(values: Iterable[object], name: str = "records") -> Iterator[tuple[Record, int]]:
+    return valid(read_entries(from_objects(values), name))

@@ -1,0 +1,86 @@
+"""One record: validated into the stored form, and back to the canonical one."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from .errors import JevError, show
+from .questions import Question, canonical_question, parse_question
+from .values import MAX_QUESTIONS, checked_dumps, encode, loads, too_deep
+
+FORMAT_VERSION = 1
+_MEMO_BYTES = 4 << 20
+
+
+class Record(NamedTuple):
+    state: str
+    questions: list[Question]
+    extra: str | None
+
+    def canonical(self) -> dict[str, Any]:
+        questions = [question._asdict() for question in self.questions]
+        return to_record({"jev_format": FORMAT_VERSION, **self._asdict(), "questions": questions})
+
+
+def check_version(version: Any) -> None:
+    if version != FORMAT_VERSION:
+        detail = f"{show(version)}; this release reads version {FORMAT_VERSION}, so upgrade jev-dataset"
+        raise JevError("unknown format version", detail, fatal=True)
+
+
+def to_record(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The canonical record of one row of a loaded data set, with its order, JSON types and extra fields."""
+    if "jev_format" not in row:
+        raise JevError("not a row of a jev data set", f"its columns are {show(list(row))}")
+    check_version(row["jev_format"])
+    record = {} if row["extra"] is None else loads(row["extra"])
+    record["state"] = loads(row["state"])
+    record["questions"] = {question["name"]: canonical_question(question) for question in row["questions"]}
+    return record
+
+
+class RecordParser:
+    """Validates records. Most data sets ask the same questions of every state, so each is validated once.
+
+    Args:
+        adapt: Rewrites a question of another dialect before it is validated.
+    """
+
+    def __init__(self, adapt: Callable[[Any], Any] = lambda question: question) -> None:
+        self._adapt = adapt
+        self._memo: dict[bytes, Question] = {}
+        self._memo_bytes = 0
+
+    def __call__(self, value: dict[str, Any]) -> Record:
+        state, questions = value.get("state"), value.get("questions")
+        if state is None:
+            raise JevError("no state", f"the record's fields are {show(list(value))}")
+        if value.get("assets"):
+            raise JevError("unsupported assets", "images in 'assets' are not supported")
+        if not questions:
+            raise JevError("no questions", f"the record's fields are {show(list(value))}")
+        if not isinstance(questions, dict):
+            raise JevError("questions are not an object", f"{show(questions)}; key each question by its name")
+        if len(questions) > MAX_QUESTIONS:
+            raise JevError("too many questions", f"{len(questions):,}; the limit is {MAX_QUESTIONS:,}")
+        try:
+            known = self._memo.get
+            parsed = [known(encode(item)) or self._parse(item) for item in questions.items()]
+        except RecursionError:
+            raise too_deep() from None
+        extra = None
+        if list(value) != ["state", "questions"]:
+            extra = checked_dumps({**value, "state": None, "questions": None}, 1)
+        return Record(checked_dumps(state, 2), parsed, extra)
+
+    def _parse(self, item: tuple[str, Any]) -> Question:
+        try:
+            question = parse_question(item[0], self._adapt(item[1]))
+        except JevError as error:
+            raise error.at(question=item[0]) from None
+        if self._memo_bytes > _MEMO_BYTES:
+            self._memo.clear()
+            self._memo_bytes = 0
+        key = encode(item)
+        self._memo[key] = question
+        self._memo_bytes += len(key)
+        return question

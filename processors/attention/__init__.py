@@ -1,0 +1,1 @@
+"""One rule for who sees whom, and the ways to run it."""

@@ -1,0 +1,1 @@
+"""From encoded rows to the arrays of a batch."""

@@ -1,0 +1,40 @@
+"""Reorders and samples a row's options by moving token spans, so nothing is tokenized again."""
+
+import numpy as np
+
+from .. import ragged
+from ..markers import CHOICE, SCORE
+from .layout import Spans
+
+
+def shuffled(counts: np.ndarray, kinds: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A random order of each question's options. A score's levels keep theirs."""
+    keys = rng.random(counts.sum()) * np.repeat(kinds != SCORE, counts)
+    return np.lexsort((keys, ragged.owners(counts)))
+
+
+def reversed_order(counts: np.ndarray, kinds: np.ndarray) -> np.ndarray:
+    keys = -np.arange(counts.sum()) * np.repeat(kinds != SCORE, counts)
+    return np.lexsort((keys, ragged.owners(counts)))
+
+
+def sampled(counts: np.ndarray, kinds: np.ndarray, targets: np.ndarray, limit: int, rng: np.random.Generator) -> np.ndarray:
+    """Which options to show: of a choice, every one with some target probability, and wrong ones up to `limit`."""
+    needed = (targets > 0) | np.repeat(kinds != CHOICE, counts)
+    order = np.lexsort((np.where(needed, -1, rng.random(len(targets))), ragged.owners(counts)))
+    rank = np.empty(len(targets), np.int64)
+    rank[order] = ragged.ranges(np.zeros_like(counts), counts)
+    return needed | (rank < limit)
+
+
+def rearranged(ids: np.ndarray, spans: Spans, order: np.ndarray) -> np.ndarray:
+    """The row with only the options that `order` lists, in that order. Options stay within their question."""
+    if not len(order):
+        return ids
+    first_options = spans.options[ragged.offsets_of(spans.option_counts)[:-1]]
+    between_starts, between_stops = np.append(0, spans.decides), np.append(first_options, len(ids))
+    starts = np.concatenate([between_starts, spans.options[order]])
+    stops = np.concatenate([between_stops, spans.option_ends[order] + 1])
+    turn = np.concatenate([2 * np.arange(len(between_starts)), 2 * ragged.owners(spans.option_counts)[order] + 1])
+    sequence = np.argsort(turn, kind="stable")
+    return ids[ragged.ranges(starts[sequence], (stops - starts)[sequence])]

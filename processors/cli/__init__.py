@@ -1,0 +1,1 @@
+"""The `jev-dataset` command, one module a subcommand."""

@@ -1,0 +1,210 @@
+"""Lays a batch of records out as rows of token ids, with array operations only."""
+
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+from datasets import Features, List, Value
+
+from jev_dataset import JevError
+from jev_dataset.errors import show
+from jev_dataset.values import loads
+
+from .. import ragged
+from ..markers import SCORE, Markers
+from ..tokenization.plain import PlainText
+from .columns import Columns
+from .settings import ENCODING_VERSION, Settings
+from .stats import STATS_FEATURE, stats_column
+
+
+class QuestionTooLong(JevError):
+    """`record` counts from 0 in the data that was being encoded."""
+
+    record = 0
+
+
+def row_features(vocabulary: int) -> Features:
+    return Features(
+        {
+            "input_ids": List(Value("uint16" if vocabulary <= 1 << 16 else "int32")),
+            "question_types": List(Value("int8")),
+            "gold": List(Value("float32")),
+            "teacher": List(Value("float32")),
+            "question_ids": List(Value("int16")),
+            "stats": STATS_FEATURE,
+            "jev_encoding": Value("int8"),
+        }
+    )
+
+
+def _lists(values: np.ndarray, lengths: np.ndarray) -> pa.ListArray:
+    return pa.ListArray.from_arrays(pa.array(ragged.offsets_of(lengths), pa.int32()), values)
+
+
+class Assembly:
+    """One batch on its way from texts to rows. Sizes count tokens, markers included."""
+
+    def __init__(self, columns: Columns, tokenize: PlainText, markers: Markers, bos: int | None, settings: Settings) -> None:
+        self.columns, self.markers, self.bos, self.settings = columns, markers, bos, settings
+        self.texts, self.states, self.instructions, self.options = columns.texts()
+        self.pool, self.lengths = tokenize(self.texts)
+        self.starts = ragged.offsets_of(self.lengths)[:-1]
+        self.record_of = ragged.owners(columns.question_counts)
+        self.opening = 1 if bos is None else 2
+
+        self.state_sizes = self.opening + np.minimum(self.lengths[self.states], settings.max_state)
+        self.option_sizes = 2 + np.minimum(self.lengths[self.options], settings.max_option)
+        frame = 2 + self.lengths[self.instructions]
+        self.question_sizes = frame + ragged.sums(self.option_sizes, columns.option_counts)
+        self.question_spans = self.question_sizes
+        if settings.option_layout == "isolated":
+            abreast = frame + ragged.maxima(self.option_sizes, columns.option_counts)
+            self.question_spans = np.where(columns.kinds == SCORE, self.question_sizes, abreast)
+
+    def _fitting(self, first_record: int | None) -> np.ndarray:
+        behind = self.state_sizes[self.record_of]
+        fits = behind + self.question_sizes <= self.settings.max_len
+        if self.settings.max_positions is not None:
+            fits &= behind + self.question_spans <= self.settings.max_positions
+        if self.settings.on_overflow == "raise" and not fits.all():
+            raise self._too_long(int(fits.argmin()), first_record)
+        return fits
+
+    def _too_long(self, question: int, first_record: int | None) -> QuestionTooLong:
+        record = int(self.record_of[question])
+        state, size = self.state_sizes[record], self.question_sizes[question]
+        if state + size > self.settings.max_len:
+            need = f"{size:,} tokens behind a state of {state:,} pass max_len {self.settings.max_len:,}; raise max_len"
+        else:
+            span, limit = self.question_spans[question], self.settings.max_positions
+            need = f"{span:,} positions behind a state of {state:,} pass the backbone's {limit:,}; isolate the options"
+        extra = loads(self.columns.table["extra"][record].as_py() or "{}")
+        place = f"the record with state {show(self.texts[self.states[record]])}"
+        if first_record is not None:
+            place = f"record {first_record + record + 1}"
+        error = QuestionTooLong(
+            "question does not fit, even alone",
+            f"{need}, lower max_state, or skip such questions with on_overflow='skip'",
+            place + (f" (id {show(extra['id'])})" if "id" in extra else ""),
+            question=self.columns.questions.field("name")[question].as_py(),
+        )
+        error.record = (first_record or 0) + record
+        return error
+
+    def _rows(self, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's record and number of questions. A record that overflows goes on in a new row."""
+        counts = ragged.sums(kept, self.columns.question_counts)
+        sizes, starts = self.question_sizes[kept], ragged.offsets_of(counts)
+        room = self.settings.max_len - self.state_sizes
+        rows_of_record, opens = np.ones(len(counts), np.int64), []
+        for record in np.flatnonzero((ragged.sums(sizes, counts) > room) & (counts > 0)):
+            used = 0
+            for question, size in enumerate(sizes[starts[record] : starts[record + 1]].tolist(), starts[record]):
+                if used + size > room[record]:
+                    opens.append(question)
+                    rows_of_record[record] += 1
+                    used = 0
+                used += size
+        return ragged.owners(rows_of_record), np.diff(np.sort(np.concatenate([starts, np.array(opens, np.int64)])))
+
+    def _ids(self, records: np.ndarray, counts: np.ndarray, kept: np.ndarray, dtype: str) -> pa.ListArray:
+        sizes, option_counts = self.question_sizes[kept], self.columns.option_counts[kept]
+        shown = np.repeat(kept, self.columns.option_counts)
+        state_sizes = np.where(counts > 0, self.state_sizes[records], self.opening)
+        row_sizes = state_sizes + ragged.sums(sizes, counts)
+        row_at = ragged.offsets_of(row_sizes)
+        ids = np.empty(row_at[-1], dtype)
+
+        def place(first: np.ndarray, part_sizes: np.ndarray, parts: np.ndarray) -> np.ndarray:
+            offsets = ragged.offsets_of(part_sizes)
+            return offsets[:-1] + np.repeat(first - offsets[ragged.offsets_of(parts)[:-1]], parts)
+
+        def copy(to: np.ndarray, source: np.ndarray, lengths: np.ndarray) -> None:
+            taken = ragged.ranges(source, lengths)
+            ids[taken + np.repeat(to - source, lengths)] = self.pool[taken]
+
+        text_at, texts, length = row_at[:-1] + self.opening, self.states[records], state_sizes - self.opening
+        if self.bos is not None:
+            ids[text_at - 2] = self.bos
+        ids[text_at - 1] = self.markers.state
+        front = {"tail": length, "head": length * 0, "middle": (length + 1) // 2}[self.settings.truncate]
+        copy(text_at, self.starts[texts], front)
+        copy(text_at + front, self.starts[texts] + self.lengths[texts] - (length - front), length - front)
+
+        question_at, texts = place(text_at + length, sizes, counts), self.instructions[kept]
+        ids[question_at], ids[question_at + sizes - 1] = self.markers.question, self.markers.decide
+        copy(question_at + 1, self.starts[texts], self.lengths[texts])
+
+        sizes = self.option_sizes[shown]
+        option_at = place(question_at + 1 + self.lengths[texts], sizes, option_counts)
+        ids[option_at], ids[option_at + sizes - 1] = self.markers.option, self.markers.end_option
+        copy(option_at + 1, self.starts[self.options[shown]], sizes - 2)
+        return _lists(ids, row_sizes)
+
+    def _merged(self, cut_options: np.ndarray) -> np.ndarray:
+        """For each question, how many options read the same as another only because they were cut."""
+        merged = np.zeros(len(cut_options), np.int64)
+        option_at = ragged.offsets_of(self.columns.option_counts)
+        for question in np.flatnonzero(cut_options):
+            texts = set(self.options[option_at[question] : option_at[question + 1]].tolist())
+            whole = {self.pool[self.starts[text] :][: self.lengths[text]].tobytes() for text in texts}
+            shown = Counter(tokens[: self.settings.max_option * self.pool.itemsize] for tokens in whole)
+            merged[question] = sum(count for count in shown.values() if count > 1)
+        return merged
+
+    def _record_stats(self, kept: np.ndarray, rows: np.ndarray) -> dict[str, np.ndarray]:
+        def by_question(values: np.ndarray) -> np.ndarray:
+            return ragged.sums(values, self.columns.option_counts)
+
+        def by_record(values: np.ndarray) -> np.ndarray:
+            return ragged.sums(values, self.columns.question_counts)
+
+        def total(sizes: np.ndarray) -> np.ndarray:
+            return sizes[self.states] + by_record(sizes[self.instructions] + by_question(sizes[self.options]))
+
+        chars = total(np.array([len(text) for text in self.texts], np.int64))
+        octets = total(np.array([len(text.encode()) for text in self.texts], np.int64))
+        answered = by_record(kept) > 0
+        state_lost = (self.lengths[self.states] + self.opening - self.state_sizes) * answered
+        option_lost = self.lengths[self.options] + 2 - self.option_sizes
+        cut_options = by_question(option_lost > 0) * kept
+        return {
+            "processed": np.ones(len(rows)),
+            "successful": answered,
+            "discarded": ~answered,
+            "raw_chars_count": chars,
+            "raw_bytes_count": octets,
+            "normalized_chars_count": chars,
+            "normalized_bytes_count": octets,
+            "skipped_questions": by_record(~kept),
+            "split_records": rows > 1,
+            "cut_texts": state_lost > 0,
+            "cut_options": by_record(cut_options),
+            "cut_tokens": state_lost + by_record(by_question(option_lost) * kept),
+            "merged_options": by_record(self._merged(cut_options)),
+        }
+
+    def table(self, features: Features, first_record: int | None = None) -> pa.Table:
+        """The encoded rows. A record whose questions were all skipped keeps one row, with no question in it."""
+        columns, kept = self.columns, self._fitting(first_record)
+        records, counts = self._rows(kept)
+        ids = self._ids(records, counts, kept, features["input_ids"].feature.dtype)
+        shown, options = np.repeat(kept, columns.option_counts), ragged.sums(columns.option_counts[kept], counts)
+        numbers = np.arange(len(kept)) - ragged.offsets_of(columns.question_counts)[self.record_of]
+
+        is_first = np.diff(records, prepend=-1) > 0
+        stats = {name: values[records] * is_first for name, values in self._record_stats(kept, np.bincount(records)).items()}
+        tokens = np.diff(ids.offsets.to_numpy())
+        labelled = ragged.sums((ragged.sums(columns.gold, columns.option_counts) > 0)[kept], counts)
+        stats.update(questions=counts, num_tokens=tokens, loss_valid_tokens=labelled, num_masked_tokens=tokens - labelled)
+        arrays = [
+            ids,
+            _lists(columns.kinds[kept], counts),
+            _lists(columns.gold[shown].astype(np.float32), options),
+            _lists(columns.teacher[shown].astype(np.float32), options),
+            _lists(numbers[kept].astype(np.int16), counts),
+            stats_column(len(records), stats),
+            np.full(len(records), ENCODING_VERSION, np.int8),
+        ]
+        return pa.Table.from_arrays(arrays, schema=features.arrow_schema)

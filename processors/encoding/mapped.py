@@ -1,0 +1,108 @@
+"""What the two processors share: a tokenizer, a place in `map`, and a file on disk."""
+
+import json
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pyarrow as pa
+from transformers import AutoTokenizer
+from transformers.utils import cached_file
+
+from jev_dataset import JevWarning
+
+from ..tokenization.plain import PlainText
+from .settings import ENCODING_VERSION
+from .stats import TokenStats
+
+_BATCH_BYTES = 16 << 20
+
+
+def load_tokenizer(name: str | os.PathLike[str], **hub: Any) -> Any:
+    from ..tokenization import byte, restricted  # noqa: F401  (they register with AutoTokenizer)
+
+    return AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False, **hub})
+
+
+class MappedProcessor:
+    model_input_names = ["input_ids"]
+    file_name: str
+    tokenizer: Any
+    features: datasets.Features
+    _plain: PlainText | None = None
+    _has_warned = False
+
+    def encode_batch(self, batch: Any, indices: list[int] | None = None) -> pa.Table:
+        """The rows of one batch, without a warning. `indices` lets an error say which record it is about."""
+        raise NotImplementedError
+
+    def _saved_settings(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What `map` fingerprints: the settings, the tokenizer and the version, and nothing that use changes."""
+        state = {name: value for name, value in sorted(vars(self).items()) if name not in ("_plain", "_has_warned")}
+        return {**state, "version": ENCODING_VERSION}
+
+    def _encode_and_warn(self, batch: Any, indices: list[int] | None = None) -> pa.Table:
+        table = self.encode_batch(batch, indices)
+        if not self._has_warned and (losses := TokenStats.of(table).losses()):
+            self._has_warned = True
+            warnings.warn(f"{losses} That is one batch; TokenStats.of(encoded) gives the totals.", JevWarning, stacklevel=2)
+        return table
+
+    def __call__(self, batch: Any, indices: list[int] | None = None) -> Any:
+        """Encode a batch inside `map(processor, batched=True, remove_columns=...)`."""
+        table = self._encode_and_warn(batch, indices)
+        return table.to_pydict() if isinstance(batch, dict) else table
+
+    def _map(self, data: Any, batch_size: int | None, options: dict[str, Any]) -> Any:
+        if isinstance(data, Mapping):
+            return type(data)({name: self._map(split, batch_size, options) for name, split in data.items()})
+        if isinstance(data, datasets.IterableDataset):
+            function, options = self._encode_and_warn, {}
+        else:
+            function, options = self.encode_batch, {"desc": "Encoding", **options}
+            batch_size = batch_size or max(1, min(1000, _BATCH_BYTES * data.data.num_rows // (data.data.nbytes + 1)))
+        mapped = data.with_format("arrow").map(
+            function,
+            batched=True,
+            batch_size=batch_size or 1000,
+            with_indices=True,
+            remove_columns=data.column_names,
+            features=self.features,
+            **options,
+        )
+        return mapped.with_format(None)
+
+    def encode_dataset(self, data: Any, batch_size: int | None = None, **map_options: Any) -> Any:
+        """Encode a `Dataset`, a stream, or a dict of either, and warn once with the totals of what did not fit.
+
+        `map_options`, such as `num_proc`, go to `Dataset.map`.
+        """
+        encoded = self._map(data, batch_size, map_options)
+        stored = isinstance(encoded, datasets.Dataset | datasets.DatasetDict)
+        if stored and (losses := TokenStats.of(encoded).losses()):
+            warnings.warn(losses, JevWarning, stacklevel=2)
+        return encoded
+
+    def save_pretrained(self, directory: str | os.PathLike[str], **_: Any) -> None:
+        Path(directory).mkdir(parents=True, exist_ok=True)
+        if self.tokenizer is not None:
+            self.tokenizer.save_pretrained(directory)
+        saved = {"format_version": ENCODING_VERSION, "has_tokenizer": self.tokenizer is not None, **self._saved_settings()}
+        Path(directory, self.file_name).write_text(json.dumps(saved, indent=2) + "\n", encoding="utf-8")
+
+    @classmethod
+    def _read(cls, name: str | os.PathLike[str], hub: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        place = {key: value for key, value in hub.items() if key != "trust_remote_code"}
+        path = cached_file(name, cls.file_name, _raise_exceptions_for_missing_entries=False, **place)
+        if path is None:
+            raise FileNotFoundError(f"{name} has no {cls.file_name}; was it saved with its {cls.__name__}?")
+        saved = json.loads(Path(path).read_bytes())
+        if (version := saved.pop("format_version", None)) != ENCODING_VERSION:
+            raise ValueError(f"{path} has format version {version}; this release reads {ENCODING_VERSION}")
+        return load_tokenizer(name, **hub) if saved.pop("has_tokenizer") else None, saved

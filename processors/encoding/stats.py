@@ -1,0 +1,82 @@
+"""Token statistics. Every encoded row carries its own, so totals survive batching, processes and the cache."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, astuple, dataclass, fields
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import Value
+
+
+@dataclass(frozen=True)
+class TokenStats:
+    """Counts from encoding, for `JevProcessor` and `CompletionProcessor` alike. `+` adds them, and `[name]` reads one.
+
+    Attributes:
+        processed, successful, discarded: Records seen, kept, and left out.
+        raw_chars_count, raw_bytes_count: The text given, before any cut. 0 for input given as ids.
+        normalized_chars_count, normalized_bytes_count: The same, since no processor normalises text.
+        num_tokens, num_pad_tokens: Tokens in the rows, padding included, and the padding among them.
+        loss_valid_tokens, num_masked_tokens: Places with a gold target, and all the others.
+        questions, skipped_questions: Questions encoded, and left out for being too long.
+        split_records: Records that needed more than one row.
+        cut_texts, cut_options, cut_tokens: States (or completion examples) and options cut, and the tokens lost.
+        merged_options: Options that a cut made identical to another of the same question.
+    """
+
+    discarded: int = 0
+    processed: int = 0
+    successful: int = 0
+    raw_chars_count: int = 0
+    raw_bytes_count: int = 0
+    num_pad_tokens: int = 0
+    num_masked_tokens: int = 0
+    loss_valid_tokens: int = 0
+    num_tokens: int = 0
+    normalized_chars_count: int = 0
+    normalized_bytes_count: int = 0
+    questions: int = 0
+    skipped_questions: int = 0
+    split_records: int = 0
+    cut_texts: int = 0
+    cut_options: int = 0
+    cut_tokens: int = 0
+    merged_options: int = 0
+
+    def __add__(self, other: "TokenStats") -> "TokenStats":
+        return TokenStats(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other))))
+
+    def __getitem__(self, name: str) -> int:
+        return asdict(self)[name]
+
+    @classmethod
+    def of(cls, encoded: Any) -> "TokenStats":
+        """The totals of an encoded table, `Dataset`, stream, or dict of splits."""
+        if isinstance(encoded, Mapping):
+            return sum((cls.of(split) for split in encoded.values()), cls())
+        if not isinstance(encoded, pa.Table):
+            return sum(map(cls.of, encoded.select_columns("stats").with_format("arrow").iter(10_000)), cls())
+        return cls(**{name: pc.sum(pc.struct_field(encoded["stats"], name)).as_py() or 0 for name in STATS_FEATURE})
+
+    def losses(self) -> str:
+        """What was cut or left out, as a sentence; empty if nothing was."""
+        counts = {
+            "texts cut": self.cut_texts,
+            "options cut": self.cut_options,
+            "tokens lost to cuts": self.cut_tokens,
+            "options made identical to another by a cut": self.merged_options,
+            "questions skipped": self.skipped_questions,
+            "records discarded": self.discarded,
+        }
+        listed = ", ".join(f"{name}: {count:,}" for name, count in counts.items() if count)
+        return f"Not everything fits the limits. Of {self.processed:,} records, {listed}." if listed else ""
+
+
+STATS_FEATURE = {field.name: Value("int32") for field in fields(TokenStats)}
+
+
+def stats_column(rows: int, counts: Mapping[str, Any]) -> pa.StructArray:
+    columns = [np.asarray(counts[name], np.int32) if name in counts else np.zeros(rows, np.int32) for name in STATS_FEATURE]
+    return pa.StructArray.from_arrays(columns, list(STATS_FEATURE))

@@ -1,0 +1,1 @@
+"""Metrics and calibration, on NumPy alone."""

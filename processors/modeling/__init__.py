@@ -1,0 +1,1 @@
+"""The decision model and its support for backbones."""

@@ -1,0 +1,44 @@
+"""The config of a `PackedDecisionModel`."""
+
+import copy
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig
+
+MODEL_VERSION = 1
+
+
+class PackedDecisionConfig(PreTrainedConfig):
+    """A backbone's config, and what the decision model adds to it.
+
+    Args:
+        text_config: The backbone's config. That of a backbone with remote code stays a dict until it is trusted.
+        pointer_size: The width of the head's keys and queries.
+        temperatures: By question type. `Predictor` divides the logits by them.
+        remote_code: The `name` and `revision` of the repository that holds the backbone's code, if it needs any.
+    """
+
+    model_type = "jev_packed"
+    sub_configs = {"text_config": AutoConfig}
+
+    def __init__(
+        self,
+        text_config: Any = None,
+        pointer_size: int = 256,
+        temperatures: dict[str, float] | None = None,
+        remote_code: dict[str, Any] | None = None,
+        format_version: int = MODEL_VERSION,
+        **kwargs: Any,
+    ) -> None:
+        if format_version != MODEL_VERSION:
+            raise ValueError(f"this model has format version {format_version}; this release reads {MODEL_VERSION}")
+        self.remote_text_config = kwargs.pop("remote_text_config", None)
+        if isinstance(text_config, dict):
+            if remote_code:
+                self.remote_text_config, text_config = text_config, None
+            else:
+                text_config = AutoConfig.for_model(**text_config)
+        self.text_config = copy.deepcopy(text_config)
+        self.pointer_size, self.temperatures = pointer_size, temperatures or {}
+        self.remote_code, self.format_version = remote_code, format_version
+        super().__init__(**kwargs)

@@ -1,0 +1,58 @@
+"""Gets hold of a backbone's text model. Remote code runs only when the user asks, and no pickle is read."""
+
+import os
+from typing import Any
+
+import torch
+from transformers import MODEL_MAPPING, AutoConfig, AutoModel
+
+from .. import backbones
+from ..backbones import UnsupportedBackbone
+from .configuration import PackedDecisionConfig
+
+
+def _text_model(model: Any) -> Any:
+    if model.config.is_encoder_decoder:
+        raise UnsupportedBackbone(f"{model.config.model_type} is an encoder-decoder model; use an encoder or a decoder")
+    model = model.base_model
+    wanted = model.config.get_text_config()
+    if wanted is model.config:
+        return model
+    for module in model.modules():
+        if type(getattr(module, "config", None)) is type(wanted) and hasattr(module, "base_model"):
+            return module.base_model
+    raise UnsupportedBackbone(f"{model.config.model_type} has no text model that runs on its own")
+
+
+def load_backbone(source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any] | None]:
+    """The text model, and where its code comes from if it is not part of transformers."""
+    if isinstance(source, str | os.PathLike):
+        if "flash" in str(options.get("attn_implementation")):
+            raise UnsupportedBackbone("flash attention cannot take the mask that isolates questions; use sdpa")
+        backbones.text_config(os.fspath(source), **{key: options[key] for key in backbones.HUB_OPTIONS if key in options})
+        defaults = {"dtype": torch.float32, "trust_remote_code": False, "use_safetensors": True}
+        source = AutoModel.from_pretrained(source, **{**defaults, **options})
+    elif options:
+        raise TypeError(f"{', '.join(options)} can only be given with a backbone's name")
+    backbone = _text_model(source)
+    if type(backbone).__module__.startswith("transformers_modules"):
+        place = source.name_or_path
+        revision = getattr(source.config, "_commit_hash", None) or options.get("revision")
+        return backbone, {"name": os.path.abspath(place) if os.path.isdir(place) else place, "revision": revision}
+    if type(backbone.config) not in MODEL_MAPPING:
+        raise UnsupportedBackbone(f"AutoModel does not know {backbone.config.model_type}, so it could not be reloaded")
+    return backbone, None
+
+
+def resolve_remote_config(name: str | os.PathLike[str], options: dict[str, Any]) -> None:
+    """If a saved model's backbone has remote code, and the user trusts it, put its real config in `options`."""
+    if not options.get("trust_remote_code"):
+        return
+    hub = {key: options[key] for key in backbones.HUB_OPTIONS if key in options and key != "trust_remote_code"}
+    config = options.get("config") or PackedDecisionConfig.from_pretrained(name, **hub)
+    if config.remote_text_config is not None:
+        origin = config.remote_code
+        kind = AutoConfig.from_pretrained(origin["name"], revision=origin["revision"], trust_remote_code=True)
+        config.text_config = type(kind.get_text_config()).from_dict(config.remote_text_config)
+        config.text_config.name_or_path, config.remote_text_config = origin["name"], None
+        options["config"] = config

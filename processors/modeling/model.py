@@ -1,0 +1,177 @@
+"""`PackedDecisionModel`: a backbone that reads each state once, and a pointer head that answers its questions."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModel, PreTrainedModel
+from transformers.utils import ModelOutput
+
+from .. import backbones
+from ..attention.dense import structure_of
+from ..backbones import UnsupportedBackbone
+from ..markers import IGNORE
+from .configuration import PackedDecisionConfig
+from .head import PointerHead, summed_loss
+from .loading import load_backbone, resolve_remote_config
+from .paths import hidden_states
+from .probe import Verdict, choose_path
+from .start import start_head, start_markers
+
+
+@dataclass
+class DecisionOutput(ModelOutput):
+    """All but the loss are `[B, L]`. The last three are there for `compute_metrics`, which sees only outputs.
+
+    Attributes:
+        loss: Soft cross-entropy, averaged over labelled questions.
+        logits: Each option's logit at its `</opt>`, before any temperature; 0 elsewhere.
+        option_question: At each `</opt>`, the index of its question's `<decide>`; -100 elsewhere.
+        targets, augmented: As the collator gave them.
+    """
+
+    loss: torch.Tensor | None = None
+    logits: torch.Tensor | None = None
+    option_question: torch.Tensor | None = None
+    targets: torch.Tensor | None = None
+    augmented: torch.Tensor | None = None
+
+
+class PackedDecisionModel(PreTrainedModel):
+    """Gives every question the answer that it would get if asked alone, or refuses the backbone."""
+
+    config_class = PackedDecisionConfig
+    base_model_prefix = "backbone"
+    accepts_loss_kwargs = True
+    supports_gradient_checkpointing = True
+    _supports_sdpa = _supports_flex_attn = _supports_attention_backend = True
+    _keep_in_fp32_modules_strict = ["head"]
+
+    def __init__(self, config: PackedDecisionConfig, backbone: Any = None) -> None:
+        asked = config._attn_implementation
+        if backbone is not None:
+            config.text_config = None  # or transformers would reset the backbone's attention implementation
+        super().__init__(config)
+        if backbone is None:
+            if config.text_config is None:
+                raise ValueError("this model's backbone has code of its own; load it with trust_remote_code=True")
+            trusted = bool(config.remote_code) and config.remote_text_config is None
+            place = {"code_revision": config.remote_code["revision"]} if trusted and config.remote_code else {}
+            backbone = AutoModel.from_config(config.text_config, attn_implementation=asked, trust_remote_code=trusted, **place)
+        if getattr(backbone, "pooler", None) is not None:
+            backbone.pooler.requires_grad_(False)  # it feeds nothing, and DDP would wait for its gradients
+        config.text_config = backbone.config
+        self.backbone = backbone
+        hidden_size = getattr(backbone.config, "word_embed_proj_dim", None) or backbone.config.hidden_size
+        self.head = PointerHead(hidden_size, config.pointer_size)
+        self.max_positions = backbones.position_limit(backbone.config, backbones.position_offset(backbone))
+        self._verdict: Verdict | None = None
+        self.post_init()
+
+    @property
+    def verdict(self) -> Verdict:
+        """The path that this backbone runs on, and the errors that the probe measured."""
+        if self._verdict is None:
+            self._verdict = choose_path(self.backbone)
+        return self._verdict
+
+    def set_attn_implementation(self, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
+        self.backbone.set_attn_implementation(attn_implementation, *args, **kwargs)
+        self._verdict = choose_path(self.backbone)
+
+    def get_input_embeddings(self) -> torch.nn.Module:
+        return self.backbone.get_input_embeddings()
+
+    @classmethod
+    def from_backbone(cls, backbone: Any, processor: Any, **options: Any) -> "PackedDecisionModel":
+        """A new decision model, with room for the processor's markers.
+
+        Args:
+            backbone: A name or folder that `AutoModel` loads, or a model that it returned, which is used in place.
+            options: For `AutoModel.from_pretrained`, such as `revision`, `trust_remote_code`, `attn_implementation`
+                and `dtype`. Weights are fp32 unless `dtype` says otherwise.
+        """
+        name = os.fspath(backbone) if isinstance(backbone, str | os.PathLike) else backbone.name_or_path
+        backbone, remote_code = load_backbone(backbone, options)
+        verdict = choose_path(backbone)
+        if verdict.path.name == "rows" and processor.option_layout == "isolated":
+            raise UnsupportedBackbone(
+                f"{backbone.config.model_type} runs a row for each question, which cannot isolate options; "
+                "use option_layout='sequential'"
+            )
+        processor.two_way = verdict.path.two_way
+        start_markers(backbone, processor, verdict.path.two_way)
+        for module in backbone.modules():
+            module._is_hf_initialized = True
+        model = cls(PackedDecisionConfig(remote_code=remote_code), backbone)
+        start_head(model.head, 1)
+        model.head.to(backbone.device)
+        model._verdict = verdict
+        model.name_or_path = model.config.name_or_path = name
+        return model.eval()
+
+    @classmethod
+    def from_pretrained(cls, name: str | os.PathLike[str], *args: Any, **options: Any) -> Any:
+        """As for any transformers model. The backbone is probed again, since the libraries may have changed."""
+        resolve_remote_config(name, options)
+        loaded = super().from_pretrained(name, *args, **{**options, "use_safetensors": True})
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        if getattr(model.backbone, "pooler", None) is not None:
+            model.backbone.pooler.requires_grad_(False)
+        model._verdict = choose_path(model.backbone)
+        return loaded
+
+    def _check_positions(self, position_ids: torch.Tensor) -> None:
+        if self.max_positions is None or position_ids.shape[1] <= self.max_positions:
+            return
+        message = f"a question passes the backbone's {self.max_positions} positions; set the processor's max_positions"
+        fits = position_ids.max() < self.max_positions
+        if position_ids.device.type == "cuda" or torch.compiler.is_compiling():
+            torch._assert_async(fits, message)
+        elif not fits:
+            raise ValueError(message)
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        position_ids: torch.Tensor,
+        part_start: torch.Tensor,
+        last_viewer: torch.Tensor,
+        decide_index: torch.Tensor,
+        option_index: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        targets: torch.Tensor | None = None,
+        labels: torch.Tensor | None = None,
+        augmented: torch.Tensor | None = None,
+        num_items_in_batch: torch.Tensor | int | None = None,
+        question_types: None = None,
+        gold: None = None,
+        teacher: None = None,
+        teacher_mix: None = None,
+        **kwargs: Any,
+    ) -> DecisionOutput:
+        """Takes what `JevCollator` gives. `attention_mask` is optional, 4D, and boolean or additive.
+
+        The last four arguments are the collator's inputs, named here because `Trainer` drops other columns.
+        """
+        if "mask" in kwargs:
+            raise TypeError("the mask goes in `attention_mask`")
+        path = self.verdict.path
+        self._check_positions(position_ids)
+        structure = structure_of(part_start, last_viewer, decide_index, position_ids, path.two_way)
+        is_option = option_index >= 0
+        if path.name == "rows" and (is_option & (last_viewer != decide_index)).any():
+            raise UnsupportedBackbone("this backbone cannot isolate options; use option_layout='sequential'")
+        hidden = hidden_states(self.backbone, path, input_ids, structure, attention_mask)
+        logits = self.head(hidden, decide_index).masked_fill(~is_option, 0)
+        loss = None
+        if labels is not None and targets is not None:
+            count = (labels != IGNORE).sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch)
+            counted = targets * (labels.gather(1, decide_index) != IGNORE)
+            loss = summed_loss(logits, counted, is_option, decide_index) / count.clamp(min=1)
+        return DecisionOutput(loss, logits, decide_index.masked_fill(~is_option, IGNORE), targets, augmented)
+
+
+AutoConfig.register(PackedDecisionConfig.model_type, PackedDecisionConfig, exist_ok=True)
+AutoModel.register(PackedDecisionConfig, PackedDecisionModel, exist_ok=True)

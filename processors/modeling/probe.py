@@ -1,0 +1,167 @@
+"""Chooses a backbone's path from its config, and trusts it only after a numeric check against asking alone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from .. import backbones
+from ..attention import tiles
+from ..attention.dense import additive, structure_of
+from ..backbones import UnsupportedBackbone
+from ..batching.layout import find_spans, structure
+from ..markers import Markers
+from .paths import Path, hidden_states
+
+TOLERANCE = 1e-4
+_WINDOW = 4
+_STATE, _QUESTIONS = 7, (5, 7)  # token counts, for each of the probe's two records
+
+
+class Verdict(NamedTuple):
+    """`error` is against each question asked alone; `leak` is how far a question moves when the others change.
+
+    Both are the largest difference in the last hidden states, relative to the largest hidden value.
+    """
+
+    path: Path
+    error: float
+    leak: float
+    rejected: list[str]
+
+
+@contextmanager
+def _probing(backbone: Any) -> Iterator[None]:
+    """fp32, no dropout, and a window short enough for a short probe to cross; all undone afterwards."""
+    config, training = backbone.config, backbone.training
+    tensors = [*backbone.parameters(), *backbone.buffers()]
+    lowered = [(tensor, tensor.dtype) for tensor in tensors if tensor.dtype in (torch.float16, torch.bfloat16)]
+    window = backbones.window_of(config)
+    try:
+        for tensor, _ in lowered:
+            tensor.data = tensor.data.float()
+        if window:
+            config.sliding_window = min(window, _WINDOW)
+        backbone.eval()
+        with torch.no_grad(), torch.autocast(backbone.device.type, enabled=False):
+            yield
+    finally:
+        for tensor, dtype in lowered:
+            tensor.data = tensor.data.to(dtype)
+        if window:
+            config.sliding_window = window
+        backbone.train(training)
+
+
+def _tokens(backbone: Any, seed: int) -> torch.Tensor:
+    size = backbone.get_input_embeddings().weight.shape[0]
+    usable = np.setdiff1d(np.arange(size // 8, size // 2), [getattr(backbone.config, "pad_token_id", None) or 0])
+    drawn = np.random.default_rng(seed).choice(usable, (2, 2 * (_STATE + sum(_QUESTIONS))))
+    return torch.from_numpy(drawn).to(backbone.device)
+
+
+def _layout() -> dict[str, np.ndarray]:
+    markers, record = Markers(*range(1, 6)), [1] + [0] * (_STATE - 1)
+    for size in _QUESTIONS:
+        record += [markers.question, markers.option, *[0] * (size - 4), markers.end_option, markers.decide]
+    ids = np.array(record * 2)
+    return structure(len(ids), find_spans(ids, markers, False), np.zeros(4, np.int8), isolated=False)
+
+
+def _alone(backbone: Any, ids: torch.Tensor, path: Path) -> torch.Tensor:
+    """The backbone's own run of one state and one question. An encoder's state must not see the question."""
+    if not path.two_way:
+        return backbone(input_ids=ids[None])[0][0]
+    step = torch.arange(len(ids), device=ids.device)
+    mask: Any = additive(((step[:, None] >= _STATE) | (step < _STATE))[None, None], torch.float32)
+    if backbones.window_of(backbone.config):
+        far = (step[:, None] - step).abs() > backbone.config.sliding_window - (not path.inclusive_window)
+        local = mask.masked_fill(far, torch.finfo(torch.float32).min)
+        mask = {"full_attention": mask, backbones.WINDOWED: local} if backbones.layer_types(backbone.config) else local
+    return backbone(input_ids=ids[None], attention_mask=mask)[0][0]
+
+
+def _gap(found: torch.Tensor, wanted: torch.Tensor) -> float:
+    return float(((found - wanted).abs().max() / wanted.abs().max()).nan_to_num(float("inf")))
+
+
+def _encoder_error(backbone: Any, path: Path) -> float:
+    """An encoder's masked run is its own oracle, so check apart that the mask is obeyed and the window is right."""
+    ids = _tokens(backbone, 0)[0, : _STATE + _QUESTIONS[0]]
+    return _gap(_alone(backbone, ids, path)[:_STATE], backbone(input_ids=ids[None, :_STATE])[0][0])
+
+
+def _measure(backbone: Any, path: Path) -> tuple[float, float]:
+    ids = _tokens(backbone, 0)
+    arrays = {name: torch.from_numpy(values).to(ids.device).expand_as(ids) for name, values in _layout().items()}
+    seen = structure_of(**arrays, two_way=path.two_way)
+    half, last = ids.shape[1] // 2, _QUESTIONS[-1]
+    state, question = slice(half, half + _STATE), slice(-last, None)
+    packed = hidden_states(backbone, path, ids, seen)
+    errors = [_encoder_error(backbone, path)] if path.two_way else []
+    for row, own_state, own in [(1, state, question), (0, slice(_STATE), slice(_STATE, _STATE + _QUESTIONS[0]))]:
+        alone = _alone(backbone, torch.cat([ids[row, own_state], ids[row, own]]), path)
+        errors.append(_gap(packed[row, own], alone[_STATE:]))
+    changed = _tokens(backbone, 1)
+    changed[1, state], changed[1, question] = ids[1, state], ids[1, question]
+    return max(errors), _gap(hidden_states(backbone, path, changed, seen)[1, question], packed[1, question])
+
+
+def _is_two_way(backbone: Any) -> bool:
+    ids = _tokens(backbone, 0)[:1, :3]
+    changed = torch.cat([ids[:, :2], ids[:, 2:] + 1], 1)
+    return _gap(backbone(input_ids=changed)[0][:, :2], backbone(input_ids=ids)[0][:, :2]) > TOLERANCE / 10
+
+
+def _why_no_mask(backbone: Any) -> str | None:
+    for name, buffer in backbone.named_buffers():
+        if buffer.dim() >= 2 and buffer.shape[-1] == buffer.shape[-2] > 1 and not buffer.is_floating_point():
+            return f"a fixed mask in {name}"
+    return backbones.why_no_mask(backbone.config)
+
+
+def _candidates(backbone: Any, implementation: str, rejected: list[str]) -> list[Path]:
+    two_way = backbones.is_two_way(backbone.config) or _is_two_way(backbone)
+    names = ["tiles", "mask", "rows"] if implementation == "sdpa" else ["mask", "rows"]
+    if reason := _why_no_mask(backbone):
+        rejected.append(f"a packed row: the config has {reason}")
+        names = ["rows"]
+    windows = (True, False) if two_way and backbones.window_of(backbone.config) else (False,)
+    if len(windows) > 1 and "rows" in names:
+        names.remove("rows")
+    return [Path(name, two_way, backbones.position_offset(backbone), inclusive) for name in names for inclusive in windows]
+
+
+def choose_path(backbone: Any) -> Verdict:
+    """Set the backbone up for the fastest path that proves exact, or raise `UnsupportedBackbone`."""
+    config = backbone.config
+    asked = "sdpa" if config._attn_implementation == tiles.IMPLEMENTATION else config._attn_implementation
+    if asked not in ("eager", "sdpa", "flex_attention"):
+        raise UnsupportedBackbone(f"{asked} cannot take the mask that isolates questions; use sdpa, eager or flex_attention")
+    # Flex takes the dense mask's place, so the dense mask is probed, which needs no compiler and no accelerator.
+    probed = "eager" if asked == "flex_attention" else asked
+    rejected: list[str] = []
+    with _probing(backbone):
+        config._attn_implementation = probed
+        for path in _candidates(backbone, probed, rejected):
+            config._attn_implementation = tiles.IMPLEMENTATION if path.name == "tiles" else probed
+            try:
+                error, leak = _measure(backbone, path)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as failure:  # whatever a backbone raises, it means that this path is not for it
+                rejected.append(f"{path.name}: {type(failure).__name__}: {str(failure)[:200]}")
+                continue
+            if max(error, leak) > TOLERANCE:
+                rejected.append(f"{path.name}: error {error:.1e}, leak {leak:.1e}")
+            elif asked != "flex_attention":
+                return Verdict(path, error, leak, rejected)
+            elif path.name == "mask":
+                config._attn_implementation = asked
+                return Verdict(path._replace(name="flex"), error, leak, rejected)
+            else:
+                rejected.append("flex_attention: this backbone needs a row for each question; use sdpa or eager")
+    config._attn_implementation = asked
+    raise UnsupportedBackbone(f"{config.model_type} cannot keep questions apart exactly. Tried: {'; '.join(rejected)}")

@@ -1,0 +1,46 @@
+"""Lists of lists as flat arrays with lengths."""
+
+import numpy as np
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    """Where each list starts, followed by where the last one ends."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`range(start, start + length)` for each pair, end to end."""
+    offsets = offsets_of(lengths)
+    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+
+
+def owners(lengths: np.ndarray) -> np.ndarray:
+    """For each element, the index of its list."""
+    return np.repeat(np.arange(len(lengths)), lengths)
+
+
+def sums(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Each list's sum, which is 0 for an empty list."""
+    totals = np.zeros(len(lengths), np.float64 if values.dtype.kind == "f" else np.int64)
+    filled = lengths > 0
+    totals[filled] = np.add.reduceat(values, offsets_of(lengths)[:-1][filled], dtype=totals.dtype)
+    return totals
+
+
+def maxima(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Each list's largest value. No list may be empty."""
+    return np.maximum.reduceat(values, offsets_of(lengths)[:-1])
+
+
+def argmaxima(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The index, within each list, of its first largest value."""
+    starts = offsets_of(lengths)[:-1]
+    at_top = np.where(values == np.repeat(maxima(values, lengths), lengths), np.arange(len(values)), len(values))
+    return np.minimum.reduceat(at_top, starts) - starts
+
+
+def log_softmax(logits: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    shifted = logits.astype(np.float64) - np.repeat(maxima(logits, lengths), lengths)
+    return shifted - np.repeat(np.log(sums(np.exp(shifted), lengths)), lengths)

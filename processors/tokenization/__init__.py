@@ -1,0 +1,1 @@
+"""Tokenizers, and tokenizing that keeps text as text."""

@@ -1,0 +1,2 @@
+def accelerated(spec, fallback):
+    return None

@@ -1,0 +1,89 @@
+"""Tokenizes users' text so that none of it becomes a control token."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from ..ragged import offsets_of, owners
+from .fast import accelerated
+
+# Chat models leave tokens such as <think> unflagged. Added words and runs of spaces are ordinary text.
+_LOOKS_LIKE_CONTROL = re.compile(r"<.+>|\[.+\]", re.DOTALL)
+
+
+def flatten(lists: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
+    lengths = np.fromiter(map(len, lists), np.int64, len(lists))
+    return np.fromiter(chain.from_iterable(lists), np.int32, lengths.sum()), lengths
+
+
+class PlainText:
+    """Texts in, flat ids and each text's length out.
+
+    Args:
+        tokenizer: Any transformers tokenizer. It is not changed.
+        reserved: Ids that no text may produce, beyond the tokenizer's own control tokens.
+    """
+
+    def __init__(self, tokenizer: Any, reserved: Iterable[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        control = {*reserved, *tokenizer.all_special_ids}
+        for index, token in tokenizer.added_tokens_decoder.items():
+            if token.special or _LOOKS_LIKE_CONTROL.fullmatch(token.content):
+                control.add(index)
+        self._control = np.zeros(max([len(tokenizer), *control]) + 1, bool)
+        self._control[list(control - {tokenizer.unk_token_id})] = True
+        self.backend, self._fast = None, None
+        if hasattr(tokenizer, "backend_tokenizer"):
+            spec = json.loads(tokenizer.backend_tokenizer.to_str())
+            spec.update(truncation=None, padding=None, post_processor=None)
+            spec["model"].pop("dropout", None)
+            for token in spec["added_tokens"]:
+                token["special"] = token["id"] in control
+            self._description = json.dumps(spec, sort_keys=True)
+            self.backend = Tokenizer.from_str(json.dumps(spec))
+            self.backend.encode_special_tokens = True
+            self._fast = accelerated(spec, self._by_backend)
+        else:
+            self._description = json.dumps([type(tokenizer).__name__, sorted(tokenizer.get_vocab().items())])
+
+    @property
+    def digest(self) -> str:
+        """Equal for two tokenizers only if they have the same vocabulary and rules."""
+        return hashlib.sha256(self._description.encode()).hexdigest()
+
+    def _by_backend(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        if self.backend is not None:
+            return flatten([found.ids for found in self.backend.encode_batch_fast(texts, add_special_tokens=False)])
+        if hasattr(self._tokenizer, "encode_plain"):
+            return self._tokenizer.encode_plain(texts)
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return flatten([self._tokenizer.encode(text, **options) for text in texts])
+
+    def __call__(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        ids, lengths = (self._fast or self._by_backend)(texts)
+        forbidden = self._control.take(ids, mode="clip")
+        if not forbidden.any():
+            return ids, lengths
+        lists = [part.tolist() for part in np.split(ids, offsets_of(lengths)[1:-1])]
+        for index in np.unique(owners(lengths)[forbidden]):
+            lists[index] = [
+                piece for token in lists[index] for piece in (self._spell(token) if self._control[token] else [token])
+            ]
+        return flatten(lists)
+
+    def _spell(self, token: int) -> list[int]:
+        """A control token that the vocabulary itself matched (Unigram's `<s>`), as its single characters."""
+        text = self._tokenizer.convert_ids_to_tokens(token)
+        if self.backend is None:
+            pieces = self._tokenizer.convert_tokens_to_ids(list(text))
+        else:
+            pieces = [piece.id for character in text for piece in self.backend.model.tokenize(character)]
+        if any(piece is None or self._control[piece] for piece in pieces):
+            raise ValueError(f"this tokenizer can only write the text {text!r} as a control token")
+        return pieces
