@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from .errors import JevError, show
+from .labels import as_text
 from .questions import Question, canonical_question, parse_question
 from .values import MAX_QUESTIONS, checked_dumps, encode, loads, too_deep
 
@@ -36,6 +37,13 @@ def to_record(row: Mapping[str, Any]) -> dict[str, Any]:
     record["state"] = loads(row["state"])
     record["questions"] = {question["name"]: canonical_question(question) for question in row["questions"]}
     return record
+
+
+def source_of(extra: str | None) -> str:
+    """Where a record or a question says that it comes from, given its `extra`; empty if it does not say."""
+    fields = loads(extra) if extra and ('"source"' in extra or '"src"' in extra) else {}
+    found = fields.get("source", fields.get("src"))
+    return "" if found is None else as_text(found)
 
 
 class RecordParser:

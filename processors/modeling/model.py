@@ -101,11 +101,11 @@ class PackedDecisionModel(PreTrainedModel):
                 "use option_layout='sequential'"
             )
         processor.two_way = verdict.path.two_way
-        start_markers(backbone, processor, verdict.path.two_way)
+        start_markers(backbone, processor)
         for module in backbone.modules():
             module._is_hf_initialized = True
         model = cls(PackedDecisionConfig(remote_code=remote_code), backbone)
-        start_head(model.head, 1)
+        start_head(model.head, backbone.eval(), processor)
         model.head.to(backbone.device)
         model._verdict = verdict
         model.name_or_path = model.config.name_or_path = name

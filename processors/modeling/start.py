@@ -6,26 +6,32 @@ import torch
 
 from .head import PointerHead
 
+_KEY_SIZE = 0.7  # the root mean square of the head's keys and queries at the start
+
 
 @torch.no_grad()
-def start_markers(backbone: Any, processor: Any, two_way: bool) -> None:
-    """Make room for the markers, and start new ones apart, each near a token that the backbone knows in that role."""
-    import os
+def start_markers(backbone: Any, processor: Any) -> None:
+    """Make room for the markers, and spread new ones as widely as real tokens are, so that they can be told apart."""
     known = backbone.get_input_embeddings().weight.shape[0]
     if processor.vocab_size > known:
         backbone.resize_token_embeddings(processor.vocab_size, mean_resizing=False)
-    weight, tokenizer = backbone.get_input_embeddings().weight, processor.tokenizer
-    spread = weight[: min(known, 4096)].float().std()
-    for marker, text in zip(processor.markers, os.environ.get("MK", "[CLS] [SEP] [SEP] [SEP] [CLS]").split()):
-        like = tokenizer.convert_tokens_to_ids(text)
-        weight[marker] = (weight[like] + float(os.environ.get("NZ", .3)) * spread * torch.randn_like(weight[like])) if text != "r" else weight[:known].mean(0) + spread * torch.randn_like(weight[0])
+    weight = backbone.get_input_embeddings().weight
+    spread, centre = torch.std_mean(weight[: known : 1 + known // 8192].float(), dim=0)
+    for marker in processor.markers:
+        if marker in processor.new_markers or marker >= known:
+            weight[marker] = centre + spread * torch.randn_like(centre)
+    opener = processor.tokenizer.cls_token_id
+    if processor.bos_token_id is None and opener is not None and processor.markers.state in processor.new_markers:
+        weight[processor.markers.state] = weight[opener]  # BERT has only ever seen [CLS] in the first position
 
 
 @torch.no_grad()
-def start_head(head: PointerHead, scale: float) -> None:
-    import os
-    if os.environ.get("HD") == "0": return
-    torch.nn.init.orthogonal_(head.key.weight, float(os.environ.get("HD", 1)))
-    head.query.weight.copy_(head.key.weight)
-    head.key.bias.zero_()
-    head.query.bias.zero_()
+def start_head(head: PointerHead, backbone: Any, processor: Any) -> None:
+    """Key and query start as one rotation, so a logit starts as a similarity, at the same scale on any backbone."""
+    sample = torch.tensor([list(processor.markers)], device=backbone.device)
+    size = backbone(input_ids=sample)[0].float().square().mean().sqrt()
+    rotation = torch.nn.init.orthogonal_(torch.empty(head.key.weight.shape))
+    rotation *= _KEY_SIZE / float(size) / rotation.norm(dim=1).mean()
+    for layer in (head.key, head.query):
+        layer.weight.copy_(rotation)
+        layer.bias.zero_()

@@ -1,0 +1,83 @@
+"""Flags that several commands share. Nothing heavy is imported here, so that `--help` is quick."""
+
+import argparse
+from typing import Any
+
+DIALECTS = ("jev", "kev", "gold", "expected", "answers", "rows")
+DATA_HELP = "a file, a glob, a folder of splits, or a Hub id"
+_PROCESSOR = ("max_len", "max_state", "max_option", "option_layout", "truncate", "on_overflow")
+
+
+def positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def share(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not between 0 and 1")
+    return float(text)
+
+
+def _given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
+
+
+def add_reading(parser: argparse.ArgumentParser, split: str | None = None, skip: bool = True) -> None:
+    """`split` describes the default of `--split`; without it there is no such flag."""
+    group = parser.add_argument_group("reading DATA")
+    if split:
+        group.add_argument("--split", help=f"the split to read (default: {split})")
+    group.add_argument("--dialect", choices=DIALECTS, help="read every record in this dialect (default: recognise each)")
+    if skip:
+        group.add_argument("--on-error", choices=("raise", "skip"), help="stop at a bad record (default), or skip and count it")
+    group.add_argument("--config", help="the config of a Hub data set")
+    group.add_argument("--data-revision", metavar="REVISION", help="the branch or commit of a Hub data set")
+
+
+def reading(args: argparse.Namespace) -> dict[str, Any]:
+    return _given(args, ("dialect", "config")) | ({"revision": args.data_revision} if args.data_revision else {})
+
+
+def loading(args: argparse.Namespace) -> dict[str, Any]:
+    return reading(args) | _given(args, ("on_error", "num_proc"))
+
+
+def add_processor(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("encoding")
+    group.add_argument("--tokenizer", help="for --backbone tiny: bytes (default), bpe:SIZE, bpe:SIZE:BASE or a name")
+    group.add_argument("--max-len", type=positive, help="tokens in one record's row (default: 4096)")
+    group.add_argument("--max-state", type=positive, help="tokens of a state (default: 3072, or 3/4 of the positions)")
+    group.add_argument("--max-option", type=positive, help="tokens of an option (default: 128)")
+    group.add_argument("--option-layout", choices=("sequential", "isolated"), help="default: isolated on encoders")
+    group.add_argument("--truncate", choices=("tail", "head", "middle"), help="what a long state loses (default: tail)")
+    group.add_argument("--on-overflow", choices=("raise", "skip"), help="when a question cannot fit (default: raise)")
+
+
+def processor(args: argparse.Namespace) -> dict[str, Any]:
+    return _given(args, _PROCESSOR)
+
+
+def add_model(parser: argparse.ArgumentParser, weights: bool = True) -> Any:
+    group = parser.add_argument_group("loading the model")
+    group.add_argument("--revision", help="the model's branch or commit on the Hub")
+    group.add_argument("--trust-remote-code", action="store_true", default=None, help="run the backbone's own code")
+    if weights:
+        group.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="of the backbone's weights")
+        group.add_argument("--attn-implementation", metavar="NAME", help="sdpa (default), eager or flex_attention")
+    return group
+
+
+def model(args: argparse.Namespace) -> dict[str, Any]:
+    return _given(args, ("revision", "trust_remote_code", "dtype", "attn_implementation", "device", "budget"))
+
+
+def add_predictor(parser: argparse.ArgumentParser) -> None:
+    group = add_model(parser)
+    group.add_argument("--device", help="default: cuda if there is one, else cpu")
+    group.add_argument("--token-budget", dest="budget", type=positive, metavar="N", help="tokens in one forward pass")
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")

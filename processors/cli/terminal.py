@@ -1,0 +1,54 @@
+"""Printing. Every cell is plain text, so nothing in users' data is taken for markup or a terminal command."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from jev_dataset.markdown import printable
+
+_HEADINGS = {"nll": "NLL", "brier": "Brier", "ece": "ECE", "f1": "F1", "mae": "MAE", "rps": "RPS"}
+
+
+def console() -> Console:
+    found = Console(markup=False, highlight=False, emoji=False)
+    if not found.is_terminal:
+        found.width = 200
+    return found
+
+
+def say(text: str, style: str = "") -> None:
+    console().print(Text(printable(text, keep="\n"), style), soft_wrap=True)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, allow_nan=False))
+
+
+def cell(value: Any) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.3f}" if isinstance(value, float) else f"{value:,}" if type(value) is int else str(value)
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for name in header:
+        table.add_column(Text(printable(_HEADINGS.get(name, name))), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell(value), keep="\n")) for value in row))
+    say(title, "bold")
+    console().print(table)
+
+
+def print_beside_baseline(title: str, label: str, groups: dict[str, dict[str, Any]], names: Sequence[str]) -> None:
+    names = [name for name in names if any(row[name] is not None for row in groups.values())]
+    rows = [
+        [group, row["questions"], *("-" if row[name] is None else f"{row[name]:.3f} ({row['baseline'][name]:.3f})" for name in names)]
+        for group, row in groups.items()
+    ]
+    print_table(f"{title} (label-frequency baseline in brackets)", [label, "questions", *names], rows)

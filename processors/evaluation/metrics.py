@@ -1,0 +1,102 @@
+"""The metrics. docs/evaluation.md defines each.
+
+Each is a weighted sum over questions, so a bootstrap sample is just another set of weights.
+"""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from .. import ragged
+from ..markers import NOUL, SCORE
+from .scored import Scored
+
+BINS = 15
+_LOG_FLOOR = np.log(1e-15)  # a server's rounded 0 must not make the NLL infinite
+
+
+class Outcomes:
+    """How each question of a `Scored` came out."""
+
+    def __init__(self, scored: Scored) -> None:
+        counts, gold = scored.counts, scored.gold
+        probs, starts = np.exp(scored.log_probs), ragged.offsets_of(counts)[:-1]
+        self.kinds = scored.kinds
+        self.predicted, self.expected = ragged.argmaxima(probs, counts), ragged.argmaxima(gold, counts)
+        self.confidence = probs[starts + self.predicted]
+        self.correct = gold[starts + self.predicted] == gold[starts + self.expected]
+        self.expected = np.where(self.correct, self.predicted, self.expected)  # a tie among raters goes to the answer
+        log_probs = np.where(np.isneginf(scored.log_probs), _LOG_FLOOR, scored.log_probs)
+        self.nll = -ragged.sums(gold * log_probs, counts)
+        self.brier = ragged.sums((probs - gold) ** 2, counts)
+        self.level_error = np.abs(ragged.sums((probs - gold) * ragged.ranges(counts * 0, counts), counts))
+        # Both distributions of a question sum to 1, so the running difference is back at 0 when the next begins.
+        self.ranked = ragged.sums(np.cumsum(probs - gold) ** 2, counts) / np.maximum(counts - 1, 1)
+        self.bins = np.clip(np.ceil(self.confidence * BINS).astype(np.int64) - 1, 0, BINS - 1)
+        self.by_confidence = np.argsort(-self.confidence, kind="stable")
+
+    def risk_coverage(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each possible threshold, from the highest: its value, the share at or above it, and their error rate."""
+        order = self.by_confidence[weights[self.by_confidence] > 0]
+        thresholds, taken = self.confidence[order], np.cumsum(weights[order])
+        wrong = np.cumsum(weights[order] * ~self.correct[order])
+        last = np.append(thresholds[1:] != thresholds[:-1], True)  # a threshold cannot part equal confidences
+        return thresholds[last], taken[last] / taken[-1], (wrong / taken)[last]
+
+    def summary(self, error_rate: float = 0.05, weights: np.ndarray | None = None) -> dict[str, Any]:
+        """Every metric; None where no question is of its type."""
+        weight = np.ones(len(self.kinds)) if weights is None else weights
+
+        def mean(values: np.ndarray, among: Any = True) -> float | None:
+            total = (weight * among).sum()
+            return float((values * weight * among).sum() / total) if total else None
+
+        noul, score = self.kinds == NOUL, self.kinds == SCORE
+        yeses = (weight * noul * (self.predicted + self.expected)).sum()
+        hits = (weight * noul * self.predicted * self.expected).sum()
+        thresholds, coverage, risk = self.risk_coverage(weight)
+        allowed = np.flatnonzero(risk <= error_rate + 1e-12)
+        return {
+            "questions": int(weight.sum()),
+            "accuracy": mean(self.correct),
+            "nll": mean(self.nll),
+            "brier": mean(self.brier),
+            "ece": float(np.abs(np.bincount(self.bins, weight * (self.confidence - self.correct))).sum() / weight.sum()),
+            "f1": (float(2 * hits / yeses) if yeses else 0.0) if (weight * noul).any() else None,
+            "mae": mean(self.level_error, score),
+            "rps": mean(self.ranked, score),
+            "coverage": float(coverage[allowed[-1]]) if len(allowed) else 0.0,
+            "threshold": float(thresholds[allowed[-1]]) if len(allowed) else None,
+        }
+
+
+def compute_metrics(prediction: Any) -> dict[str, float]:
+    """For `Trainer`: `accuracy`, `nll`, `brier` and `ece` over labelled questions, and how many `questions` there were.
+
+    Prefer `nll` to `eval_loss`, which is a mean of batch means and so moves with the batch size.
+    """
+    outputs = prediction.predictions
+    if isinstance(outputs, list):  # eval_do_concat_batches=False
+        parts = [_from_outputs(batch) for batch in outputs]
+    else:
+        parts = [_from_outputs(outputs)]
+    scored = Scored.join(parts).labelled()
+    if not len(scored):
+        return {"questions": 0}
+    summary = Outcomes(scored).summary()
+    return {name: summary[name] for name in ("accuracy", "nll", "brier", "ece", "questions")}
+
+
+def _from_outputs(outputs: tuple[np.ndarray, ...]) -> Scored:
+    logits, option_question, targets, *augmented = outputs
+    if augmented:
+        warnings.warn(
+            "These metrics come from shuffled, sampled or teacher-mixed batches. "
+            "Pass the collator to Trainer in `callbacks` too, and it leaves evaluation alone.",
+            stacklevel=2,
+        )
+    rows, places = np.nonzero(option_question >= 0)
+    questions, counts = np.unique(rows * logits.shape[1] + option_question[rows, places], return_counts=True)
+    log_probs = ragged.log_softmax(logits[rows, places], counts)
+    return Scored(log_probs, targets[rows, places].astype(np.float64), counts, counts * 0, questions // logits.shape[1])

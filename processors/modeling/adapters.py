@@ -1,0 +1,79 @@
+"""LoRA through PEFT. An adapter holds the head and the markers' embeddings too, since both are new."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import cached_file
+
+from .. import backbones
+from .model import PackedDecisionModel
+
+# PEFT refuses these inside a Mamba mixer, whose kernels read the weights without calling the layer.
+_READ_DIRECTLY = ("out_proj", "dt_proj")
+
+
+def add_lora(model: PackedDecisionModel, processor: Any, rank: int, revision: str | None = None, **options: Any) -> Any:
+    """The model with LoRA on the backbone's linear layers. `options` go to `peft.LoraConfig`."""
+    from peft import LoraConfig, get_peft_model
+
+    if rank < 1:
+        raise ValueError(f"the LoRA rank must be positive, not {rank}")
+    targets, embedding = {}, None
+    for parent_name, parent in model.backbone.named_modules(prefix="backbone"):
+        for name, module in parent.named_children():
+            unused = "pooler" in f"{parent_name}.{name}" or (hasattr(parent, "A_log") and name in _READ_DIRECTLY)
+            if type(module) in (torch.nn.Linear, Conv1D) and not unused:
+                targets[f"{parent_name}.{name}"] = module
+            if module is model.get_input_embeddings():
+                embedding = f"{parent_name}.{name}"
+    defaults = {
+        "lora_alpha": 2 * rank,
+        "target_modules": list(targets),
+        "fan_in_fan_out": any(isinstance(module, Conv1D) for module in targets.values()),
+        "modules_to_save": ["head"],
+        "trainable_token_indices": {embedding: list(processor.markers)},
+    }
+    if os.path.isdir(model.name_or_path):
+        model.name_or_path = model.config.name_or_path = os.path.abspath(model.name_or_path)
+    adapted = get_peft_model(model, LoraConfig(r=rank, **{**defaults, **options}), revision=revision)
+    # Left to itself PEFT stores the whole embedding table whenever it was resized; the markers' rows are enough.
+    save = adapted.save_pretrained
+    adapted.save_pretrained = lambda *args, **kwargs: save(*args, **{"save_embedding_layers": False, **kwargs})
+    return adapted
+
+
+def find_file(name: str | os.PathLike[str], file: str, options: dict[str, Any]) -> str | None:
+    hub = {key: options[key] for key in backbones.HUB_OPTIONS if key in options and key != "trust_remote_code"}
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
+
+
+def load_model(name: str | os.PathLike[str], processor: Any, **options: Any) -> PackedDecisionModel:
+    """A saved model, or a saved adapter merged into its base."""
+    described = find_file(name, "adapter_config.json", options)
+    if described is None:
+        return PackedDecisionModel.from_pretrained(name, **options)
+    from peft import PeftModel
+
+    weights = find_file(name, "adapter_model.safetensors", options)
+    if weights is None:
+        raise FileNotFoundError(f"{name} has no adapter_model.safetensors")
+    adapter = json.loads(Path(described).read_bytes())
+    base = adapter["base_model_name_or_path"]
+    own_config = find_file(name, "config.json", options)
+    options = {key: value for key, value in options.items() if key != "subfolder"} | {"revision": adapter.get("revision")}
+    hub = {key: options[key] for key in backbones.HUB_OPTIONS if key in options}
+    if AutoConfig.from_pretrained(base, **{"trust_remote_code": False, **hub}).model_type == "jev_packed":
+        model = load_model(base, processor, **options)
+    else:
+        model = PackedDecisionModel.from_backbone(base, processor, **options)
+    merged = PeftModel.from_pretrained(model, os.path.dirname(weights)).merge_and_unload()
+    merged.config.temperatures = json.loads(Path(own_config).read_bytes()).get("temperatures", {}) if own_config else {}
+    vars(merged).pop("peft_config", None)
+    for parameter_name, parameter in merged.named_parameters():
+        parameter.requires_grad_("pooler" not in parameter_name)
+    return merged.eval()

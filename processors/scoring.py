@@ -1,0 +1,140 @@
+"""Puts a model's answers, or saved responses, beside the gold labels of a data set."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jev_dataset import JevError
+from jev_dataset.dialects.side_maps import answer_distribution
+from jev_dataset.errors import show
+from jev_dataset.files import read_items
+from jev_dataset.labels import distribution
+from jev_dataset.questions import canonical_question
+from jev_dataset.records import source_of
+
+from . import ragged
+from .encoding.columns import Columns
+from .evaluation.baseline import Frequencies
+from .evaluation.scored import Scored
+from .markers import SCORE
+
+FREQUENCIES_FILE = "label_frequencies.json"
+
+
+def _tables(data: Any) -> Iterator[pa.Table]:
+    return data.with_format("arrow").iter(256)
+
+
+def count_labels(datasets: Iterable[Any]) -> Frequencies:
+    frequencies = Frequencies()
+    for data in datasets:
+        for table in _tables(data):
+            frequencies.add(table)
+    return frequencies
+
+
+def save_frequencies(frequencies: Frequencies, folder: Path) -> None:
+    (folder / FREQUENCIES_FILE).write_text(json.dumps({"format_version": 1, "counts": frequencies.counts}), encoding="utf-8")
+
+
+def read_frequencies(path: str | Path) -> Frequencies:
+    return Frequencies(json.loads(Path(path).read_bytes())["counts"])
+
+
+def _per_question(texts: pa.Array, convert: Any) -> np.ndarray:
+    encoded = pc.dictionary_encode(texts, null_encoding="encode")
+    return np.array(list(map(convert, encoded.dictionary.to_pylist())), object)[encoded.indices.to_numpy()]
+
+
+def _scored(columns: Columns, log_probs: np.ndarray, first_record: int) -> Scored:
+    records, table = ragged.owners(columns.question_counts), columns.table
+    own_source = _per_question(columns.questions.field("extra"), source_of)
+    record_source = _per_question(table["extra"].combine_chunks(), source_of)[records]
+    tags = {
+        "question": _per_question(columns.questions.field("name"), str),
+        "source": np.where(record_source == "", own_source, record_source),
+        "length": pc.utf8_length(table["state"]).to_numpy()[records],
+    }
+    return Scored(log_probs, columns.gold, columns.option_counts, columns.kinds, first_record + records, tags)
+
+
+def _joined(parts: list[Scored]) -> Scored:
+    if not any(map(len, parts)):
+        raise JevError("no labelled questions", "there is nothing to score")
+    return Scored.join(parts)
+
+
+def score_model(predictor: Any, data: Any, frequencies: Frequencies, progress: Any = iter) -> tuple[Scored, Scored]:
+    """The labelled questions as the model answers them, before any temperature, and as the baseline does."""
+    model, baseline, first = [], [], 0
+    for found in predictor.stream_logits(progress(_tables(data))):
+        columns = found.columns
+        log_probs = ragged.log_softmax(found.values, columns.option_counts)
+        for parts, values in ((model, log_probs), (baseline, frequencies.log_probs(columns))):
+            parts.append(_scored(columns, values, first).select(found.answered).labelled())
+        first += len(columns.table)
+    return _joined(model), _joined(baseline)
+
+
+def _response_probs(response: Any, questions: list[dict[str, Any]]) -> Iterator[float]:
+    if isinstance(response, JevError):
+        raise response
+    answers = response.get("answers") if isinstance(response, dict) else None
+    if not isinstance(answers, dict):
+        raise JevError("not a System One response", f"{show(response)} has no 'answers'")
+    if unasked := answers.keys() - {question["name"] for question in questions}:
+        raise JevError("answer to no question", "are the responses in the records' order?", question=min(unasked))
+    for question in questions:
+        answer = answers.get(question["name"])
+        try:
+            if isinstance(answer, dict):
+                given = answer_distribution(canonical_question(question), answer)
+                weights = distribution(question["type"], given, question["options"], "probabilities")
+            elif question["label"] is None and question["soft"] is None:
+                weights = [1.0] * len(question["options"])
+            else:
+                raise JevError("no answer", f"the response holds {show(list(answers))}")
+        except JevError as error:
+            raise error.at(question=question["name"]) from None
+        yield from np.divide(weights, sum(weights))
+
+
+def score_responses(path: str, data: Any, frequencies: Frequencies) -> tuple[Scored, Scored]:
+    """As `score_model`, for a file with one System One response for each record, in the same order."""
+    answered, baseline, first = [], [], 0
+    with open(path, "rb") as file:
+        items = read_items(file)
+        for table in _tables(data):
+            columns, probs = Columns(table), []
+            for number, questions in enumerate(table["questions"].to_pylist(), first):
+                if (item := next(items, None)) is None:
+                    raise JevError("too few responses", f"{number:,} for {len(data):,} records", path)
+                try:
+                    probs.extend(_response_probs(item.value, questions))
+                except JevError as error:
+                    raise error.at(path, item.line) from None
+            with np.errstate(divide="ignore"):
+                answered.append(_scored(columns, np.log(probs), first).labelled())
+            baseline.append(_scored(columns, frequencies.log_probs(columns), first).labelled())
+            first += len(table)
+        if (item := next(items, None)) is not None:
+            raise JevError("too many responses", f"there are only {first:,} records", path, item.line)
+    return _joined(answered), _joined(baseline)
+
+
+def order_sensitivity(predictor: Any, data: Any, records: int, seed: int) -> dict[str, Any]:
+    """How many choices and nouls change their answer when their options are reversed, on a sample of records."""
+    chosen = np.sort(np.random.default_rng(seed).permutation(len(data))[:records])
+    asked = changed = 0
+    for table in _tables(data.select(chosen)):
+        forward, backward = predictor.logits(table), predictor.logits(table, reverse=True)
+        counts = forward.columns.option_counts
+        counted = forward.answered & (forward.columns.kinds != SCORE) & (counts > 1)
+        asked += int(counted.sum())
+        changed += int((ragged.argmaxima(forward.values, counts) != ragged.argmaxima(backward.values, counts))[counted].sum())
+    return {"questions": asked, "changed": changed, "rate": changed / asked if asked else None}

@@ -1,0 +1,118 @@
+"""From a run's sources to its rows: loaded, encoded, mixed and packed."""
+
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+from jev_dataset import JevError, load
+
+from ..batching.packing import pack, shown_lengths
+from ..encoded import EncodedFolder, is_encoded
+from ..encoding.jev import JevProcessor
+from ..evaluation.baseline import Frequencies
+from ..scoring import count_labels
+from .recipe import Recipe, Source, default_budget
+
+_SAMPLE = 1024
+_STREAM_LABELS = 20_000
+
+
+def _with_teacher_mix(table: pa.Table, alpha: float) -> pa.Table:
+    kinds = table["question_types"].combine_chunks()
+    offsets = kinds.offsets.to_numpy()
+    values = np.full(offsets[-1] - offsets[0], alpha, np.float32)
+    return table.append_column("teacher_mix", pa.ListArray.from_arrays(offsets - offsets[0], values))
+
+
+class LoadedSource:
+    """One source's splits, whether it holds records or rows from `jev-dataset encode`."""
+
+    def __init__(self, source: Source, recipe: Recipe) -> None:
+        self.source, self.recipe = source, recipe
+        self.name = source.data if isinstance(source.data, str) else "the synthetic example"
+        self.stored = EncodedFolder(source.data) if is_encoded(source.data) else None
+        self.splits = {} if self.stored else load(source.data, streaming=recipe.streaming, **recipe.load_options)
+        if "train" not in (names := self.stored.manifest["records"] if self.stored else self.splits):
+            raise JevError("no train split", f"there are {list(names)}", self.name)
+
+    def records(self, split: str) -> Any:
+        """A held-out split, stored even when training streams; None if there is none."""
+        if self.stored:
+            return self.stored.records(split)
+        if split in self.splits and self.recipe.streaming:
+            return load(self.source.data, split=split, **self.recipe.load_options)
+        return self.splits.get(split)
+
+    def rows(self, split: str, processor: JevProcessor) -> Any:
+        if self.stored:
+            self.stored.check(processor)
+            return self.stored.rows(split, self.recipe.streaming and split == "train")
+        records = self.splits["train"] if split == "train" else self.records(split)
+        return None if records is None else processor.encode_dataset(records, num_proc=self.recipe.load_options.get("num_proc"))
+
+    def frequencies(self) -> Frequencies:
+        if self.stored:
+            return self.stored.frequencies()
+        return count_labels([self.splits["train"].take(_STREAM_LABELS) if self.recipe.streaming else self.splits["train"]])
+
+
+class RunData:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.sources = [LoadedSource(source, recipe) for source in recipe.sources]
+        self.budget = recipe.token_budget
+
+    def records(self, split: str) -> Any:
+        found = [records for source in self.sources if (records := source.records(split)) is not None]
+        return datasets.concatenate_datasets(found) if found else None
+
+    def frequencies(self) -> Frequencies:
+        total = Frequencies()
+        for source in self.sources:
+            total.counts.update(source.frequencies().counts)
+        return total
+
+    def _source_rows(self, loaded: LoadedSource, processor: JevProcessor) -> Any:
+        rows, alpha = loaded.rows("train", processor), loaded.source.teacher_mix
+        taught = alpha is not None or self.recipe.teacher_mix is not None
+        tables = (rows.take(_STREAM_LABELS) if self.recipe.streaming else rows).with_format("arrow").iter(_SAMPLE)
+        columns = ("gold", "teacher") if taught else ("gold",)
+        if not any(table[name].combine_chunks().flatten().to_numpy().any() for table in tables for name in columns):
+            hint = "no question has a label or a soft" + (" or a teacher" if taught else "; a teacher needs --teacher-mix")
+            raise JevError("nothing to train on", hint, loaded.name)
+        if all(source.teacher_mix is None for source in self.recipe.sources):
+            return rows
+        features = datasets.Features({**rows.features, "teacher_mix": datasets.List(datasets.Value("float32"))})
+        options = {"batched": True, "features": features, "fn_kwargs": {"alpha": np.nan if alpha is None else alpha}}
+        return rows.with_format("arrow").map(_with_teacher_mix, **options).with_format(None)
+
+    def _mixed(self, parts: list[Any], seed: int) -> Any:
+        weights = np.array([source.weight or 1.0 for source in self.recipe.sources])
+        mix = {"probabilities": (weights / weights.sum()).tolist(), "seed": seed, "stopping_strategy": "all_exhausted"}
+        if self.recipe.streaming:
+            # Endless, so that no rank runs dry before the others.
+            parts = [part.shuffle(seed=seed, buffer_size=10_000).repeat(None) for part in parts]
+            return parts[0] if len(parts) == 1 else datasets.interleave_datasets(parts, **mix)
+        if len(parts) > 1 and any(source.weight for source in self.recipe.sources):
+            return datasets.interleave_datasets([part.shuffle(seed=seed) for part in parts], **mix)
+        return datasets.concatenate_datasets(parts).shuffle(seed=seed)
+
+    def training_rows(self, processor: JevProcessor, seed: int, on_cpu: bool) -> Any:
+        recipe = self.recipe
+        rows = self._mixed([self._source_rows(source, processor) for source in self.sources], seed)
+        if not recipe.packing:
+            return rows
+        if self.budget is None:
+            sample = next(iter(rows.with_format("arrow").iter(_SAMPLE)))
+            lengths = shown_lengths(sample, processor.markers, processor.bos_token_id is not None, recipe.max_options)
+            self.budget = default_budget(lengths.tolist(), None if recipe.streaming else len(rows), on_cpu)
+        return pack(rows, processor, self.budget, recipe.max_options)
+
+    def validation_rows(self, processor: JevProcessor) -> Any:
+        found = [rows for source in self.sources if (rows := source.rows("validation", processor)) is not None]
+        if not found:
+            raise JevError("no validation split", "evaluating during training needs one; `jev-dataset split` makes it")
+        rows = datasets.concatenate_datasets(found)
+        return pack(rows, processor, self.budget) if self.recipe.packing and self.budget else rows
