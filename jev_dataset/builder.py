@@ -95,7 +95,9 @@ class Jev(datasets.ArrowBasedBuilder):
 
     @staticmethod
     def _skips(folder: str) -> Skips:
-        notes = [json.loads(Path(folder, name).read_bytes()) for name in os.listdir(folder) if name.endswith(".skipped")]
+        notes = [
+            json.loads(Path(folder, name).read_bytes()) for name in os.listdir(folder) if name.endswith(".skipped")
+        ]
         notes.sort(key=lambda note: note["order"])
         return Skips(sum(note["count"] for note in notes), [line for note in notes for line in note["first"]])
 

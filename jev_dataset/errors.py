@@ -26,6 +26,8 @@ class JevError(DatasetGenerationError, ValueError):
         detail: The offending value, and what to do about it.
         file, line, question: Where it is, as far as known. In Parquet or a list, `line` is the row, from 1.
         fatal: The rest of the file cannot be read, so the problem cannot be skipped.
+        split, record: Where it is in a data set that was already loaded; `record` counts from 0.
+        others: The problems of the same record's later questions.
     """
 
     def __init__(
@@ -40,6 +42,9 @@ class JevError(DatasetGenerationError, ValueError):
         super().__init__(cause, detail)  # pickling calls the class with these two, then restores the attributes
         self.cause, self.detail, self.fatal = cause, detail, fatal
         self.file, self.line, self.question = file, line, question
+        self.split: str | None = None
+        self.record: int | None = None
+        self.others: list[JevError] = []
 
     def at(self, file: str | None = None, line: int | None = None, question: str | None = None) -> "JevError":
         """Fill in the parts of the location that are still unknown."""

@@ -59,9 +59,19 @@ def _record(team: str, angry: bool, urgency: int, message: str) -> dict[str, Any
         "source": "synthetic",
         "state": message,
         "questions": {
-            "team": {"type": "choice", "instructions": "Which team?", "criteria": dict.fromkeys(_PROBLEMS), "label": team},
+            "team": {
+                "type": "choice",
+                "instructions": "Which team?",
+                "criteria": dict.fromkeys(_PROBLEMS),
+                "label": team,
+            },
             "angry": {"type": "noul", "instructions": "Is the customer angry?", "label": angry},
-            "urgency": {"type": "score", "instructions": "How urgent?", "criteria": ["low", "normal", "high"], "label": urgency},
+            "urgency": {
+                "type": "score",
+                "instructions": "How urgent?",
+                "criteria": ["low", "normal", "high"],
+                "label": urgency,
+            },
         },
     }
 

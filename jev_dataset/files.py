@@ -180,7 +180,9 @@ def read_items(file: IO[bytes], first_line: int = 1) -> Iterator[Item]:
             file = pa.CompressedInputStream(file, _CODECS[magic[:2]])
         stream = io.TextIOWrapper(file, encoding="utf-8", errors="surrogateescape")
         head = stream.read(1 << 16)
-        yield from _Documents(head, stream) if first_line == 1 and _DOCUMENT.match(head) else _lines(head, stream, first_line)
+        yield from (
+            _Documents(head, stream) if first_line == 1 and _DOCUMENT.match(head) else _lines(head, stream, first_line)
+        )
     except JevError as error:
         error.fatal = True
         yield Item(error.line or first_line, "", error)

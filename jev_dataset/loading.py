@@ -58,7 +58,11 @@ def _object_entries(part: Any, name: str, dialect: str | None) -> Iterator[Entry
 def _file_entries(files: list[str], dialect: str | None, token: Token) -> Iterator[Entry]:
     for path in files:
         remote = "://" in path
-        with xopen(path, "rb", download_config=datasets.DownloadConfig(token=token)) if remote else open(path, "rb") as file:
+        with (
+            xopen(path, "rb", download_config=datasets.DownloadConfig(token=token))
+            if remote
+            else open(path, "rb") as file
+        ):
             yield from read_entries(read_items(file), display_name(path), dialect)
 
 
@@ -138,7 +142,9 @@ def load(
         files = _pick(resolve(source, config, revision, token), split)
         loaded = datasets.load_dataset(
             "jev",
-            data_files={name: [path if "://" in path else glob.escape(path) for path in paths] for name, paths in files.items()},
+            data_files={
+                name: [path if "://" in path else glob.escape(path) for path in paths] for name, paths in files.items()
+            },
             streaming=streaming,
             num_proc=None if streaming else num_proc,
             cache_dir=cache_dir,

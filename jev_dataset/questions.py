@@ -24,6 +24,13 @@ class Question(NamedTuple):
     teacher: list[float] | None
     extra: str | None
 
+    @property
+    def right_option(self) -> int | None:
+        """The gold answer. `soft` overrides `label`, which only breaks a tie."""
+        if self.soft is None or (self.label is not None and self.soft[self.label] == max(self.soft)):
+            return self.label
+        return self.soft.index(max(self.soft))
+
 
 def kind_of(question: Any) -> str:
     if not isinstance(question, dict):

@@ -18,6 +18,12 @@ class Entry(NamedTuple):
     text: str
     result: Record | JevError
 
+    @property
+    def record(self) -> Record:
+        if isinstance(self.result, JevError):
+            raise self.result
+        return self.result
+
 
 def check_dialect(dialect: str | None) -> None:
     if dialect is not None and dialect not in DIALECTS:
@@ -71,16 +77,15 @@ def read_entries(items: Iterable[Item], file: str, dialect: str | None = None) -
             result = too_deep().at(file, line)
         except JevError as error:
             lines = {rows.name_of(item.value, index): item.line for index, item in enumerate(group) if are_rows}
-            result = error.at(file, lines.get(error.question or "", line)).with_traceback(None)
+            for problem in (error, *error.others):
+                problem.at(file, lines.get(problem.question or "", line))
+            result = error.with_traceback(None)
         yield Entry(file, line, text, result)
 
 
 def valid(entries: Iterable[Entry]) -> Iterator[tuple[Record, int]]:
     """Each record with its size as text; the first bad one is raised."""
-    for entry in entries:
-        if isinstance(entry.result, JevError):
-            raise entry.result
-        yield entry.result, len(entry.text)
+    return ((entry.record, len(entry.text)) for entry in entries)
 
 
 def parse_objects(values: Iterable[object], name: str = "records") -> Iterator[tuple[Record, int]]:

@@ -1,7 +1,10 @@
 """One record: validated into the stored form, and back to the canonical one."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+
+import msgspec
 
 from .errors import JevError, show
 from .labels import as_text
@@ -16,6 +19,10 @@ class Record(NamedTuple):
     state: str
     questions: list[Question]
     extra: str | None
+
+    @property
+    def source(self) -> str:
+        return source_of(self.extra) or source_of(self.questions[0].extra)
 
     def canonical(self) -> dict[str, Any]:
         questions = [question._asdict() for question in self.questions]
@@ -37,6 +44,16 @@ def to_record(row: Mapping[str, Any]) -> dict[str, Any]:
     record["state"] = loads(row["state"])
     record["questions"] = {question["name"]: canonical_question(question) for question in row["questions"]}
     return record
+
+
+def digest(data: bytes) -> int:
+    """63 bits: enough that 5 million distinct values collide about once in a million files."""
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "big") >> 1
+
+
+def state_digest(state: str) -> int:
+    """Equal for states that differ at most in the order of their keys, which would still leak across a split."""
+    return digest(msgspec.json.encode(loads(state), order="sorted") if state[0] in "{[" else state.encode())
 
 
 def source_of(extra: str | None) -> str:
@@ -75,10 +92,22 @@ class RecordParser:
             parsed = [known(encode(item)) or self._parse(item) for item in questions.items()]
         except RecursionError:
             raise too_deep() from None
+        except JevError:
+            raise self._problems(questions) from None
         extra = None
         if list(value) != ["state", "questions"]:
             extra = checked_dumps({**value, "state": None, "questions": None}, 1)
         return Record(checked_dumps(state, 2), parsed, extra)
+
+    def _problems(self, questions: dict[str, Any]) -> JevError:
+        problems = []
+        for item in questions.items():
+            try:
+                self._parse(item)
+            except JevError as error:
+                problems.append(error)
+        problems[0].others = problems[1:]
+        return problems[0]
 
     def _parse(self, item: tuple[str, Any]) -> Question:
         try:

@@ -50,15 +50,28 @@ def to_table(records: Sequence[Record]) -> pa.Table:
     return pa.Table.from_arrays(columns, schema=SCHEMA)
 
 
+class TableBuffer:
+    """Collects records into tables of bounded size."""
+
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self._size = 0
+
+    def add(self, record: Record, size: int) -> bool:
+        """Take a record and its size as text, and say whether the buffer is now full."""
+        self.records.append(record)
+        self._size += size
+        return len(self.records) >= _TABLE_ROWS or self._size >= _TABLE_BYTES
+
+    def take(self) -> pa.Table:
+        records, self.records, self._size = self.records, [], 0
+        return to_table(records)
+
+
 def to_tables(sized_records: Iterable[tuple[Record, int]]) -> Iterator[pa.Table]:
-    """Tables of bounded size, from records paired with their size as text."""
-    batch: list[Record] = []
-    total = 0
+    buffer = TableBuffer()
     for record, size in sized_records:
-        batch.append(record)
-        total += size
-        if len(batch) >= _TABLE_ROWS or total >= _TABLE_BYTES:
-            yield to_table(batch)
-            batch, total = [], 0
-    if batch:
-        yield to_table(batch)
+        if buffer.add(record, size):
+            yield buffer.take()
+    if buffer.records:
+        yield buffer.take()

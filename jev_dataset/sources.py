@@ -54,7 +54,9 @@ def _card_config(root: str, config: str | None, token: Token) -> dict[str, Any]:
     configs = {entry["config_name"]: entry for entry in declared}
     if not configs:
         return {} if config in (None, "default") else {"data_dir": config}
-    defaults = [name for name, entry in configs.items() if len(configs) == 1 or entry.get("default") or name == "default"]
+    defaults = [
+        name for name, entry in configs.items() if len(configs) == 1 or entry.get("default") or name == "default"
+    ]
     chosen = config or next(iter(defaults), None)
     if chosen not in configs:
         raise JevError("no such config" if config else "choose a config", f"there are {list(configs)}", root)
@@ -98,7 +100,9 @@ def _files(pattern: str, token: Token) -> list[str]:
     return [path for path in found if is_data_file(path)] or found
 
 
-def resolve(source: Any, config: str | None = None, revision: str | None = None, token: Token = None) -> dict[str, list[str]]:
+def resolve(
+    source: Any, config: str | None = None, revision: str | None = None, token: Token = None
+) -> dict[str, list[str]]:
     """The files of each split. Files that are named one by one, or by a glob, make the train split."""
     if isinstance(source, Mapping):
         return {split: sum(resolve(files, token=token).values(), []) for split, files in source.items()}

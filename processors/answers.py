@@ -5,7 +5,7 @@ from typing import Any
 
 from jev_dataset.values import loads
 
-from .encoding.render import render
+from .render import render
 
 
 def _legend_entry(text: str | None) -> Any:
@@ -22,7 +22,12 @@ def to_answer(question: Mapping[str, Any], probabilities: Sequence[float]) -> di
     best = max(range(count), key=probabilities.__getitem__)
     if question["type"] == "choice":
         confidence = max(0.0, (probabilities[best] * count - 1) / (count - 1)) if count > 1 else 1.0
-        return {"type": "choice", "choice": question["options"][best], "confidence": confidence, "probabilities": by_option}
+        return {
+            "type": "choice",
+            "choice": question["options"][best],
+            "confidence": confidence,
+            "probabilities": by_option,
+        }
     spread = sum(share * abs(level - best) for level, share in enumerate(probabilities))
     widest = sum(abs(level - (count - 1) / 2) for level in range(count)) / count
     return {

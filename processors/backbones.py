@@ -1,9 +1,12 @@
 """What a backbone's config says about how it attends and how far its positions go."""
 
+import os
 import re
 from typing import Any
 
+from transformers import AutoConfig, AutoModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.utils import cached_file
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
 WINDOWED = "sliding_attention"
@@ -21,8 +24,23 @@ class UnsupportedBackbone(ValueError):
     """The backbone cannot give each question the answer that it would get if asked alone."""
 
 
+def hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key in HUB_OPTIONS}
+
+
+def find_file(name: str | os.PathLike[str], file: str, options: dict[str, Any]) -> str | None:
+    """A file of a model's folder or Hub repository, if it has one."""
+    if os.path.isabs(name) and not os.path.isdir(name):
+        raise FileNotFoundError(f"{name}: no such folder")
+    place = {key: value for key, value in hub_options(options).items() if key != "trust_remote_code"}
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **place)
+
+
 def is_two_way(config: Any) -> bool:
-    if getattr(config, "is_causal", None) is False or getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+    if getattr(config, "is_causal", None) is False or getattr(config, "use_bidirectional_attention", None) in (
+        True,
+        "all",
+    ):
         return True
     return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
 
@@ -71,8 +89,6 @@ def position_limit(config: Any, offset: int = 0) -> int | None:
 
 
 def text_config(name: str, **hub: Any) -> Any:
-    from transformers import AutoConfig
-
     config = AutoConfig.from_pretrained(name, **{"trust_remote_code": False, **hub})
     if config.model_type == "jev_packed":
         raise UnsupportedBackbone(f"{name} is already a decision model; use from_pretrained, or --init-from")
@@ -87,7 +103,6 @@ def describe(name: str, **hub: Any) -> tuple[bool, int | None]:
     if not is_two_way(config):
         return False, position_limit(config)
     import torch
-    from transformers import AutoModel
 
     with torch.device("meta"):
         empty = AutoModel.from_config(config, trust_remote_code=hub.get("trust_remote_code", False))

@@ -100,7 +100,9 @@ class JevCollator(TrainerCallback):
         share = np.repeat(np.where(taught, alpha * (ragged.sums(gold, counts) > 0), 1), counts)
         return share * gold + (1 - share) * teacher
 
-    def _order(self, counts: np.ndarray, kinds: np.ndarray, targets: np.ndarray, entropy: list[int]) -> np.ndarray | None:
+    def _order(
+        self, counts: np.ndarray, kinds: np.ndarray, targets: np.ndarray, entropy: list[int]
+    ) -> np.ndarray | None:
         """The options to show, in order; None for all of them as they were encoded."""
         if not self._training() or not (self.shuffle_options or self.max_options):
             return None
@@ -148,7 +150,11 @@ class JevCollator(TrainerCallback):
             for target, row in zip(padded, arrays):
                 target[: len(row[name])] = row[name]
             batch[name] = torch.from_numpy(padded)
-        if self._model is None and self._applies and (self.shuffle_options or self.max_options or self.teacher_mix is not None):
+        if (
+            self._model is None
+            and self._applies
+            and (self.shuffle_options or self.max_options or self.teacher_mix is not None)
+        ):
             batch["augmented"] = torch.ones(len(rows), width, dtype=torch.bool)  # lets compute_metrics object
         if self.return_mask:
             seen = structure_of(*(batch[name] for name in _OWN_INDEX), batch["position_ids"], self.processor.two_way)

@@ -24,7 +24,9 @@ def _identity(processor: JevProcessor) -> dict[str, Any]:
     return {"tokenizer": processor.plain.digest, "bos": processor.bos_token_id, **asdict(processor.settings)}
 
 
-def write_shard(data: Any, processor: JevProcessor, folder: str, index: int, count: int, num_proc: int | None) -> TokenStats:
+def write_shard(
+    data: Any, processor: JevProcessor, folder: str, index: int, count: int, num_proc: int | None
+) -> TokenStats:
     """Encode the `index`-th of `count` runs of each split. Splits other than train also keep their records, to score."""
     if not 0 <= index < count:
         raise ValueError(f"--shard-index must be from 0 to {count - 1}, not {index}")
@@ -66,7 +68,9 @@ class EncodedFolder:
         if any(other != self.manifest for other in others):
             raise ValueError(f"the shards in {folder} come from different data, settings or shard counts")
         if missing := set(range(self.manifest["shards"])) - {int(shard.name.split("-")[1]) for shard in self.shards}:
-            raise ValueError(f"{folder} lacks shard {', '.join(map(str, sorted(missing)))} of {self.manifest['shards']}")
+            raise ValueError(
+                f"{folder} lacks shard {', '.join(map(str, sorted(missing)))} of {self.manifest['shards']}"
+            )
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -69,9 +69,7 @@ class Predictor:
         cls, name: str | os.PathLike[str], device: str | None = None, budget: int | None = None, **options: Any
     ) -> "Predictor":
         """From a folder or a Hub id. An adapter is merged into its base. `options` go to `from_pretrained`."""
-        if os.path.isabs(name) and not os.path.isdir(name):
-            raise FileNotFoundError(f"{name}: no such folder")
-        processor = JevProcessor.from_pretrained(name, **{key: options[key] for key in backbones.HUB_OPTIONS if key in options})
+        processor = JevProcessor.from_pretrained(name, **backbones.hub_options(options))
         model = load_model(name, processor, **options).to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         model.name_or_path = os.fspath(name)
         return cls(model, processor, budget)

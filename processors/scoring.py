@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from tqdm.auto import tqdm
 
 from jev_dataset import JevError
 from jev_dataset.dialects.side_maps import answer_distribution
@@ -24,10 +25,11 @@ from .evaluation.scored import Scored
 from .markers import SCORE
 
 FREQUENCIES_FILE = "label_frequencies.json"
+_RECORDS = 256
 
 
 def _tables(data: Any) -> Iterator[pa.Table]:
-    return data.with_format("arrow").iter(256)
+    return data.with_format("arrow").iter(_RECORDS)
 
 
 def count_labels(datasets: Iterable[Any]) -> Frequencies:
@@ -39,7 +41,9 @@ def count_labels(datasets: Iterable[Any]) -> Frequencies:
 
 
 def save_frequencies(frequencies: Frequencies, folder: Path) -> None:
-    (folder / FREQUENCIES_FILE).write_text(json.dumps({"format_version": 1, "counts": frequencies.counts}), encoding="utf-8")
+    (folder / FREQUENCIES_FILE).write_text(
+        json.dumps({"format_version": 1, "counts": frequencies.counts}), encoding="utf-8"
+    )
 
 
 def read_frequencies(path: str | Path) -> Frequencies:
@@ -69,10 +73,10 @@ def _joined(parts: list[Scored]) -> Scored:
     return Scored.join(parts)
 
 
-def score_model(predictor: Any, data: Any, frequencies: Frequencies, progress: Any = iter) -> tuple[Scored, Scored]:
+def score_model(predictor: Any, data: Any, frequencies: Frequencies, label: str = "Scoring") -> tuple[Scored, Scored]:
     """The labelled questions as the model answers them, before any temperature, and as the baseline does."""
     model, baseline, first = [], [], 0
-    for found in predictor.stream_logits(progress(_tables(data))):
+    for found in predictor.stream_logits(tqdm(_tables(data), label, -(-len(data) // _RECORDS), delay=2)):
         columns = found.columns
         log_probs = ragged.log_softmax(found.values, columns.option_counts)
         for parts, values in ((model, log_probs), (baseline, frequencies.log_probs(columns))):
@@ -136,5 +140,7 @@ def order_sensitivity(predictor: Any, data: Any, records: int, seed: int) -> dic
         counts = forward.columns.option_counts
         counted = forward.answered & (forward.columns.kinds != SCORE) & (counts > 1)
         asked += int(counted.sum())
-        changed += int((ragged.argmaxima(forward.values, counts) != ragged.argmaxima(backward.values, counts))[counted].sum())
+        changed += int(
+            (ragged.argmaxima(forward.values, counts) != ragged.argmaxima(backward.values, counts))[counted].sum()
+        )
     return {"questions": asked, "changed": changed, "rate": changed / asked if asked else None}

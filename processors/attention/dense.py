@@ -6,7 +6,11 @@ from .rule import Structure, sees
 
 
 def structure_of(
-    part_start: torch.Tensor, last_viewer: torch.Tensor, decide_index: torch.Tensor, position_ids: torch.Tensor, two_way: bool
+    part_start: torch.Tensor,
+    last_viewer: torch.Tensor,
+    decide_index: torch.Tensor,
+    position_ids: torch.Tensor,
+    two_way: bool,
 ) -> Structure:
     index = torch.arange(part_start.shape[1], device=part_start.device).expand_as(part_start)
     return Structure(part_start if two_way else index, last_viewer, decide_index, position_ids)

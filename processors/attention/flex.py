@@ -18,7 +18,9 @@ def block_mask(structure: Structure, reach: int | None = None) -> BlockMask:
     rows, length = structure.position.shape
     blocks = -(-length // BLOCK)
     # Tokens past the end are seen by no query.
-    padded = Structure(*(torch.nn.functional.pad(values, (0, blocks * BLOCK - length), value=-1) for values in structure))
+    padded = Structure(
+        *(torch.nn.functional.pad(values, (0, blocks * BLOCK - length), value=-1) for values in structure)
+    )
     keys = Structure(*(values.view(rows, 1, blocks, BLOCK) for values in padded))
     starts = torch.arange(blocks, device=padded.position.device).view(1, blocks, 1, 1) * BLOCK
     some = may_be_seen(starts, starts + BLOCK, keys).any(-1)

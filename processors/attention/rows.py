@@ -57,7 +57,9 @@ def run_rows(
     for row, index, real in chunks:
         mask = real.long()
         if two_way:
-            mask = (sees(index[:, :, None], None, structure.at((row[:, :, None], index[:, None]))) & real[:, None])[:, None]
+            mask = (sees(index[:, :, None], None, structure.at((row[:, :, None], index[:, None]))) & real[:, None])[
+                :, None
+            ]
         if recompute and len(chunks) > 1:
             hidden = checkpoint(run, input_ids[row, index], mask, use_reentrant=False)
         else:
@@ -66,4 +68,8 @@ def run_rows(
         places.append((row * input_ids.shape[1] + index)[own])
         states.append(hidden[own])
     found = torch.cat(states)
-    return found.new_zeros(input_ids.numel(), found.shape[1]).index_add(0, torch.cat(places), found).unflatten(0, input_ids.shape)
+    return (
+        found.new_zeros(input_ids.numel(), found.shape[1])
+        .index_add(0, torch.cat(places), found)
+        .unflatten(0, input_ids.shape)
+    )

@@ -70,7 +70,9 @@ def _tiles(flat: Structure, reach: int | None) -> tuple[list[tuple[int, int]], l
     starts = np.flatnonzero(flat.position == 0)  # of records, and of each padding token
     stops = np.append(starts[1:], length)
     states = _long_states(flat, starts, stops, reach)
-    seen = np.cumsum(np.bincount(flat.first_viewer, minlength=length + 1) - np.bincount(flat.last_viewer + 1, minlength=length + 1))
+    seen = np.cumsum(
+        np.bincount(flat.first_viewer, minlength=length + 1) - np.bincount(flat.last_viewer + 1, minlength=length + 1)
+    )
     tiles = []
     for at, end in zip([0, *(stop for _, stop in states)], [*(start for start, _ in states), length]):
         while at < end:
@@ -126,14 +128,20 @@ def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, plan: Pl
         return [part.unflatten(0, (group.count, -1)).transpose(1, 2) for group, part in zip(plan.groups, parts)]
 
     query_sizes, key_sizes = [group.queries for group in plan.groups], [group.keys for group in plan.groups]
-    inputs = gather(query, plan.queries, query_sizes), gather(key, plan.keys, key_sizes), gather(value, plan.keys, key_sizes)
+    inputs = (
+        gather(query, plan.queries, query_sizes),
+        gather(key, plan.keys, key_sizes),
+        gather(value, plan.keys, key_sizes),
+    )
     shared = query.shape[1] // key.shape[1]
     outputs = []
     for group, queries, keys, values in zip(plan.groups, *inputs):
         if shared > 1:
             keys, values = keys.repeat_interleave(shared, 1), values.repeat_interleave(shared, 1)
         mask = None if group.mask is None else group.mask.to(queries.dtype)
-        found = scaled_dot_product_attention(queries, keys, values, mask, is_causal=mask is None and plan.causal, **options)
+        found = scaled_dot_product_attention(
+            queries, keys, values, mask, is_causal=mask is None and plan.causal, **options
+        )
         outputs.append(found.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs).index_select(0, plan.restore).unflatten(0, (query.shape[0], -1))
 

@@ -23,7 +23,9 @@ def find_spans(ids: np.ndarray, markers: Markers, has_bos: bool) -> Spans:
     states, questions, options, ends, decides = (np.flatnonzero(ids == marker) for marker in markers)
     if not len(states) or states[0] != has_bos or len(questions) != len(decides) or len(options) != len(ends):
         raise ValueError("these rows were not encoded by the collator's processor: their markers do not match")
-    return Spans(states - has_bos, questions, decides, options, ends, np.diff(np.searchsorted(ends, decides), prepend=0))
+    return Spans(
+        states - has_bos, questions, decides, options, ends, np.diff(np.searchsorted(ends, decides), prepend=0)
+    )
 
 
 def structure(length: int, spans: Spans, kinds: np.ndarray, isolated: bool) -> dict[str, np.ndarray]:
@@ -58,4 +60,9 @@ def structure(length: int, spans: Spans, kinds: np.ndarray, isolated: bool) -> d
         positions[inside] = inside + np.repeat(np.repeat(first_position, counts) - starts, sizes)
         decides = spans.decides[apart]
         part_start[decides], positions[decides] = decides, first_position + ragged.maxima(sizes, counts)
-    return {"position_ids": positions, "part_start": part_start, "last_viewer": last_viewer, "decide_index": decide_index}
+    return {
+        "position_ids": positions,
+        "part_start": part_start,
+        "last_viewer": last_viewer,
+        "decide_index": decide_index,
+    }

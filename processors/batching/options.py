@@ -18,7 +18,9 @@ def reversed_order(counts: np.ndarray, kinds: np.ndarray) -> np.ndarray:
     return np.lexsort((keys, ragged.owners(counts)))
 
 
-def sampled(counts: np.ndarray, kinds: np.ndarray, targets: np.ndarray, limit: int, rng: np.random.Generator) -> np.ndarray:
+def sampled(
+    counts: np.ndarray, kinds: np.ndarray, targets: np.ndarray, limit: int, rng: np.random.Generator
+) -> np.ndarray:
     """Which options to show: of a choice, every one with some target probability, and wrong ones up to `limit`."""
     needed = (targets > 0) | np.repeat(kinds != CHOICE, counts)
     order = np.lexsort((np.where(needed, -1, rng.random(len(targets))), ragged.owners(counts)))

@@ -29,9 +29,13 @@ def add_reading(parser: argparse.ArgumentParser, split: str | None = None, skip:
     group = parser.add_argument_group("reading DATA")
     if split:
         group.add_argument("--split", help=f"the split to read (default: {split})")
-    group.add_argument("--dialect", choices=DIALECTS, help="read every record in this dialect (default: recognise each)")
+    group.add_argument(
+        "--dialect", choices=DIALECTS, help="read every record in this dialect (default: recognise each)"
+    )
     if skip:
-        group.add_argument("--on-error", choices=("raise", "skip"), help="stop at a bad record (default), or skip and count it")
+        group.add_argument(
+            "--on-error", choices=("raise", "skip"), help="stop at a bad record (default), or skip and count it"
+        )
     group.add_argument("--config", help="the config of a Hub data set")
     group.add_argument("--data-revision", metavar="REVISION", help="the branch or commit of a Hub data set")
 

@@ -15,7 +15,9 @@ COMMANDS = (
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="jev-dataset", description="Audit jev records, and train decision models on them.")
+    parser = argparse.ArgumentParser(
+        prog="jev-dataset", description="Audit jev records, and train decision models on them."
+    )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name in COMMANDS:
         module = import_module(f".{name.replace('-', '_')}", __package__)
@@ -58,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         offline = type(error).__module__.startswith("httpx")
         if os.environ.get("JEV_TRACEBACK") or not (offline or isinstance(error, ValueError | OSError | HfHubHTTPError)):
             raise
-        if hasattr(error, "record"):
+        if getattr(error, "record", None) is not None:
             from .inputs import locate
 
             locate(error, args)

@@ -29,6 +29,14 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, allow_nan=False))
 
 
+def report_counts(counts: dict[str, int], place: str, as_json: bool) -> None:
+    if as_json:
+        print_json({"records": sum(counts.values()), "splits": counts, "output": place})
+    else:
+        detail = f" ({', '.join(f'{split} {count:,}' for split, count in counts.items())})" if len(counts) > 1 else ""
+        say(f"Wrote {sum(counts.values()):,} records{detail} to {place}")
+
+
 def cell(value: Any) -> str:
     if value is None:
         return "-"
@@ -48,7 +56,11 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]
 def print_beside_baseline(title: str, label: str, groups: dict[str, dict[str, Any]], names: Sequence[str]) -> None:
     names = [name for name in names if any(row[name] is not None for row in groups.values())]
     rows = [
-        [group, row["questions"], *("-" if row[name] is None else f"{row[name]:.3f} ({row['baseline'][name]:.3f})" for name in names)]
+        [
+            group,
+            row["questions"],
+            *("-" if row[name] is None else f"{row[name]:.3f} ({row['baseline'][name]:.3f})" for name in names),
+        ]
         for group, row in groups.items()
     ]
     print_table(f"{title} (label-frequency baseline in brackets)", [label, "questions", *names], rows)

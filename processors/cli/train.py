@@ -31,12 +31,25 @@ def _source(text: str) -> dict[str, Any]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", nargs="?", metavar="DATA", help=f"{flags.DATA_HELP}; or the output of `encode`")
-    add("--source", type=_source, action="append", default=[], metavar="DATA[,weight=W][,teacher-mix=A]", help="one more source; repeat it")
+    add(
+        "--source",
+        type=_source,
+        action="append",
+        default=[],
+        metavar="DATA[,weight=W][,teacher-mix=A]",
+        help="one more source; repeat it",
+    )
     add("--example", action="store_true", help="train on the small synthetic data set that ships with the package")
     add("--backbone", metavar="NAME", help="a Hub id or a folder, or `tiny` for a small decoder from scratch")
     add("--init-from", metavar="MODEL", help="continue from a trained decision model")
     add("--output-dir", "--output_dir", "-o", metavar="DIR", help="where the model goes")
-    add("--num-train-epochs", "--num_train_epochs", type=float, metavar="N", help="default: 1 to 5, to make about 1,000 steps")
+    add(
+        "--num-train-epochs",
+        "--num_train_epochs",
+        type=float,
+        metavar="N",
+        help="default: 1 to 5, to make about 1,000 steps",
+    )
     add("--learning-rate", "--learning_rate", type=float, metavar="RATE", help="default: 1e-4, less on wide backbones")
     add("--head-learning-rate", type=float, metavar="RATE", help="default: ten times the backbone's, at most 1e-3")
     add("--lora-rank", type=flags.positive, metavar="R", help="train a LoRA adapter, the head and the markers only")
@@ -61,7 +74,13 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, Any]:
     import torch
     from transformers import HfArgumentParser, TrainingArguments
 
-    parser = HfArgumentParser(TrainingArguments, prog="jev-dataset train", conflict_handler="resolve", allow_abbrev=False, usage=argparse.SUPPRESS)
+    parser = HfArgumentParser(
+        TrainingArguments,
+        prog="jev-dataset train",
+        conflict_handler="resolve",
+        allow_abbrev=False,
+        usage=argparse.SUPPRESS,
+    )
     add_arguments(parser)
     parser.set_defaults(**_DEFAULTS, per_device_train_batch_size=None, per_device_eval_batch_size=None)
     args = parser.parse_args(argv)
@@ -91,15 +110,21 @@ def _print(result: dict[str, Any]) -> None:
     if metrics := result["metrics"]:
         groups = metrics["by"]["question"] if len(metrics["by"]["question"]) <= 12 else metrics["by"]["type"]
         title = f"The {result['split']} split"
-        terminal.print_beside_baseline(title, "question", {**groups, "(all)": metrics}, ("accuracy", "nll", "brier", "ece", "f1"))
+        terminal.print_beside_baseline(
+            title, "question", {**groups, "(all)": metrics}, ("accuracy", "nll", "brier", "ece", "f1")
+        )
     else:
-        terminal.say("The model was not scored, for want of a labelled validation or test split; `jev-dataset split` makes them.")
+        terminal.say(
+            "The model was not scored, for want of a labelled validation or test split; `jev-dataset split` makes them."
+        )
     if result["temperatures"]:
         terminal.say(f"Temperature {result['temperatures']['choice']:.3f}, fitted on the validation split.")
     if "example" in result:
         terminal.say(f"The example's data is synthetic. Asked about a new message, {_EXAMPLE_MESSAGE!r}:")
         for name, answer in result["example"]["answers"].items():
-            terminal.say(f"  {name}: {json.dumps(json.loads(json.dumps(answer), parse_float=lambda text: round(float(text), 3)))}")
+            terminal.say(
+                f"  {name}: {json.dumps(json.loads(json.dumps(answer), parse_float=lambda text: round(float(text), 3)))}"
+            )
     terminal.say(f"Saved to {result['output_dir']}")
 
 
@@ -114,7 +139,22 @@ def run(outer: argparse.Namespace) -> None:
     from .terminal import print_json
 
     sources = [Source(example_records())] if args.example else [Source(args.data)] if args.data else []
-    copied = ("backbone", "init_from", "tokenizer", "streaming", "packing", "token_budget", "shuffle_options", "teacher_mix", "max_options", "lora_rank", "dropout", "learning_rate", "head_learning_rate", "eval_split")
+    copied = (
+        "backbone",
+        "init_from",
+        "tokenizer",
+        "streaming",
+        "packing",
+        "token_budget",
+        "shuffle_options",
+        "teacher_mix",
+        "max_options",
+        "lora_rank",
+        "dropout",
+        "learning_rate",
+        "head_learning_rate",
+        "eval_split",
+    )
     recipe = Recipe(
         sources + [Source(**source) for source in args.source],
         load_options=flags.loading(args),
@@ -129,7 +169,9 @@ def run(outer: argparse.Namespace) -> None:
         return
     if args.example:
         request = {"state": _EXAMPLE_MESSAGE, "questions": sources[0].data["test"][0]["questions"]}
-        result["example"] = Predictor.from_pretrained(args.output_dir, trust_remote_code=bool(args.trust_remote_code))(request)
+        result["example"] = Predictor.from_pretrained(args.output_dir, trust_remote_code=bool(args.trust_remote_code))(
+            request
+        )
     if args.json:
         print_json(result)
     else:

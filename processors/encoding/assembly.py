@@ -18,12 +18,6 @@ from .settings import ENCODING_VERSION, Settings
 from .stats import STATS_FEATURE, stats_column
 
 
-class QuestionTooLong(JevError):
-    """`record` counts from 0 in the data that was being encoded."""
-
-    record = 0
-
-
 def row_features(vocabulary: int) -> Features:
     return Features(
         {
@@ -45,7 +39,9 @@ def _lists(values: np.ndarray, lengths: np.ndarray) -> pa.ListArray:
 class Assembly:
     """One batch on its way from texts to rows. Sizes count tokens, markers included."""
 
-    def __init__(self, columns: Columns, tokenize: PlainText, markers: Markers, bos: int | None, settings: Settings) -> None:
+    def __init__(
+        self, columns: Columns, tokenize: PlainText, markers: Markers, bos: int | None, settings: Settings
+    ) -> None:
         self.columns, self.markers, self.bos, self.settings = columns, markers, bos, settings
         self.texts, self.states, self.instructions, self.options = columns.texts()
         self.pool, self.lengths = tokenize(self.texts)
@@ -71,7 +67,7 @@ class Assembly:
             raise self._too_long(int(fits.argmin()), first_record)
         return fits
 
-    def _too_long(self, question: int, first_record: int | None) -> QuestionTooLong:
+    def _too_long(self, question: int, first_record: int | None) -> JevError:
         record = int(self.record_of[question])
         state, size = self.state_sizes[record], self.question_sizes[question]
         if state + size > self.settings.max_len:
@@ -83,13 +79,13 @@ class Assembly:
         place = f"the record with state {show(self.texts[self.states[record]])}"
         if first_record is not None:
             place = f"record {first_record + record + 1}"
-        error = QuestionTooLong(
+        error = JevError(
             "question does not fit, even alone",
             f"{need}, lower max_state, or skip such questions with on_overflow='skip'",
             place + (f" (id {show(extra['id'])})" if "id" in extra else ""),
             question=self.columns.questions.field("name")[question].as_py(),
         )
-        error.record = (first_record or 0) + record
+        error.record = None if first_record is None else first_record + record
         return error
 
     def _rows(self, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -194,10 +190,14 @@ class Assembly:
         numbers = np.arange(len(kept)) - ragged.offsets_of(columns.question_counts)[self.record_of]
 
         is_first = np.diff(records, prepend=-1) > 0
-        stats = {name: values[records] * is_first for name, values in self._record_stats(kept, np.bincount(records)).items()}
+        stats = {
+            name: values[records] * is_first for name, values in self._record_stats(kept, np.bincount(records)).items()
+        }
         tokens = np.diff(ids.offsets.to_numpy())
         labelled = ragged.sums((ragged.sums(columns.gold, columns.option_counts) > 0)[kept], counts)
-        stats.update(questions=counts, num_tokens=tokens, loss_valid_tokens=labelled, num_masked_tokens=tokens - labelled)
+        stats.update(
+            questions=counts, num_tokens=tokens, loss_valid_tokens=labelled, num_masked_tokens=tokens - labelled
+        )
         arrays = [
             ids,
             _lists(columns.kinds[kept], counts),

@@ -15,7 +15,7 @@ from jev_dataset.values import loads
 
 from .. import ragged
 from ..markers import KINDS
-from .render import render, render_option
+from ..render import render, render_option
 
 
 def as_table(batch: pa.Table | Mapping[str, Any]) -> pa.Table:

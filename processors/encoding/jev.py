@@ -75,7 +75,11 @@ class JevProcessor(MappedProcessor):
         """
         hub = {key: options.pop(key) for key in backbones.HUB_OPTIONS if key in options}
         two_way, limit = backbones.describe(os.fspath(name), **hub)
-        defaults = {"max_positions": limit, "two_way": two_way, "option_layout": "isolated" if two_way else "sequential"}
+        defaults = {
+            "max_positions": limit,
+            "two_way": two_way,
+            "option_layout": "isolated" if two_way else "sequential",
+        }
         if limit is not None:
             defaults["max_state"] = min(_MAX_STATE, limit * 3 // 4)
         tokenizer = options.pop("tokenizer", None)
@@ -94,7 +98,12 @@ class JevProcessor(MappedProcessor):
         return processor
 
     def _saved_settings(self) -> dict[str, Any]:
-        return {**asdict(self.settings), "two_way": self.two_way, "markers": self.markers, "new_markers": self.new_markers}
+        return {
+            **asdict(self.settings),
+            "two_way": self.two_way,
+            "markers": self.markers,
+            "new_markers": self.new_markers,
+        }
 
     @property
     def option_layout(self) -> str:

@@ -10,10 +10,11 @@ from typing import Any
 import datasets
 import pyarrow as pa
 from transformers import AutoTokenizer
-from transformers.utils import cached_file
 
-from jev_dataset import JevWarning
+from jev_dataset import JevError, JevWarning
 
+from ..backbones import find_file
+from ..tokenization import byte, restricted  # noqa: F401  (they register with AutoTokenizer)
 from ..tokenization.plain import PlainText
 from .settings import ENCODING_VERSION
 from .stats import TokenStats
@@ -22,8 +23,6 @@ _BATCH_BYTES = 16 << 20
 
 
 def load_tokenizer(name: str | os.PathLike[str], **hub: Any) -> Any:
-    from ..tokenization import byte, restricted  # noqa: F401  (they register with AutoTokenizer)
-
     return AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False, **hub})
 
 
@@ -51,7 +50,9 @@ class MappedProcessor:
         table = self.encode_batch(batch, indices)
         if not self._has_warned and (losses := TokenStats.of(table).losses()):
             self._has_warned = True
-            warnings.warn(f"{losses} That is one batch; TokenStats.of(encoded) gives the totals.", JevWarning, stacklevel=2)
+            warnings.warn(
+                f"{losses} That is one batch; TokenStats.of(encoded) gives the totals.", JevWarning, stacklevel=2
+            )
         return table
 
     def __call__(self, batch: Any, indices: list[int] | None = None) -> Any:
@@ -61,7 +62,14 @@ class MappedProcessor:
 
     def _map(self, data: Any, batch_size: int | None, options: dict[str, Any]) -> Any:
         if isinstance(data, Mapping):
-            return type(data)({name: self._map(split, batch_size, options) for name, split in data.items()})
+            encoded: Any = type(data)()
+            for name, split in data.items():
+                try:
+                    encoded[name] = self._map(split, batch_size, options)
+                except JevError as error:
+                    error.file, error.split = f"the {name} split, {error.file}", name
+                    raise
+            return encoded
         if isinstance(data, datasets.IterableDataset):
             function, options = self._encode_and_warn, {}
         else:
@@ -93,13 +101,16 @@ class MappedProcessor:
         Path(directory).mkdir(parents=True, exist_ok=True)
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(directory)
-        saved = {"format_version": ENCODING_VERSION, "has_tokenizer": self.tokenizer is not None, **self._saved_settings()}
+        saved = {
+            "format_version": ENCODING_VERSION,
+            "has_tokenizer": self.tokenizer is not None,
+            **self._saved_settings(),
+        }
         Path(directory, self.file_name).write_text(json.dumps(saved, indent=2) + "\n", encoding="utf-8")
 
     @classmethod
     def _read(cls, name: str | os.PathLike[str], hub: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        place = {key: value for key, value in hub.items() if key != "trust_remote_code"}
-        path = cached_file(name, cls.file_name, _raise_exceptions_for_missing_entries=False, **place)
+        path = find_file(name, cls.file_name, hub)
         if path is None:
             raise FileNotFoundError(f"{name} has no {cls.file_name}; was it saved with its {cls.__name__}?")
         saved = json.loads(Path(path).read_bytes())

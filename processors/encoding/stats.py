@@ -1,7 +1,7 @@
 """Token statistics. Every encoded row carries its own, so totals survive batching, processes and the cache."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, astuple, dataclass, fields
+from collections.abc import Iterator, Mapping
+from dataclasses import astuple, dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,11 @@ import pyarrow.compute as pc
 from datasets import Value
 
 
-@dataclass(frozen=True)
-class TokenStats:
-    """Counts from encoding, for `JevProcessor` and `CompletionProcessor` alike. `+` adds them, and `[name]` reads one.
+@dataclass(frozen=True, eq=False)
+class TokenStats(Mapping[str, int]):
+    """Counts from encoding, for `JevProcessor` and `CompletionProcessor` alike. `+` adds them.
+
+    As a mapping it holds the first eleven counters, and those of the others that are not 0.
 
     Attributes:
         processed, successful, discarded: Records seen, kept, and left out.
@@ -49,7 +51,13 @@ class TokenStats:
         return TokenStats(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other))))
 
     def __getitem__(self, name: str) -> int:
-        return asdict(self)[name]
+        return vars(self)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for place, (name, count) in enumerate(vars(self).items()) if place < 11 or count)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
     @classmethod
     def of(cls, encoded: Any) -> "TokenStats":
@@ -78,5 +86,7 @@ STATS_FEATURE = {field.name: Value("int32") for field in fields(TokenStats)}
 
 
 def stats_column(rows: int, counts: Mapping[str, Any]) -> pa.StructArray:
-    columns = [np.asarray(counts[name], np.int32) if name in counts else np.zeros(rows, np.int32) for name in STATS_FEATURE]
+    columns = [
+        np.asarray(counts[name], np.int32) if name in counts else np.zeros(rows, np.int32) for name in STATS_FEATURE
+    ]
     return pa.StructArray.from_arrays(columns, list(STATS_FEATURE))

@@ -22,11 +22,15 @@ def _bounds(samples: list[dict[str, Any]]) -> dict[str, list[float]]:
     return {name: np.percentile(found, [2.5, 97.5]).tolist() for name, found in values.items() if found}
 
 
-def intervals(outcomes: Outcomes, records: np.ndarray, error_rate: float, count: int, seed: int) -> dict[str, list[float]]:
+def intervals(
+    outcomes: Outcomes, records: np.ndarray, error_rate: float, count: int, seed: int
+) -> dict[str, list[float]]:
     return _bounds([outcomes.summary(error_rate, weights) for weights in _resamples(records, count, seed)])
 
 
-def paired(first: Outcomes, second: Outcomes, records: np.ndarray, error_rate: float, count: int, seed: int) -> dict[str, Any]:
+def paired(
+    first: Outcomes, second: Outcomes, records: np.ndarray, error_rate: float, count: int, seed: int
+) -> dict[str, Any]:
     """`first` minus `second`, with both scored on the same resampled records."""
 
     def difference(weights: np.ndarray | None) -> dict[str, float]:

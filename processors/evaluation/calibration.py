@@ -7,6 +7,10 @@ from ..markers import KINDS
 from .scored import Scored
 
 LOWEST, HIGHEST = 0.05, 20.0
+COLLAPSED = (
+    "The model has collapsed to the label frequencies: its answers tell no more than the baseline's. "
+    "Try more epochs, another learning rate, or --option-layout isolated."
+)
 
 
 def _fit(scored: Scored) -> float:

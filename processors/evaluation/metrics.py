@@ -62,7 +62,9 @@ class Outcomes:
             "accuracy": mean(self.correct),
             "nll": mean(self.nll),
             "brier": mean(self.brier),
-            "ece": float(np.abs(np.bincount(self.bins, weight * (self.confidence - self.correct))).sum() / weight.sum()),
+            "ece": float(
+                np.abs(np.bincount(self.bins, weight * (self.confidence - self.correct))).sum() / weight.sum()
+            ),
             "f1": (float(2 * hits / yeses) if yeses else 0.0) if (weight * noul).any() else None,
             "mae": mean(self.level_error, score),
             "rps": mean(self.ranked, score),

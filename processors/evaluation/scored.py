@@ -33,7 +33,14 @@ class Scored:
         """The questions that a mask or an array of indices picks."""
         options = ragged.ranges(ragged.offsets_of(self.counts)[:-1][chosen], self.counts[chosen])
         tags = {name: values[chosen] for name, values in self.tags.items()}
-        return Scored(self.log_probs[options], self.gold[options], self.counts[chosen], self.kinds[chosen], self.records[chosen], tags)
+        return Scored(
+            self.log_probs[options],
+            self.gold[options],
+            self.counts[chosen],
+            self.kinds[chosen],
+            self.records[chosen],
+            tags,
+        )
 
     def labelled(self) -> "Scored":
         return self.select(ragged.sums(self.gold, self.counts) > 0)

@@ -54,7 +54,9 @@ def summarise(scored: Scored, baseline: Scored, options: SummaryOptions) -> dict
         },
     }
     by = {
-        name: {str(key): _row(scored.select(chosen), baseline.select(chosen), options) for key, chosen in groups.items()}
+        name: {
+            str(key): _row(scored.select(chosen), baseline.select(chosen), options) for key, chosen in groups.items()
+        }
         for name, groups in groupings.items()
     }
     counts = {"records": len(np.unique(scored.records)), "error_rate": options.error_rate}

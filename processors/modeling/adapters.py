@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import cached_file
 
 from .. import backbones
+from ..backbones import find_file
 from .model import PackedDecisionModel
 
 # PEFT refuses these inside a Mamba mixer, whose kernels read the weights without calling the layer.
@@ -47,11 +47,6 @@ def add_lora(model: PackedDecisionModel, processor: Any, rank: int, revision: st
     return adapted
 
 
-def find_file(name: str | os.PathLike[str], file: str, options: dict[str, Any]) -> str | None:
-    hub = {key: options[key] for key in backbones.HUB_OPTIONS if key in options and key != "trust_remote_code"}
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
-
-
 def load_model(name: str | os.PathLike[str], processor: Any, **options: Any) -> PackedDecisionModel:
     """A saved model, or a saved adapter merged into its base."""
     described = find_file(name, "adapter_config.json", options)
@@ -65,8 +60,10 @@ def load_model(name: str | os.PathLike[str], processor: Any, **options: Any) -> 
     adapter = json.loads(Path(described).read_bytes())
     base = adapter["base_model_name_or_path"]
     own_config = find_file(name, "config.json", options)
-    options = {key: value for key, value in options.items() if key != "subfolder"} | {"revision": adapter.get("revision")}
-    hub = {key: options[key] for key in backbones.HUB_OPTIONS if key in options}
+    options = {key: value for key, value in options.items() if key != "subfolder"} | {
+        "revision": adapter.get("revision")
+    }
+    hub = backbones.hub_options(options)
     if AutoConfig.from_pretrained(base, **{"trust_remote_code": False, **hub}).model_type == "jev_packed":
         model = load_model(base, processor, **options)
     else:

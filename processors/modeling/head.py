@@ -22,7 +22,9 @@ class PointerHead(nn.Module):
             return (keys * queries).sum(-1) / keys.shape[-1] ** 0.5
 
 
-def summed_loss(logits: torch.Tensor, targets: torch.Tensor, is_option: torch.Tensor, decide_index: torch.Tensor) -> torch.Tensor:
+def summed_loss(
+    logits: torch.Tensor, targets: torch.Tensor, is_option: torch.Tensor, decide_index: torch.Tensor
+) -> torch.Tensor:
     """Soft cross-entropy over each question's options, summed over questions. Unlabelled ones add exactly 0."""
     scores = logits.masked_fill(~is_option, torch.finfo(logits.dtype).min)
     peaks = torch.zeros_like(logits).scatter_reduce(1, decide_index, scores.detach(), "amax", include_self=False)

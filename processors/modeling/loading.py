@@ -29,7 +29,7 @@ def load_backbone(source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, 
     if isinstance(source, str | os.PathLike):
         if "flash" in str(options.get("attn_implementation")):
             raise UnsupportedBackbone("flash attention cannot take the mask that isolates questions; use sdpa")
-        backbones.text_config(os.fspath(source), **{key: options[key] for key in backbones.HUB_OPTIONS if key in options})
+        backbones.text_config(os.fspath(source), **backbones.hub_options(options))
         defaults = {"dtype": torch.float32, "trust_remote_code": False, "use_safetensors": True}
         source = AutoModel.from_pretrained(source, **{**defaults, **options})
     elif options:

@@ -58,7 +58,9 @@ class PackedDecisionModel(PreTrainedModel):
                 raise ValueError("this model's backbone has code of its own; load it with trust_remote_code=True")
             trusted = bool(config.remote_code) and config.remote_text_config is None
             place = {"code_revision": config.remote_code["revision"]} if trusted and config.remote_code else {}
-            backbone = AutoModel.from_config(config.text_config, attn_implementation=asked, trust_remote_code=trusted, **place)
+            backbone = AutoModel.from_config(
+                config.text_config, attn_implementation=asked, trust_remote_code=trusted, **place
+            )
         if getattr(backbone, "pooler", None) is not None:
             backbone.pooler.requires_grad_(False)  # it feeds nothing, and DDP would wait for its gradients
         config.text_config = backbone.config

@@ -64,10 +64,14 @@ def hidden_states(
     distinct = list(dict.fromkeys(reaches.values()))
     if path.name == "tiles" and given is None:
         plans = {reach: tiles.make_plan(structure, path.two_way, reach, backbone.dtype) for reach in distinct}
-        layers = [reaches[kind] for kind in backbones.layer_types(backbone.config) or []] if len(plans) > 1 else distinct
+        layers = (
+            [reaches[kind] for kind in backbones.layer_types(backbone.config) or []] if len(plans) > 1 else distinct
+        )
         extra["jev_plans"] = [plans[reach] for reach in layers]
         # Any 4D mask stops transformers from building an L×L one of its own.
-        masks = dict.fromkeys(distinct, torch.zeros(len(input_ids), 1, 1, 1, dtype=backbone.dtype, device=input_ids.device))
+        masks = dict.fromkeys(
+            distinct, torch.zeros(len(input_ids), 1, 1, 1, dtype=backbone.dtype, device=input_ids.device)
+        )
     elif path.name == "flex":
         masks = {reach: block_mask(structure, reach) for reach in distinct}
     else:
@@ -75,7 +79,11 @@ def hidden_states(
         for reach in distinct:
             mask = dense_mask(structure, reach) if given is None else given
             if given is not None and reach is not None:
-                mask = mask & ((structure.position[:, None, :, None] - structure.position[:, None, None]).abs() <= reach)
+                mask = mask & (
+                    (structure.position[:, None, :, None] - structure.position[:, None, None]).abs() <= reach
+                )
             masks[reach] = additive(mask, backbone.dtype)
     by_type = masks[distinct[0]] if len(masks) == 1 else {kind: masks[reach] for kind, reach in reaches.items()}
-    return _hidden(backbone, input_ids=input_ids, position_ids=structure.position + path.offset, attention_mask=by_type, **extra)
+    return _hidden(
+        backbone, input_ids=input_ids, position_ids=structure.position + path.offset, attention_mask=by_type, **extra
+    )

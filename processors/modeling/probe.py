@@ -131,7 +131,9 @@ def _candidates(backbone: Any, implementation: str, rejected: list[str]) -> list
     windows = (True, False) if two_way and backbones.window_of(backbone.config) else (False,)
     if len(windows) > 1 and "rows" in names:
         names.remove("rows")
-    return [Path(name, two_way, backbones.position_offset(backbone), inclusive) for name in names for inclusive in windows]
+    return [
+        Path(name, two_way, backbones.position_offset(backbone), inclusive) for name in names for inclusive in windows
+    ]
 
 
 def choose_path(backbone: Any) -> Verdict:
@@ -139,7 +141,9 @@ def choose_path(backbone: Any) -> Verdict:
     config = backbone.config
     asked = "sdpa" if config._attn_implementation == tiles.IMPLEMENTATION else config._attn_implementation
     if asked not in ("eager", "sdpa", "flex_attention"):
-        raise UnsupportedBackbone(f"{asked} cannot take the mask that isolates questions; use sdpa, eager or flex_attention")
+        raise UnsupportedBackbone(
+            f"{asked} cannot take the mask that isolates questions; use sdpa, eager or flex_attention"
+        )
     # Flex takes the dense mask's place, so the dense mask is probed, which needs no compiler and no accelerator.
     probed = "eager" if asked == "flex_attention" else asked
     rejected: list[str] = []

@@ -1,0 +1,193 @@
+"""`RestrictedBPETokenizer`: the most frequent tokens of a larger tokenizer, for models too small for all of them."""
+
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizer
+
+from .plain import PlainText, flatten
+from .texts import register, texts_of
+
+PAD, UNK, SEP = range(3)
+_SPECIALS = {"pad_token": "<|pad|>", "unk_token": "<|unk|>", "sep_token": "<|sep|>"}
+_VERSION = 1
+_GPT2 = "openai-community/gpt2"
+
+
+def _count(backend: Tokenizer, texts: Iterable[str]) -> Counter[int]:
+    """Base ids in the order of their first appearance, which is what breaks ties."""
+    if isinstance(texts, str):
+        raise TypeError("expected several texts, not one string")
+    counts: Counter[int] = Counter()
+    remaining = iter(texts)
+    while batch := Counter(itertools.islice(remaining, 4096)):
+        for times, found in zip(batch.values(), backend.encode_batch_fast(list(batch), add_special_tokens=False)):
+            counts.update(
+                found.ids if times == 1 else {token: count * times for token, count in Counter(found.ids).items()}
+            )
+    return counts
+
+
+class RestrictedBPETokenizer(PreTrainedTokenizer):
+    """Splits text as its base does, and maps every token that it did not keep to UNK. PAD is 0, UNK 1 and SEP 2.
+
+    The base runs in the `tokenizers` library and is saved along. The mapping does not, since a BPE model there needs
+    every intermediate merge in its vocabulary. Build one with `from_texts` or `from_dataset`.
+
+    Attributes:
+        coverage: The share of the fitted texts' tokens that were kept.
+    """
+
+    vocab_files_names = {"vocab_file": "restricted_bpe.json"}
+    model_input_names = ["input_ids", "attention_mask"]
+
+    def __init__(self, vocab_file: str | None = None, fitted: dict[str, Any] | None = None, **kwargs: Any) -> None:
+        if fitted is None:
+            if vocab_file is None:
+                raise ValueError("build this tokenizer with from_texts, from_dataset or from_pretrained")
+            fitted = json.loads(Path(vocab_file).read_bytes())
+        if fitted["format_version"] != _VERSION:
+            raise ValueError(
+                f"this tokenizer has format version {fitted['format_version']}; this release reads {_VERSION}"
+            )
+        self.coverage: float = fitted["coverage"]
+        self._kept: list[int] = fitted["kept"]
+        self._base = Tokenizer.from_str(json.dumps(fitted["base"]))
+        self._base.encode_special_tokens = True
+        self._tokens = [*_SPECIALS.values(), *map(self._base.id_to_token, self._kept)]
+        self._ids = {token: index for index, token in enumerate(self._tokens)}
+        self._local = np.full(max(self._base.get_vocab().values()) + 1, UNK, np.int32)
+        self._local[self._kept] = np.arange(len(_SPECIALS), len(self._tokens))
+        super().__init__(**{**_SPECIALS, "split_special_tokens": True, **kwargs})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._base.encode_special_tokens = True  # pickling drops this flag
+
+    @classmethod
+    def from_texts(
+        cls, texts: Iterable[str], max_vocab: int = 4096, base: Any = _GPT2, **kwargs: Any
+    ) -> "RestrictedBPETokenizer":
+        """Keep the `max_vocab - 3` most frequent tokens of `base`, which is a tokenizer or the name of one."""
+        if max_vocab <= len(_SPECIALS):
+            raise ValueError(f"max_vocab must be above {len(_SPECIALS)}, which PAD, UNK and SEP take, not {max_vocab}")
+        if not hasattr(base, "all_special_ids"):
+            base = AutoTokenizer.from_pretrained(base, trust_remote_code=False)
+        backend = PlainText(base).backend
+        if backend is None:
+            raise ValueError(
+                f"{type(base).__name__} is not backed by the tokenizers library, so it cannot be saved along"
+            )
+        counts = _count(backend, texts)
+        total = counts.total()
+        for control in (*base.all_special_ids, *map(backend.token_to_id, _SPECIALS.values())):
+            del counts[control]
+        kept = counts.most_common(max_vocab - len(_SPECIALS))
+        fitted = {
+            "format_version": _VERSION,
+            "coverage": sum(count for _, count in kept) / total if total else 0.0,
+            "kept": [token for token, _ in kept],
+            "base": json.loads(backend.to_str()),
+        }
+        return cls(fitted=fitted, **kwargs)
+
+    @classmethod
+    def from_dataset(
+        cls, data: Any, max_vocab: int = 4096, base: Any = _GPT2, **kwargs: Any
+    ) -> "RestrictedBPETokenizer":
+        """As `from_texts`, streaming over the rendered text of jev records, or over context/completion rows."""
+        return cls.from_texts(texts_of(data), max_vocab, base, **kwargs)
+
+    def coverage_of(self, held_out: Any) -> float:
+        """The share of tokens that are not UNK, in a list of texts or in a data set."""
+        are_texts = isinstance(held_out, list | tuple) and all(isinstance(item, str) for item in held_out)
+        counts = _count(self._base, held_out if are_texts else texts_of(held_out))
+        return sum(count for token, count in counts.items() if self._local[token] != UNK) / max(1, counts.total())
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self._tokens)
+
+    def get_vocab(self) -> dict[str, int]:
+        return {**self._ids, **self.added_tokens_encoder}
+
+    def _added_words(self) -> bool:
+        return not all(token.special for token in self._added_tokens_decoder.values())
+
+    def encode_plain(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of many texts end to end, and each text's length. This is the quick way to encode in bulk."""
+        if self._added_words():
+            return flatten([self.convert_tokens_to_ids(self.tokenize(text)) for text in texts])
+        ids, lengths = flatten([found.ids for found in self._base.encode_batch_fast(texts, add_special_tokens=False)])
+        return self._local[ids], lengths
+
+    def encode(self, text: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(text, str) and not args and not kwargs and self.split_special_tokens:
+            return self.encode_plain([text])[0].tolist()
+        return super().encode(text, *args, **kwargs)
+
+    def encode_qa(self, context: str, question: str, answer: str | None = None) -> tuple[list[int], list[int] | None]:
+        """`context SEP question SEP`, and the answer's ids."""
+        return [*self.encode(context), SEP, *self.encode(question), SEP], None if answer is None else self.encode(
+            answer
+        )
+
+    def tokenize(self, text: str, **kwargs: Any) -> list[str]:
+        """As the base class does, except that added words still match while special tokens are kept as text."""
+        if not kwargs.get("split_special_tokens", self.split_special_tokens) or not self._added_words():
+            return super().tokenize(text, **kwargs)
+        words = {token.content for token in self._added_tokens_decoder.values() if not token.special}
+        runs = itertools.groupby(self.tokens_trie.split(text), words.__contains__)
+        return [token for are_words, run in runs for token in (run if are_words else self._tokenize("".join(run)))]
+
+    def _tokenize(self, text: str, **_: Any) -> list[str]:
+        return [self._tokens[index] for index in self._local[self._base.encode(text, add_special_tokens=False).ids]]
+
+    def _convert_token_to_id(self, token: str) -> int:
+        return self._ids.get(token, UNK)
+
+    def _convert_id_to_token(self, index: int) -> str:
+        return self._tokens[index if 0 <= index < len(self._tokens) else UNK]
+
+    def convert_tokens_to_string(self, tokens: Sequence[str]) -> str:
+        runs = itertools.groupby(tokens, lambda token: self._ids.get(token, PAD) > SEP)
+        return "".join(
+            self._base.decode([self._kept[self._ids[token] - len(_SPECIALS)] for token in run])
+            if kept
+            else "".join(run)
+            for kept, run in runs
+        )
+
+    def build_inputs_with_special_tokens(
+        self, token_ids_0: list[int], token_ids_1: list[int] | None = None
+    ) -> list[int]:
+        return token_ids_0 if token_ids_1 is None else [*token_ids_0, SEP, *token_ids_1, SEP]
+
+    def get_special_tokens_mask(
+        self, token_ids_0: list[int], token_ids_1: list[int] | None = None, already_has_special_tokens: bool = False
+    ) -> list[int]:
+        if already_has_special_tokens or token_ids_1 is None:
+            return super().get_special_tokens_mask(token_ids_0, token_ids_1, already_has_special_tokens)
+        return [0] * len(token_ids_0) + [1] + [0] * len(token_ids_1) + [1]
+
+    def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str]:
+        path = Path(
+            save_directory, (f"{filename_prefix}-" if filename_prefix else "") + self.vocab_files_names["vocab_file"]
+        )
+        fitted = {
+            "format_version": _VERSION,
+            "coverage": self.coverage,
+            "kept": self._kept,
+            "base": json.loads(self._base.to_str()),
+        }
+        path.write_text(json.dumps(fitted), encoding="utf-8")
+        return (str(path),)
+
+
+register(RestrictedBPETokenizer)

@@ -50,12 +50,19 @@ class LoadedSource:
             self.stored.check(processor)
             return self.stored.rows(split, self.recipe.streaming and split == "train")
         records = self.splits["train"] if split == "train" else self.records(split)
-        return None if records is None else processor.encode_dataset(records, num_proc=self.recipe.load_options.get("num_proc"))
+        if records is None:
+            return None
+        if self.recipe.streaming and split == "train":
+            return processor.encode_dataset(records)
+        num_proc = self.recipe.load_options.get("num_proc")
+        return processor.encode_dataset(datasets.DatasetDict({split: records}), num_proc=num_proc)[split]
 
     def frequencies(self) -> Frequencies:
         if self.stored:
             return self.stored.frequencies()
-        return count_labels([self.splits["train"].take(_STREAM_LABELS) if self.recipe.streaming else self.splits["train"]])
+        return count_labels(
+            [self.splits["train"].take(_STREAM_LABELS) if self.recipe.streaming else self.splits["train"]]
+        )
 
 
 class RunData:
@@ -80,7 +87,9 @@ class RunData:
         tables = (rows.take(_STREAM_LABELS) if self.recipe.streaming else rows).with_format("arrow").iter(_SAMPLE)
         columns = ("gold", "teacher") if taught else ("gold",)
         if not any(table[name].combine_chunks().flatten().to_numpy().any() for table in tables for name in columns):
-            hint = "no question has a label or a soft" + (" or a teacher" if taught else "; a teacher needs --teacher-mix")
+            hint = "no question has a label or a soft" + (
+                " or a teacher" if taught else "; a teacher needs --teacher-mix"
+            )
             raise JevError("nothing to train on", hint, loaded.name)
         if all(source.teacher_mix is None for source in self.recipe.sources):
             return rows

@@ -7,13 +7,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from jev_dataset import JevError, JevWarning
 from jev_dataset.outputs import refuse_overwrite
 
 from ..encoding.jev import JevProcessor
-from ..evaluation.calibration import fit_temperatures, has_collapsed
+from ..evaluation.calibration import COLLAPSED, fit_temperatures, has_collapsed
 from ..evaluation.summary import SummaryOptions, summarise
 from ..prediction import Predictor
 from ..saved import store_run, store_temperatures
@@ -23,10 +21,6 @@ from .recipe import Recipe
 from .setup import build_trainer
 
 _STAGING = ".model.partial"
-COLLAPSED = (
-    "The model has collapsed to the label frequencies: its answers tell no more than the baseline's. "
-    "Try more epochs, another learning rate, or --option-layout isolated."
-)
 
 
 def _check_output(recipe: Recipe, folder: Path) -> None:
@@ -42,7 +36,11 @@ def _checkpoint(arguments: Any) -> str | None:
     asked = arguments.resume_from_checkpoint
     if str(asked).lower() not in ("last", "true"):
         return None if str(asked).lower() in ("none", "false") else asked
-    finished = [path.parent for path in Path(arguments.output_dir).glob("checkpoint-*/trainer_state.json") if path.stat().st_size]
+    finished = [
+        path.parent
+        for path in Path(arguments.output_dir).glob("checkpoint-*/trainer_state.json")
+        if path.stat().st_size
+    ]
     return str(max(finished, key=lambda path: int(path.name.split("-")[1]))) if finished else None
 
 
@@ -50,7 +48,7 @@ def _score(predictor: Predictor, data: RunData, split: str, frequencies: Any) ->
     if (records := data.records(split)) is None:
         return None
     try:
-        return score_model(predictor, records, frequencies, lambda tables: tqdm(tables, f"Scoring {split}", -(-len(records) // 256)))
+        return score_model(predictor, records, frequencies, f"Scoring {split}")
     except JevError as error:  # the model is trained; a fault in held-out data must not cost it
         warnings.warn(f"The {split} split was not scored: {error}", JevWarning, stacklevel=2)
         return None
@@ -58,7 +56,9 @@ def _score(predictor: Predictor, data: RunData, split: str, frequencies: Any) ->
 
 def _finish(folder: Path, recipe: Recipe, data: RunData, device: str) -> dict[str, Any]:
     """Calibrate and evaluate the model as it was saved, so that the figures are those of what will be served."""
-    options = {key: value for key, value in recipe.model_options.items() if key in ("trust_remote_code", "attn_implementation")}
+    options = {
+        key: value for key, value in recipe.model_options.items() if key in ("trust_remote_code", "attn_implementation")
+    }
     predictor, frequencies = Predictor.from_pretrained(folder, device, **options), data.frequencies()
     save_frequencies(frequencies, folder)
     scores = _score(predictor, data, "validation", frequencies)
@@ -122,5 +122,10 @@ def train(recipe: Recipe, arguments: Any) -> dict[str, Any] | None:
     if push:
         from huggingface_hub import upload_folder
 
-        upload_folder(repo_id=str(hub_id), folder_path=folder, token=arguments.hub_token, ignore_patterns=["checkpoint-*", "runs/*"])
+        upload_folder(
+            repo_id=str(hub_id),
+            folder_path=folder,
+            token=arguments.hub_token,
+            ignore_patterns=["checkpoint-*", "runs/*"],
+        )
     return {**result, "output_dir": str(folder)}

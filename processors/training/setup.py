@@ -18,7 +18,7 @@ from .tiny import TINY, make_processor, tiny_backbone
 
 
 def _processor(recipe: Recipe, data: RunData) -> JevProcessor:
-    hub = {key: value for key, value in recipe.model_options.items() if key in backbones.HUB_OPTIONS}
+    hub = backbones.hub_options(recipe.model_options)
     stored = next((source.stored for source in data.sources if source.stored), None)
     options = {**(stored.settings if stored else {}), **recipe.processor_options}
     if recipe.init_from:
@@ -53,7 +53,9 @@ def _model(recipe: Recipe, processor: JevProcessor) -> Any:
     if recipe.lora_rank:
         return add_lora(model, processor, recipe.lora_rank, options.get("revision"))
     if model.backbone.dtype != torch.float32:
-        warnings.warn("Small updates are lost in 16-bit weights. Use --bf16, which keeps fp32 master weights.", stacklevel=2)
+        warnings.warn(
+            "Small updates are lost in 16-bit weights. Use --bf16, which keeps fp32 master weights.", stacklevel=2
+        )
     return model
 
 
@@ -88,7 +90,9 @@ def build_trainer(recipe: Recipe, arguments: Any) -> tuple[Trainer, RunData]:
         rows = data.training_rows(processor, arguments.seed, arguments.device.type == "cpu")
         validation = None if arguments.eval_strategy == "no" else data.validation_rows(processor)
 
-    arguments.learning_rate = recipe.learning_rate or default_learning_rate(recipe, model.config.text_config.hidden_size)
+    arguments.learning_rate = recipe.learning_rate or default_learning_rate(
+        recipe, model.config.text_config.hidden_size
+    )
     if recipe.epochs is None and not recipe.streaming:
         rows_a_step = arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
         arguments.num_train_epochs = default_epochs(len(rows) / rows_a_step, recipe.backbone == TINY)
@@ -111,6 +115,8 @@ def build_trainer(recipe: Recipe, arguments: Any) -> tuple[Trainer, RunData]:
         train_dataset=rows,
         eval_dataset=validation,
         compute_metrics=compute_metrics,
-        optimizer_cls_and_kwargs=_optimizer(model, arguments, recipe.head_learning_rate or 10 * min(arguments.learning_rate, 1e-4)),
+        optimizer_cls_and_kwargs=_optimizer(
+            model, arguments, recipe.head_learning_rate or 10 * min(arguments.learning_rate, 1e-4)
+        ),
     )
     return trainer, data

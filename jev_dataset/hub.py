@@ -1,0 +1,99 @@
+"""A data set as a Hub repository: Parquet shards and a card, which plain `load_dataset` opens."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import HfApi
+
+from . import markdown
+from .census import Census
+from .reading import Entry
+from .records import FORMAT_VERSION, Record
+from .sources import Token
+from .writing import record_writer
+
+SHARD_BYTES = 500 << 20
+_COLUMNS = [
+    ["`state`", "JSON text", "what the questions are about"],
+    ["`questions[].name`, `.type`", "text", "`type` is `choice`, `score` or `noul` (yes/no)"],
+    ["`questions[].instructions`", "JSON text", "the question; null if there is none"],
+    ["`questions[].options`", "list of text", "option names, level indices, or `false` and `true`"],
+    ["`questions[].descriptions`", "list of JSON text", "each option's description, or each level"],
+    ["`questions[].label`", "int32", "an index into `options`"],
+    ["`questions[].soft`, `.teacher`", "list of float64", "one weight an option; `soft` overrides `label`"],
+    ["`extra`, `questions[].extra`", "JSON text", "every other field, and the order of fields"],
+    ["`jev_format`", "int8", f"the format version, {FORMAT_VERSION}"],
+]
+
+
+def _write_split(entries: Iterator[Entry], folder: Path, split: str) -> tuple[dict[str, Any], Record]:
+    census, paths, first = Census(), [], next(entries)
+    for start in itertools.chain([first], entries):
+        paths.append(folder / f"{split}-{len(paths):05d}.parquet")
+        size, recent = 0, []
+        with record_writer(paths[-1]) as write:
+            for entry in itertools.chain([start], entries):
+                write(entry.record, len(entry.text))
+                size += len(entry.text)
+                recent.append(entry.record)
+                if len(recent) == 256:
+                    census.add(recent)
+                    recent = []
+                if size >= SHARD_BYTES:
+                    break
+        census.add(recent)
+    for path in paths:
+        path.rename(path.with_name(f"{path.stem}-of-{len(paths):05d}.parquet"))
+    return census.summary(), first.record
+
+
+def _card(repo: str, summaries: dict[str, dict[str, Any]], example: Record) -> str:
+    files = [{"split": split, "path": f"data/{split}-*"} for split in summaries]
+    header = yaml.safe_dump({"tags": ["jev", "decision"], "configs": [{"config_name": "default", "data_files": files}]})
+    names, kinds = ("records", "questions", "labelled", "soft", "teacher"), ("choice", "score", "noul")
+    counts = [
+        [split, *(f"{summary[name]:,}" for name in names), *(f"{summary['types'].get(kind, 0):,}" for kind in kinds)]
+        for split, summary in summaries.items()
+    ]
+    shown = json.dumps(example.canonical(), indent=2, ensure_ascii=False)
+    usage = f'from datasets import load_dataset\n\ndata = load_dataset("{repo}")'
+    sections = [
+        f"---\n{header}---",
+        f"# {markdown.code(repo)}",
+        "Typed decision records: each is one state, with `choice`, `score` and `noul` (yes/no) questions about it.",
+        markdown.table(["split", *names, *kinds], counts),
+        "## Loading",
+        markdown.block(usage, "python"),
+        "With the package jev-dataset, `jev_dataset.to_record(row)` gives a row as the record below.",
+        "## Example",
+        markdown.block(shown if len(shown) <= 6000 else shown[:6000] + "\n... (shortened)", "json"),
+        "## Schema",
+        markdown.table(["column", "type", "meaning"], _COLUMNS),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def write_repository(splits: Mapping[str, Iterator[Entry]], repo: str, folder: Path) -> dict[str, int]:
+    """Returns each split's number of records."""
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo):
+        raise ValueError(f"{repo!r} is not a Hub id such as org/name")
+    if bad := [split for split in splits if not re.fullmatch(r"\w+", split)]:
+        raise ValueError(f"a split's name on the Hub has only letters, digits and _, unlike {bad[0]!r}")
+    (folder / "data").mkdir()
+    written = {split: _write_split(entries, folder / "data", split) for split, entries in splits.items()}
+    summaries = {split: summary for split, (summary, _) in written.items()}
+    (folder / "README.md").write_text(_card(repo, summaries, next(iter(written.values()))[1]), encoding="utf-8")
+    return {split: summary["records"] for split, summary in summaries.items()}
+
+
+def upload(folder: Path, repo: str, private: bool | None = None, token: Token = None) -> str:
+    """One commit, which also removes the shards of an earlier push. Returns its address."""
+    api = HfApi(token=token)
+    api.create_repo(repo, repo_type="dataset", private=private, exist_ok=True)
+    options = {"repo_type": "dataset", "delete_patterns": "data/*-of-*.parquet", "commit_message": "Upload jev records"}
+    return api.upload_folder(repo_id=repo, folder_path=folder, **options).commit_url

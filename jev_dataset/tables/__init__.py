@@ -1,0 +1,1 @@
+"""From ordinary tables to records."""
