@@ -108,7 +108,10 @@ class Audit:
                 continue
             answers.append(answer)
             if question.label is not None and question.label != right:
-                detail = f"the label is {show(question.options[question.label])}, but soft favours {show(question.options[right])}"
+                detail = (
+                    f"the label is {show(question.options[question.label])}, but soft favours "
+                    f"{show(question.options[right])}"
+                )
                 self._note(
                     self.warnings, "label disagrees with soft", Finding(entry.file, entry.line, question.name, detail)
                 )

@@ -32,7 +32,8 @@ _COLUMNS = [
 
 
 def _write_split(entries: Iterator[Entry], folder: Path, split: str) -> tuple[dict[str, Any], Record]:
-    census, paths, first = Census(), [], next(entries)
+    census, first = Census(), next(entries)
+    paths: list[Path] = []
     for start in itertools.chain([first], entries):
         paths.append(folder / f"{split}-{len(paths):05d}.parquet")
         size, recent = 0, []

@@ -56,7 +56,10 @@ def json_writer(path: Path, lines_only: bool = False) -> Iterator[Callable[[Any]
 def _misfits(record: dict[str, Any], dialect: str) -> Iterator[str]:
     for field in side_maps.SIDE_MAPS:
         if isinstance(record.get(field), dict):
-            yield f"a record's own field {field!r} looks like a map of labels, so read the file back with --dialect {dialect}"
+            yield (
+                f"a record's own field {field!r} looks like a map of labels, so read the file back with "
+                f"--dialect {dialect}"
+            )
     for question in record["questions"].values():
         if dialect != "jev" and question.get("teacher") is not None:
             yield f"the {dialect} dialect has no teacher; it is written as an extra field, which other tools ignore"

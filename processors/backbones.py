@@ -16,7 +16,8 @@ _UNDERSTOOD = {"sliding_window", "use_sliding_window", "max_window_layers", "sli
 # Settings that make attention depend on a token's index in the row, or mix tokens outside attention. Some act only
 # at distances that a short probe does not reach.
 _BY_INDEX = re.compile(
-    r"window|alibi|attention_chunk|attn_temperature|index_topk|block_size|sparse_att|conv_kernel|d_conv|state_size"
+    r"window|alibi|relative_attention|attention_chunk|attn_temperature|index_topk|block_size|sparse_att"
+    r"|conv_kernel|d_conv|state_size"
 )
 
 
@@ -97,13 +98,13 @@ def text_config(name: str, **hub: Any) -> Any:
     return config.get_text_config()
 
 
-def describe(name: str, **hub: Any) -> tuple[bool, int | None]:
-    """Whether a backbone attends both ways, and its position limit, without loading its weights."""
+def describe(name: str, **hub: Any) -> tuple[bool, bool, int | None]:
+    """Whether a backbone attends both ways, whether it takes a mask, and its position limit; no weights are read."""
     config = text_config(name, **hub)
     if not is_two_way(config):
-        return False, position_limit(config)
+        return False, not why_no_mask(config), position_limit(config)
     import torch
 
     with torch.device("meta"):
         empty = AutoModel.from_config(config, trust_remote_code=hub.get("trust_remote_code", False))
-    return True, position_limit(config, position_offset(empty))
+    return True, not why_no_mask(config), position_limit(config, position_offset(empty))

@@ -157,6 +157,8 @@ class JevCollator(TrainerCallback):
         ):
             batch["augmented"] = torch.ones(len(rows), width, dtype=torch.bool)  # lets compute_metrics object
         if self.return_mask:
-            seen = structure_of(*(batch[name] for name in _OWN_INDEX), batch["position_ids"], self.processor.two_way)
+            seen = structure_of(
+                **{name: batch[name] for name in (*_OWN_INDEX, "position_ids")}, two_way=self.processor.two_way
+            )
             batch["attention_mask"] = dense_mask(seen)
         return batch

@@ -27,7 +27,7 @@ def _identity(processor: JevProcessor) -> dict[str, Any]:
 def write_shard(
     data: Any, processor: JevProcessor, folder: str, index: int, count: int, num_proc: int | None
 ) -> TokenStats:
-    """Encode the `index`-th of `count` runs of each split. Splits other than train also keep their records, to score."""
+    """Encode the `index`-th of `count` runs of each split. Held-out splits also keep their records, to score."""
     if not 0 <= index < count:
         raise ValueError(f"--shard-index must be from 0 to {count - 1}, not {index}")
     stats, parts = TokenStats(), {}

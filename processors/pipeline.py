@@ -67,7 +67,8 @@ if find_spec("transformers.decision"):
         def from_pretrained(cls, name: Any, *args: Any, **options: Any) -> Any:
             if find_file(name, "adapter_config.json", options):
                 raise ValueError(
-                    "the pipeline cannot load an adapter; merge it with Predictor.from_pretrained(ADAPTER).save_pretrained(DIR)"
+                    "the pipeline cannot load an adapter; merge it with "
+                    "Predictor.from_pretrained(ADAPTER).save_pretrained(DIR)"
                 )
             model = super().from_pretrained(name, *args, **options)
             model.decision_config = _Prompts()

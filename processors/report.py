@@ -58,7 +58,10 @@ def _plot(
     parts.append(
         f'<text transform="translate(12 {bottom - height / 2}) rotate(-90)" text-anchor="middle">{axes[1]}</text>'
     )
-    return f'<figure><svg viewBox="0 0 440 332" role="img" aria-label="{caption}">{"".join(parts)}</svg><figcaption>{caption}</figcaption></figure>'
+    return (
+        f'<figure><svg viewBox="0 0 440 332" role="img" aria-label="{caption}">{"".join(parts)}</svg>'
+        f"<figcaption>{caption}</figcaption></figure>"
+    )
 
 
 def _plots(outcomes: Outcomes, error_rate: float) -> str:
@@ -157,7 +160,10 @@ def _confusions(scored: Scored, outcomes: Outcomes, data: Any) -> str:
             )
             tables.append(_table(["right", "given", "times"], wrong[:20], f"{question}: the commonest confusions"))
     cut = len(pairs) > _CONFUSION_TABLES or len(scored) > _CONFUSION_SAMPLE
-    note = f'<p class="note">For the {_CONFUSION_TABLES} commonest questions, in the first {_CONFUSION_SAMPLE:,} answers.</p>'
+    note = (
+        f'<p class="note">For the {_CONFUSION_TABLES} commonest questions, in the first {_CONFUSION_SAMPLE:,} '
+        "answers.</p>"
+    )
     return f'{note * cut}<div class="row">{"".join(tables)}</div>'
 
 
@@ -189,14 +195,18 @@ def threshold_advice(summary: dict[str, Any]) -> str:
     if summary["threshold"] is None:
         return f"No threshold keeps the error rate within {rate}."
     threshold = np.floor(summary["threshold"] * 1e6) / 1e6  # rounding up would leave out the answer at the threshold
-    return f"Automating answers whose top probability is at least {threshold:.6f} covers {summary['coverage']:.1%} of the questions, with at most {rate} wrong here."
+    return (
+        f"Automating answers whose top probability is at least {threshold:.6f} covers "
+        f"{summary['coverage']:.1%} of the questions, with at most {rate} wrong here."
+    )
 
 
 def to_html(title: str, summary: dict[str, Any], scored: Scored, data: Any) -> str:
     outcomes = Outcomes(scored)
     body = [
         f"<h1>{_text(title)}</h1>",
-        f"<p>{summary['questions']:,} labelled questions in {summary['records']:,} records. {threshold_advice(summary)}</p>",
+        f"<p>{summary['questions']:,} labelled questions in {summary['records']:,} records. "
+        f"{threshold_advice(summary)}</p>",
         _overall(summary),
         _plots(outcomes, summary["error_rate"]),
         "<h2>The most confident mistakes</h2>",
@@ -207,5 +217,8 @@ def to_html(title: str, summary: dict[str, Any], scored: Scored, data: Any) -> s
         *(_breakdown(name, groups) for name, groups in summary["by"].items() if groups),
     ]
     policy = """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
-    head = f'<meta charset="utf-8">{policy}<meta name="viewport" content="width=device-width"><title>{_text(title)}</title><style>{_STYLE}</style>'
+    head = (
+        f'<meta charset="utf-8">{policy}<meta name="viewport" content="width=device-width"><title>'
+        f"{_text(title)}</title><style>{_STYLE}</style>"
+    )
     return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n' + "\n".join(body) + "\n</body></html>\n"

@@ -75,7 +75,9 @@ def _joined(parts: list[Scored]) -> Scored:
 
 def score_model(predictor: Any, data: Any, frequencies: Frequencies, label: str = "Scoring") -> tuple[Scored, Scored]:
     """The labelled questions as the model answers them, before any temperature, and as the baseline does."""
-    model, baseline, first = [], [], 0
+    model: list[Scored] = []
+    baseline: list[Scored] = []
+    first = 0
     for found in predictor.stream_logits(tqdm(_tables(data), label, -(-len(data) // _RECORDS), delay=2)):
         columns = found.columns
         log_probs = ragged.log_softmax(found.values, columns.option_counts)
@@ -114,7 +116,8 @@ def score_responses(path: str, data: Any, frequencies: Frequencies) -> tuple[Sco
     with open(path, "rb") as file:
         items = read_items(file)
         for table in _tables(data):
-            columns, probs = Columns(table), []
+            columns = Columns(table)
+            probs: list[float] = []
             for number, questions in enumerate(table["questions"].to_pylist(), first):
                 if (item := next(items, None)) is None:
                     raise JevError("too few responses", f"{number:,} for {len(data):,} records", path)

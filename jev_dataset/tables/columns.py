@@ -116,7 +116,10 @@ class Column:
         elif not set(self._seen) <= set(self.names):
             starts = [start for start in (0, 1) if start <= min(numbers) and max(numbers) < start + len(levels)]
             if len(starts) != 1:
-                detail = f"which number is {show(self.names[0])}? The cells run from {min(numbers):g} to {max(numbers):g}; give `start`"
+                detail = (
+                    f"which number is {show(self.names[0])}? The cells run from {min(numbers):g} to "
+                    f"{max(numbers):g}; give `start`"
+                )
                 raise JevError("ambiguous column", detail, question=self.name)
             self.start = starts[0]
 
@@ -155,7 +158,7 @@ class Column:
         rated = [{self._index(label) for label in self._labels(cell)} for cell in cells if cell is not None]
         for index, option in enumerate(self.names):
             asked = as_text(self.instructions)
-            question = {
+            question: dict[str, Any] = {
                 "type": "noul",
                 "instructions": asked.replace("{label}", option) if "{label}" in asked else f"{asked}: {option}",
             }

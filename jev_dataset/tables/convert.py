@@ -74,7 +74,7 @@ def from_table(table: Any, state: str | Sequence[str], questions: Any, on_error:
     """Make a jev data set from ordinary data. docs/tables.md has every setting.
 
     Args:
-        table: A CSV, JSON Lines or Parquet file, a DataFrame, a `Dataset`, a list of dicts, or a dict of these by split.
+        table: A CSV, JSON Lines or Parquet file, a DataFrame, a `Dataset`, a list of dicts, or a dict of splits.
         state: The column that is the state, or a list of columns that make it an object.
         questions: Question name → its instructions, or its settings; or just a list of label columns.
         on_error: "raise", or "skip" bad rows with a warning that counts them.

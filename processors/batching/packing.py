@@ -1,6 +1,5 @@
 """`pack`: several records to a row. A packed row is its members' columns end to end."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import datasets
@@ -53,16 +52,17 @@ def pack(encoded: Any, processor: Any, budget: int, max_options: int | None = No
         encoded: A `Dataset`, a stream, or a dict of either, from `processor.encode_dataset`.
         max_options: The collator's setting. The budget then counts the tokens expected after sampling.
     """
-    if isinstance(encoded, Mapping):
+    if isinstance(encoded, dict):
         return type(encoded)({name: pack(split, processor, budget, max_options) for name, split in encoded.items()})
     if budget < 1:
         raise ValueError(f"the token budget must be positive, not {budget}")
     known = encoded.features or processor.features
+    # A stream would remove these columns from the result, where they have the same names.
+    stored_only = {"desc": "Packing", "remove_columns": encoded.column_names}
     packed = encoded.with_format("arrow").map(
         _pack_window,
         batched=True,
         batch_size=_WINDOW,
-        remove_columns=encoded.column_names,
         features=datasets.Features({name: known[name] for name in PACKED_COLUMNS if name in known}),
         fn_kwargs={
             "budget": budget,
@@ -70,6 +70,6 @@ def pack(encoded: Any, processor: Any, budget: int, max_options: int | None = No
             "has_bos": processor.bos_token_id is not None,
             "max_options": max_options,
         },
-        **({"desc": "Packing"} if isinstance(encoded, datasets.Dataset) else {}),
+        **(stored_only if isinstance(encoded, datasets.Dataset) else {}),
     )
     return packed.with_format(None)

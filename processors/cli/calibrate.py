@@ -50,5 +50,6 @@ def run(args: argparse.Namespace) -> None:
         [[stage, *(row[name] for name in _SHOWN)] for stage, row in found.items()],
     )
     say(
-        f"Stored the temperatures {', '.join(f'{kind} {value:.3f}' for kind, value in stages['after'].items())} in {args.model}"
+        "Stored the temperatures "
+        f"{', '.join(f'{kind} {value:.3f}' for kind, value in stages['after'].items())} in {args.model}"
     )

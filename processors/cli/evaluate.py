@@ -71,7 +71,10 @@ def _print(summary: dict[str, Any], other: str | None) -> None:
         if len(groups) > 1:
             print_beside_baseline(f"By {name}", name, groups, METRICS[:-1])
     names = [name for name in METRICS if summary[name] is not None]
-    title = f"{summary['questions']:,} questions in {summary['records']:,} records; the baseline's frequencies are from {summary['baseline_from']}"
+    title = (
+        f"{summary['questions']:,} questions in {summary['records']:,} records; the baseline's frequencies "
+        f"are from {summary['baseline_from']}"
+    )
     print_table(
         title,
         ["metric", "value", "95% interval", "baseline"],
@@ -85,7 +88,8 @@ def _print(summary: dict[str, Any], other: str | None) -> None:
         )
     if (reordered := summary["reordered"]) and reordered["questions"]:
         say(
-            f"Reversing the options changed {reordered['changed']:,} of {reordered['questions']:,} answers ({reordered['rate']:.1%})."
+            f"Reversing the options changed {reordered['changed']:,} of {reordered['questions']:,} "
+            f"answers ({reordered['rate']:.1%})."
         )
     say(threshold_advice(summary))
 

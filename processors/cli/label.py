@@ -32,5 +32,6 @@ def run(args: argparse.Namespace) -> None:
         print_json({**counts, "output": args.output})
     else:
         say(
-            f"Wrote {counts['records']:,} model-labelled records to {args.output}, {counts['resumed']:,} of them from an earlier run."
+            f"Wrote {counts['records']:,} model-labelled records to {args.output}, {counts['resumed']:,} "
+            "of them from an earlier run."
         )

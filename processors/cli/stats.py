@@ -36,7 +36,10 @@ def _print_tokens(found: dict[str, Any]) -> None:
 
     for name, lengths in found.get("lengths", {}).items():
         most = max(lengths["up_to"].values())
-        title = f"Tokens in each {name}: mean {lengths['mean']:.1f}, median {lengths['median']:,}, 99% within {lengths['p99']:,}, longest {lengths['max']:,}"
+        title = (
+            f"Tokens in each {name}: mean {lengths['mean']:.1f}, median {lengths['median']:,}, 99% within "
+            f"{lengths['p99']:,}, longest {lengths['max']:,}"
+        )
         print_table(
             title,
             ["up to", "count", ""],

@@ -123,7 +123,8 @@ def _print(result: dict[str, Any]) -> None:
         terminal.say(f"The example's data is synthetic. Asked about a new message, {_EXAMPLE_MESSAGE!r}:")
         for name, answer in result["example"]["answers"].items():
             terminal.say(
-                f"  {name}: {json.dumps(json.loads(json.dumps(answer), parse_float=lambda text: round(float(text), 3)))}"
+                f"  {name}: "
+                f"{json.dumps(json.loads(json.dumps(answer), parse_float=lambda text: round(float(text), 3)))}"
             )
     terminal.say(f"Saved to {result['output_dir']}")
 

@@ -140,12 +140,12 @@ class CompletionProcessor(MappedProcessor):
         return array
 
     def encode(self, context: Any, completion: Any) -> tuple[np.ndarray, TokenStats]:
-        """One pair as a `[1, 3, max_len]` array in the stacked layout (`[0, 3, max_len]` if discarded), and its counts."""
+        """One pair as a stacked `[1, 3, max_len]` array (`[0, 3, max_len]` if discarded), and its counts."""
         context, completion, stats = self._pair((context, completion), self._tokenized([context, completion]), True)
         return self._stacked(context, completion)[None][: stats.successful], stats
 
     def encode_batch(self, batch: Any, indices: list[int] | None = None) -> pa.Table:
-        """A discarded pair's counts go to a neighbour. If a whole batch is discarded, a row with no target holds them."""
+        """A discarded pair's counts go to a neighbour. If none is left, a row with no target holds them."""
         columns = batch.to_pydict() if isinstance(batch, pa.Table) else batch
         if "context" not in columns or "completion" not in columns:
             raise JevError("no context or no completion", f"the columns are {show(list(columns))}")

@@ -74,11 +74,11 @@ class JevProcessor(MappedProcessor):
         such as `revision` and `trust_remote_code`.
         """
         hub = {key: options.pop(key) for key in backbones.HUB_OPTIONS if key in options}
-        two_way, limit = backbones.describe(os.fspath(name), **hub)
+        two_way, maskable, limit = backbones.describe(os.fspath(name), **hub)
         defaults = {
             "max_positions": limit,
             "two_way": two_way,
-            "option_layout": "isolated" if two_way else "sequential",
+            "option_layout": "isolated" if two_way and maskable else "sequential",
         }
         if limit is not None:
             defaults["max_state"] = min(_MAX_STATE, limit * 3 // 4)

@@ -73,14 +73,13 @@ class MappedProcessor:
         if isinstance(data, datasets.IterableDataset):
             function, options = self._encode_and_warn, {}
         else:
-            function, options = self.encode_batch, {"desc": "Encoding", **options}
+            function, options = self.encode_batch, {"desc": "Encoding", "remove_columns": data.column_names, **options}
             batch_size = batch_size or max(1, min(1000, _BATCH_BYTES * data.data.num_rows // (data.data.nbytes + 1)))
         mapped = data.with_format("arrow").map(
             function,
             batched=True,
             batch_size=batch_size or 1000,
             with_indices=True,
-            remove_columns=data.column_names,
             features=self.features,
             **options,
         )

@@ -79,11 +79,8 @@ def compute_metrics(prediction: Any) -> dict[str, float]:
     Prefer `nll` to `eval_loss`, which is a mean of batch means and so moves with the batch size.
     """
     outputs = prediction.predictions
-    if isinstance(outputs, list):  # eval_do_concat_batches=False
-        parts = [_from_outputs(batch) for batch in outputs]
-    else:
-        parts = [_from_outputs(outputs)]
-    scored = Scored.join(parts).labelled()
+    batches = outputs if isinstance(outputs, list) else [outputs]  # a list under eval_do_concat_batches=False
+    scored = Scored.join([_from_outputs(batch) for batch in batches]).labelled()
     if not len(scored):
         return {"questions": 0}
     summary = Outcomes(scored).summary()

@@ -44,6 +44,16 @@ def load_backbone(source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, 
     return backbone, None
 
 
+def empty_backbone(config: PackedDecisionConfig, attention: str | None) -> Any:
+    """A saved model's backbone, before its weights. A remote one has a `text_config` only once the user trusts it."""
+    if config.text_config is None:
+        raise ValueError("this model's backbone has code of its own; load it with trust_remote_code=True")
+    remote = {}
+    if config.remote_code and type(config.text_config) not in MODEL_MAPPING:
+        remote = {"trust_remote_code": True, "code_revision": config.remote_code["revision"]}
+    return AutoModel.from_config(config.text_config, attn_implementation=attention, **remote)
+
+
 def resolve_remote_config(name: str | os.PathLike[str], options: dict[str, Any]) -> None:
     """If a saved model's backbone has remote code, and the user trusts it, put its real config in `options`."""
     if not options.get("trust_remote_code"):

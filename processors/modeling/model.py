@@ -14,7 +14,7 @@ from ..backbones import UnsupportedBackbone
 from ..markers import IGNORE
 from .configuration import PackedDecisionConfig
 from .head import PointerHead, summed_loss
-from .loading import load_backbone, resolve_remote_config
+from .loading import empty_backbone, load_backbone, resolve_remote_config
 from .paths import hidden_states
 from .probe import Verdict, choose_path
 from .start import start_head, start_markers
@@ -54,13 +54,7 @@ class PackedDecisionModel(PreTrainedModel):
             config.text_config = None  # or transformers would reset the backbone's attention implementation
         super().__init__(config)
         if backbone is None:
-            if config.text_config is None:
-                raise ValueError("this model's backbone has code of its own; load it with trust_remote_code=True")
-            trusted = bool(config.remote_code) and config.remote_text_config is None
-            place = {"code_revision": config.remote_code["revision"]} if trusted and config.remote_code else {}
-            backbone = AutoModel.from_config(
-                config.text_config, attn_implementation=asked, trust_remote_code=trusted, **place
-            )
+            backbone = empty_backbone(config, asked)
         if getattr(backbone, "pooler", None) is not None:
             backbone.pooler.requires_grad_(False)  # it feeds nothing, and DDP would wait for its gradients
         config.text_config = backbone.config

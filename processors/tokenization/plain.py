@@ -48,7 +48,7 @@ class PlainText:
             self._description = json.dumps(spec, sort_keys=True)
             self.backend = Tokenizer.from_str(json.dumps(spec))
             self.backend.encode_special_tokens = True
-            self._fast = accelerated(spec, self._by_backend)
+            self._fast = accelerated(spec, self.backend, self._by_backend)
         else:
             self._description = json.dumps([type(tokenizer).__name__, sorted(tokenizer.get_vocab().items())])
 

@@ -67,7 +67,7 @@ class RestrictedBPETokenizer(PreTrainedTokenizer):
         super().__init__(**{**_SPECIALS, "split_special_tokens": True, **kwargs})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__ = state
         self._base.encode_special_tokens = True  # pickling drops this flag
 
     @classmethod

@@ -1,0 +1,86 @@
+import atexit
+import os
+import shutil
+import tempfile
+
+_cache = tempfile.mkdtemp(prefix="jev-tests-")
+atexit.register(shutil.rmtree, _cache, ignore_errors=True)
+os.environ.update(
+    HF_DATASETS_CACHE=_cache,
+    HF_MODULES_CACHE=f"{_cache}/modules",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_OFFLINE="1",
+    CUDA_VISIBLE_DEVICES="",
+    OMP_NUM_THREADS="1",
+    TOKENIZERS_PARALLELISM="false",
+)
+
+import json  # noqa: E402
+
+import pytest  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+from processors.cli.main import main  # noqa: E402
+
+settings.register_profile(
+    "quick", deadline=None, derandomize=True, database=None, max_examples=80, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("long", settings.get_profile("quick"), max_examples=3000)
+settings.load_profile("quick")
+
+
+class Result:
+    def __init__(self, status, out, err):
+        self.status, self.out, self.err = status, out, err
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs the command in `tmp_path`, and checks its exit status."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*argv, status=0):
+        capsys.readouterr()
+        result = Result(main([str(word) for word in argv]), *capsys.readouterr())
+        assert result.status == status, result.err
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    """The folder of a tiny random Llama and its tokenizer."""
+    from .support.zoo import save_backbone
+
+    return save_backbone("llama", tmp_path_factory.mktemp("backbone"))
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """A folder with the example's three splits."""
+    from jev_dataset.example import example_records
+
+    from .support.records import write
+
+    folder = tmp_path_factory.mktemp("data")
+    for split, records in example_records().items():
+        write(folder / f"{split}.jsonl", records)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, data):
+    """The folder of a small model that has learned the example."""
+    from .support.zoo import make_tokenizer
+
+    words, folder = tmp_path_factory.mktemp("words"), tmp_path_factory.mktemp("models") / "trained"
+    make_tokenizer().save_pretrained(words)
+    flags = ["--backbone", "tiny", "--tokenizer", str(words), "--num-train-epochs", "3", "--save-strategy", "no"]
+    assert main(["train", str(data), "--output-dir", str(folder), *flags]) == 0
+    return folder

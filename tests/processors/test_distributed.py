@@ -1,0 +1,131 @@
+"""Two CPU ranks on loopback."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from ..support.processes import free_port, python
+from ..support.records import make_records, noul, write
+
+# Rows hold different numbers of questions, and some batches have no labelled one.
+TRAIN = make_records(10) + [noul(n, label=None) for n in range(14)]
+VALIDATION = make_records(7, seed=1)
+SGD = [
+    "--optim",
+    "sgd",
+    "--learning-rate",
+    "0.1",
+    "--head-learning-rate",
+    "0.1",
+    "--max-grad-norm",
+    "0",
+    "--warmup-steps",
+    "0",
+]
+BY_RECORD = [
+    "--no-packing",
+    "--per-device-train-batch-size",
+    "1",
+    "--num-train-epochs",
+    "1",
+    "--save-strategy",
+    "no",
+    *SGD,
+]
+EVALUATED = ["--eval-strategy", "epoch", "--per-device-eval-batch-size", "2", "--save-strategy", "epoch"]
+RESUMABLE = [
+    "--token-budget",
+    "100",
+    "--max-steps",
+    "9",
+    "--save-steps",
+    "3",
+    "--dropout",
+    "0.1",
+    "--learning-rate",
+    "0.01",
+]
+
+
+def launch(folder, calls, launcher=None, **options):
+    port = free_port()
+    launcher = launcher or [
+        "torch.distributed.run",
+        "--nproc-per-node",
+        2,
+        "--master-addr",
+        "127.0.0.1",
+        "--master-port",
+        port,
+    ]
+    calls = json.dumps([[str(word) for word in call] for call in calls])
+    return python(
+        "-m", *launcher, "-m", "tests.support.ranks", cwd=folder, CALLS=calls, GLOO_SOCKET_IFNAME="lo", **options
+    )
+
+
+def weights(folder):
+    return torch.cat([tensor.flatten() for _, tensor in sorted(load_file(f"{folder}/model.safetensors").items())])
+
+
+def evaluation(folder):
+    state = json.loads(next(Path(folder).glob("checkpoint-*/trainer_state.json")).read_text())
+    return next(entry for entry in state["log_history"] if "eval_nll" in entry)
+
+
+@pytest.fixture
+def train(tmp_path, backbone):
+    (tmp_path / "data").mkdir()
+    write(tmp_path / "data" / "train-0.jsonl", TRAIN[:3])
+    write(tmp_path / "data" / "train-1.jsonl", TRAIN[3:])
+    write(tmp_path / "data" / "validation.jsonl", VALIDATION)
+    return ["train", "data", "--backbone", backbone]
+
+
+def assert_like_one_process(cli, train, folder):
+    cli(*train, "-o", "one", *BY_RECORD, *EVALUATED, "--gradient-accumulation-steps", 2)
+    cli(*train, "-o", "start", *BY_RECORD, "--max-steps", 1, "--learning-rate", 1e-12, "--head-learning-rate", 1e-12)
+    assert (weights("one") - weights("start")).abs().max() > 1e-2
+    torch.testing.assert_close(weights(folder), weights("one"), atol=1e-4, rtol=0)
+    assert evaluation(folder)["eval_questions"] == sum(len(record["questions"]) for record in VALIDATION)
+    assert evaluation(folder)["eval_nll"] == pytest.approx(evaluation("one")["eval_nll"], abs=1e-4)
+
+
+def test_ddp_under_torchrun_and_accelerate(cli, tmp_path, train):
+    stream = [*train, *RESUMABLE, "--streaming"]
+    first = [
+        [*train, "-o", "ddp", *BY_RECORD, *EVALUATED],
+        [*train, "-o", "whole", *RESUMABLE],
+        [*stream, "-o", "stream"],
+        [*train, "-o", "killed", *RESUMABLE],
+    ]
+    launch(tmp_path, first, DIE_AT=4, status=1)
+    assert not Path("killed/config.json").exists()
+    encoded = [int(line.split()[1]) for line in Path("encoded.log").read_text().splitlines() if line.startswith("ddp")]
+    assert sum(encoded) == len(TRAIN) + len(VALIDATION)
+
+    again = [
+        [*train, "-o", "killed", *RESUMABLE, "--resume-from-checkpoint", "last"],
+        [*stream, "-o", "stream-resumed", "--resume-from-checkpoint", "stream/checkpoint-6"],
+    ]
+    ranks = ["--multi_gpu", "--num_processes", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
+    launch(tmp_path, again, ["accelerate.commands.launch", *ranks])
+    assert torch.equal(weights("killed"), weights("whole"))
+    assert torch.equal(weights("stream-resumed"), weights("stream"))
+    assert_like_one_process(cli, train, "ddp")
+
+
+def test_fsdp2(cli, tmp_path, train):
+    sharded = [*train, "--fsdp", "--fsdp-config", '{"version": 2}']
+    calls = [
+        [*sharded, "-o", "fsdp", *BY_RECORD, *EVALUATED],
+        [*sharded, "-o", "stream", *RESUMABLE, "--streaming"],
+        [*sharded, "-o", "resumed", *RESUMABLE, "--streaming", "--resume-from-checkpoint", "stream/checkpoint-6"],
+    ]
+    launch(tmp_path, calls)
+    assert list(Path("fsdp").glob("checkpoint-*/*fsdp*")), "the run was not sharded"
+    assert torch.equal(weights("resumed"), weights("stream"))
+    assert_like_one_process(cli, train, "fsdp")

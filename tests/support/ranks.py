@@ -1,0 +1,39 @@
+"""Runs several `jev-dataset` commands in one launch, which saves each rank its imports.
+
+`CALLS` is a JSON list of argument lists. With `DIE_AT`, every rank of the last one is killed at that step.
+"""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+from accelerate.state import AcceleratorState
+from transformers import Trainer
+
+from processors import JevProcessor
+from processors.cli.main import main
+
+encode_batch, training_step = JevProcessor.encode_batch, Trainer.training_step
+
+
+def counting(self, batch, indices=None):
+    with Path("encoded.log").open("a") as log:
+        log.write(f"{calls[0][calls[0].index('-o') + 1]} {len(batch)}\n")
+    return encode_batch(self, batch, indices)
+
+
+def dying(self, *args):
+    if len(calls) == 1 and str(self.state.global_step) == os.environ.get("DIE_AT"):
+        self.accelerator.wait_for_everyone()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return training_step(self, *args)
+
+
+if __name__ == "__main__":
+    calls = json.loads(os.environ["CALLS"])
+    JevProcessor.encode_batch, Trainer.training_step = counting, dying
+    while calls:
+        assert main(calls[0]) == 0
+        calls.pop(0)
+        AcceleratorState._reset_state()

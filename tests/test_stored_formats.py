@@ -1,0 +1,43 @@
+"""Files written in format version 1 keep opening. Never regenerate them: add a folder for a new version."""
+
+import json
+import shutil
+
+import pytest
+
+from processors import ByteTokenizer, CompletionProcessor, JevProcessor, Predictor, RestrictedBPETokenizer
+from processors.encoded import EncodedFolder
+
+from .support.oracle import encode
+from .support.records import FIXTURES, TICKET, exactly, read
+
+V1 = FIXTURES / "v1"
+
+
+def test_records_and_encoded_rows():
+    assert exactly(read(V1 / "records.parquet")) == exactly([TICKET])
+    stored, processor = EncodedFolder(V1 / "encoded"), JevProcessor(ByteTokenizer())
+    stored.check(processor)
+    assert list(stored.rows("train")) == list(encode(processor, [TICKET]))
+
+
+def test_a_model_with_its_processor_and_tokenizer():
+    found, wanted = (
+        Predictor.from_pretrained(V1 / "model")(TICKET)["answers"],
+        json.loads((V1 / "answers.json").read_text()),
+    )
+    assert found["angry"] == pytest.approx(wanted["angry"], abs=1e-5)
+    assert found["team"]["probabilities"] == pytest.approx(wanted["team"]["probabilities"], abs=1e-5)
+
+
+def test_the_restricted_tokenizer_and_the_completion_processor():
+    assert RestrictedBPETokenizer.from_pretrained(V1 / "restricted").encode("my parcel now") == [3, 4, 5, 1]
+    assert CompletionProcessor.from_pretrained(V1 / "completion").layout == "stacked"
+
+
+@pytest.mark.parametrize("name", ["config.json", "jev_processor.json", "tokenizer_config.json"])
+def test_a_later_version_is_refused(name, tmp_path):
+    path = shutil.copytree(V1 / "model", tmp_path / "model") / name
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 2}))
+    with pytest.raises(ValueError, match="format version 2"):
+        Predictor.from_pretrained(path.parent)
