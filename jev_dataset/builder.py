@@ -12,6 +12,7 @@ from typing import Any
 
 import datasets
 import pyarrow as pa
+from datasets.data_files import DataFilesDict, DataFilesList
 
 from .errors import JevError, JevWarning
 from .files import read_items
@@ -44,6 +45,16 @@ class JevConfig(datasets.BuilderConfig):
 class Jev(datasets.ArrowBasedBuilder):
     BUILDER_CONFIG_CLASS = JevConfig
 
+    def __init__(self, *args: Any, data_files: Any = None, **kwargs: Any) -> None:
+        if isinstance(data_files, DataFilesDict):  # pinned here, so that the commit is part of the cache's key
+            data_files = DataFilesDict(
+                {
+                    split: DataFilesList([pin(name, kwargs.get("token")) for name in files], files.origin_metadata)
+                    for split, files in data_files.items()
+                }
+            )
+        super().__init__(*args, data_files=data_files, **kwargs)
+
     def _info(self) -> datasets.DatasetInfo:
         return datasets.DatasetInfo(features=FEATURES)
 
@@ -54,7 +65,7 @@ class Jev(datasets.ArrowBasedBuilder):
             names = [name for name in files if is_data_file(name)] or list(files)
             if strays := [name for name in files if name not in names]:
                 warnings.warn(f"Not read, as they are not data files: {', '.join(strays)}", JevWarning, stacklevel=2)
-            paths = dl_manager.download([pin(name, self.token) for name in names])
+            paths = dl_manager.download(names)
             pieces = [Piece(display_name(name), str(path)) for name, path in zip(names, paths)]
             if stored and (processes := dl_manager.download_config.num_proc or 1) > len(pieces):
                 pieces = [piece for whole in pieces for piece in cut(whole, processes)]

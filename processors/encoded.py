@@ -86,9 +86,9 @@ class EncodedFolder:
     def _files(self, split: str, kind: str) -> list[str]:
         return [str(path) for shard in self.shards if (path := shard / f"{split}.{kind}.parquet").exists()]
 
-    def rows(self, split: str, streaming: bool = False) -> Any:
+    def rows(self, split: str) -> Any:
         files = self._files(split, "rows")
-        return datasets.load_dataset("parquet", data_files=files, split="train", streaming=streaming) if files else None
+        return datasets.load_dataset("parquet", data_files=files, split="train") if files else None
 
     def records(self, split: str) -> Any:
         return load(files, split="train") if (files := self._files(split, "records")) else None

@@ -69,11 +69,17 @@ def _plots(outcomes: Outcomes, error_rate: float) -> str:
     used = counts > 0
     said, right = (
         np.bincount(outcomes.bins, values, BINS)[used] / counts[used]
-        for values in (outcomes.confidence, outcomes.correct)
+        for values in (outcomes.confidence, outcomes.agreement)
     )
     caption = "Reliability. A calibrated model follows the dashed line; larger dots hold more questions."
     reliability = _plot(
-        said, right, 1, (0, 1), ("top probability", "accuracy"), caption, 2 + 7 * np.sqrt(counts[used] / counts.max())
+        said,
+        right,
+        1,
+        (0, 1),
+        ("top probability", "its gold probability"),
+        caption,
+        2 + 7 * np.sqrt(counts[used] / counts.max()),
     )
     _, coverage, risk = outcomes.risk_coverage(np.ones(len(outcomes.kinds)))
     shown = np.unique(np.linspace(0, len(risk) - 1, 300).astype(int))

@@ -25,7 +25,8 @@ class Outcomes:
         self.kinds = scored.kinds
         self.predicted, self.expected = ragged.argmaxima(probs, counts), ragged.argmaxima(gold, counts)
         self.confidence = probs[starts + self.predicted]
-        self.correct = gold[starts + self.predicted] == gold[starts + self.expected]
+        self.agreement = gold[starts + self.predicted]  # with a hard label, 1 or 0
+        self.correct = self.agreement == gold[starts + self.expected]
         self.expected = np.where(self.correct, self.predicted, self.expected)  # a tie among raters goes to the answer
         log_probs = np.where(np.isneginf(scored.log_probs), _LOG_FLOOR, scored.log_probs)
         self.nll = -ragged.sums(gold * log_probs, counts)
@@ -52,6 +53,9 @@ class Outcomes:
             total = (weight * among).sum()
             return float((values * weight * among).sum() / total) if total else None
 
+        def calibration_error(observed: np.ndarray) -> float:
+            return float(np.abs(np.bincount(self.bins, weight * (self.confidence - observed))).sum() / weight.sum())
+
         noul, score = self.kinds == NOUL, self.kinds == SCORE
         yeses = (weight * noul * (self.predicted + self.expected)).sum()
         hits = (weight * noul * self.predicted * self.expected).sum()
@@ -62,9 +66,8 @@ class Outcomes:
             "accuracy": mean(self.correct),
             "nll": mean(self.nll),
             "brier": mean(self.brier),
-            "ece": float(
-                np.abs(np.bincount(self.bins, weight * (self.confidence - self.correct))).sum() / weight.sum()
-            ),
+            "ece": calibration_error(self.agreement),
+            "ece_majority": calibration_error(self.correct),
             "f1": (float(2 * hits / yeses) if yeses else 0.0) if (weight * noul).any() else None,
             "mae": mean(self.level_error, score),
             "rps": mean(self.ranked, score),

@@ -1,4 +1,4 @@
-"""The pointer head and its loss, with static shapes so that a step never waits for the host."""
+"""The pointer head and its loss."""
 
 import torch
 from torch import nn
@@ -12,14 +12,21 @@ class PointerHead(nn.Module):
         self.key = nn.Linear(hidden_size, size)
         self.query = nn.Linear(hidden_size, size)
 
-    def forward(self, hidden: torch.Tensor, decide_index: torch.Tensor) -> torch.Tensor:
+    def _project(self, layer: nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
+        return nn.functional.linear(hidden.float(), layer.weight.float(), layer.bias.float())
+
+    def forward(self, hidden: torch.Tensor, decide_index: torch.Tensor, is_option: torch.Tensor) -> torch.Tensor:
+        """`[B, L]` logits, 0 but at options. On an accelerator, picking out the options would wait for the host."""
+        scale = self.key.out_features**-0.5
         with torch.autocast(hidden.device.type, enabled=False):
-            keys, queries = (
-                nn.functional.linear(hidden.float(), layer.weight.float(), layer.bias.float())
-                for layer in (self.key, self.query)
-            )
+            if hidden.device.type == "cpu" and not torch.compiler.is_compiling():
+                rows, places = is_option.nonzero(as_tuple=True)
+                keys = self._project(self.key, hidden[rows, places])
+                queries = self._project(self.query, hidden.flatten(0, 1).index_select(0, rows * hidden.shape[1] + decide_index[rows, places]))
+                return keys.new_zeros(is_option.shape).index_put((rows, places), (keys * queries).sum(-1) * scale)
+            keys, queries = self._project(self.key, hidden), self._project(self.query, hidden)
             queries = queries.gather(1, decide_index[:, :, None].expand_as(queries))
-            return (keys * queries).sum(-1) / keys.shape[-1] ** 0.5
+            return (keys * queries).sum(-1).masked_fill(~is_option, 0) * scale
 
 
 def summed_loss(

@@ -160,7 +160,7 @@ class PackedDecisionModel(PreTrainedModel):
         if path.name == "rows" and (is_option & (last_viewer != decide_index)).any():
             raise UnsupportedBackbone("this backbone cannot isolate options; use option_layout='sequential'")
         hidden = hidden_states(self.backbone, path, input_ids, structure, attention_mask)
-        logits = self.head(hidden, decide_index).masked_fill(~is_option, 0)
+        logits = self.head(hidden, decide_index, is_option)
         loss = None
         if labels is not None and targets is not None:
             count = (labels != IGNORE).sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch)

@@ -14,16 +14,24 @@ from ..encoding.jev import JevProcessor
 from ..evaluation.baseline import Frequencies
 from ..scoring import count_labels
 from .recipe import Recipe, Source, default_budget
+from .streams import by_reader, endless, share_of
 
 _SAMPLE = 1024
 _STREAM_LABELS = 20_000
 
 
-def _with_teacher_mix(table: pa.Table, alpha: float) -> pa.Table:
+def _append_teacher_mix(table: pa.Table, alpha: float) -> pa.Table:
     kinds = table["question_types"].combine_chunks()
     offsets = kinds.offsets.to_numpy()
     values = np.full(offsets[-1] - offsets[0], alpha, np.float32)
     return table.append_column("teacher_mix", pa.ListArray.from_arrays(offsets - offsets[0], values))
+
+
+def _with_teacher_mix(rows: Any, alpha: float | None) -> Any:
+    """Each question gets its source's α, which packing keeps. NaN leaves it to the collator's setting."""
+    features = datasets.Features({**rows.features, "teacher_mix": datasets.List(datasets.Value("float32"))})
+    options = {"batched": True, "features": features, "fn_kwargs": {"alpha": np.nan if alpha is None else alpha}}
+    return rows.with_format("arrow").map(_append_teacher_mix, **options).with_format(None)
 
 
 class LoadedSource:
@@ -38,7 +46,7 @@ class LoadedSource:
             raise JevError("no train split", f"there are {list(names)}", self.name)
 
     def records(self, split: str) -> Any:
-        """A held-out split, stored even when training streams; None if there is none."""
+        """A split's records, stored even when training streams; None if there is no such split."""
         if self.stored:
             return self.stored.records(split)
         if split in self.splits and self.recipe.streaming:
@@ -48,14 +56,17 @@ class LoadedSource:
     def rows(self, split: str, processor: JevProcessor) -> Any:
         if self.stored:
             self.stored.check(processor)
-            return self.stored.rows(split, self.recipe.streaming and split == "train")
-        records = self.splits["train"] if split == "train" else self.records(split)
-        if records is None:
+            return self.stored.rows(split)
+        if (records := self.records(split)) is None:
             return None
-        if self.recipe.streaming and split == "train":
-            return processor.encode_dataset(records)
         num_proc = self.recipe.load_options.get("num_proc")
         return processor.encode_dataset(datasets.DatasetDict({split: records}), num_proc=num_proc)[split]
+
+    def stream(self, processor: JevProcessor, reader: int, readers: int) -> Any:
+        """One reader's training rows. Records are shared out before they are encoded."""
+        if self.stored:
+            return share_of(self.rows("train", processor).to_iterable_dataset(), reader, readers)
+        return processor.encode_dataset(share_of(self.splits["train"], reader, readers))
 
     def frequencies(self) -> Frequencies:
         if self.stored:
@@ -81,36 +92,32 @@ class RunData:
             total.counts.update(source.frequencies().counts)
         return total
 
-    def _source_rows(self, loaded: LoadedSource, processor: JevProcessor) -> Any:
-        rows, alpha = loaded.rows("train", processor), loaded.source.teacher_mix
-        taught = alpha is not None or self.recipe.teacher_mix is not None
+    def _check_targets(self, loaded: LoadedSource, rows: Any) -> None:
+        taught = loaded.source.teacher_mix is not None or self.recipe.teacher_mix is not None
         tables = (rows.take(_STREAM_LABELS) if self.recipe.streaming else rows).with_format("arrow").iter(_SAMPLE)
         columns = ("gold", "teacher") if taught else ("gold",)
         if not any(table[name].combine_chunks().flatten().to_numpy().any() for table in tables for name in columns):
-            hint = "no question has a label or a soft" + (
-                " or a teacher" if taught else "; a teacher needs --teacher-mix"
-            )
-            raise JevError("nothing to train on", hint, loaded.name)
-        if all(source.teacher_mix is None for source in self.recipe.sources):
-            return rows
-        features = datasets.Features({**rows.features, "teacher_mix": datasets.List(datasets.Value("float32"))})
-        options = {"batched": True, "features": features, "fn_kwargs": {"alpha": np.nan if alpha is None else alpha}}
-        return rows.with_format("arrow").map(_with_teacher_mix, **options).with_format(None)
+            hint = " or a teacher" if taught else "; a teacher needs --teacher-mix"
+            raise JevError("nothing to train on", f"no question has a label or a soft{hint}", loaded.name)
 
     def _mixed(self, parts: list[Any], seed: int) -> Any:
-        weights = np.array([source.weight or 1.0 for source in self.recipe.sources])
-        mix = {"probabilities": (weights / weights.sum()).tolist(), "seed": seed, "stopping_strategy": "all_exhausted"}
+        sources = self.recipe.sources
+        if any(source.teacher_mix is not None for source in sources):
+            parts = [_with_teacher_mix(part, source.teacher_mix) for part, source in zip(parts, sources)]
         if self.recipe.streaming:
-            # Endless, so that no rank runs dry before the others.
-            parts = [part.shuffle(seed=seed, buffer_size=10_000).repeat(None) for part in parts]
-            return parts[0] if len(parts) == 1 else datasets.interleave_datasets(parts, **mix)
-        if len(parts) > 1 and any(source.weight for source in self.recipe.sources):
-            return datasets.interleave_datasets([part.shuffle(seed=seed) for part in parts], **mix)
-        return datasets.concatenate_datasets(parts).shuffle(seed=seed)
+            parts = [endless(part, seed) for part in parts]
+        elif len(parts) > 1 and any(source.weight for source in sources):
+            parts = [part.shuffle(seed=seed) for part in parts]
+        else:
+            return datasets.concatenate_datasets(parts).shuffle(seed=seed)
+        if len(parts) == 1:
+            return parts[0]
+        weights = np.array([source.weight or 1.0 for source in sources])
+        shares = (weights / weights.sum()).tolist()
+        return datasets.interleave_datasets(parts, shares, seed, stopping_strategy="all_exhausted")
 
-    def training_rows(self, processor: JevProcessor, seed: int, on_cpu: bool) -> Any:
+    def _packed(self, rows: Any, processor: JevProcessor, on_cpu: bool) -> Any:
         recipe = self.recipe
-        rows = self._mixed([self._source_rows(source, processor) for source in self.sources], seed)
         if not recipe.packing:
             return rows
         if self.budget is None:
@@ -118,6 +125,23 @@ class RunData:
             lengths = shown_lengths(sample, processor.markers, processor.bos_token_id is not None, recipe.max_options)
             self.budget = default_budget(lengths.tolist(), None if recipe.streaming else len(rows), on_cpu)
         return pack(rows, processor, self.budget, recipe.max_options)
+
+    def training_rows(self, processor: JevProcessor, seed: int, on_cpu: bool, readers: int = 1) -> Any:
+        """`readers` is the number of ranks times the data loader's workers, which matters only to a stream."""
+        streaming = self.recipe.streaming
+        parts = [
+            source.stream(processor, 0, 1) if streaming else source.rows("train", processor) for source in self.sources
+        ]
+        for source, part in zip(self.sources, parts):
+            self._check_targets(source, part)
+        if not streaming:
+            return self._packed(self._mixed(parts, seed), processor, on_cpu)
+
+        def build(reader: int) -> Any:
+            shares = [source.stream(processor, reader, readers) for source in self.sources]
+            return self._packed(self._mixed(shares, seed), processor, on_cpu)
+
+        return by_reader(build, readers)
 
     def validation_rows(self, processor: JevProcessor) -> Any:
         found = [rows for source in self.sources if (rows := source.rows("validation", processor)) is not None]

@@ -87,7 +87,8 @@ def build_trainer(recipe: Recipe, arguments: Any) -> tuple[Trainer, RunData]:
         processor = _processor(recipe, data)
         set_seed(arguments.seed)
         model = _model(recipe, processor)
-        rows = data.training_rows(processor, arguments.seed, arguments.device.type == "cpu")
+        readers = arguments.world_size * max(1, arguments.dataloader_num_workers)
+        rows = data.training_rows(processor, arguments.seed, arguments.device.type == "cpu", readers)
         validation = None if arguments.eval_strategy == "no" else data.validation_rows(processor)
 
     arguments.learning_rate = recipe.learning_rate or default_learning_rate(

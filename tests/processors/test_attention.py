@@ -199,3 +199,14 @@ def test_packing_keeps_the_loss_stored_or_streamed():
         == packed
     )
     assert_close(*(model(**JevCollator(processor)(batch)).loss for batch in (packed, list(encoded))), 1e-5)
+
+
+def test_the_static_head_of_accelerators_equals_the_cpus(monkeypatch):
+    model, processor = build()
+    batch = JevCollator(processor)(list(encode(processor, RECORDS[:4])))
+    hidden, found = torch.randn(*batch["labels"].shape, 32, requires_grad=True), []
+    for static in (False, True):
+        monkeypatch.setattr(torch.compiler, "is_compiling", lambda static=static: static)
+        logits = model.head(hidden, batch["decide_index"], batch["option_index"] >= 0)
+        found.append(torch.cat([logits.flatten(), torch.autograd.grad(logits.square().sum(), hidden)[0].flatten()]))
+    assert_close(*found)

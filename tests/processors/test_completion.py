@@ -27,7 +27,7 @@ def test_equal_to_the_reference():
     for _ in range(200):
         pair = [rng.choices(range(9), k=rng.randint(*span)) for span in ((2, 7), (1, 6))]
         (array, stats), (wanted, counts) = CompletionProcessor(max_len=12).encode(*pair), theirs.encode(pair)
-        assert (array.tolist(), array.dtype, stats) == (wanted.tolist(), wanted.dtype, counts)
+        assert (array.tolist(), array.dtype, stats) == (wanted.tolist(), "int64", counts)
 
 
 def test_short_and_empty_contexts():

@@ -101,3 +101,9 @@ def test_answers():
     assert score["legend"] == {"0": "low", "1": {"a": 1}, "2": "2"}
     for kind in ("choice", "score"):
         assert to_answer({"type": kind, "options": ["0"], "descriptions": ["1"]}, [1.0])["confidence"] == 1
+
+
+def test_answering_the_raters_shares_is_calibrated():
+    gold = np.array([0.6, 0.4, 0.2, 0.8])
+    found = Outcomes(Scored(np.log(gold), gold, np.full(2, 2), np.full(2, NOUL), np.arange(2))).summary()
+    assert (found["accuracy"], found["ece"], found["ece_majority"]) == pytest.approx((1, 0, 0.3))
