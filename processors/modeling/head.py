@@ -22,7 +22,10 @@ class PointerHead(nn.Module):
             if hidden.device.type == "cpu" and not torch.compiler.is_compiling():
                 rows, places = is_option.nonzero(as_tuple=True)
                 keys = self._project(self.key, hidden[rows, places])
-                queries = self._project(self.query, hidden.flatten(0, 1).index_select(0, rows * hidden.shape[1] + decide_index[rows, places]))
+                queries = self._project(
+                    self.query,
+                    hidden.flatten(0, 1).index_select(0, rows * hidden.shape[1] + decide_index[rows, places]),
+                )
                 return keys.new_zeros(is_option.shape).index_put((rows, places), (keys * queries).sum(-1) * scale)
             keys, queries = self._project(self.key, hidden), self._project(self.query, hidden)
             queries = queries.gather(1, decide_index[:, :, None].expand_as(queries))
