@@ -16,4 +16,8 @@ if __name__ == "__main__":
             main(["check-backbone", folder, "--json"])
         found = json.loads(printed.getvalue())
         attends = ("both ways" if found["two_way"] else "causally") + ", with a window" * bool(found["window"])
-        print(f"| `{name}` | {found['path']} | {attends} | {found['error']:.0e} | {found['leak']:.0e} |".replace("0e+00", "0"))
+        print(
+            f"| `{name}` | {found['path']} | {attends} | {found['error']:.0e} | {found['leak']:.0e} |".replace(
+                "0e+00", "0"
+            )
+        )

@@ -26,19 +26,6 @@ class Finding(NamedTuple):
     detail: str
 
 
-def _repeated_keys(text: str) -> list[str]:
-    repeated: list[str] = []
-
-    def note(pairs: list[tuple[str, Any]]) -> None:
-        if len(dict(pairs)) < len(pairs):
-            repeated.extend(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
-
-    decoder, at = json.JSONDecoder(object_pairs_hook=note, parse_int=str), 0
-    while at < len(text):  # a record of the rows dialect is several values, a line each
-        at = decoder.raw_decode(text, at)[1] + 1
-    return repeated
-
-
 def _answer(question: Question, right: int) -> bytes:
     """What was asked and what is right, whatever the order of a choice's options."""
     options = list(zip(question.options, question.descriptions))
@@ -72,7 +59,7 @@ class Audit:
                 self._note(self.errors, error.cause, Finding(error.file, error.line, error.question, error.detail))
             return
         self.valid += 1
-        for key in _repeated_keys(entry.text):
+        for key in entry.repeated_keys:
             self._note(
                 self.warnings,
                 "duplicate JSON key",

@@ -17,7 +17,7 @@ from datasets.data_files import DataFilesDict, DataFilesList
 from .errors import JevError, JevWarning
 from .files import read_items
 from .pieces import Piece, Window, cut
-from .reading import Entry, check_dialect, read_entries, valid
+from .reading import Entry, check_dialect, noting_repeats, read_entries, valid
 from .schema import FEATURES, to_tables
 from .skips import Skips
 from .sources import display_name, is_data_file, pin
@@ -81,7 +81,7 @@ class Jev(datasets.ArrowBasedBuilder):
     def _generate_tables(self, pieces: list[Piece], notes: str | None) -> Iterator[tuple[str, pa.Table]]:
         for number, piece in enumerate(pieces):
             skips = Skips()
-            entries = self._entries(piece)
+            entries = noting_repeats(self._entries(piece))
             if self.config.on_error == "skip":
                 entries = skips.filter(entries)
             for index, table in enumerate(to_tables(valid(entries))):

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from .errors import JevError, JevWarning, show
 from .records import to_record
-from .values import MAX_RECORD_BYTES, broken_json, check_record, dumps, parse_json, too_deep, too_large
+from .values import MAX_RECORD_BYTES, broken_json, check_record, dumps, parse_json, repeated_keys, too_deep, too_large
 
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5": "zstd"}
 _CHUNK = 1 << 20
@@ -29,13 +29,17 @@ class Item(NamedTuple):
     text: str
     value: Any
     canonical: bool = False  # from a row in our schema, so that no field is taken for another dialect's
+    repeated_keys: tuple[str, ...] = ()
 
 
 def _item(line: int, text: str) -> Item:
     if len(text) > MAX_RECORD_BYTES // 4 and len(text.rstrip().encode(errors="replace")) > MAX_RECORD_BYTES:
         return Item(line, "", too_large())
     try:
-        return Item(line, text, parse_json(text))
+        value = parse_json(text)
+        return Item(line, text, value, False, repeated_keys(text, value))
+    except RecursionError:
+        return Item(line, text, too_deep())
     except JevError as error:
         return Item(line, text, error)
 

@@ -1,10 +1,11 @@
 """From a file's values to validated records, in whichever dialect each is written."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .dialects import DIALECTS, kev, rows, side_maps
-from .errors import JevError, show
+from .errors import JevError, JevWarning, show
 from .files import Item, from_objects
 from .records import Record, RecordParser
 from .values import MAX_QUESTIONS, MAX_RECORD_BYTES, too_deep, too_large
@@ -17,6 +18,7 @@ class Entry(NamedTuple):
     line: int
     text: str
     result: Record | JevError
+    repeated_keys: tuple[str, ...] = ()
 
     @property
     def record(self) -> Record:
@@ -59,11 +61,12 @@ def read_entries(items: Iterable[Item], file: str, dialect: str | None = None) -
     parse_canonical = RecordParser()
     parse = RecordParser(kev.read_question) if dialect in (None, "kev") else parse_canonical
     for group, are_rows in _groups(items, dialect):
-        line, text, value, canonical = group[0]
+        line, text, value, canonical, repeated = group[0]
         result: Record | JevError
         try:
             if are_rows:
                 text = "\n".join(item.text for item in group)
+                repeated = tuple(key for item in group for key in item.repeated_keys)
                 if len(text) > MAX_RECORD_BYTES:
                     raise too_large()
                 result = parse(rows.read([item.value for item in group]))
@@ -80,7 +83,21 @@ def read_entries(items: Iterable[Item], file: str, dialect: str | None = None) -
             for problem in (error, *error.others):
                 problem.at(file, lines.get(problem.question or "", line))
             result = error.with_traceback(None)
-        yield Entry(file, line, text, result)
+        yield Entry(file, line, text, result, repeated)
+
+
+def noting_repeats(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """The same entries, with a warning at the first repeated JSON key."""
+    noted = False
+    for entry in entries:
+        if entry.repeated_keys and not noted:
+            noted, place = True, f"{entry.file}, line {entry.line}: the key {show(entry.repeated_keys[0])}"
+            warnings.warn(
+                f"{place} is given twice, and its last value is read. `jev-dataset validate` lists all such keys.",
+                JevWarning,
+                stacklevel=2,
+            )
+        yield entry
 
 
 def valid(entries: Iterable[Entry]) -> Iterator[tuple[Record, int]]:

@@ -10,7 +10,7 @@ from typing import Any
 from datasets import DownloadConfig
 from datasets.data_files import DataFilesDict, get_data_patterns, sanitize_patterns
 from huggingface_hub import DatasetCard, HfApi, HfFileSystem
-from huggingface_hub.errors import RepositoryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
 
 from .errors import JevError, JevWarning
 
@@ -114,7 +114,9 @@ def resolve(
     if _HUB_ID.fullmatch(text) and not os.path.exists(text) and not is_data_file(text):
         try:
             return _folder(_hub_root(text, revision, token), config, token)
-        except RepositoryNotFoundError:
+        except HfHubHTTPError as error:
+            if isinstance(error, RevisionNotFoundError) or error.response.status_code not in (401, 403, 404):
+                raise
             raise FileNotFoundError(f"{text}: no such file, folder or Hub data set that you may read") from None
     if config or revision:
         raise ValueError(f"{text} is a file, so it has no config or revision")

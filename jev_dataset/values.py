@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from typing import Any
 
 import msgspec
@@ -37,6 +38,19 @@ def parse_json(text: str) -> Any:
         raise too_deep() from None
     except ValueError as refusal:
         raise _explain(text, refusal) from None
+
+
+def repeated_keys(text: str, value: Any) -> tuple[str, ...]:
+    """The keys that `text` gives twice in one object. Parsing loses the first, and with it at least one colon."""
+    if text.count(":") == encode(value).count(b":") and "\\u003" not in text:
+        return ()
+    repeated: list[str] = []
+
+    def note(pairs: list[tuple[str, Any]]) -> None:
+        repeated.extend(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
+
+    json.loads(text, object_pairs_hook=note, parse_int=str)
+    return tuple(repeated)
 
 
 def _explain(text: str, refusal: ValueError) -> JevError:

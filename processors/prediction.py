@@ -69,8 +69,12 @@ class Predictor:
         cls, name: str | os.PathLike[str], device: str | None = None, budget: int | None = None, **options: Any
     ) -> "Predictor":
         """From a folder or a Hub id. An adapter is merged into its base. `options` go to `from_pretrained`."""
+        try:
+            place = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        except (RuntimeError, AssertionError) as error:
+            raise ValueError(f"cannot use the device {device!r}: {error}") from None
         processor = JevProcessor.from_pretrained(name, **backbones.hub_options(options))
-        model = load_model(name, processor, **options).to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        model = load_model(name, processor, **options).to(place)
         model.name_or_path = os.fspath(name)
         return cls(model, processor, budget)
 

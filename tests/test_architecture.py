@@ -16,7 +16,8 @@ from .support.records import ROOT
 # A module imports only from its own package and from the lines above its own.
 LAYERS = {
     "jev_dataset": [
-        "errors markdown outputs example", "values", "labels", "questions", "records dialects", "schema files census splits",
+        "errors markdown outputs example", "values", "labels", "questions", "records dialects", "schema "
+        "files census splits",
         "reading pieces sources", "skips audit writing", "builder hub", "loading", "tables", "__init__",
     ],
     "processors": [

@@ -42,17 +42,22 @@ def run_rows(
     structure: Structure,
     two_way: bool,
     recompute: bool,
+    in_lockstep: bool,
 ) -> torch.Tensor:
     """Hidden states `[B, L, H]`, right at every question's tokens.
 
     Args:
         run: The backbone, from ids and a mask (2D for a decoder, 4D for an encoder) to hidden states.
         recompute: Keep no activations between chunks, so that memory stays that of one chunk in training too.
+        in_lockstep: Call the backbone as often as any other rank does. A sharded one communicates in every call.
     """
     chunks = list(_chunks(structure))
-    if not chunks:  # still a step through the backbone, so that every rank has the same gradients to reduce
-        index = torch.zeros(1, 2, dtype=torch.long, device=input_ids.device)
-        chunks = [(index[:, :1], index, index == 0)]
+    calls = torch.tensor(max(1, len(chunks)))  # at least one, so that every rank has the same gradients to reduce
+    if in_lockstep:
+        calls = calls.to(input_ids.device)
+        torch.distributed.all_reduce(calls, torch.distributed.ReduceOp.MAX)
+    idle = torch.zeros(1, 2, dtype=torch.long, device=input_ids.device)
+    chunks += [(idle[:, :1], idle, idle == 0)] * (int(calls) - len(chunks))
     places, states = [], []
     for row, index, real in chunks:
         mask = real.long()

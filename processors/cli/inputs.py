@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from jev_dataset import JevError, load
 from jev_dataset.loading import scan
 from jev_dataset.outputs import refuse_overwrite
-from jev_dataset.reading import Entry
+from jev_dataset.reading import Entry, noting_repeats
 from jev_dataset.skips import Skips
 from jev_dataset.sources import resolve
 
@@ -42,7 +42,7 @@ def progress(items: Iterable[Any], label: str) -> Iterator[Any]:
 
 
 def checked(entries: Iterator[Entry], args: argparse.Namespace) -> Iterator[Entry]:
-    skips, empty = Skips(), True
+    skips, empty, entries = Skips(), True, noting_repeats(entries)
     for entry in skips.filter(entries) if args.on_error == "skip" else entries:
         if isinstance(entry.result, JevError):
             raise entry.result

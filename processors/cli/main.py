@@ -57,8 +57,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         from huggingface_hub.errors import HfHubHTTPError
 
-        offline = type(error).__module__.startswith("httpx")
-        if os.environ.get("JEV_TRACEBACK") or not (offline or isinstance(error, ValueError | OSError | HfHubHTTPError)):
+        unreadable = type(error).__module__.startswith(("httpx", "safetensors"))  # no network, or damaged weights
+        if os.environ.get("JEV_TRACEBACK") or not (
+            unreadable or isinstance(error, ValueError | OSError | HfHubHTTPError)
+        ):
             raise
         if getattr(error, "record", None) is not None:
             from .inputs import locate

@@ -20,7 +20,8 @@ from ..render import render, render_option
 
 def as_table(batch: pa.Table | Mapping[str, Any]) -> pa.Table:
     """The records in whatever `map` hands over: a table, a lazy view of one, or a dict of lists."""
-    batch = getattr(batch, "pa_table", batch)
+    if set(SCHEMA.names) <= getattr(batch, "keys_to_format", set()):  # lazy, and no column was touched since
+        batch = getattr(batch, "pa_table", batch)
     names = batch.column_names if isinstance(batch, pa.Table) else list(batch)
     if not set(SCHEMA.names) <= set(names):
         raise JevError("not a jev data set", f"its columns are {names}; read the records with jev_dataset.load")

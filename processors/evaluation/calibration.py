@@ -15,13 +15,17 @@ COLLAPSED = (
 
 def _fit(scored: Scored) -> float:
     """The NLL is convex in 1/T, so bisection on its slope finds the minimum."""
-    logits = scored.log_probs
+    logits, gold = scored.log_probs, scored.gold
     if np.ptp(logits - np.repeat(ragged.maxima(logits, scored.counts), scored.counts)) == 0:
         return 1.0
+    if (gold[ragged.offsets_of(scored.counts)[:-1] + ragged.argmaxima(logits, scored.counts)] == 1).all():
+        # With no mistake to learn from, the minimum is at 0. Keep the doubt that the sample's size leaves.
+        doubt = 2 / (len(scored) + 2)
+        gold = (1 - doubt) * gold + doubt / np.repeat(scored.counts, scored.counts)
     low, high = LOWEST, HIGHEST
     for _ in range(40):
         middle = (low * high) ** 0.5
-        slope = ((np.exp(ragged.log_softmax(logits / middle, scored.counts)) - scored.gold) * logits).sum()
+        slope = ((np.exp(ragged.log_softmax(logits / middle, scored.counts)) - gold) * logits).sum()
         low, high = (middle, high) if slope > 0 else (low, middle)
     return (low * high) ** 0.5
 

@@ -45,7 +45,8 @@ def _by_rows(backbone: Any, path: Path, input_ids: torch.Tensor, structure: Stru
     def run(ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         return _hidden(backbone, input_ids=ids, attention_mask=additive(mask, backbone.dtype) if path.two_way else mask)
 
-    return run_rows(run, input_ids, structure, path.two_way, backbone.training and torch.is_grad_enabled())
+    sharded = any(hasattr(module, "unshard") for module in backbone.modules())
+    return run_rows(run, input_ids, structure, path.two_way, backbone.training and torch.is_grad_enabled(), sharded)
 
 
 def hidden_states(

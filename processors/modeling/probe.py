@@ -39,7 +39,11 @@ def _probing(backbone: Any) -> Iterator[None]:
     tensors = [*backbone.parameters(), *backbone.buffers()]
     lowered = [(tensor, tensor.dtype) for tensor in tensors if tensor.dtype in (torch.float16, torch.bfloat16)]
     window = backbones.window_of(config)
+    matmul = torch.backends.cuda.matmul
+    precision = matmul.fp32_precision
     try:
+        if backbone.device.type == "cuda":
+            matmul.fp32_precision = "ieee"
         for tensor, _ in lowered:
             tensor.data = tensor.data.float()
         if window:
@@ -48,6 +52,8 @@ def _probing(backbone: Any) -> Iterator[None]:
         with torch.no_grad(), torch.autocast(backbone.device.type, enabled=False):
             yield
     finally:
+        if backbone.device.type == "cuda":
+            matmul.fp32_precision = precision
         for tensor, dtype in lowered:
             tensor.data = tensor.data.to(dtype)
         if window:
@@ -123,7 +129,12 @@ def _why_no_mask(backbone: Any) -> str | None:
 
 
 def _candidates(backbone: Any, implementation: str, rejected: list[str]) -> list[Path]:
-    two_way = backbones.is_two_way(backbone.config) or _is_two_way(backbone)
+    try:
+        two_way = _is_two_way(backbone) or backbones.is_two_way(backbone.config)
+    except Exception as failure:
+        raise UnsupportedBackbone(
+            f"{backbone.config.model_type} does not run on token ids alone: {failure}"
+        ) from failure
     names = ["tiles", "mask", "rows"] if implementation == "sdpa" else ["mask", "rows"]
     if reason := _why_no_mask(backbone):
         rejected.append(f"a packed row: the config has {reason}")
@@ -158,7 +169,7 @@ def choose_path(backbone: Any) -> Verdict:
             except Exception as failure:  # whatever a backbone raises, it means that this path is not for it
                 rejected.append(f"{path.name}: {type(failure).__name__}: {str(failure)[:200]}")
                 continue
-            if max(error, leak) > TOLERANCE:
+            if max(error, 10 * leak) > TOLERANCE:
                 rejected.append(f"{path.name}: error {error:.1e}, leak {leak:.1e}")
             elif asked != "flex_attention":
                 return Verdict(path, error, leak, rejected)

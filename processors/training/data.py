@@ -143,6 +143,13 @@ class RunData:
 
         return by_reader(build, readers)
 
+    def check_held_out(self, processor: JevProcessor) -> None:
+        """Encode what the closing evaluation will read, so that a fault in it shows before training and not after."""
+        for split in dict.fromkeys(["validation", self.recipe.eval_split or "test"]):
+            found = [source.rows(split, processor) for source in self.sources]
+            if split == self.recipe.eval_split and all(rows is None for rows in found):
+                raise JevError("no such split", f"--eval-split {split}")
+
     def validation_rows(self, processor: JevProcessor) -> Any:
         found = [rows for source in self.sources if (rows := source.rows("validation", processor)) is not None]
         if not found:

@@ -14,6 +14,7 @@ from ..modeling.adapters import add_lora, load_model
 from ..modeling.model import PackedDecisionModel
 from .data import RunData
 from .recipe import Recipe, default_epochs, default_learning_rate
+from .sharding import adjust_fsdp
 from .tiny import TINY, make_processor, tiny_backbone
 
 
@@ -89,6 +90,7 @@ def build_trainer(recipe: Recipe, arguments: Any) -> tuple[Trainer, RunData]:
         model = _model(recipe, processor)
         readers = arguments.world_size * max(1, arguments.dataloader_num_workers)
         rows = data.training_rows(processor, arguments.seed, arguments.device.type == "cpu", readers)
+        data.check_held_out(processor)
         validation = None if arguments.eval_strategy == "no" else data.validation_rows(processor)
 
     arguments.learning_rate = recipe.learning_rate or default_learning_rate(
@@ -120,4 +122,5 @@ def build_trainer(recipe: Recipe, arguments: Any) -> tuple[Trainer, RunData]:
             model, arguments, recipe.head_learning_rate or 10 * min(arguments.learning_rate, 1e-4)
         ),
     )
+    adjust_fsdp(trainer)
     return trainer, data

@@ -190,3 +190,10 @@ def test_an_edited_column_wins_over_the_remembered_spelling():
     row = jev_dataset.load([TICKET])["train"][0]
     row["questions"][2]["soft"] = [0.0, 0.0, 1.0]
     assert jev_dataset.to_record(row)["questions"]["urgency"]["soft"] == [0.0, 0.0, 1.0]
+
+
+@pytest.mark.parametrize("state", ['"s"', '"\\u003a"'])
+def test_a_repeated_key_is_warned_of(state, tmp_path):
+    (tmp_path / "data.jsonl").write_text(f'{{"state": 1, "state": {state}, "questions": {{"q": {{"type": "noul"}}}}}}')
+    with pytest.warns(JevWarning, match="line 1: the key 'state' is given twice"):
+        assert read(tmp_path / "data.jsonl")[0]["state"] == json.loads(state)

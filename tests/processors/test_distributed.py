@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from ..support.processes import free_port, python
 from ..support.records import make_records, noul, write
+from ..support.zoo import save_backbone
 
 # Rows hold different numbers of questions, and some batches have no labelled one.
 TRAIN = make_records(10) + [noul(n, label=None) for n in range(14)]
@@ -120,12 +121,18 @@ def test_ddp_under_torchrun_and_accelerate(cli, tmp_path, train):
 
 def test_fsdp2(cli, tmp_path, train):
     sharded = [*train, "--fsdp", "--fsdp-config", '{"version": 2}']
+    recurrent = ["--backbone", save_backbone("lfm2", tmp_path / "lfm2"), "--max-steps", 4]
     calls = [
         [*sharded, "-o", "fsdp", *BY_RECORD, *EVALUATED],
         [*sharded, "-o", "stream", *RESUMABLE, "--streaming"],
         [*sharded, "-o", "resumed", *RESUMABLE, "--streaming", "--resume-from-checkpoint", "stream/checkpoint-6"],
+        [*sharded, "-o", "rows", *BY_RECORD, *recurrent],
+        [*sharded, "-o", "mixed", *BY_RECORD, "--max-steps", 2, "--bf16"],
     ]
     launch(tmp_path, calls)
+    assert weights("mixed").dtype == torch.float32
+    cli(*train, "-o", "rows-alone", *BY_RECORD, *recurrent, "--gradient-accumulation-steps", 2)
+    torch.testing.assert_close(weights("rows"), weights("rows-alone"), atol=1e-4, rtol=0)
     assert list(Path("fsdp").glob("checkpoint-*/*fsdp*")), "the run was not sharded"
     assert torch.equal(weights("resumed"), weights("stream"))
     assert_like_one_process(cli, train, "fsdp")

@@ -251,3 +251,11 @@ def test_sampling_keeps_the_right_options_and_every_level():
         assert (len(choice), {2, 7} <= set(choice), score) == (3, True, list(range(8)))
         seen.update(choice)
     assert len(seen) == 8
+
+
+def test_an_edit_inside_map_is_seen():
+    def edited(batch):
+        batch["state"] = ['"other"']
+        return BYTES(batch)
+
+    assert list(jev_dataset.load([noul()])["train"].map(edited, batched=True)) == list(encode(BYTES, [noul("other")]))

@@ -107,3 +107,10 @@ def test_answering_the_raters_shares_is_calibrated():
     gold = np.array([0.6, 0.4, 0.2, 0.8])
     found = Outcomes(Scored(np.log(gold), gold, np.full(2, 2), np.full(2, NOUL), np.arange(2))).summary()
     assert (found["accuracy"], found["ece"], found["ece_majority"]) == pytest.approx((1, 0, 0.3))
+
+
+def test_a_sample_with_no_mistake_does_not_give_certainty():
+    scored = Scored(
+        np.log([0.3, 0.7] * 18), np.array([0.0, 1.0] * 18), np.full(18, 2), np.full(18, NOUL), np.arange(18)
+    )
+    assert Outcomes(scored.tempered(fit_temperatures(scored))).confidence == pytest.approx(19 / 20)

@@ -90,6 +90,7 @@ def test_bad_input_gets_a_message(cli, backbone):
         "long.jsonl, line 3, question 'team': question does not fit"
         in cli(*train, "long.jsonl", "--max-len", 40, status=1).err
     )
+    assert "no such split" in cli(*train, "long.jsonl", "--eval-split", "dev", status=1).err
     assert "--max-steps" in cli(*train, "long.jsonl", "--streaming", status=1).err
     assert "not from a training run" in cli(*train, "long.jsonl", "-o", ".", status=1).err
 

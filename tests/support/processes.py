@@ -21,7 +21,7 @@ def python(*argv, cwd=None, status=0, **extra):
         text=True,
         timeout=400,
     )
-    assert status is None or done.returncode == status, done.stdout[-2000:] + done.stderr[-6000:]
+    assert status is None or done.returncode == status, done.stdout[-2000:] + done.stderr[-12000:]
     return done
 
 

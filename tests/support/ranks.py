@@ -12,6 +12,7 @@ from accelerate.state import AcceleratorState
 from transformers import Trainer
 
 from processors import JevProcessor
+from processors.attention import rows
 from processors.cli.main import main
 
 encode_batch, training_step = JevProcessor.encode_batch, Trainer.training_step
@@ -33,6 +34,7 @@ def dying(self, *args):
 if __name__ == "__main__":
     calls = json.loads(os.environ["CALLS"])
     JevProcessor.encode_batch, Trainer.training_step = counting, dying
+    rows.CHUNK_TOKENS = 60  # so that ranks need different numbers of chunks
     while calls:
         assert main(calls[0]) == 0
         calls.pop(0)

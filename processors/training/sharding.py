@@ -1,0 +1,23 @@
+"""Two adjustments to how accelerate sets FSDP2 up."""
+
+import dataclasses
+from typing import Any
+
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+
+
+def adjust_fsdp(trainer: Any) -> None:
+    state = trainer.accelerator.state
+    if trainer.args.fsdp and not trainer.is_fsdp_enabled and state.num_processes > 1 and state.device.type == "cpu":
+        # torch shards on CPUs too, but there accelerate would run DDP instead, without a word.
+        state.fsdp_plugin = FullyShardedDataParallelPlugin(**trainer.args.fsdp_plugin_args)
+        if state.mixed_precision != "no":
+            state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
+        state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+        trainer.is_fsdp_enabled = True
+    policy = state.fsdp_plugin.mixed_precision_policy if trainer.is_fsdp_enabled else None
+    if policy is not None and hasattr(policy, "cast_forward_inputs"):
+        # Mixed precision would round the targets to 16 bits on their way in, and the logits on their way out.
+        state.fsdp_plugin.mixed_precision_policy = dataclasses.replace(
+            policy, cast_forward_inputs=False, output_dtype=None
+        )
