@@ -8,6 +8,7 @@ def printable(text: str, keep: str = "") -> str:
     """Control characters and direction overrides as escapes, so that they cannot act on a page or a terminal."""
     if text.isprintable():
         return text
+    keep += "\xa0\u200c\u200d\u3000"  # spaces and joiners that ordinary text needs
     return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 Encode = Callable[[list[str]], tuple[np.ndarray, np.ndarray]]
-WORTH_STARTING = 400_000  # characters: building it takes about as long as tokenizing these
+WORTH_STARTING = 2_000_000  # characters: building it takes about as long as tokenizing these
 _CHECK_ONE_IN = 64
 _AWKWARD = [
     "",

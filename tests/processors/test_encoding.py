@@ -177,7 +177,7 @@ def test_other_data_is_refused():
 def both_tokenizers():
     pytest.importorskip("fastokens")
     quick = PlainText(make_tokenizer())
-    quick(["x " * fast.WORTH_STARTING])
+    quick(["x" + " " * 19] * (fast.WORTH_STARTING // 20))
     return quick, quick._by_backend
 
 
