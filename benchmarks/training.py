@@ -127,11 +127,18 @@ class Race:
             list(pack(self.encode(records), self.processor, budgets["cpu"])),
             list(map(self.encoder.encode, records)),
         )
-        self.seconds(rows[:1], self.our_loss)
-        each = [self.seconds([batch], self.reference_loss) for batch in chunks(items)]
-        base, ours = sum(each), self.seconds(rows, self.our_loss)
-        first_rate = count_questions(records[:BATCH]) / each[0]  # the slow baselines run the first batch only
-        by_length = self.seconds(chunks(sorted(items, key=lambda item: len(item["ids"]))), self.reference_loss)
+        shuffled, ordered = chunks(items), chunks(sorted(items, key=lambda item: len(item["ids"])))
+        self.seconds(shuffled[:1], self.reference_loss)  # a warm-up, so that no contestant pays for fresh memory
+        turns = [  # taking turns spreads the machine's slow spells evenly
+            (
+                self.seconds([batch], self.reference_loss),
+                self.seconds(rows[turn :: len(shuffled)], self.our_loss),
+                self.seconds([ordered[turn]], self.reference_loss),
+            )
+            for turn, batch in enumerate(shuffled)
+        ]
+        base, ours, by_length = map(sum, zip(*turns))
+        first_rate = count_questions(records[:BATCH]) / turns[0][0]  # the slow baselines run the first batch only
         collating = self.seconds(rows, lambda row: self.collator([row]), train=False)
         rate, alone = count_questions(records) / base, self.alone(records[:BATCH])
         inputs.report(

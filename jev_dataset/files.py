@@ -12,7 +12,17 @@ import pyarrow.parquet as pq
 
 from .errors import JevError, JevWarning, show
 from .records import to_record
-from .values import MAX_RECORD_BYTES, broken_json, check_record, dumps, parse_json, repeated_keys, too_deep, too_large
+from .values import (
+    MAX_RECORD_BYTES,
+    broken_json,
+    check_record,
+    dumps,
+    is_unfinished,
+    parse_json,
+    repeated_keys,
+    too_deep,
+    too_large,
+)
 
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5": "zstd"}
 _CHUNK = 1 << 20
@@ -68,7 +78,7 @@ class _Documents:
         self.text, self.stream, self.at, self.line = head, stream, 0, 1
 
     def _read_more(self) -> bool:
-        more = self.stream.read(max(_CHUNK, len(self.text) - self.at))
+        more = self.stream.read(max(_CHUNK, min(pending := len(self.text) - self.at, MAX_RECORD_BYTES - pending)))
         self.text, self.at = self.text[self.at :] + more, 0
         return bool(more)
 
@@ -92,6 +102,12 @@ class _Documents:
 
     def _value(self) -> Item:
         while True:
+            # Decoding builds every object. Of a long text, first ask a parser that builds none whether it ends.
+            while len(self.text) - self.at > 4 * _CHUNK and is_unfinished(self.text[self.at :]):
+                if len(self.text) - self.at > MAX_RECORD_BYTES:
+                    raise too_large().at(line=self.line)
+                if not self._read_more():
+                    break
             try:
                 _, end = json.JSONDecoder(parse_int=str).raw_decode(self.text, self.at)
                 break

@@ -40,6 +40,15 @@ def parse_json(text: str) -> Any:
         raise _explain(text, refusal) from None
 
 
+def is_unfinished(text: str) -> bool:
+    """Whether `text` is the start of a JSON value that goes on."""
+    try:
+        msgspec.json.decode(text.encode(errors="replace"), type=msgspec.Raw)
+    except (ValueError, RecursionError) as error:
+        return "truncated" in str(error)
+    return False
+
+
 def repeated_keys(text: str, value: Any) -> tuple[str, ...]:
     """The keys that `text` gives twice in one object. Parsing loses the first, and with it at least one colon."""
     if text.count(":") == encode(value).count(b":") and "\\u003" not in text:

@@ -1,5 +1,6 @@
 """Puts a model's answers, or saved responses, beside the gold labels of a data set."""
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -32,10 +33,11 @@ def _tables(data: Any) -> Iterator[pa.Table]:
     return data.with_format("arrow").iter(_RECORDS)
 
 
-def count_labels(datasets: Iterable[Any]) -> Frequencies:
+def count_labels(datasets: Iterable[Any], records: int | None = None) -> Frequencies:
+    """The label frequencies, in all of each data set or in about its first `records`."""
     frequencies = Frequencies()
     for data in datasets:
-        for table in _tables(data):
+        for table in itertools.islice(_tables(data), records and records // _RECORDS):
             frequencies.add(table)
     return frequencies
 

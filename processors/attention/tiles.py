@@ -19,7 +19,7 @@ from .rule import Structure, may_be_seen, sees
 
 IMPLEMENTATION = "jev_tiles"
 _SMALLEST_TILE, _LARGEST_TILE = 64, 2048
-_LONG_STATE = 192
+_LONG_STATE = 96
 
 
 class Group(NamedTuple):
@@ -59,8 +59,8 @@ def _long_states(flat: Structure, starts: np.ndarray, stops: np.ndarray, reach: 
 
 
 def _padded(size: int) -> int:
-    """Rounds up by at most half, so that few shapes occur."""
-    step = max(32, 1 << (size.bit_length() - 2)) if size > 2 else 32
+    """Rounds up by at most a quarter, so that few shapes occur."""
+    step = max(32, (1 << size.bit_length()) // 8)
     return -(-size // step) * step
 
 
@@ -134,13 +134,14 @@ def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, plan: Pl
         gather(value, plan.keys, key_sizes),
     )
     shared = query.shape[1] // key.shape[1]
+    grouped = query.device.type == "cpu"  # with a mask, only the CPU's fused kernel shares keys among heads
     outputs = []
     for group, queries, keys, values in zip(plan.groups, *inputs):
-        if shared > 1:
+        if shared > 1 and not grouped:
             keys, values = keys.repeat_interleave(shared, 1), values.repeat_interleave(shared, 1)
         mask = None if group.mask is None else group.mask.to(queries.dtype)
         found = scaled_dot_product_attention(
-            queries, keys, values, mask, is_causal=mask is None and plan.causal, **options
+            queries, keys, values, mask, is_causal=mask is None and plan.causal, enable_gqa=grouped, **options
         )
         outputs.append(found.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs).index_select(0, plan.restore).unflatten(0, (query.shape[0], -1))

@@ -54,7 +54,9 @@ def add_processor(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--max-len", type=positive, help="tokens in one record's row (default: 4096)")
     group.add_argument("--max-state", type=positive, help="tokens of a state (default: 3072, or 3/4 of the positions)")
     group.add_argument("--max-option", type=positive, help="tokens of an option (default: 128)")
-    group.add_argument("--option-layout", choices=("sequential", "isolated"), help="default: isolated on encoders")
+    group.add_argument(
+        "--option-layout", choices=("sequential", "isolated"), help="default: isolated on encoders and tiny"
+    )
     group.add_argument("--truncate", choices=("tail", "head", "middle"), help="what a long state loses (default: tail)")
     group.add_argument("--on-overflow", choices=("raise", "skip"), help="when a question cannot fit (default: raise)")
 

@@ -155,6 +155,8 @@ def choose_path(backbone: Any) -> Verdict:
         raise UnsupportedBackbone(
             f"{asked} cannot take the mask that isolates questions; use sdpa, eager or flex_attention"
         )
+    if asked == "sdpa" and getattr(config, "attn_logit_softcapping", None):
+        asked = "eager"  # sdpa has no score cap, and some releases of transformers drop it without a word
     # Flex takes the dense mask's place, so the dense mask is probed, which needs no compiler and no accelerator.
     probed = "eager" if asked == "flex_attention" else asked
     rejected: list[str] = []

@@ -1,5 +1,6 @@
 """From a run's sources to its rows: loaded, encoded, mixed and packed."""
 
+import itertools
 from typing import Any
 
 import datasets
@@ -71,9 +72,7 @@ class LoadedSource:
     def frequencies(self) -> Frequencies:
         if self.stored:
             return self.stored.frequencies()
-        return count_labels(
-            [self.splits["train"].take(_STREAM_LABELS) if self.recipe.streaming else self.splits["train"]]
-        )
+        return count_labels([self.splits["train"]], _STREAM_LABELS if self.recipe.streaming else None)
 
 
 class RunData:
@@ -94,7 +93,9 @@ class RunData:
 
     def _check_targets(self, loaded: LoadedSource, rows: Any) -> None:
         taught = loaded.source.teacher_mix is not None or self.recipe.teacher_mix is not None
-        tables = (rows.take(_STREAM_LABELS) if self.recipe.streaming else rows).with_format("arrow").iter(_SAMPLE)
+        tables = itertools.islice(
+            rows.with_format("arrow").iter(_SAMPLE), _STREAM_LABELS // _SAMPLE if self.recipe.streaming else None
+        )
         columns = ("gold", "teacher") if taught else ("gold",)
         if not any(table[name].combine_chunks().flatten().to_numpy().any() for table in tables for name in columns):
             hint = " or a teacher" if taught else "; a teacher needs --teacher-mix"

@@ -1,9 +1,15 @@
-"""Two adjustments to how accelerate sets FSDP2 up."""
+"""What Trainer and accelerate need to run several ranks rightly, on CPUs too."""
 
 import dataclasses
 from typing import Any
 
+import torch
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+
+# transformers 5.17 resumes a CPU rank's optimizer onto the device "cpu:0", which torch.load does not know.
+torch.serialization.register_package(
+    99, lambda storage: None, lambda storage, tag: storage if tag.startswith("cpu:") else None
+)
 
 
 def adjust_fsdp(trainer: Any) -> None:

@@ -35,7 +35,8 @@ def make_processor(
         )
     else:
         chosen = load_tokenizer(str(tokenizer), **hub)
-    return JevProcessor(chosen, **options)
+    # From scratch, a decoder stays at chance on choices whose options come in sequence and in a new order each epoch.
+    return JevProcessor(chosen, **{"option_layout": "isolated", **options})
 
 
 def tiny_backbone(processor: JevProcessor, **options: Any) -> Any:

@@ -76,6 +76,14 @@ def test_bad_files(content, words, tmp_path):
         datasets.load_dataset("jev", data_files=str(tmp_path / "data.jsonl"))
 
 
+def test_an_endless_element_is_refused_without_building_it(monkeypatch):
+    monkeypatch.setattr(files, "MAX_RECORD_BYTES", 200_000)
+    monkeypatch.setattr(files, "_CHUNK", 100)
+    monkeypatch.setattr(json.JSONDecoder, "raw_decode", None)
+    (item,) = files.read_items(io.BytesIO(b'[{"state": [' + b"{}," * 10**6))
+    assert item.value.cause == "record too large"
+
+
 def test_an_oversized_record_is_refused_and_its_neighbours_survive(monkeypatch):
     monkeypatch.setattr(files, "MAX_RECORD_BYTES", 100_000)
     for state in ("x" * 300_000, "é" * 60_000):

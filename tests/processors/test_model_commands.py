@@ -7,7 +7,6 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from typesafe_sdk import SystemOneResponse
 
 from jev_dataset.example import example_records
 from processors import JevProcessor, Predictor, labelling
@@ -64,7 +63,7 @@ def test_predict_writes_what_the_sdk_reads(cli, trained):
     cli("predict", trained, "in.jsonl", "-o", "out.jsonl")
     assert list(map(json.loads, printed)) == list(map(json.loads, Path("out.jsonl").read_text().splitlines()))
     for line, record in zip(printed, records, strict=True):
-        parsed = SystemOneResponse.model_validate_json(line)
+        parsed = pytest.importorskip("typesafe_sdk").SystemOneResponse.model_validate_json(line)
         assert list(parsed.answers) == list(record["questions"])
         assert parsed.usage.input_tokens > 0
     assert "also an input" in cli("predict", trained, "in.jsonl", "-o", trained / "config.json", status=1).err

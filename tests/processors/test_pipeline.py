@@ -7,7 +7,6 @@ import time
 
 import pytest
 import transformers
-from typesafe_sdk import TypeSafeClient
 
 from processors import Predictor
 
@@ -42,6 +41,7 @@ def test_the_pipeline_answers_as_predictor_does(trained):
 
 
 def test_the_sdk_reaches_a_model_through_transformers_serve(trained, tmp_path):
+    sdk = pytest.importorskip("typesafe_sdk")
     port, log = free_port(), tmp_path / "server.log"
     command = [sys.executable, "-m", "processors.pipeline", str(trained), "--host", "127.0.0.1", "--port", str(port)]
     with log.open("w") as output, subprocess.Popen(command, env=environment(), stdout=output, stderr=output) as server:
@@ -52,7 +52,7 @@ def test_the_sdk_reaches_a_model_through_transformers_serve(trained, tmp_path):
                         break
                 time.sleep(0.3)
             assert server.poll() is None, log.read_text()
-            client = TypeSafeClient(
+            client = sdk.TypeSafeClient(
                 api_key="loopback", base_url=f"http://127.0.0.1:{port}", model=str(trained), timeout=120
             )
             found = client.system_one(**REQUEST)
