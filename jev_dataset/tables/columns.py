@@ -1,6 +1,7 @@
 """Turns the cells of a column, or of several raters' columns, into a question."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,12 +11,18 @@ from ..values import MAX_OPTIONS
 
 _KEYS = ("column", "columns", "type", "instructions", "criteria", "start", "separator")
 _TYPES = ("choice", "score", "noul", "multi")
-_NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]{0,14})(\.[0-9]+)?")  # so that "007" stays a name
+_NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][+-]?0?[0-9])?")  # so that "007" stays a name
 _WIDEST_SCALE = 21
 
 
 def _number(text: str) -> float | None:
+    text = unicodedata.normalize("NFKC", text)
     return float(text) if _NUMBER.fullmatch(text) else None
+
+
+def _look(label: str) -> str:
+    """Equal for labels that a reader would take for one."""
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
 
 
 def _text(cell: Any) -> str:
@@ -30,7 +37,7 @@ class Column:
         spec = {"instructions": spec} if isinstance(spec, str) and spec else spec or {}
         if not isinstance(spec, Mapping) or set(spec) - set(_KEYS):
             raise JevError("unknown setting", f"{show(spec)}; the settings are {', '.join(_KEYS)}", question=name)
-        self.name, self.instructions = name, spec.get("instructions", name)
+        self.name, self.instructions = name, name if spec.get("instructions") is None else spec["instructions"]
         columns = spec.get("columns") or spec.get("column") or name
         self.columns: list[str] = [columns] if isinstance(columns, str) else list(columns)
         self.kind = str(spec["type"]).strip().lower() if spec.get("type") else None
@@ -134,9 +141,11 @@ class Column:
             if not self.criteria:
                 spellings: dict[str, str] = {}
                 for label in self._seen:
-                    if (other := spellings.setdefault(label.casefold(), label)) != label:
+                    if (other := spellings.setdefault(_look(label), label)) != label:
                         raise self._refuse(
-                            "ambiguous label", label, f"is also written {show(other)}; list the options in `criteria`"
+                            "ambiguous label",
+                            label,
+                            f"is also written {ascii(other)[:100]}; list the options in `criteria`",
                         )
                 self.criteria = sorted(self._seen)
             self.names = [as_text(name) for name in self.criteria]

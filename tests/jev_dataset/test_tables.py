@@ -51,6 +51,8 @@ def other_delimiter(mark):
         CSV.replace("text,team", " Text , TEAM"),
         CSV.replace("009", "id,text,team,angry,stars\n009"),
         CSV.replace("yes,1", " TRUE ,1.0"),
+        CSV.replace("yes,1", "yes,1.00E+00").replace("no,3", "no,\uff13"),
+        CSV.replace(",", ", ").replace("late,  ", "late, "),
     ],
 )
 def test_a_spreadsheet_export_reads_like_a_clean_file(text, tmp_path):
@@ -69,6 +71,8 @@ def test_a_spreadsheet_export_reads_like_a_clean_file(text, tmp_path):
         (CSV.replace("fine,,,", "fine,,,N/A"), "line 5, question 'stars': ambiguous column: 'N/A'"),
         (CSV.replace("fine,,,", 'fine,,,"2,5"'), "ambiguous column: '2,5'"),
         (CSV.replace("fine,,,", "fine,Post,,"), "ambiguous label: 'Post'"),
+        (CSV.replace("fine,,,", "fine,post.,,"), "ambiguous label: 'post.'"),
+        (CSV.replace("post", "é").replace("bank", "e\u0301"), "ambiguous label"),
         (CSV.replace("fine", ""), "line 5: no state"),
     ],
 )
