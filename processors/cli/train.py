@@ -14,7 +14,7 @@ from typing import Any
 from . import flags
 
 _EXAMPLE_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
-_EXAMPLE_MESSAGE = "I am really annoyed! You billed me twice. Sort it out immediately."
+_EXAMPLE_MESSAGE = "I am really annoyed! You billed me twice. Please fix this right now."
 _DEFAULTS = {"warmup_steps": 0.1, "logging_steps": 20, "save_steps": 1000, "save_total_limit": 2, "report_to": "none"}
 
 

@@ -16,7 +16,8 @@ import numpy as np
 Encode = Callable[[list[str]], tuple[np.ndarray, np.ndarray]]
 WORTH_STARTING = 2_000_000  # characters: building it takes about as long as tokenizing these
 _CHECK_ONE_IN = 64
-_AWKWARD = [
+# Part of `PlainText.digest`, which encoded data sets store: never change these.
+AWKWARD = [
     "",
     " ",
     "a  b \n\n c\t\r\n",
@@ -28,11 +29,16 @@ _AWKWARD = [
 _started_in: int | None = None
 
 
+def with_model(spec: dict[str, Any], model: str) -> str:
+    """The text of a tokenizer.json, from its other keys and the text that follows its `"model":`."""
+    return f'{json.dumps(spec)[:-1]},"model":{model}'
+
+
 class _Accelerated:
-    def __init__(self, spec: dict[str, Any], normalize: Callable[[str], str] | None, exact: Encode) -> None:
-        self._spec = json.dumps({**spec, "added_tokens": [], "normalizer": None})
+    def __init__(self, spec: dict[str, Any], model: str, normalize: Callable[[str], str] | None, exact: Encode) -> None:
+        self._spec = with_model({**spec, "added_tokens": [], "normalizer": None}, model)
         self._normalize, self._exact = normalize, exact
-        self._checks = _AWKWARD + [token["content"] for token in spec["added_tokens"][:64]]
+        self._checks = AWKWARD + [token["content"] for token in spec["added_tokens"][:64]]
         self._backend: Any = None
         self._characters, self._off = 0, False
 
@@ -64,15 +70,15 @@ class _Accelerated:
         return self._exact(texts)
 
 
-def accelerated(spec: dict[str, Any], backend: Any, exact: Encode) -> Encode | None:
+def accelerated(spec: dict[str, Any], model: str, backend: Any, exact: Encode) -> Encode | None:
     """A faster `exact`, or None if `fastokens` is missing or the tokenizer is not of the kind described above."""
     suits = (
-        spec["model"]["type"] == "BPE"
-        and not spec["model"].get("byte_fallback")
+        type(backend.model).__name__ == "BPE"
+        and not backend.model.byte_fallback
         and '"ByteLevel"' in json.dumps(spec["pre_tokenizer"])
         and spec["normalizer"] in (None, {"type": "NFC"})
         and all(token["special"] for token in spec["added_tokens"])
     )
     if not suits or find_spec("fastokens") is None:
         return None
-    return _Accelerated(spec, backend.normalizer.normalize_str if spec["normalizer"] else None, exact)
+    return _Accelerated(spec, model, backend.normalizer.normalize_str if spec["normalizer"] else None, exact)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from ..ragged import offsets_of, owners
-from .fast import accelerated
+from .fast import AWKWARD, accelerated, with_model
 
 # Chat models leave tokens such as <think> unflagged. Added words and runs of spaces are ordinary text.
 _LOOKS_LIKE_CONTROL = re.compile(r"<.+>|\[.+\]", re.DOTALL)
@@ -40,22 +41,25 @@ class PlainText:
         self._control[list(control - {tokenizer.unk_token_id})] = True
         self.backend, self._fast = None, None
         if hasattr(tokenizer, "backend_tokenizer"):
-            spec = json.loads(tokenizer.backend_tokenizer.to_str())
-            spec.update(truncation=None, padding=None, post_processor=None)
-            spec["model"].pop("dropout", None)
+            # The model comes last and is nearly all of the text, so it is passed on without being parsed.
+            head, _, model = tokenizer.backend_tokenizer.to_str().partition(',"model":')
+            spec = {**json.loads(head + "}"), "truncation": None, "padding": None, "post_processor": None}
             for token in spec["added_tokens"]:
                 token["special"] = token["id"] in control
-            self._description = json.dumps(spec, sort_keys=True)
-            self.backend = Tokenizer.from_str(json.dumps(spec))
+            self.backend = Tokenizer.from_str(with_model(spec, model))
             self.backend.encode_special_tokens = True
-            self._fast = accelerated(spec, self.backend, self._by_backend)
-        else:
-            self._description = json.dumps([type(tokenizer).__name__, sorted(tokenizer.get_vocab().items())])
+            if getattr(self.backend.model, "dropout", None):
+                self.backend.model.dropout = None
+            else:
+                self._fast = accelerated(spec, model, self.backend, self._by_backend)
 
-    @property
+    @cached_property
     def digest(self) -> str:
-        """Equal for two tokenizers only if they have the same vocabulary and rules."""
-        return hashlib.sha256(self._description.encode()).hexdigest()
+        """Of the vocabulary and of how it splits sample text, and so not of any library's way to store either."""
+        vocabulary = sorted(self._tokenizer.get_vocab().items())
+        words = [re.sub("[^A-Za-z0-9]", "", token) for token, _ in vocabulary]
+        ids, _ = self._by_backend([*AWKWARD, " ".join(words), "".join(words[:2000])])
+        return hashlib.sha256(json.dumps([vocabulary, ids.tolist()]).encode()).hexdigest()
 
     def _by_backend(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         if self.backend is not None:
