@@ -43,7 +43,12 @@ class PlainText:
         if hasattr(tokenizer, "backend_tokenizer"):
             # The model comes last and is nearly all of the text, so it is passed on without being parsed.
             head, _, model = tokenizer.backend_tokenizer.to_str().partition(',"model":')
-            spec = {**json.loads(head + "}"), "truncation": None, "padding": None, "post_processor": None}
+            spec: dict[str, Any] = {
+                **json.loads(head + "}"),
+                "truncation": None,
+                "padding": None,
+                "post_processor": None,
+            }
             for token in spec["added_tokens"]:
                 token["special"] = token["id"] in control
             self.backend = Tokenizer.from_str(with_model(spec, model))
