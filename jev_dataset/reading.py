@@ -35,22 +35,26 @@ def check_dialect(dialect: str | None) -> None:
 def _groups(items: Iterable[Item], dialect: str | None) -> Iterator[tuple[list[Item], bool]]:
     """The items of each record, and whether they are one-question rows."""
     group: list[Item] = []
-    key, size = None, 0
+    key, size, refused = None, 0, False
     for item in items:
         is_row = dialect in (None, "rows") and (isinstance(item.value, dict) if dialect else rows.is_row(item.value))
         try:
             own_key = rows.group_of(item.value) if is_row else None
         except JevError as error:
             item, is_row, own_key = item._replace(value=error), False, None
-        if group and (own_key is None or own_key != key):
-            yield group, True
-            group, size = [], 0
+        if own_key is None or own_key != key:
+            if group:
+                yield group, True
+            group, size, refused = [], 0, False
         key = own_key
         if not is_row:
             yield [item], False
-        elif len(group) <= MAX_QUESTIONS and size <= MAX_RECORD_BYTES:  # past a limit, the record is refused anyway
+        elif not refused:
             group.append(item)
             size += len(item.text)
+            if len(group) > MAX_QUESTIONS or size > MAX_RECORD_BYTES:  # refused now, and its other rows passed over
+                yield group, True
+                group, refused = [], True
     if group:
         yield group, True
 

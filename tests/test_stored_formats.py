@@ -16,7 +16,7 @@ V1 = FIXTURES / "v1"
 
 def test_records_and_encoded_rows():
     assert exactly(read(V1 / "records.parquet")) == exactly([TICKET])
-    stored, processor = EncodedFolder(V1 / "encoded"), JevProcessor(ByteTokenizer())
+    stored, processor = EncodedFolder(V1 / "encoded"), JevProcessor(ByteTokenizer(), option_layout="isolated")
     stored.check(processor)
     assert list(stored.rows("train")) == list(encode(processor, [TICKET]))
 

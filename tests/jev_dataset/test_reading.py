@@ -217,6 +217,13 @@ def test_rows_join_only_neighbours_with_one_group_and_state():
         read([row(1, "a"), row(1, "b", target=[2])])
 
 
+def test_too_many_rows_are_refused_at_the_limit_and_once():
+    rows = iter([*(row(1, n) for n in range(5000)), row(2, "a")])
+    entries = read_entries(from_objects(rows), "rows")
+    assert (next(entries).result.cause, next(rows)["question_id"]) == ("too many questions", 4097)
+    assert [entry.record.questions[0].name for entry in entries] == ["a"]
+
+
 _KEYS = ["type", "criteria", "label", "soft", "teacher", "target", "probabilities", "noul", "choice", "score"]
 _kinds = st.sampled_from(["choice", "score", "noul"])
 _near_questions = st.fixed_dictionaries({"type": _kinds}, optional=dict.fromkeys(_KEYS[1:], values | st.just(LEVELS)))

@@ -123,7 +123,7 @@ def test_the_report_is_self_contained_and_text_stays_text(cli):
 
 def test_calibrate_stores_what_predictor_applies(cli, trained):
     shutil.copytree(trained, "model")
-    noisy = [{**record, "questions": other["questions"]} for record, other in zip(TEST, TEST[:60] + TEST[:60])]
+    noisy = [{**record, "questions": other["questions"]} for record, other in zip(TEST, TEST[:100] + TEST[:20])]
     found = cli("calibrate", "model", write("noisy.jsonl", noisy), "--by-type", "--json").json
     assert found["after"]["nll"] < found["before"]["nll"]
     assert found["after"]["accuracy"] == found["before"]["accuracy"]
