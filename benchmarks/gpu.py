@@ -153,7 +153,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", action="store_true")
     args, rng = parser.parse_args(), random.Random(0)
-    device, shape, count, budget = ("cpu", TINY, 8, 2048) if args.cpu else ("cuda", QWEN, 512, 16_384)
+    device, shape, count, budget = ("cpu", TINY, 4, 1024) if args.cpu else ("cuda", QWEN, 512, 16_384)
     sets = {name: [make_row(SHAPES[name], rng) for _ in range(count)] for name in ("nlupp-banking", "jevbench")}
     sets["mix"] = rng.sample([make_row(each, rng) for each in SHAPES.values() for _ in range(count // 4)], count)
     check(sets["mix"], device)
