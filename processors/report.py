@@ -10,12 +10,11 @@ from jev_dataset.markdown import printable
 from jev_dataset.values import loads
 
 from .evaluation.bootstrap import METRICS
-from .evaluation.metrics import BINS, Outcomes
+from .evaluation.metrics import BINS, HEADINGS, Outcomes
 from .evaluation.scored import Scored
 from .render import render
 
 _MISTAKES, _CONFUSION_TABLES, _CONFUSION_SIDE, _CONFUSION_SAMPLE = 25, 60, 12, 100_000
-_NAMES = {"nll": "NLL", "brier": "Brier", "ece": "ECE", "f1": "F1", "mae": "MAE", "rps": "RPS"}
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; max-width: 1100px; margin: 2em auto; padding: 0 1em }
 table { border-collapse: collapse; margin: .5em 0 1.5em; font-variant-numeric: tabular-nums }
@@ -31,7 +30,7 @@ def _text(value: Any) -> str:
 
 
 def _table(header: Sequence[Any], rows: Iterable[Sequence[Any]], caption: str = "") -> str:
-    head = "".join(f"<th>{_text(_NAMES.get(name, name))}</th>" for name in header)
+    head = "".join(f"<th>{_text(HEADINGS.get(name, name))}</th>" for name in header)
     body = "".join("<tr>" + "".join(f"<td>{_text(cell)}</td>" for cell in row) + "</tr>" for row in rows)
     return f"<table><caption>{_text(caption)}</caption><tr>{head}</tr>{body}</table>"
 
@@ -102,7 +101,7 @@ def _plots(outcomes: Outcomes, error_rate: float) -> str:
 def _overall(summary: dict[str, Any]) -> str:
     rows = [
         [
-            _NAMES.get(name, name),
+            HEADINGS.get(name, name),
             f"{summary[name]:.3f}",
             " to ".join(f"{end:.3f}" for end in summary["intervals"].get(name, [])),
             f"{summary['baseline'][name]:.3f}",

@@ -7,10 +7,10 @@ import argparse
 import itertools
 from typing import Any
 
+from ..markers import KINDS
 from . import flags
 
 _COUNTS = ("records", "questions", "labelled", "soft", "teacher")
-_KINDS = ("choice", "score", "noul")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,10 +57,10 @@ def _print(found: dict[str, Any]) -> None:
     for title, groups in (("split", found["splits"]), ("source", found["sources"])):
         if groups:
             rows = [
-                [name, *(group[count] for count in _COUNTS), *(group["types"].get(kind, 0) for kind in _KINDS)]
+                [name, *(group[count] for count in _COUNTS), *(group["types"].get(kind, 0) for kind in KINDS)]
                 for name, group in groups.items()
             ]
-            print_table(f"By {title}", [title, *_COUNTS, *_KINDS], rows)
+            print_table(f"By {title}", [title, *_COUNTS, *KINDS], rows)
     print_table("Option counts", ["options", "questions"], found["option_counts"].items())
     for source, group in (found["sources"] or {"": found}).items():
         if labels := group["labels"]:

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from jev_dataset.markdown import printable
 
-_HEADINGS = {"nll": "NLL", "brier": "Brier", "ece": "ECE", "f1": "F1", "mae": "MAE", "rps": "RPS"}
+from ..evaluation.metrics import HEADINGS
 
 
 def console() -> Console:
@@ -46,7 +46,7 @@ def cell(value: Any) -> str:
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for name in header:
-        table.add_column(Text(printable(_HEADINGS.get(name, name))), overflow="fold")
+        table.add_column(Text(printable(HEADINGS.get(name, name))), overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell(value), keep="\n")) for value in row))
     say(title, "bold")

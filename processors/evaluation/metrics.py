@@ -13,6 +13,7 @@ from ..markers import NOUL, SCORE
 from .scored import Scored
 
 BINS = 15
+HEADINGS = {"nll": "NLL", "brier": "Brier", "ece": "ECE", "f1": "F1", "mae": "MAE", "rps": "RPS"}
 _LOG_FLOOR = np.log(1e-15)  # a server's rounded 0 must not make the NLL infinite
 
 
