@@ -1,4 +1,4 @@
-"""Time and memory from 100,000 to 1,000,000 records, and what a second process gains."""
+"""Time and memory from 100,000 to 1,000,000 records."""
 
 import tempfile
 
@@ -12,30 +12,25 @@ STEPS = {
     "load": (_LOAD, "jev_dataset.load({path!r})"),
     "validate": (_COMMAND, "assert main(['validate', {path!r}]) == 0"),
     "convert": (_COMMAND, "assert main(['convert', {path!r}, '-o', {path!r} + '.parquet']) == 0"),
-    "encode": (_ENCODE, "processor.encode_dataset(jev_dataset.load({path!r}, num_proc={procs}), num_proc={procs})"),
+    "encode": (_ENCODE, "processor.encode_dataset(jev_dataset.load({path!r}))"),
 }
 
 
-def run(step, path, procs=None):
+def run(step, path):
     setup, work = STEPS[step]
     with tempfile.TemporaryDirectory() as cache:
-        return measure(setup, work.format(path=path, procs=procs), HF_DATASETS_CACHE=cache)
+        return measure(setup, work.format(path=path), HF_DATASETS_CACHE=cache)
 
 
 def main():
     parser = inputs.parser(__doc__, reference=None)
     parser.add_argument("--set", default="emobank", choices=inputs.SETS)
     parser.add_argument("--sizes", type=int, nargs="+", default=(100_000, 1_000_000))
-    parser.add_argument("--processes", action="store_true", help="only compare one process with two, on idle cores")
     args = parser.parse_args()
     inputs.one_core()
     for size in args.sizes:
         with tempfile.TemporaryDirectory() as folder:
             path = inputs.write_distinct(inputs.read_set(args.data, args.set), size, f"{folder}/data.jsonl")
-            if args.processes:
-                one, two = (run("encode", path, procs)[0] for procs in (None, 2))
-                inputs.report(records=size, one_process_s=one, two_processes_s=two, gain=one / two)
-                continue
             for step in STEPS:
                 _, cpu, peak = run(step, path)
                 inputs.report(step=step, records=size, cpu_s=cpu, peak_mb=peak)

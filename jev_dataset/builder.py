@@ -1,7 +1,6 @@
 """The builder behind `load_dataset("jev", ...)`."""
 
 import hashlib
-import io
 import json
 import os
 import warnings
@@ -15,9 +14,8 @@ import pyarrow as pa
 from datasets.data_files import DataFilesDict, DataFilesList
 
 from .errors import JevError, JevWarning
-from .files import read_items
-from .pieces import Piece, Window, cut
-from .reading import Entry, check_dialect, noting_repeats, read_entries, valid
+from .pieces import Piece, cut, read_piece
+from .reading import Entry, check_dialect, noting_repeats, valid
 from .schema import FEATURES, to_tables
 from .skips import Skips
 from .sources import display_name, is_data_file, pin
@@ -75,8 +73,7 @@ class Jev(datasets.ArrowBasedBuilder):
 
     def _entries(self, piece: Piece) -> Iterator[Entry]:
         with open(piece.path, "rb") as file:  # datasets swaps `open` in this module for one that streams
-            part = file if piece.stop is None else io.BufferedReader(Window(file, piece.start, piece.stop), 1 << 16)
-            yield from read_entries(read_items(part, piece.first_line), piece.name, self.config.dialect)
+            yield from read_piece(file, piece, self.config.dialect)
 
     def _generate_tables(self, pieces: list[Piece], notes: str | None) -> Iterator[tuple[str, pa.Table]]:
         for number, piece in enumerate(pieces):

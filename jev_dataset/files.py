@@ -54,8 +54,8 @@ def _item(line: int, text: str) -> Item:
         return Item(line, text, error)
 
 
-def _lines(head: str, stream: IO[str], number: int) -> Iterator[Item]:
-    buffered = io.StringIO(head)
+def _lines(head: str, stream: IO[str]) -> Iterator[Item]:
+    buffered, number = io.StringIO(head), 1
     while True:
         line = buffered.readline()
         if not line.endswith("\n"):
@@ -183,13 +183,13 @@ def is_plain_lines(head: bytes) -> bool:
     return not packed and not _DOCUMENT.match(head.decode(errors="replace").replace("\r\n", "\n"))
 
 
-def read_items(file: IO[bytes], first_line: int = 1) -> Iterator[Item]:
+def read_items(file: IO[bytes], midway: bool = False) -> Iterator[Item]:
     """The values in a file. A fault that hides the rest of the file ends the items with a fatal error.
 
-    A `first_line` above 1 says that `file` is a later piece of a JSON Lines file.
+    `midway` says that `file` is a later piece of a JSON Lines file. Its lines still count from 1.
     """
     try:
-        magic = file.read(4) if first_line == 1 else b""
+        magic = b"" if midway else file.read(4)
         file.seek(0)
         if magic == b"PAR1":
             yield from _parquet(file)
@@ -200,11 +200,9 @@ def read_items(file: IO[bytes], first_line: int = 1) -> Iterator[Item]:
             file = pa.CompressedInputStream(file, _CODECS[magic[:2]])
         stream = io.TextIOWrapper(file, encoding="utf-8", errors="surrogateescape")
         head = stream.read(1 << 16)
-        yield from (
-            _Documents(head, stream) if first_line == 1 and _DOCUMENT.match(head) else _lines(head, stream, first_line)
-        )
+        yield from _Documents(head, stream) if not midway and _DOCUMENT.match(head) else _lines(head, stream)
     except JevError as error:
         error.fatal = True
-        yield Item(error.line or first_line, "", error)
+        yield Item(error.line or 1, "", error)
     except (OSError, ValueError, KeyError, pa.ArrowException) as error:
         yield Item(0, "", JevError("unreadable file", str(error), fatal=True))

@@ -2,13 +2,18 @@
 
 import io
 import os
+from collections.abc import Iterator
+from functools import cache
 from typing import IO, Any, NamedTuple
 
 from .dialects import rows
-from .files import is_plain_lines
+from .errors import JevError
+from .files import is_plain_lines, read_items
+from .reading import Entry, read_entries
 from .values import loads
 
 _MIN_BYTES = 1 << 20
+_LINES_TRIED = 32
 
 
 class Piece(NamedTuple):
@@ -16,10 +21,9 @@ class Piece(NamedTuple):
     path: str
     start: int = 0
     stop: int | None = None
-    first_line: int = 1
 
 
-class Window(io.RawIOBase):
+class _Window(io.RawIOBase):
     """The bytes of one piece, as a file of their own."""
 
     def __init__(self, file: IO[bytes], start: int, stop: int) -> None:
@@ -50,24 +54,48 @@ def _starts_a_record(line: bytes) -> bool:
     return isinstance(value, dict) and "questions" in value and not rows.is_row(value)
 
 
-def _count_lines(file: IO[bytes], start: int, stop: int) -> int:
-    text = io.TextIOWrapper(io.BufferedReader(Window(file, start, stop)), encoding="latin-1")
-    return sum(chunk.count("\n") for chunk in iter(lambda: text.read(1 << 20), ""))
+def _next_record(file: IO[bytes]) -> int | None:
+    """Where a record starts within the next few lines, some of which may be blank, comments or broken."""
+    line = b""
+    for _ in range(_LINES_TRIED):
+        at, after_line_end, line = file.tell(), line.endswith(b"\n"), file.readline(_MIN_BYTES)
+        if after_line_end and _starts_a_record(line):
+            return at
+    return None
 
 
 def cut(whole: Piece, count: int) -> list[Piece]:
     """Up to `count` pieces of a local file, each starting at a line that cannot belong to the record before it."""
     size = os.path.getsize(whole.path)
     count = min(count, size // _MIN_BYTES)
-    pieces, start, line = [], 0, 1
+    pieces, start = [], 0
     with open(whole.path, "rb") as file:
         if count < 2 or not is_plain_lines(file.read(1 << 18)):
             return [whole]
         for index in range(1, count):
             file.seek(max(start, size * index // count))
-            ended = file.readline(_MIN_BYTES).endswith(b"\n")
-            stop = file.tell()
-            if ended and _starts_a_record(file.readline(_MIN_BYTES)):
-                pieces.append(whole._replace(start=start, stop=stop, first_line=line))
-                start, line = stop, line + _count_lines(file, start, stop)
-    return [*pieces, whole._replace(start=start, stop=size, first_line=line)]
+            if stop := _next_record(file):
+                pieces.append(whole._replace(start=start, stop=stop))
+                start = stop
+    return [*pieces, whole._replace(start=start, stop=size)]
+
+
+def _lines_before(piece: Piece) -> int:
+    with open(piece.path, "rb") as file:
+        text = io.TextIOWrapper(io.BufferedReader(_Window(file, 0, piece.start)), encoding="latin-1")
+        return sum(chunk.count("\n") for chunk in iter(lambda: text.read(1 << 20), ""))
+
+
+def read_piece(file: IO[bytes], piece: Piece, dialect: str | None) -> Iterator[Entry]:
+    """A piece's entries. Those that a message will name get their line in the file; the others' counts from the piece.
+
+    Counting the lines before a piece means reading them, which a file without faults is spared.
+    """
+    part = file if piece.stop is None else io.BufferedReader(_Window(file, piece.start, piece.stop), 1 << 16)
+    before = cache(lambda: _lines_before(piece))
+    for entry in read_entries(read_items(part, midway=piece.start > 0), piece.name, dialect):
+        if piece.start and (entry.repeated_keys or isinstance(entry.result, JevError)):
+            entry = entry._replace(line=entry.line + before())
+            for error in (entry.result, *entry.result.others) if isinstance(entry.result, JevError) else ():
+                error.line = error.line and error.line + before()
+        yield entry

@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,10 @@ def _per_question(texts: pa.Array, convert: Any) -> np.ndarray:
     return np.array(list(map(convert, encoded.dictionary.to_pylist())), object)[encoded.indices.to_numpy()]
 
 
-def _scored(columns: Columns, log_probs: np.ndarray, first_record: int) -> Scored:
+def _beside_baseline(
+    columns: Columns, log_probs: np.ndarray, frequencies: Frequencies, first_record: int, answered: Any = True
+) -> tuple[Scored, Scored]:
+    """One table's questions that are labelled and answered."""
     records, table = ragged.owners(columns.question_counts), columns.table
     own_source = _per_question(columns.questions.field("extra"), source_of)
     record_source = _per_question(table["extra"].combine_chunks(), source_of)[records]
@@ -66,27 +70,27 @@ def _scored(columns: Columns, log_probs: np.ndarray, first_record: int) -> Score
         "source": np.where(record_source == "", own_source, record_source),
         "length": pc.utf8_length(table["state"]).to_numpy()[records],
     }
-    return Scored(log_probs, columns.gold, columns.option_counts, columns.kinds, first_record + records, tags)
+    scored = Scored(log_probs, columns.gold, columns.option_counts, columns.kinds, first_record + records, tags)
+    kept = scored.is_labelled & answered
+    return scored.select(kept), replace(scored, log_probs=frequencies.log_probs(columns)).select(kept)
 
 
-def _joined(parts: list[Scored]) -> Scored:
-    if not any(map(len, parts)):
+def _joined(pairs: list[tuple[Scored, Scored]]) -> tuple[Scored, Scored]:
+    if not any(len(scored) for scored, _ in pairs):
         raise JevError("no labelled questions", "there is nothing to score")
-    return Scored.join(parts)
+    scored, baseline = map(Scored.join, zip(*pairs))
+    return scored, baseline
 
 
 def score_model(predictor: Any, data: Any, frequencies: Frequencies, label: str = "Scoring") -> tuple[Scored, Scored]:
     """The labelled questions as the model answers them, before any temperature, and as the baseline does."""
-    model: list[Scored] = []
-    baseline: list[Scored] = []
-    first = 0
+    pairs, first = [], 0
     for found in predictor.stream_logits(tqdm(_tables(data), label, -(-len(data) // _RECORDS), delay=2)):
         columns = found.columns
         log_probs = ragged.log_softmax(found.values, columns.option_counts)
-        for parts, values in ((model, log_probs), (baseline, frequencies.log_probs(columns))):
-            parts.append(_scored(columns, values, first).select(found.answered).labelled())
+        pairs.append(_beside_baseline(columns, log_probs, frequencies, first, found.answered))
         first += len(columns.table)
-    return _joined(model), _joined(baseline)
+    return _joined(pairs)
 
 
 def _response_probs(response: Any, questions: list[dict[str, Any]]) -> Iterator[float]:
@@ -114,7 +118,7 @@ def _response_probs(response: Any, questions: list[dict[str, Any]]) -> Iterator[
 
 def score_responses(path: str, data: Any, frequencies: Frequencies) -> tuple[Scored, Scored]:
     """As `score_model`, for a file with one System One response for each record, in the same order."""
-    answered, baseline, first = [], [], 0
+    pairs, first = [], 0
     with open(path, "rb") as file:
         items = read_items(file)
         for table in _tables(data):
@@ -128,12 +132,12 @@ def score_responses(path: str, data: Any, frequencies: Frequencies) -> tuple[Sco
                 except JevError as error:
                     raise error.at(path, item.line) from None
             with np.errstate(divide="ignore"):
-                answered.append(_scored(columns, np.log(probs), first).labelled())
-            baseline.append(_scored(columns, frequencies.log_probs(columns), first).labelled())
+                log_probs = np.log(probs)
+            pairs.append(_beside_baseline(columns, log_probs, frequencies, first))
             first += len(table)
         if (item := next(items, None)) is not None:
             raise JevError("too many responses", f"there are only {first:,} records", path, item.line)
-    return _joined(answered), _joined(baseline)
+    return _joined(pairs)
 
 
 def order_sensitivity(predictor: Any, data: Any, records: int, seed: int) -> dict[str, Any]:

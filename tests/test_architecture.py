@@ -18,7 +18,7 @@ LAYERS = {
     "jev_dataset": [
         "errors markdown outputs example", "values", "labels", "questions", "records dialects", "schema "
         "files census splits",
-        "reading pieces sources", "skips audit writing", "builder hub", "loading", "tables", "__init__",
+        "reading sources", "pieces skips audit writing", "builder hub", "loading", "tables", "__init__",
     ],
     "processors": [
         "ragged markers render backbones", "tokenization", "encoding batching answers", "evaluation", "attention saved",

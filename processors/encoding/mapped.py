@@ -16,6 +16,7 @@ from jev_dataset import JevError, JevWarning
 from ..backbones import find_file
 from ..tokenization import byte, restricted  # noqa: F401  (they register with AutoTokenizer)
 from ..tokenization.plain import PlainText
+from ..tokenization.transport import restore_tables, split_tables
 from .settings import ENCODING_VERSION
 from .stats import TokenStats
 
@@ -44,7 +45,12 @@ class MappedProcessor:
     def __getstate__(self) -> dict[str, Any]:
         """What `map` fingerprints: the settings, the tokenizer and the version, and nothing that use changes."""
         state = {name: value for name, value in sorted(vars(self).items()) if name not in ("_plain", "_has_warned")}
-        return {**state, "version": ENCODING_VERSION}
+        state["tokenizer"], tables = split_tables(self.tokenizer)
+        return {**state, "tables": tables, "version": ENCODING_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        restore_tables(self.tokenizer, vars(self).pop("tables", {}))
 
     def _encode_and_warn(self, batch: Any, indices: list[int] | None = None) -> pa.Table:
         table = self.encode_batch(batch, indices)

@@ -42,8 +42,12 @@ class Scored:
             tags,
         )
 
+    @property
+    def is_labelled(self) -> np.ndarray:
+        return ragged.sums(self.gold, self.counts) > 0
+
     def labelled(self) -> "Scored":
-        return self.select(ragged.sums(self.gold, self.counts) > 0)
+        return self.select(self.is_labelled)
 
     def tempered(self, temperatures: dict[str, float]) -> "Scored":
         return replace(self, log_probs=temper(self.log_probs, self.counts, self.kinds, temperatures))

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from .. import backbones
 from ..backbones import find_file
+from .loading import freeze_pooler
 from .model import PackedDecisionModel
 
 # PEFT refuses these inside a Mamba mixer, whose kernels read the weights without calling the layer.
@@ -71,6 +72,5 @@ def load_model(name: str | os.PathLike[str], processor: Any, **options: Any) -> 
     merged = PeftModel.from_pretrained(model, os.path.dirname(weights)).merge_and_unload()
     merged.config.temperatures = json.loads(Path(own_config).read_bytes()).get("temperatures", {}) if own_config else {}
     vars(merged).pop("peft_config", None)
-    for parameter_name, parameter in merged.named_parameters():
-        parameter.requires_grad_("pooler" not in parameter_name)
+    freeze_pooler(merged.requires_grad_().backbone)
     return merged.eval()

@@ -44,6 +44,12 @@ def load_backbone(source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, 
     return backbone, None
 
 
+def freeze_pooler(backbone: Any) -> None:
+    """It feeds nothing, and DDP would wait for its gradients."""
+    if getattr(backbone, "pooler", None) is not None:
+        backbone.pooler.requires_grad_(False)
+
+
 def empty_backbone(config: PackedDecisionConfig, attention: str | None) -> Any:
     """A saved model's backbone, before its weights. A remote one has a `text_config` only once the user trusts it."""
     if config.text_config is None:

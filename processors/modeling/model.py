@@ -14,7 +14,7 @@ from ..backbones import UnsupportedBackbone
 from ..markers import IGNORE
 from .configuration import PackedDecisionConfig
 from .head import PointerHead, summed_loss
-from .loading import empty_backbone, load_backbone, resolve_remote_config
+from .loading import empty_backbone, freeze_pooler, load_backbone, resolve_remote_config
 from .paths import hidden_states
 from .probe import Verdict, choose_path
 from .start import start_head, start_markers
@@ -55,8 +55,7 @@ class PackedDecisionModel(PreTrainedModel):
         super().__init__(config)
         if backbone is None:
             backbone = empty_backbone(config, asked)
-        if getattr(backbone, "pooler", None) is not None:
-            backbone.pooler.requires_grad_(False)  # it feeds nothing, and DDP would wait for its gradients
+        freeze_pooler(backbone)
         config.text_config = backbone.config
         self.backbone = backbone
         hidden_size = getattr(backbone.config, "word_embed_proj_dim", None) or backbone.config.hidden_size
@@ -113,8 +112,7 @@ class PackedDecisionModel(PreTrainedModel):
         resolve_remote_config(name, options)
         loaded = super().from_pretrained(name, *args, **{**options, "use_safetensors": True})
         model = loaded[0] if isinstance(loaded, tuple) else loaded
-        if getattr(model.backbone, "pooler", None) is not None:
-            model.backbone.pooler.requires_grad_(False)
+        freeze_pooler(model.backbone)
         model._verdict = choose_path(model.backbone)
         return loaded
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 Encode = Callable[[list[str]], tuple[np.ndarray, np.ndarray]]
-WORTH_STARTING = 2_000_000  # characters: building it takes about as long as tokenizing these
+WORTH_STARTING = 0.5  # building it takes about as long as tokenizing a text this share of its tokenizer.json in size
 _CHECK_ONE_IN = 64
 # Part of `PlainText.digest`, which encoded data sets store: never change these.
 AWKWARD = [
@@ -51,8 +51,9 @@ class _Accelerated:
     def __call__(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         global _started_in
         self._characters += sum(map(len, texts))
+        too_little = self._characters < WORTH_STARTING * len(self._spec)
         # Its threads do not survive a fork, so a child of a process that used it would wait for them forever.
-        if self._off or self._characters < WORTH_STARTING or _started_in not in (None, os.getpid()):
+        if self._off or too_little or _started_in not in (None, os.getpid()):
             return self._exact(texts)
         sample = texts[_CHECK_ONE_IN // 2 :: _CHECK_ONE_IN]
         try:

@@ -144,6 +144,30 @@ def test_processes_give_the_same_rows_skips_and_lines(tmp_path, monkeypatch):
         read(write(tmp_path / "late.jsonl", [*records, noul(label="?")]), num_proc=2)
 
 
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r\r\n\n"])
+def test_pieces_name_the_lines_that_the_whole_file_does(ending, tmp_path, monkeypatch):
+    monkeypatch.setattr(pieces, "_MIN_BYTES", 500)
+    twice_bad = {"state": "s", "questions": dict.fromkeys("ab", {"type": "noul", "label": "?"})}
+    row = {"state": "s", "question": "?", "kind": "noul", "group_id": 1}
+    faults = [twice_bad, row, {**row, "label": "?"}]
+    lines = [*map(json.dumps, [noul()] * 9 + faults), "{broken", '{"state": 1, ' + json.dumps(noul())[1:]] * 8
+    (tmp_path / "data.jsonl").write_bytes(ending.join(lines).encode())
+
+    def named(parts):
+        for piece in parts:
+            with open(piece.path, "rb") as file:
+                for entry in pieces.read_piece(file, piece, None):
+                    if isinstance(entry.result, JevError):
+                        yield entry.line, list(map(str, [entry.result, *entry.result.others]))
+                    elif entry.repeated_keys:
+                        yield entry.line, entry.repeated_keys
+
+    whole = pieces.Piece("data.jsonl", str(tmp_path / "data.jsonl"))
+    parts, wanted = pieces.cut(whole, 7), list(named([whole]))
+    assert (len(parts), len(wanted)) == (7, 32)
+    assert list(named(parts)) == wanted
+
+
 def test_a_record_of_several_rows_is_never_cut(tmp_path, monkeypatch):
     monkeypatch.setattr(pieces, "_MIN_BYTES", 500)
     path = write(tmp_path / "rows.jsonl", [{"state": "s", "question": "?", "kind": "noul", "group_id": 1}] * 99)

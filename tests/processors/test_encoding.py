@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import pickletools
 
 import datasets
 import pytest
@@ -10,7 +11,7 @@ from datasets.fingerprint import Hasher
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import BertTokenizer, PreTrainedTokenizerFast
 
 import jev_dataset
 from jev_dataset import JevError, JevWarning
@@ -168,6 +169,19 @@ def test_a_saved_or_pickled_processor_gives_the_same_rows(tmp_path):
         assert list(encode(other, records)) == list(encode(processor, records))
 
 
+def test_a_vocabulary_reaches_workers_in_one_piece():
+    def processor(words):
+        vocab = {word: int(word) for word in words} | {"[UNK]": 0}
+        return JevProcessor(BertTokenizer(vocab=vocab))
+
+    words = [str(number) for number in range(1, 5000)]
+    given = processor(words)
+    sent = pickle.dumps(given)
+    assert len(list(pickletools.genops(sent))) < len(words) / 2
+    assert pickle.loads(sent).tokenizer._vocab == given.tokenizer._vocab != {}
+    assert Hasher.hash(processor(words[::-1])) == Hasher.hash(given) != Hasher.hash(processor(words[:-1]))
+
+
 def test_other_data_is_refused():
     with pytest.raises(JevError, match="jev_dataset.load"):
         BYTES.encode_dataset(datasets.Dataset.from_list([noul()]))
@@ -177,7 +191,7 @@ def test_other_data_is_refused():
 def both_tokenizers():
     pytest.importorskip("fastokens")
     quick = PlainText(make_tokenizer())
-    quick(["x" + " " * 19] * (fast.WORTH_STARTING // 20))
+    quick(["x" + " " * 19] * 10_000)
     return quick, quick._by_backend
 
 
