@@ -1,5 +1,6 @@
 """From a JSON Lines file to encoded rows, on one core with a cold cache, against the reference and any2jev."""
 
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -17,6 +18,7 @@ def main():
     parser = inputs.parser(__doc__)
     parser.add_argument("--records", type=int, default=20_000)
     parser.add_argument("--baseline-records", type=int, default=20_000, help="the baselines are slow, and linear")
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--sets", nargs="+", default=inputs.SETS)
     args = parser.parse_args()
     inputs.one_core()
@@ -29,7 +31,7 @@ def main():
 
     program, worth = inputs.load_program(args.reference), fast.WORTH_STARTING
 
-    def ours(path, threshold):
+    def once(path, threshold):
         """A new processor each time, so that setting its tokenizers up is timed too."""
         processor, fast.WORTH_STARTING, kept = JevProcessor.from_backbone(inputs.TOKENIZER), threshold, []
         with tempfile.TemporaryDirectory() as cache:
@@ -38,6 +40,12 @@ def main():
                 lambda: kept.append(processor.encode_dataset(jev_dataset.load(path, cache_dir=cache))["train"]),
             )
             return speed, kept[0][: args.baseline_records]["input_ids"], kept[0].data.nbytes / args.records
+
+    def ours(path, threshold):
+        """Several runs, since one is short enough to fall within a slow or a fast spell of the machine."""
+        speeds = [once(path, threshold)[0] for _ in range(args.rounds - 1)]
+        speed, ids, size = once(path, threshold)
+        return statistics.harmonic_mean([*speeds, speed]), ids, size
 
     def compare(name, folder):
         records = inputs.read_set(args.data, name)

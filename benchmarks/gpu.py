@@ -98,15 +98,18 @@ def make_model(shape, attention, device):
 def check(rows, device):
     """Outputs, and on a GPU gradients, against the dense mask in fp32."""
     (batch, *_), found = packed_batches(rows, 2048, device), {}
-    for attention in ("eager", "sdpa", "flex_attention"):
+    ways = {"mask": "eager", "tiles": "sdpa", "flex": "flex_attention", "compiled_flex": "flex_attention"}
+    for name, attention in ways.items():
         model = make_model(TINY, attention, device)
+        assert name.endswith(model.verdict.path.name), model.verdict
         with torch.set_grad_enabled(device == "cuda"):
-            output = model(**batch)
+            output = (torch.compile(model) if name == "compiled_flex" else model)(**batch)
         gradients = torch.autograd.grad(output.loss, list(model.parameters())) if device == "cuda" else []
-        found[model.verdict.path.name] = torch.cat([values.flatten() for values in (output.logits, *gradients)])
-    errors = {f"{name}_error": (found[name] - found["mask"]).abs().max().item() for name in ("tiles", "flex")}
+        found[name] = torch.cat([values.flatten() for values in (output.logits, *gradients)])
+    errors = {f"{name}_error": (found[name] - found["mask"]).abs().max().item() for name in list(ways)[1:]}
     report(**errors)
-    assert max(errors.values()) < 1e-4
+    assert all(error < 1e-4 for error in errors.values())
+    torch.compiler.reset()
 
 
 def seconds(model, batches, device, strict=False):

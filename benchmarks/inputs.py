@@ -72,8 +72,9 @@ def report(**figures):
 
 
 def training_sets(data):
-    """The mix has equal numbers of records from the four sets, and so have its first 64, which are shuffled."""
+    """The mix has equal numbers of records from the four sets, and so has each shuffled run of 64."""
     sets = {name: read_set(data, name)[:1760] for name in SETS}
     mix = [record for four in zip(*sets.values()) for record in four]
-    mix[:64] = random.Random(0).sample(mix[:64], 64)
+    rng = random.Random(0)
+    mix = [record for start in range(0, len(mix), 64) for record in rng.sample(mix[start : start + 64], 64)]
     return {"mix": mix, "nlupp-banking": sets["nlupp-banking"], "jevbench": sets["jevbench"]}

@@ -43,7 +43,7 @@ def measure(race, name, records):
 def main():
     parser = inputs.parser(__doc__)
     parser.add_argument("--layers", type=int, default=2)
-    parser.add_argument("--records", type=int, default=32)
+    parser.add_argument("--records", type=int, default=128)
     args = parser.parse_args()
     inputs.one_core()
     race = Race(inputs.load_program(args.reference), args.layers)

@@ -158,7 +158,7 @@ class Race:
 def main():
     parser = inputs.parser(__doc__)
     parser.add_argument("--layers", type=int, default=2)
-    parser.add_argument("--records", type=int, default=64)
+    parser.add_argument("--records", type=int, default=128)
     parser.add_argument("--sets", nargs="+", default=("mix", "nlupp-banking", "jevbench"))
     args = parser.parse_args()
     inputs.one_core()

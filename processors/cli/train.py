@@ -15,7 +15,14 @@ from . import flags
 
 _EXAMPLE_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
 _EXAMPLE_MESSAGE = "I am really annoyed! You billed me twice. Please fix this right now."
-_DEFAULTS = {"warmup_steps": 0.1, "logging_steps": 20, "save_steps": 1000, "save_total_limit": 2, "report_to": "none"}
+_DEFAULTS = {
+    "warmup_steps": 0.1,
+    "logging_steps": 20,
+    "logging_nan_inf_filter": False,  # it waits for the device at every step, and hides a loss that is not finite
+    "save_steps": 1000,
+    "save_total_limit": 2,
+    "report_to": "none",
+}
 
 
 def _source(text: str) -> dict[str, Any]:

@@ -117,8 +117,10 @@ def _measure(backbone: Any, path: Path) -> tuple[float, float]:
 
 def _is_two_way(backbone: Any) -> bool:
     ids = _tokens(backbone, 0)[:1, :3]
-    changed = torch.cat([ids[:, :2], ids[:, 2:] + 1], 1)
-    return _gap(backbone(input_ids=changed)[0][:, :2], backbone(input_ids=ids)[0][:, :2]) > TOLERANCE / 10
+    changed, hidden = torch.cat([ids[:, :2], ids[:, 2:] + 1], 1), backbone(input_ids=ids)[0]
+    if not hidden.isfinite().all():
+        raise FloatingPointError
+    return _gap(backbone(input_ids=changed)[0][:, :2], hidden[:, :2]) > TOLERANCE / 10
 
 
 def _why_no_mask(backbone: Any) -> str | None:
@@ -131,6 +133,10 @@ def _why_no_mask(backbone: Any) -> str | None:
 def _candidates(backbone: Any, implementation: str, rejected: list[str]) -> list[Path]:
     try:
         two_way = _is_two_way(backbone) or backbones.is_two_way(backbone.config)
+    except FloatingPointError:
+        raise UnsupportedBackbone(
+            "the model's outputs are not finite; its training may have diverged, so try a lower learning rate"
+        ) from None
     except Exception as failure:
         raise UnsupportedBackbone(
             f"{backbone.config.model_type} does not run on token ids alone: {failure}"

@@ -29,7 +29,13 @@ def start_markers(backbone: Any, processor: Any) -> None:
 def start_head(head: PointerHead, backbone: Any, processor: Any) -> None:
     """Key and query start as one rotation, so a logit starts as a similarity, at the same scale on any backbone."""
     sample = torch.tensor([list(processor.markers)], device=backbone.device)
-    size = backbone(input_ids=sample)[0].float().square().mean().sqrt()
+    asked = backbone.config._attn_implementation
+    try:
+        # Flex would compile a kernel for this length, and then take every later length to be dynamic.
+        backbone.config._attn_implementation = "eager" if asked == "flex_attention" else asked
+        size = backbone(input_ids=sample)[0].float().square().mean().sqrt()
+    finally:
+        backbone.config._attn_implementation = asked
     rotation = torch.nn.init.orthogonal_(torch.empty(head.key.weight.shape))
     rotation *= _KEY_SIZE / float(size) / rotation.norm(dim=1).mean()
     for layer in (head.key, head.query):

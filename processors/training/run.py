@@ -1,5 +1,6 @@
 """A whole run: train, calibrate, evaluate, and put the model in place."""
 
+import math
 import os
 import shutil
 import warnings
@@ -103,6 +104,7 @@ def train(recipe: Recipe, arguments: Any) -> dict[str, Any] | None:
     if not trainer.is_world_process_zero():
         return None
     (staging / "training_args.bin").unlink(missing_ok=True)  # a pickle, which nothing here reads
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     result = {
         "backbone": recipe.init_from or recipe.backbone,
         "data": [source.name for source in data.sources],
@@ -112,7 +114,7 @@ def train(recipe: Recipe, arguments: Any) -> dict[str, Any] | None:
         "learning_rate": arguments.learning_rate,
         "token_budget": data.budget if recipe.packing else None,
         "seconds": output.metrics["train_runtime"],
-        "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
+        "losses": [loss if math.isfinite(loss) else None for loss in losses],
     }
     hub_id = getattr(trainer, "hub_model_id", None)
     del trainer

@@ -100,6 +100,8 @@ def build_trainer(recipe: Recipe, arguments: Any) -> tuple[Trainer, RunData]:
         rows_a_step = arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
         arguments.num_train_epochs = default_epochs(len(rows) / rows_a_step, recipe.backbone == TINY)
     arguments.accelerator_config.dispatch_batches = False  # each rank packs its own rows, of its own lengths
+    if arguments.device.type == "cuda" and arguments.dataloader_pin_memory:
+        arguments.accelerator_config.non_blocking = True
     static = arguments.torch_compile or model.verdict.path.name == "flex"
     collator = JevCollator(
         processor,

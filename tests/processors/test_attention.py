@@ -6,7 +6,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 import jev_dataset
@@ -63,25 +62,6 @@ def test_tiles_and_blocks_equal_the_dense_mask(layout, two_way, reach):
     by_rule = blocks.mask_mod(torch.arange(count).view(-1, 1, 1, 1), None, index[:, None], index)
     assert torch.equal(listed[0] & by_rule | listed[1], mask)
     assert not (listed[0] | listed[1]).all()
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("name", ["qwen3", "gemma3_text"])
-def test_the_flex_forward_pass(name, monkeypatch):
-    """Uncompiled, which needs no C++ compiler; benchmarks/gpu.py checks the compiled kernel."""
-    from transformers.integrations import flex_attention as integration
-
-    monkeypatch.setattr(
-        integration,
-        "compile_friendly_flex_attention",
-        lambda *inputs, training, **options: flex_attention(*inputs, **options),
-    )
-    model, processor = build(name, layout="isolated")
-    with torch.no_grad():
-        wanted = logits_of(model, processor, RECORDS[:4])
-        model.set_attn_implementation("flex_attention")
-        assert model.verdict.path.name == "flex"
-        assert_close(logits_of(model, processor, RECORDS[:4]), wanted)
 
 
 def test_a_long_state_needs_memory_in_proportion():

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,27 @@ def test_the_example_runs_with_no_network_and_warns_of_a_collapse(cli):
     assert all(word in result.out for word in ("baseline", "synthetic", "urgency:"))
     assert "collapsed" in result.err
     assert type(Predictor.from_pretrained("jev-example").processor.tokenizer).__name__ == "ByteTokenizer"
+
+
+def test_the_trainer_reads_no_value_from_the_device_between_logs(cli, backbone, monkeypatch):
+    write("data.jsonl", make_records(8))
+    readers, original = [], torch.Tensor.__bool__
+
+    def noting(tensor):
+        readers.append(Path(sys._getframe(1).f_code.co_filename).name)
+        return original(tensor)
+
+    monkeypatch.setattr(torch.Tensor, "__bool__", noting)
+    for flags in ([], ["--logging-nan-inf-filter"]):
+        cli("train", "data.jsonl", "--backbone", backbone, "-o", "model", *QUICK, *flags)
+        assert ("trainer.py" in readers) == bool(flags)
+
+
+def test_a_run_that_diverges_leaves_no_model(cli, backbone):
+    write("data.jsonl", make_records(8))
+    flags = ["--backbone", backbone, "-o", "model", "--learning-rate", 1e30, "--warmup-steps", 0]
+    assert "diverged" in cli("train", "data.jsonl", *flags, *QUICK, status=1).err
+    assert not os.path.exists("model/config.json")
 
 
 def test_a_restricted_tokenizer_is_fitted_and_test_is_never_calibrated_on(cli, backbone):
