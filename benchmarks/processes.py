@@ -26,7 +26,7 @@ def main():
     parser = inputs.parser(__doc__, reference=None)
     parser.add_argument("--set", default="emobank", choices=inputs.SETS)
     parser.add_argument("--sizes", type=int, nargs="+", default=(20_000, 200_000, 1_000_000))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--fastokens", action="store_true")
     args = parser.parse_args()
     inputs.one_core()

@@ -19,6 +19,7 @@ from ..tokenization.plain import PlainText
 from ..tokenization.transport import restore_tables, split_tables
 from .settings import ENCODING_VERSION
 from .stats import TokenStats
+from .workers import can_share_out, share_out
 
 _BATCH_BYTES = 16 << 20
 
@@ -76,25 +77,19 @@ class MappedProcessor:
                     error.file, error.split = f"the {name} split, {error.file}", name
                     raise
             return encoded
+        data, fixed = data.with_format("arrow"), {"batched": True, "with_indices": True, "features": self.features}
         if isinstance(data, datasets.IterableDataset):
-            function, options = self._encode_and_warn, {}
-        else:
-            function, options = self.encode_batch, {"desc": "Encoding", "remove_columns": data.column_names, **options}
-            batch_size = batch_size or max(1, min(1000, _BATCH_BYTES * data.data.num_rows // (data.data.nbytes + 1)))
-        mapped = data.with_format("arrow").map(
-            function,
-            batched=True,
-            batch_size=batch_size or 1000,
-            with_indices=True,
-            features=self.features,
-            **options,
-        )
-        return mapped.with_format(None)
+            return data.map(self._encode_and_warn, batch_size=batch_size or 1000, **fixed).with_format(None)
+        batch_size = batch_size or max(1, min(1000, _BATCH_BYTES * data.data.num_rows // (data.data.nbytes + 1)))
+        shared = list(options) == ["num_proc"] and (options["num_proc"] or 1) > 1 and can_share_out(data)
+        run = share_out if shared else type(data).map
+        options = {"desc": "Encoding", "remove_columns": data.column_names, **options}
+        return run(data, self.encode_batch, batch_size=batch_size, **fixed, **options).with_format(None)
 
     def encode_dataset(self, data: Any, batch_size: int | None = None, **map_options: Any) -> Any:
         """Encode a `Dataset`, a stream, or a dict of either, and warn once with the totals of what did not fit.
 
-        `map_options`, such as `num_proc`, go to `Dataset.map`.
+        `map_options` are those of `Dataset.map`. With `num_proc` alone, workers take small shards as they become free.
         """
         encoded = self._map(data, batch_size, map_options)
         stored = isinstance(encoded, datasets.Dataset | datasets.DatasetDict)
