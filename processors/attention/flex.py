@@ -13,7 +13,7 @@ def _listed(blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return blocks.sum(-1, dtype=torch.int32), blocks.argsort(dim=-1, descending=True, stable=True).to(torch.int32)
 
 
-@torch.compiler.disable  # inductor cannot lower a mask whose tensors are computed in the graph that uses it
+@torch.compiler.disable  # inductor's CPU kernel cannot take a mask whose tensors are computed in its own graph
 def block_mask(structure: Structure, reach: int | None = None) -> BlockMask:
     """Blocks that no query sees are skipped, and blocks that every query sees whole run without the rule."""
     rows, length = structure.position.shape
