@@ -3,23 +3,10 @@
 import tempfile
 
 from . import inputs
-from .memory import measure
+from .scale import ENCODE, run_cold
 
-SETUP = """
-import jev_dataset
-from processors import JevProcessor
-from processors.tokenization import fast
-processor = JevProcessor.from_backbone({tokenizer!r})
-if not {fastokens}:
-    fast.WORTH_STARTING = float("inf")
-"""
+WITHOUT_FASTOKENS = f"{ENCODE}; from processors.tokenization import fast; fast.WORTH_STARTING = float('inf')"
 WORK = "processor.encode_dataset(jev_dataset.load({path!r}, num_proc={procs}), num_proc={procs})"
-
-
-def seconds(path, procs, fastokens):
-    setup = SETUP.format(tokenizer=inputs.TOKENIZER, fastokens=fastokens)
-    with tempfile.TemporaryDirectory() as cache:
-        return measure(setup, WORK.format(path=path, procs=procs), HF_DATASETS_CACHE=cache)[0]
 
 
 def main():
@@ -30,10 +17,13 @@ def main():
     parser.add_argument("--fastokens", action="store_true")
     args = parser.parse_args()
     inputs.one_core()
+    setup = ENCODE if args.fastokens else WITHOUT_FASTOKENS
     for size in args.sizes:
         with tempfile.TemporaryDirectory() as folder:
             path = inputs.write_distinct(inputs.read_set(args.data, args.set), size, f"{folder}/data.jsonl")
-            rounds = [[seconds(path, procs, args.fastokens) for procs in (None, 2)] for _ in range(args.rounds)]
+            rounds = [
+                [run_cold(setup, WORK, path=path, procs=procs)[0] for procs in (None, 2)] for _ in range(args.rounds)
+            ]
         (one, two), gains = map(sum, zip(*rounds)), [one / two for one, two in rounds]
         inputs.report(
             records=size,

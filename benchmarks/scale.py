@@ -6,20 +6,19 @@ from . import inputs
 from .memory import measure
 
 _LOAD = "import jev_dataset"
-_ENCODE = f"{_LOAD}; from processors import JevProcessor; processor = JevProcessor.from_backbone({inputs.TOKENIZER!r})"
+ENCODE = f"{_LOAD}; from processors import JevProcessor; processor = JevProcessor.from_backbone({inputs.TOKENIZER!r})"
 _COMMAND = f"{_LOAD}; from processors.cli.main import main"
 STEPS = {
     "load": (_LOAD, "jev_dataset.load({path!r})"),
     "validate": (_COMMAND, "assert main(['validate', {path!r}]) == 0"),
     "convert": (_COMMAND, "assert main(['convert', {path!r}, '-o', {path!r} + '.parquet']) == 0"),
-    "encode": (_ENCODE, "processor.encode_dataset(jev_dataset.load({path!r}))"),
+    "encode": (ENCODE, "processor.encode_dataset(jev_dataset.load({path!r}))"),
 }
 
 
-def run(step, path):
-    setup, work = STEPS[step]
+def run_cold(setup, work, **values):
     with tempfile.TemporaryDirectory() as cache:
-        return measure(setup, work.format(path=path), HF_DATASETS_CACHE=cache)
+        return measure(setup, work.format(**values), HF_DATASETS_CACHE=cache)
 
 
 def main():
@@ -31,8 +30,8 @@ def main():
     for size in args.sizes:
         with tempfile.TemporaryDirectory() as folder:
             path = inputs.write_distinct(inputs.read_set(args.data, args.set), size, f"{folder}/data.jsonl")
-            for step in STEPS:
-                _, cpu, peak = run(step, path)
+            for step, (setup, work) in STEPS.items():
+                _, cpu, peak = run_cold(setup, work, path=path)
                 inputs.report(step=step, records=size, cpu_s=cpu, peak_mb=peak)
 
 
