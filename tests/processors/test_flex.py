@@ -9,7 +9,7 @@ from transformers.integrations import flex_attention as integration
 
 from processors import JevCollator, pack
 
-from ..support.oracle import assert_close, build, encode, gradients
+from ..support.oracle import assert_close, build, encode, gradients, logits_of
 from ..support.records import make_records
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -44,6 +44,16 @@ def test_outputs_and_gradients_equal_those_of_the_tiles(name):
     found = model(**batches[0])
     assert_close(found.logits, logits)
     assert_close(gradients(found.loss, model), slopes)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma3_text"])
+@torch.no_grad()
+def test_the_forward_pass_of_several_padded_rows(name):
+    (model, processor), records = build(name, layout="isolated"), make_records(4)
+    wanted = logits_of(model, processor, records)
+    model.set_attn_implementation("flex_attention")
+    assert model.verdict.path.name == "flex"
+    assert_close(logits_of(model, processor, records), wanted)
 
 
 def test_a_step_reads_no_value_on_the_host(monkeypatch):
