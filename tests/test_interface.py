@@ -1,0 +1,45 @@
+"""What a release offered keeps working. A later one may add names, optional parameters, flags and keys."""
+
+import json
+
+import pytest
+
+from .support import interface
+from .support.processes import python
+from .support.records import FIXTURES
+
+RELEASED = json.loads((FIXTURES / "interface" / "v1.json").read_text())
+POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+
+
+def released(part):
+    return {key.partition("/")[2]: value for key, value in RELEASED.items() if key.startswith(f"{part}/")}
+
+
+def test_every_call_still_fits():
+    present = interface.signatures()
+    for name, before in released("signatures").items():
+        now = present[name]
+        positional = [parameter for parameter in before if parameter[1] in POSITIONAL]
+        assert now[: len(positional)] == positional, name
+        assert [parameter for parameter in before if parameter not in now] == [], name
+        added = [parameter for parameter in now if parameter not in before]
+        assert all(default is not None or kind.startswith("VAR") for _, kind, default in added), name
+
+
+def test_every_flag_is_still_there():
+    present = interface.flags()
+    for command, before in released("flags").items():
+        assert set(before) - set(present[command]) == set(), command
+
+
+def test_every_json_key_is_still_printed(backbone, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    present = interface.json_keys(backbone)
+    for command, before in released("json").items():
+        assert set(before) - set(present[command]) == set(), command
+
+
+@pytest.mark.parametrize("module", ["processors.cli", "processors.pipeline"])
+def test_the_modules_still_run(module):
+    assert "usage" in python("-m", module, "--help").stdout.lower()
