@@ -13,8 +13,8 @@ import torch
 from transformers import AutoModel, Qwen3Config
 
 from processors.batching.bins import fill_bins
-from processors.collator import JevCollator
-from processors.markers import Markers
+from processors.batching.collator import JevCollator
+from processors.layouts.markers import Markers
 from processors.modeling.model import PackedDecisionModel
 
 from .inputs import report

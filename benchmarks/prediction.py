@@ -15,8 +15,9 @@ def seconds(work):
 def measure(race, name, records):
     import jev_dataset
     from processors import Predictor
+    from processors.encoding.frequencies import count_labels
+    from processors.evaluation.scoring import score_model
     from processors.evaluation.summary import SummaryOptions, summarise
-    from processors.scoring import count_labels, score_model
 
     predictor, data = Predictor(race.model, race.processor), jev_dataset.load(records, split="train")
     predictor(records[0])

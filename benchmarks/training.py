@@ -119,7 +119,7 @@ class Race:
     def train(self, name, pool, count):
         from processors import pack
         from processors.batching.bins import fullness
-        from processors.training.recipe import default_budget
+        from processors.training.defaults import default_budget
 
         records, lengths = pool[:count], [stats["num_tokens"] for stats in self.encode(pool)["stats"]]
         budgets = {device: default_budget(lengths[:1024], None, device == "cpu") for device in ("cpu", "gpu")}

@@ -1,11 +1,16 @@
 """Jev records in Arrow. Importing this package makes `load_dataset("jev", ...)` work."""
 
+from .analysis.audit import validate
+from .analysis.census import stats
+from .analysis.splits import split
 from .builder import register
 from .errors import JevError, JevWarning
+from .hub import push
 from .loading import load
-from .records import to_record
+from .records.record import to_record
+from .saving import save
 from .tables.convert import from_table
 
-__all__ = ["JevError", "JevWarning", "from_table", "load", "to_record"]
+__all__ = ["JevError", "JevWarning", "from_table", "load", "push", "save", "split", "stats", "to_record", "validate"]
 
 register()

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +12,12 @@ import datasets
 import pyarrow as pa
 from datasets.data_files import DataFilesDict, DataFilesList
 
-from .errors import JevError, JevWarning
-from .pieces import Piece, cut, read_piece
-from .reading import Entry, check_dialect, noting_repeats, valid
-from .schema import FEATURES, to_tables
-from .skips import Skips
-from .sources import display_name, is_data_file, pin
+from .errors import JevError, warn
+from .io.pieces import Piece, cut, read_piece
+from .io.reading import Entry, check_dialect, noting_repeats, valid
+from .io.skips import Skips, check_on_error
+from .io.sources import display_name, is_data_file, pin
+from .records.schema import FEATURES, to_tables
 
 
 @dataclass
@@ -36,14 +35,13 @@ class JevConfig(datasets.BuilderConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_dialect(self.dialect)
-        if self.on_error not in ("raise", "skip"):
-            raise ValueError(f"on_error must be 'raise' or 'skip', not {self.on_error!r}")
+        check_on_error(self.on_error)
 
 
 class Jev(datasets.ArrowBasedBuilder):
     BUILDER_CONFIG_CLASS = JevConfig
 
-    def __init__(self, *args: Any, data_files: Any = None, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, data_files: DataFilesDict | None = None, **kwargs: Any) -> None:
         if isinstance(data_files, DataFilesDict):  # pinned here, so that the commit is part of the cache's key
             data_files = DataFilesDict(
                 {
@@ -56,13 +54,13 @@ class Jev(datasets.ArrowBasedBuilder):
     def _info(self) -> datasets.DatasetInfo:
         return datasets.DatasetInfo(features=FEATURES)
 
-    def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
+    def _split_generators(self, dl_manager: datasets.DownloadManager) -> list[datasets.SplitGenerator]:
         stored = not isinstance(dl_manager, datasets.StreamingDownloadManager)
         splits = []
         for split, files in self.config.data_files.items():
             names = [name for name in files if is_data_file(name)] or list(files)
             if strays := [name for name in files if name not in names]:
-                warnings.warn(f"Not read, as they are not data files: {', '.join(strays)}", JevWarning, stacklevel=2)
+                warn(f"Not read, as they are not data files: {', '.join(strays)}")
             paths = dl_manager.download(names)
             pieces = [Piece(display_name(name), str(path)) for name, path in zip(names, paths)]
             if stored and (processes := dl_manager.download_config.num_proc or 1) > len(pieces):
@@ -97,7 +95,7 @@ class Jev(datasets.ArrowBasedBuilder):
             names = ", ".join(piece.name for piece in split_generator.gen_kwargs["pieces"])
             raise JevError("no records", file=names)
 
-    def as_dataset(self, *args: Any, **kwargs: Any) -> Any:
+    def as_dataset(self, *args: Any, **kwargs: Any) -> datasets.Dataset | datasets.DatasetDict:
         self._skips(self.cache_dir).warn()
         return super().as_dataset(*args, **kwargs)
 

@@ -1,7 +1,10 @@
-"""The one error that bad data raises, and the one warning."""
+"""The one error that bad data raises, the one warning, and how messages name values and settings."""
 
 import reprlib
-from typing import Any
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from datasets.exceptions import DatasetGenerationError
 
@@ -9,11 +12,28 @@ _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 100
 _short.maxlist = _short.maxdict = 8
 _short.maxlevel = 3
+_as_flags = ContextVar("as_flags", default=False)
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
     """A value for a message: short, on one line, and with control characters escaped."""
     return _short.repr(value)
+
+
+def setting(name: str, value: str | None = None) -> str:
+    """A setting as its user would type it: a keyword in Python, and a flag in the command."""
+    if _as_flags.get():
+        return f"--{name.replace('_', '-')}" + ("" if value is None else f" {value}")
+    return f"`{name}`" if value is None else f"`{name}={value!r}`"
+
+
+@contextmanager
+def naming_flags() -> Iterator[None]:
+    token = _as_flags.set(True)
+    try:
+        yield
+    finally:
+        _as_flags.reset(token)
 
 
 class JevError(DatasetGenerationError, ValueError):
@@ -28,6 +48,12 @@ class JevError(DatasetGenerationError, ValueError):
         fatal: The rest of the file cannot be read, so the problem cannot be skipped.
         split, record: Where it is in a data set that was already loaded; `record` counts from 0.
         others: The problems of the same record's later questions.
+
+    >>> try:
+    ...     jev_dataset.load([{"state": "Hello", "questions": {"q": {"type": "essay"}}}])
+    ... except jev_dataset.JevError as error:
+    ...     error.line, error.question, error.cause
+    (1, 'q', 'unknown type')
     """
 
     def __init__(
@@ -61,4 +87,15 @@ class JevError(DatasetGenerationError, ValueError):
 
 
 class JevWarning(UserWarning):
-    """Something was skipped, cut or could not be kept."""
+    """Something was skipped, cut or could not be kept.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(record=True) as caught:
+    ...     data = jev_dataset.load([*records, {"state": "no questions"}], on_error="skip")
+    >>> caught[0].category is jev_dataset.JevWarning
+    True
+    """
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, JevWarning, stacklevel=3)

@@ -5,7 +5,8 @@ No state is in two splits. The splits do share phrases, so it shows that a set-u
 
 import itertools
 import random
-from typing import Any
+
+from .records.values import JsonObject
 
 SIZES = {"train": 480, "validation": 80, "test": 120}
 
@@ -54,7 +55,7 @@ _DEADLINES = [
 ]
 
 
-def _record(team: str, angry: bool, urgency: int, message: str) -> dict[str, Any]:
+def _record(team: str, angry: bool, urgency: int, message: str) -> JsonObject:
     return {
         "source": "synthetic",
         "state": message,
@@ -76,7 +77,7 @@ def _record(team: str, angry: bool, urgency: int, message: str) -> dict[str, Any
     }
 
 
-def example_records() -> dict[str, list[dict[str, Any]]]:
+def example_records() -> dict[str, list[JsonObject]]:
     records = [
         _record(team, angry, urgency, " ".join(sentences))
         for team, angry, urgency in itertools.product(_PROBLEMS, _MOODS, range(3))

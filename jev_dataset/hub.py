@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import os
 import re
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,12 +12,16 @@ from typing import Any
 import yaml
 from huggingface_hub import HfApi
 
-from . import markdown
-from .census import Census
-from .reading import Entry
-from .records import FORMAT_VERSION, Record
-from .sources import Token
-from .writing import record_writer
+from .analysis.census import Census, Counts
+from .display import markdown
+from .display.results import Written
+from .display.terminal import progress
+from .io.outputs import PathLike, staged_folder
+from .io.reading import Entry
+from .io.sources import Token
+from .io.writing import record_writer
+from .loading import Data, Reader
+from .records.record import FORMAT_VERSION, Record
 
 SHARD_BYTES = 500 << 20
 _COLUMNS = [
@@ -31,7 +37,7 @@ _COLUMNS = [
 ]
 
 
-def _write_split(entries: Iterator[Entry], folder: Path, split: str) -> tuple[dict[str, Any], Record]:
+def _write_split(entries: Iterator[Entry], folder: Path, split: str) -> tuple[Counts, Record]:
     census, first = Census(), next(entries)
     paths: list[Path] = []
     for start in itertools.chain([first], entries):
@@ -50,24 +56,20 @@ def _write_split(entries: Iterator[Entry], folder: Path, split: str) -> tuple[di
         census.add(recent)
     for path in paths:
         path.rename(path.with_name(f"{path.stem}-of-{len(paths):05d}.parquet"))
-    return census.summary(), first.record
+    return census.counts(), first.record
 
 
-def _card(repo: str, summaries: dict[str, dict[str, Any]], example: Record) -> str:
+def _card(repo: str, summaries: dict[str, Counts], example: Record) -> str:
     files = [{"split": split, "path": f"data/{split}-*"} for split in summaries]
     header = yaml.safe_dump({"tags": ["jev", "decision"], "configs": [{"config_name": "default", "data_files": files}]})
-    names, kinds = ("records", "questions", "labelled", "soft", "teacher"), ("choice", "score", "noul")
-    counts = [
-        [split, *(f"{summary[name]:,}" for name in names), *(f"{summary['types'].get(kind, 0):,}" for kind in kinds)]
-        for split, summary in summaries.items()
-    ]
+    counts = [[split, *(f"{count:,}" for count in summary.totals())] for split, summary in summaries.items()]
     shown = json.dumps(example.canonical(), indent=2, ensure_ascii=False)
     usage = f'from datasets import load_dataset\n\ndata = load_dataset("{repo}")'
     sections = [
         f"---\n{header}---",
         f"# {markdown.code(repo)}",
         "Typed decision records: each is one state, with `choice`, `score` and `noul` (yes/no) questions about it.",
-        markdown.table(["split", *names, *kinds], counts),
+        markdown.table(["split", *Counts.TOTALS], counts),
         "## Loading",
         markdown.block(usage, "python"),
         "With the package jev-dataset, `jev_dataset.to_record(row)` gives a row as the record below.",
@@ -79,7 +81,7 @@ def _card(repo: str, summaries: dict[str, dict[str, Any]], example: Record) -> s
     return "\n\n".join(sections) + "\n"
 
 
-def write_repository(splits: Mapping[str, Iterator[Entry]], repo: str, folder: Path) -> dict[str, int]:
+def _write_repository(splits: Mapping[str, Iterator[Entry]], repo: str, folder: Path) -> dict[str, int]:
     """Returns each split's number of records."""
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo):
         raise ValueError(f"{repo!r} is not a Hub id such as org/name")
@@ -89,12 +91,38 @@ def write_repository(splits: Mapping[str, Iterator[Entry]], repo: str, folder: P
     written = {split: _write_split(entries, folder / "data", split) for split, entries in splits.items()}
     summaries = {split: summary for split, (summary, _) in written.items()}
     (folder / "README.md").write_text(_card(repo, summaries, next(iter(written.values()))[1]), encoding="utf-8")
-    return {split: summary["records"] for split, summary in summaries.items()}
+    return {split: summary.records for split, summary in summaries.items()}
 
 
-def upload(folder: Path, repo: str, private: bool | None = None, token: Token = None) -> str:
+def _upload(folder: Path, repo: str, private: bool | None = None, token: Token = None) -> str:
     """One commit, which also removes the shards of an earlier push. Returns its address."""
     api = HfApi(token=token)
     api.create_repo(repo, repo_type="dataset", private=private, exist_ok=True)
-    options = {"repo_type": "dataset", "delete_patterns": "data/*-of-*.parquet", "commit_message": "Upload jev records"}
-    return api.upload_folder(repo_id=repo, folder_path=folder, **options).commit_url
+    commit = api.upload_folder(
+        repo_id=repo,
+        folder_path=folder,
+        repo_type="dataset",
+        delete_patterns="data/*-of-*.parquet",
+        commit_message="Upload jev records",
+    )
+    return commit.commit_url
+
+
+def push(
+    data: Data, repo: str, *, private: bool | None = None, dry_run: PathLike | None = None, **reading: Any
+) -> Written:
+    """Publish records on the Hub as Parquet shards and a card, in one commit that replaces an earlier push.
+
+    Args:
+        private: If the repository is new, make it private.
+        dry_run: Write the same files to this new folder, and send nothing.
+
+    >>> jev_dataset.push("data", "org/name", dry_run="preview").splits
+    {'train': 48, 'validation': 16, 'test': 16}
+    """
+    reader = Reader(data, **reading)
+    splits = {split: progress(entries, split) for split, entries in reader.good().items()}
+    with staged_folder(dry_run) if dry_run else tempfile.TemporaryDirectory() as folder:
+        counts = _write_repository(splits, repo, Path(folder))
+        place = os.fspath(dry_run) if dry_run else _upload(Path(folder), repo, private, reader.token)
+    return Written(counts, place)

@@ -1,43 +1,68 @@
-"""Encoding, batching, the model and its answers. Each name is imported on first use, so importing this is quick."""
+"""Encoding, training, evaluating and answering. Each name is imported on first use, so importing this is quick."""
 
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .backbones import UnsupportedBackbone
-    from .batching.packing import pack
-    from .collator import JevCollator
-    from .encoding.completion import CompletionProcessor
-    from .encoding.jev import JevProcessor
-    from .encoding.stats import TokenStats
-    from .evaluation.metrics import compute_metrics
-    from .modeling.adapters import add_lora
-    from .pipeline import PackedDecisionModel, Predictor
-    from .tokenization.byte import ByteTokenizer
-    from .tokenization.restricted import RestrictedBPETokenizer
+    from .backbones.config import UnsupportedBackbone as UnsupportedBackbone
+    from .batching.collator import JevCollator as JevCollator
+    from .batching.inspection import show as show
+    from .batching.packing import pack as pack
+    from .encoding.completion import CompletionProcessor as CompletionProcessor
+    from .encoding.folders import encode as encode
+    from .encoding.jev import JevProcessor as JevProcessor
+    from .encoding.lengths import stats as stats
+    from .encoding.stats import TokenStats as TokenStats
+    from .evaluation.calibration import calibrate as calibrate
+    from .evaluation.evaluate import evaluate as evaluate
+    from .evaluation.metrics import compute_metrics as compute_metrics
+    from .inference.labelling import label as label
+    from .inference.predict import predict as predict
+    from .inference.predictor import Predictor as Predictor
+    from .modeling.adapters import add_lora as add_lora
+    from .modeling.check import check_backbone as check_backbone
+    from .modeling.model import PackedDecisionModel as PackedDecisionModel
+    from .tokenization.byte import ByteTokenizer as ByteTokenizer
+    from .tokenization.restricted import RestrictedBPETokenizer as RestrictedBPETokenizer
+    from .training.run import train as train
 
-# The model and the predictor come by way of `pipeline`, whose import makes `pipeline("decision")` know them.
 _HOMES = {
     "ByteTokenizer": "tokenization.byte",
     "CompletionProcessor": "encoding.completion",
-    "JevCollator": "collator",
+    "JevCollator": "batching.collator",
     "JevProcessor": "encoding.jev",
-    "PackedDecisionModel": "pipeline",
-    "Predictor": "pipeline",
+    "PackedDecisionModel": "modeling.model",
+    "Predictor": "inference.predictor",
     "RestrictedBPETokenizer": "tokenization.restricted",
     "TokenStats": "encoding.stats",
-    "UnsupportedBackbone": "backbones",
+    "UnsupportedBackbone": "backbones.config",
     "add_lora": "modeling.adapters",
+    "calibrate": "evaluation.calibration",
+    "check_backbone": "modeling.check",
     "compute_metrics": "evaluation.metrics",
+    "encode": "encoding.folders",
+    "evaluate": "evaluation.evaluate",
+    "label": "inference.labelling",
     "pack": "batching.packing",
+    "predict": "inference.predict",
+    "show": "batching.inspection",
+    "stats": "encoding.lengths",
+    "train": "training.run",
 }
-__all__ = [
-    "ByteTokenizer", "CompletionProcessor", "JevCollator", "JevProcessor", "PackedDecisionModel", "Predictor",
-    "RestrictedBPETokenizer", "TokenStats", "UnsupportedBackbone", "add_lora", "compute_metrics", "pack",
-]  # fmt: skip
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    found = getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    if name in ("PackedDecisionModel", "Predictor", "train"):
+        # This makes `pipeline("decision")` know our models. It is experimental, so a change in it must not stop us.
+        with suppress(ImportError, AttributeError, TypeError):
+            import_module(".inference.pipeline", __name__)
+    return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *globals()})

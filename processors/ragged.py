@@ -1,6 +1,8 @@
 """Lists of lists as flat arrays with lengths."""
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
@@ -44,3 +46,18 @@ def argmaxima(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 def log_softmax(logits: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     shifted = logits.astype(np.float64) - np.repeat(maxima(logits, lengths), lengths)
     return shifted - np.repeat(np.log(sums(np.exp(shifted), lengths)), lengths)
+
+
+def lengths_of(lists: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """The length of each list in an Arrow column; 0 for a null."""
+    return np.asarray(pc.list_value_length(lists).fill_null(0), np.int64)
+
+
+def values_of(lists: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """The lists of an Arrow column, end to end."""
+    return np.asarray(pc.list_flatten(lists))
+
+
+def as_lists(values: np.ndarray | pa.Array, lengths: np.ndarray) -> pa.Array:
+    flat = pa.array(values) if isinstance(values, np.ndarray) else values
+    return pa.ListArray.from_arrays(pa.array(offsets_of(lengths), pa.int32()), flat)

@@ -6,26 +6,25 @@ import pytest
 
 import jev_dataset
 import processors
-from jev_dataset.dialects import DIALECTS
+from jev_dataset.io.dialects import DIALECTS
 from processors.cli import flags
 from processors.cli.main import COMMANDS
+from processors.layouts.options import LAYOUTS
 
 from .support.processes import python
 from .support.records import ROOT
 
-# A module imports only from its own package and from the lines above its own.
+# A package imports only from itself and from those before it.
 LAYERS = {
     "jev_dataset": [
-        "errors markdown outputs example", "values", "labels", "questions", "records dialects", "schema "
-        "files census splits",
-        "reading sources", "pieces skips audit writing", "builder hub", "loading", "tables", "__init__",
+        "errors", "display", "records", "io example", "builder tables", "loading", "analysis saving", "hub",
     ],
     "processors": [
-        "ragged markers render backbones", "tokenization", "encoding batching answers", "evaluation", "attention saved",
-        "collator report scoring", "modeling encoded", "prediction", "training labelling pipeline", "cli __init__",
+        "ragged backbones", "layouts", "tokenization", "encoding", "batching", "modeling", "inference", "evaluation",
+        "training", "cli pipeline",
     ],
 }  # fmt: skip
-NO_TORCH = {"ragged", "markers", "render", "tokenization", "encoding", "batching", "answers", "evaluation"}
+NO_TORCH = {"ragged", "tokenization", "encoding"}
 
 
 def imports(path):
@@ -45,7 +44,8 @@ def test_imports_flow_one_way(package):
     for path in (ROOT / package).rglob("*.py"):
         own = path.relative_to(ROOT / package).parts[0].removesuffix(".py")
         for top, *rest in imports(path):
-            assert top != package or rest[0] == own or level[rest[0]] < level[own], f"{path} imports {rest[0]}"
+            if top == package and own not in (rest[0], "__init__", "cli"):
+                assert level[rest[0]] < level[own], f"{path} imports {rest[0]}"
             assert package == "processors" or top not in ("processors", "torch", "transformers"), (
                 f"{path} imports {top}"
             )
@@ -64,9 +64,39 @@ assert not {"torch", "transformers", "datasets", "numpy", "pyarrow", "rich"} & s
 
 def test_help_imports_nothing_heavy():
     assert python("-c", HELP).stdout.count("usage:") == 1 + len(COMMANDS)
-    assert flags.DIALECTS == DIALECTS
+    assert (DIALECTS, tuple(LAYOUTS)) == (flags.DIALECTS, flags.LAYOUTS)
 
 
-def test_the_public_names():
-    assert jev_dataset.__all__ == ["JevError", "JevWarning", "from_table", "load", "to_record"]
-    assert [getattr(processors, name).__name__ for name in processors.__all__] == list(processors._HOMES)
+def test_the_public_names_are_listed():
+    assert [getattr(processors, name).__name__ for name in processors.__all__] == processors.__all__
+    assert set(processors.__all__) <= set(dir(processors))
+    reference = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in jev_dataset.__all__ + processors.__all__ if f"| `{name}" not in reference] == []
+
+
+def test_commands_use_only_the_public_names():
+    for path in (ROOT / "processors" / "cli").glob("*.py"):
+        used = {rest[0] for top, *rest in imports(path) if top == "processors"}
+        assert used <= {"cli", *processors.__all__}, path
+
+
+def test_few_signatures_hold_any():
+    def holds_any(function):
+        given = function.args
+        notes = [each.annotation for each in (*given.posonlyargs, *given.args, *given.kwonlyargs)] + [function.returns]
+        return any(getattr(node, "id", None) == "Any" for note in filter(None, notes) for node in ast.walk(note))
+
+    trees = [ast.parse(path.read_text()) for package in LAYERS for path in (ROOT / package).rglob("*.py")]
+    functions = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    assert sum(map(holds_any, functions)) / len(functions) < 0.12
+
+
+BROKEN_PIPELINE = """
+import sys, transformers
+sys.modules["transformers.decision.modeling_utils"] = None
+from processors import PackedDecisionModel, Predictor
+"""
+
+
+def test_the_model_does_not_need_the_experimental_pipeline():
+    python("-c", BROKEN_PIPELINE)

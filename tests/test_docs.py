@@ -1,11 +1,13 @@
 """Runs each page's code in order, in one folder, with a tiny backbone and two training steps."""
 
+import functools
 import re
 import shlex
 from pathlib import Path
 
 import pytest
 
+import processors
 from jev_dataset.example import example_records
 
 from .support.records import ROOT, read, write
@@ -16,7 +18,8 @@ PRETRAINED = re.compile(r"sentence-transformers/all-MiniLM-L6-v2|HuggingFaceTB/S
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
-def test_the_code_runs(page, cli, backbone):
+def test_the_code_runs(page, cli, backbone, monkeypatch):
+    monkeypatch.setattr(processors, "train", functools.partial(processors.train, max_steps=2), raising=False)
     Path("data").mkdir()
     for split, records in example_records().items():
         write(f"data/{split}.jsonl", records[:24])

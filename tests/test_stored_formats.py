@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from processors import ByteTokenizer, CompletionProcessor, JevProcessor, Predictor, RestrictedBPETokenizer
-from processors.encoded import EncodedFolder
+from processors.encoding.folders import EncodedFolder
 
 from .support.oracle import encode
 from .support.records import FIXTURES, TICKET, exactly, read
@@ -18,7 +18,7 @@ def test_records_and_encoded_rows():
     assert exactly(read(V1 / "records.parquet")) == exactly([TICKET])
     stored, processor = EncodedFolder(V1 / "encoded"), JevProcessor(ByteTokenizer(), option_layout="isolated")
     stored.check(processor)
-    assert list(stored.rows("train")) == list(encode(processor, [TICKET]))
+    assert list(stored.sequences("train")) == list(encode(processor, [TICKET]))
 
 
 def test_a_model_with_its_processor_and_tokenizer():

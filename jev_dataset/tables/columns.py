@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..errors import JevError, show
-from ..labels import as_text, position, spread, truth
-from ..values import MAX_OPTIONS
+from ..records.labels import as_text, position, spread, truth
+from ..records.values import MAX_OPTIONS, Json, JsonObject
 
 _KEYS = ("column", "columns", "type", "instructions", "criteria", "start", "separator")
 _TYPES = ("choice", "score", "noul", "multi")
@@ -25,7 +25,7 @@ def _look(label: str) -> str:
     return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
 
 
-def _text(cell: Any) -> str:
+def _text(cell: Json) -> str:
     """A label as text. pandas turns a column of integers with a gap into floats, so 3.0 is "3"."""
     return as_text(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
 
@@ -55,7 +55,7 @@ class Column:
         self.names: list[str] = []
         self._seen: dict[str, tuple[str, int]] = {}
 
-    def _labels(self, cell: Any) -> list[str]:
+    def _labels(self, cell: Json) -> list[str]:
         parts = cell.split(self.separator) if isinstance(cell, str) and self.separator else cell
         return [
             text
@@ -63,7 +63,7 @@ class Column:
             if part is not None and (text := _text(part))
         ]
 
-    def observe(self, row: dict[str, Any], file: str, line: int) -> None:
+    def observe(self, row: JsonObject, file: str, line: int) -> None:
         for column in self.columns:
             if isinstance(row.get(column), list):
                 self.kind = self.kind or "multi"
@@ -163,11 +163,11 @@ class Column:
             return number - self.start
         return position("choice", label, self.names)
 
-    def _nouls(self, cells: list[Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _nouls(self, cells: list[Json]) -> Iterator[tuple[str, JsonObject]]:
         rated = [{self._index(label) for label in self._labels(cell)} for cell in cells if cell is not None]
         for index, option in enumerate(self.names):
             asked = as_text(self.instructions)
-            question: dict[str, Any] = {
+            question: JsonObject = {
                 "type": "noul",
                 "instructions": asked.replace("{label}", option) if "{label}" in asked else f"{asked}: {option}",
             }
@@ -183,7 +183,7 @@ class Column:
             )
             yield f"{self.name}.{option}", {**question, **gold}
 
-    def questions(self, row: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    def questions(self, row: JsonObject) -> Iterator[tuple[str, JsonObject]]:
         cells = [row.get(column) for column in self.columns]
         if self.kind == "multi":
             yield from self._nouls(cells)

@@ -1,26 +1,29 @@
 """`from_table`: a record for each row of an ordinary table."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import datasets
 import yaml
 
 from ..errors import JevError, show
-from ..files import Item, from_objects
-from ..loading import to_dataset
-from ..reading import Entry, read_entries
+from ..io.files import Item, from_objects
+from ..io.reading import Entry, read_entries, valid
+from ..io.skips import check_on_error, good_entries
+from ..records.schema import to_dataset
+from ..records.values import Json, JsonObject
 from .columns import Column
-from .sources import Table
+from .sources import Table, TableSource
 
+Questions: TypeAlias = Mapping[str, Json] | Sequence[str]
 _RESERVED = ("state", "questions", "assets", "jev_format")
 
 
-def _record(row: dict[str, Any], state: str | Sequence[str], columns: list[Column], used: set[str]) -> dict[str, Any]:
+def _record(row: JsonObject, state: str | Sequence[str], columns: list[Column], used: set[str]) -> JsonObject:
     cells = {name: row.get(name) for name in ([state] if isinstance(state, str) else state)}
     if all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in cells.values()):
         raise JevError("no state", f"{show(state)} is empty")
-    questions: dict[str, Any] = {}
+    questions: JsonObject = {}
     for column in columns:
         try:
             for name, question in column.questions(row):
@@ -45,7 +48,9 @@ def _entries(table: Table, state: str | Sequence[str], columns: list[Column]) ->
     return read_entries(items(), table.name, "jev")
 
 
-def table_entries(tables: Mapping[str, Any], state: str | Sequence[str], questions: Any) -> dict[str, Iterator[Entry]]:
+def table_entries(
+    tables: Mapping[str, TableSource], state: str | Sequence[str] | None, questions: Questions
+) -> dict[str, Iterator[Entry]]:
     """Each split's records. A first pass over all splits gives them the same options."""
     if not state or not questions:
         raise ValueError("name the column or columns of the state, and at least one question")
@@ -70,7 +75,12 @@ def table_entries(tables: Mapping[str, Any], state: str | Sequence[str], questio
     return {split: _entries(table, state, columns) for split, table in opened.items()}
 
 
-def from_table(table: Any, state: str | Sequence[str], questions: Any, on_error: str = "raise") -> Any:
+def from_table(
+    table: TableSource | Mapping[str, TableSource],
+    state: str | Sequence[str],
+    questions: Questions,
+    on_error: str = "raise",
+) -> datasets.Dataset | datasets.DatasetDict:
     """Make a jev data set from ordinary data. docs/tables.md has every setting.
 
     Args:
@@ -81,11 +91,17 @@ def from_table(table: Any, state: str | Sequence[str], questions: Any, on_error:
 
     Returns:
         A `Dataset`, or a `DatasetDict` for a dict of splits. Other columns are kept as extra fields.
+
+    >>> rows = [{"text": "Where is it?", "team": "shipping"}, {"text": "Refund me!", "team": "billing"}]
+    >>> data = jev_dataset.from_table(rows, state="text", questions={"team": "Which team?"})
+    >>> jev_dataset.to_record(data[0])["questions"]["team"]["label"]
+    'shipping'
     """
-    if on_error not in ("raise", "skip"):
-        raise ValueError(f"on_error must be 'raise' or 'skip', not {on_error!r}")
+    check_on_error(on_error)
     splits = table_entries(table if isinstance(table, Mapping) else {"the": table}, state, questions)
-    made = datasets.DatasetDict({split: to_dataset(entries, on_error) for split, entries in splits.items()})
+    made = datasets.DatasetDict(
+        {split: to_dataset(valid(good_entries(entries, on_error))) for split, entries in splits.items()}
+    )
     return made if isinstance(table, Mapping) else made["the"]
 
 
@@ -95,14 +111,14 @@ class _TextLoader(yaml.BaseLoader):
     def construct_scalar(self, node: Any) -> Any:
         return None if node.style is None and node.value in ("", "~", "null") else node.value
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Json]:
         mapping = super().construct_mapping(node, deep)
         if len(mapping) < len(node.value):
             raise yaml.MarkedYAMLError(problem="a key is given twice", problem_mark=node.start_mark)
         return mapping
 
 
-def read_questions(path: str) -> tuple[Any, Any]:
+def read_questions(path: str) -> tuple[str | list[str] | None, Questions]:
     """The `state` and the `questions` of a YAML file. A file without those two keys is just the questions."""
     try:
         with open(path, encoding="utf-8-sig") as file:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from ..errors import JevError, show
-from ..values import MAX_RECORD_BYTES
+from ..records.values import MAX_RECORD_BYTES
 
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 30

@@ -4,19 +4,25 @@ import datetime
 import decimal
 import math
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 import datasets
 import pandas as pd
+import pyarrow as pa
 
 from ..errors import JevError, show
-from ..files import read_items
-from ..sources import is_data_file
+from ..io.files import read_items
+from ..io.outputs import PathLike
+from ..io.sources import is_data_file
+from ..records.schema import Split
+from ..records.values import Json, JsonObject
 from .sheets import read_sheet
 
+TableSource: TypeAlias = PathLike | pd.DataFrame | pa.Table | Split | Iterable[Mapping[str, Json]]
 
-def plain(cell: Any) -> Any:
+
+def plain(cell: Any) -> Json:
     """A cell as JSON: a missing value is None, and dates and decimals are their text."""
     if isinstance(cell, str):
         return str(cell)
@@ -36,7 +42,7 @@ def plain(cell: Any) -> Any:
 class Table:
     """`categories` holds the declared options of a column, and `ordered` the columns whose options are a scale."""
 
-    def __init__(self, source: Any, wanted: list[str], name: str = "table") -> None:
+    def __init__(self, source: TableSource, wanted: list[str], name: str = "table") -> None:
         self.wanted, self.name = wanted, name
         self.categories: dict[str, list[str]] = {}
         self.ordered: set[str] = set()
@@ -58,15 +64,15 @@ class Table:
                 raise JevError("column named twice", show(source.columns[source.columns.duplicated()][0]), name)
             for column, kind in source.dtypes.items():
                 if isinstance(kind, pd.CategoricalDtype):
-                    self.categories[column] = [str(category) for category in kind.categories]
-                    self.ordered |= {column} if kind.ordered else set()
+                    self.categories[str(column)] = [str(category) for category in kind.categories]
+                    self.ordered |= {str(column)} if kind.ordered else set()
         elif hasattr(source, "to_pylist"):
             source = source.to_pylist()
         elif isinstance(source, Iterator):
             source = list(source)
         self.source = source
 
-    def _class_name(self, column: str, index: Any) -> Any:
+    def _class_name(self, column: str, index: int | list[int] | None) -> Json:
         if isinstance(index, list):
             return [self._class_name(column, item) for item in index]
         return None if index is None or index < 0 else self.categories[column][index]
@@ -83,7 +89,7 @@ class Table:
         else:
             yield from read_sheet(self.source, self.wanted)
 
-    def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
+    def __iter__(self) -> Iterator[tuple[int, JsonObject]]:
         columns: dict[str, None] = {}
         for line, row in self._numbered():
             if not isinstance(row, Mapping):

@@ -1,1 +1,1 @@
-"""From encoded rows to the arrays of a batch."""
+"""From encoded sequences to the tensors of a batch."""

@@ -1,4 +1,4 @@
-"""Chooses which rows share a token budget."""
+"""Chooses which sequences share a token budget."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -22,10 +22,10 @@ def _best_fill(room: int, lengths: list[int]) -> list[int]:
 
 
 def fill_bins(lengths: Sequence[int], budget: int) -> list[list[int]]:
-    """Groups of indices whose lengths sum to at most `budget`. A longer row gets a group to itself.
+    """Groups of indices whose lengths sum to at most `budget`. A longer one gets a group to itself.
 
-    Rows are taken nearly in order, so that shuffled data stays shuffled; sorting by length would make each step see
-    one kind of record. Half of a bin is filled in strict order, and the rest by an exact search of the next rows.
+    They are taken nearly in order, so that shuffled data stays shuffled; sorting by length would make each step see
+    one kind of record. Half of a bin is filled in strict order, and the rest by an exact search of the next ones.
     """
     waiting, bins = deque(range(len(lengths))), []
     while waiting:
@@ -50,7 +50,7 @@ def fullness(lengths: Sequence[int], budget: int) -> float:
 
 
 def fitting_budget(lengths: Sequence[int], target: int) -> int:
-    """The multiple of 16 nearest to `target` at which rows of these lengths fill 99% of each bin, or else the best.
+    """The multiple of 16 nearest to `target` at which these lengths fill 99% of each bin, or else the best.
 
     Records of 450 tokens fill only 88% of 1,024, whatever the algorithm, but 99% of 912.
     """

@@ -1,10 +1,10 @@
-"""Reorders and samples a row's options by moving token spans, so nothing is tokenized again."""
+"""Reorders and samples a sequence's options by moving token spans, so nothing is tokenized again."""
 
 import numpy as np
 
 from .. import ragged
-from ..markers import CHOICE, SCORE
-from .layout import Spans
+from ..layouts.markers import CHOICE, SCORE
+from ..layouts.spans import Spans
 
 
 def shuffled(counts: np.ndarray, kinds: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -30,7 +30,7 @@ def sampled(
 
 
 def rearranged(ids: np.ndarray, spans: Spans, order: np.ndarray) -> np.ndarray:
-    """The row with only the options that `order` lists, in that order. Options stay within their question."""
+    """The sequence with only the options that `order` lists, in that order. Options stay within their question."""
     if not len(order):
         return ids
     first_options = spans.options[ragged.offsets_of(spans.option_counts)[:-1]]

@@ -1,56 +1,61 @@
-"""`pack`: several records to a row. A packed row is its members' columns end to end."""
-
-from typing import Any
+"""`pack`: several sequences in one. A pack is its members' columns end to end."""
 
 import datasets
 import numpy as np
 import pyarrow as pa
 
+from jev_dataset.records.schema import Splits
+
 from .. import ragged
-from ..markers import CHOICE, Markers
+from ..encoding.jev import JevProcessor
+from ..layouts.markers import CHOICE, Markers
+from ..layouts.spans import find_spans
 from .bins import fill_bins
-from .layout import find_spans
 
 PACKED_COLUMNS = ("input_ids", "question_types", "gold", "teacher", "teacher_mix")
 _WINDOW = 8192
 
 
 def shown_lengths(table: pa.Table, markers: Markers, has_bos: bool, max_options: int | None) -> np.ndarray:
-    """Each row's tokens; with `max_options`, about as many as the collator will leave."""
-    rows = table["input_ids"].combine_chunks()
-    lengths = rows.value_lengths().to_numpy().astype(np.int64)
+    """Each sequence's tokens; with `max_options`, about as many as the collator will leave."""
+    sequences = table["input_ids"]
+    lengths = ragged.lengths_of(sequences)
     if max_options is None:
         return lengths
-    spans = find_spans(rows.flatten().to_numpy(), markers, has_bos)
-    kinds = table["question_types"].combine_chunks()
+    spans = find_spans(ragged.values_of(sequences), markers, has_bos)
+    kinds = table["question_types"]
     option_tokens = ragged.sums(spans.option_ends - spans.options + 1, spans.option_counts)
-    dropped = np.maximum(0, spans.option_counts - max_options) * (kinds.flatten().to_numpy() == CHOICE)
-    return lengths - ragged.sums(option_tokens * dropped // spans.option_counts, kinds.value_lengths().to_numpy())
+    dropped = np.maximum(0, spans.option_counts - max_options) * (ragged.values_of(kinds) == CHOICE)
+    return lengths - ragged.sums(option_tokens * dropped // spans.option_counts, ragged.lengths_of(kinds))
 
 
-def join_rows(table: pa.Table, bins: list[list[int]]) -> pa.Table:
+def join_sequences(table: pa.Table, bins: list[list[int]]) -> pa.Table:
     order = np.concatenate(bins)
-    edges = ragged.offsets_of(np.array([len(members) for members in bins]))
-    joined = {}
+    members, joined = np.array([len(each) for each in bins]), {}
     for name in PACKED_COLUMNS:
         if name in table.column_names:
-            lists = table[name].combine_chunks().take(order)
-            joined[name] = pa.ListArray.from_arrays(lists.offsets.take(edges), lists.values)
+            lists = table[name].take(order)
+            joined[name] = ragged.as_lists(ragged.values_of(lists), ragged.sums(ragged.lengths_of(lists), members))
     return pa.table(joined)
 
 
 def _pack_window(table: pa.Table, budget: int, markers: Markers, has_bos: bool, max_options: int | None) -> pa.Table:
-    return join_rows(table, fill_bins(shown_lengths(table, markers, has_bos, max_options).tolist(), budget))
+    return join_sequences(table, fill_bins(shown_lengths(table, markers, has_bos, max_options).tolist(), budget))
 
 
-def pack(encoded: Any, processor: Any, budget: int, max_options: int | None = None) -> Any:
-    """Join encoded rows into rows of at most `budget` tokens. Records in one row never see each other.
+def pack(encoded: Splits, processor: JevProcessor, budget: int, max_options: int | None = None) -> Splits:
+    """Join sequences into packs of at most `budget` tokens. Records in one pack never see each other.
 
-    Shuffle first: rows are joined with their neighbours. A row longer than the budget stays whole and alone.
+    Shuffle first: sequences are joined with their neighbours. One that is longer than the budget stays whole and alone.
 
     Args:
         encoded: A `Dataset`, a stream, or a dict of either, from `processor.encode_dataset`.
         max_options: The collator's setting. The budget then counts the tokens expected after sampling.
+
+    >>> processor = processors.JevProcessor(processors.ByteTokenizer())
+    >>> packs = processors.pack(processor.encode_dataset(jev_dataset.load("data")), processor, budget=1024)
+    >>> max(map(len, packs["train"]["input_ids"])) <= 1024 and len(packs["train"]) < 48
+    True
     """
     if isinstance(encoded, dict):
         return type(encoded)({name: pack(split, processor, budget, max_options) for name, split in encoded.items()})

@@ -1,11 +1,18 @@
 """Flags that several commands share. Nothing heavy is imported here, so that `--help` is quick."""
 
 import argparse
-from typing import Any
+from typing import IO, Any, Protocol
 
 DIALECTS = ("jev", "kev", "gold", "expected", "answers", "rows")
 DATA_HELP = "a file, a glob, a folder of splits, or a Hub id"
-_PROCESSOR = ("max_len", "max_state", "max_option", "option_layout", "truncate", "on_overflow")
+READING = ("split", "dialect", "on_error", "config", "data_revision")
+LAYOUTS = ("sequential", "isolated")
+
+
+class Printable(Protocol):
+    def write_json(self, file: IO[str]) -> None: ...
+
+    def show(self) -> None: ...
 
 
 def positive(text: str) -> int:
@@ -20,8 +27,9 @@ def share(text: str) -> float:
     return float(text)
 
 
-def _given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
+def given(args: argparse.Namespace) -> dict[str, Any]:
+    """A flag that was left out is not passed on, so each default is stated once, by the function."""
+    return {name: value for name, value in vars(args).items() if value is not None}
 
 
 def add_reading(parser: argparse.ArgumentParser, split: str | None = None, skip: bool = True) -> None:
@@ -40,32 +48,18 @@ def add_reading(parser: argparse.ArgumentParser, split: str | None = None, skip:
     group.add_argument("--data-revision", metavar="REVISION", help="the branch or commit of a Hub data set")
 
 
-def reading(args: argparse.Namespace) -> dict[str, Any]:
-    return _given(args, ("dialect", "config")) | ({"revision": args.data_revision} if args.data_revision else {})
-
-
-def loading(args: argparse.Namespace) -> dict[str, Any]:
-    return reading(args) | _given(args, ("on_error", "num_proc"))
-
-
 def add_processor(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("encoding")
     group.add_argument("--tokenizer", help="for --backbone tiny: bytes (default), bpe:SIZE, bpe:SIZE:BASE or a name")
-    group.add_argument("--max-len", type=positive, help="tokens in one record's row (default: 4096)")
+    group.add_argument("--max-len", type=positive, help="tokens in one sequence (default: 4096)")
     group.add_argument("--max-state", type=positive, help="tokens of a state (default: 3072, or 3/4 of the positions)")
     group.add_argument("--max-option", type=positive, help="tokens of an option (default: 128)")
-    group.add_argument(
-        "--option-layout", choices=("sequential", "isolated"), help="default: isolated on encoders and tiny"
-    )
+    group.add_argument("--option-layout", choices=LAYOUTS, help="default: isolated on encoders and tiny")
     group.add_argument("--truncate", choices=("tail", "head", "middle"), help="what a long state loses (default: tail)")
     group.add_argument("--on-overflow", choices=("raise", "skip"), help="when a question cannot fit (default: raise)")
 
 
-def processor(args: argparse.Namespace) -> dict[str, Any]:
-    return _given(args, _PROCESSOR)
-
-
-def add_model(parser: argparse.ArgumentParser, weights: bool = True) -> Any:
+def add_model(parser: argparse.ArgumentParser, weights: bool = True) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("loading the model")
     group.add_argument("--revision", help="the model's branch or commit on the Hub")
     group.add_argument("--trust-remote-code", action="store_true", default=None, help="run the backbone's own code")
@@ -75,14 +69,10 @@ def add_model(parser: argparse.ArgumentParser, weights: bool = True) -> Any:
     return group
 
 
-def model(args: argparse.Namespace) -> dict[str, Any]:
-    return _given(args, ("revision", "trust_remote_code", "dtype", "attn_implementation", "device", "budget"))
-
-
 def add_predictor(parser: argparse.ArgumentParser) -> None:
     group = add_model(parser)
     group.add_argument("--device", help="default: cuda if there is one, else cpu")
-    group.add_argument("--token-budget", dest="budget", type=positive, metavar="N", help="tokens in one forward pass")
+    group.add_argument("--token-budget", type=positive, metavar="N", help="tokens in one forward pass")
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

@@ -4,6 +4,7 @@ All else stays as it is. It streams; after a kill, the same command goes on wher
 """
 
 import argparse
+from typing import Any
 
 from . import flags
 
@@ -17,21 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_reading(parser, "the only one, or train")
 
 
-def run(args: argparse.Namespace) -> None:
-    from ..labelling import label
-    from ..prediction import Predictor
-    from .inputs import one_split, progress, protect_inputs
-    from .terminal import print_json, say
+def run(model: str, **options: Any) -> flags.Printable:
+    from .. import label
 
-    protect_inputs(args.output, args, args.model)
-    entries = one_split(args, "train")
-    counts = label(
-        Predictor.from_pretrained(args.model, **flags.model(args)), progress(entries, "Labelling"), args.output
-    )
-    if args.json:
-        print_json({**counts, "output": args.output})
-    else:
-        say(
-            f"Wrote {counts['records']:,} model-labelled records to {args.output}, {counts['resumed']:,} "
-            "of them from an earlier run."
-        )
+    return label(model, **options)

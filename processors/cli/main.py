@@ -4,9 +4,11 @@ import argparse
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
+
+from . import flags, train
 
 COMMANDS = (
     "validate", "stats", "show", "convert", "split", "push", "encode",
@@ -28,27 +30,39 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _report(kind: str, message: object) -> None:
-    from jev_dataset.markdown import printable
+def _report(kind: str, message: Exception | str) -> None:
+    from jev_dataset.display.terminal import printable
 
     print(f"{kind}: {printable(str(message), keep=chr(10))}", file=sys.stderr)
 
 
-def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     _report("warning", message)
+
+
+def _run(run: Callable[..., flags.Printable | None], json: bool = False, **options: Any) -> int:
+    from jev_dataset.errors import naming_flags
+
+    with warnings.catch_warnings(), naming_flags():
+        warnings.showwarning = _show_warning
+        result = run(**options)
+        if result is not None and json:
+            result.write_json(sys.stdout)
+        elif result is not None:
+            result.show()
+    return 0 if getattr(result, "ok", True) else 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     parser = _parser()
     args, unknown = parser.parse_known_args(argv)
-    if unknown and args.command != "train":  # train parses again, with the flags of TrainingArguments
+    options = flags.given(args)
+    command = options.pop("command")
+    if unknown and command != "train":
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    args.argv = argv[1:]
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
-            return args.run(args) or 0
+        return _run(train.run, **train.parse(argv[1:])) if command == "train" else _run(**options)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -62,9 +76,5 @@ def main(argv: Sequence[str] | None = None) -> int:
             unreadable or isinstance(error, ValueError | OSError | HfHubHTTPError)
         ):
             raise
-        if getattr(error, "record", None) is not None:
-            from .inputs import locate
-
-            locate(error, args)
         _report("error", error)
         return 1

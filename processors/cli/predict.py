@@ -2,6 +2,8 @@
 
 import argparse
 import json
+from collections.abc import Iterator
+from typing import Any
 
 from . import flags
 
@@ -14,27 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_reading(parser, "the only one, or test")
 
 
-def run(args: argparse.Namespace) -> None:
-    from jev_dataset.outputs import staged_file
-    from jev_dataset.reading import valid
-    from jev_dataset.schema import to_tables
-    from jev_dataset.writing import json_writer
+def run(**options: Any) -> None:
+    from .. import predict
 
-    from ..prediction import Predictor
-    from .inputs import one_split, progress, protect_inputs
-
-    if args.output:
-        protect_inputs(args.output, args, args.model)
-        if args.output.lower().endswith(".parquet"):
-            raise ValueError("responses are written as JSON; give a .jsonl file")
-    entries = one_split(args, "test")
-    predictor = Predictor.from_pretrained(args.model, **flags.model(args))
-    tables = (table.slice(start, 128) for table in to_tables(valid(entries)) for start in range(0, len(table), 128))
-    responses = (response for found in predictor.stream_logits(tables) for response in predictor.responses(found))
-    if not args.output:
-        for response in responses:
-            print(json.dumps(response))
-        return
-    with staged_file(args.output) as path, json_writer(path, lines_only=True) as write:
-        for response in progress(responses, "Answering"):
-            write(response)
+    found = predict(**options)
+    for response in found if isinstance(found, Iterator) else ():
+        print(json.dumps(response))

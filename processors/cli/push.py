@@ -4,8 +4,7 @@ Plain load_dataset opens the result. A later push replaces the shards and the ca
 """
 
 import argparse
-import tempfile
-from pathlib import Path
+from typing import Any
 
 from . import flags
 
@@ -21,15 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_reading(parser)
 
 
-def run(args: argparse.Namespace) -> None:
-    from jev_dataset.hub import upload, write_repository
-    from jev_dataset.outputs import staged_folder
+def run(**options: Any) -> flags.Printable:
+    import jev_dataset
 
-    from .inputs import good_entries, progress
-    from .terminal import report_counts
-
-    splits = {split: progress(entries, split) for split, entries in good_entries(args).items()}
-    with staged_folder(args.dry_run) if args.dry_run else tempfile.TemporaryDirectory() as folder:
-        counts = write_repository(splits, args.repo, Path(folder))
-        place = args.dry_run or upload(Path(folder), args.repo, args.private)
-    report_counts(counts, place, args.json)
+    return jev_dataset.push(**options)

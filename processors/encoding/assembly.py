@@ -1,4 +1,4 @@
-"""Lays a batch of records out as rows of token ids, with array operations only."""
+"""Lays a batch of records out as sequences of token ids, with array operations only."""
 
 from collections import Counter
 
@@ -7,18 +7,19 @@ import pyarrow as pa
 from datasets import Features, List, Value
 
 from jev_dataset import JevError
-from jev_dataset.errors import show
-from jev_dataset.values import loads
+from jev_dataset.errors import setting, show
+from jev_dataset.records.values import loads
 
 from .. import ragged
-from ..markers import SCORE, Markers
+from ..layouts.markers import Markers
+from ..layouts.prompts import Prompt
 from ..tokenization.plain import PlainText
 from .columns import Columns
 from .settings import ENCODING_VERSION, Settings
 from .stats import STATS_FEATURE, stats_column
 
 
-def row_features(vocabulary: int) -> Features:
+def sequence_features(vocabulary: int) -> Features:
     return Features(
         {
             "input_ids": List(Value("uint16" if vocabulary <= 1 << 16 else "int32")),
@@ -32,18 +33,20 @@ def row_features(vocabulary: int) -> Features:
     )
 
 
-def _lists(values: np.ndarray, lengths: np.ndarray) -> pa.ListArray:
-    return pa.ListArray.from_arrays(pa.array(ragged.offsets_of(lengths), pa.int32()), values)
-
-
 class Assembly:
-    """One batch on its way from texts to rows. Sizes count tokens, markers included."""
+    """One batch on its way from texts to sequences. Sizes count tokens, markers included."""
 
     def __init__(
-        self, columns: Columns, tokenize: PlainText, markers: Markers, bos: int | None, settings: Settings
+        self,
+        columns: Columns,
+        prompt: Prompt,
+        tokenize: PlainText,
+        markers: Markers,
+        bos: int | None,
+        settings: Settings,
     ) -> None:
         self.columns, self.markers, self.bos, self.settings = columns, markers, bos, settings
-        self.texts, self.states, self.instructions, self.options = columns.texts()
+        self.texts, self.states, self.instructions, self.options = columns.texts(prompt)
         self.pool, self.lengths = tokenize(self.texts)
         self.starts = ragged.offsets_of(self.lengths)[:-1]
         self.record_of = ragged.owners(columns.question_counts)
@@ -53,16 +56,15 @@ class Assembly:
         self.option_sizes = 2 + np.minimum(self.lengths[self.options], settings.max_option)
         frame = 2 + self.lengths[self.instructions]
         self.question_sizes = frame + ragged.sums(self.option_sizes, columns.option_counts)
-        self.question_spans = self.question_sizes
-        if settings.option_layout == "isolated":
-            abreast = frame + ragged.maxima(self.option_sizes, columns.option_counts)
-            self.question_spans = np.where(columns.kinds == SCORE, self.question_sizes, abreast)
+        self.positions = settings.layout.positions_needed(
+            self.state_sizes[self.record_of], frame, self.option_sizes, columns.option_counts, columns.kinds
+        )
 
     def _fitting(self, first_record: int | None) -> np.ndarray:
         behind = self.state_sizes[self.record_of]
         fits = behind + self.question_sizes <= self.settings.max_len
         if self.settings.max_positions is not None:
-            fits &= behind + self.question_spans <= self.settings.max_positions
+            fits &= self.positions <= self.settings.max_positions
         if self.settings.on_overflow == "raise" and not fits.all():
             raise self._too_long(int(fits.argmin()), first_record)
         return fits
@@ -71,46 +73,47 @@ class Assembly:
         record = int(self.record_of[question])
         state, size = self.state_sizes[record], self.question_sizes[question]
         if state + size > self.settings.max_len:
-            need = f"{size:,} tokens behind a state of {state:,} pass max_len {self.settings.max_len:,}; raise max_len"
+            limit = f"the limit of {self.settings.max_len:,}; raise {setting('max_len')}"
+            need = f"{size:,} tokens behind a state of {state:,} pass {limit}"
         else:
-            span, limit = self.question_spans[question], self.settings.max_positions
-            need = f"{span:,} positions behind a state of {state:,} pass the backbone's {limit:,}; isolate the options"
+            limit = f"the backbone's {self.settings.max_positions:,}; isolate the options"
+            need = f"{self.positions[question] - state:,} positions behind a state of {state:,} pass {limit}"
         extra = loads(self.columns.table["extra"][record].as_py() or "{}")
         place = f"the record with state {show(self.texts[self.states[record]])}"
         if first_record is not None:
             place = f"record {first_record + record + 1}"
         error = JevError(
             "question does not fit, even alone",
-            f"{need}, lower max_state, or skip such questions with on_overflow='skip'",
+            f"{need}, lower {setting('max_state')}, or skip such questions with {setting('on_overflow', 'skip')}",
             place + (f" (id {show(extra['id'])})" if "id" in extra else ""),
             question=self.columns.questions.field("name")[question].as_py(),
         )
         error.record = None if first_record is None else first_record + record
         return error
 
-    def _rows(self, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's record and number of questions. A record that overflows goes on in a new row."""
+    def _sequences(self, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each sequence's record and number of questions. A record that overflows goes on in a new sequence."""
         counts = ragged.sums(kept, self.columns.question_counts)
         sizes, starts = self.question_sizes[kept], ragged.offsets_of(counts)
         room = self.settings.max_len - self.state_sizes
-        rows_of_record, opens = np.ones(len(counts), np.int64), []
+        sequences_of_record, opens = np.ones(len(counts), np.int64), []
         for record in np.flatnonzero((ragged.sums(sizes, counts) > room) & (counts > 0)):
             used = 0
             for question, size in enumerate(sizes[starts[record] : starts[record + 1]].tolist(), starts[record]):
                 if used + size > room[record]:
                     opens.append(question)
-                    rows_of_record[record] += 1
+                    sequences_of_record[record] += 1
                     used = 0
                 used += size
-        return ragged.owners(rows_of_record), np.diff(np.sort(np.concatenate([starts, np.array(opens, np.int64)])))
+        return ragged.owners(sequences_of_record), np.diff(np.sort(np.concatenate([starts, np.array(opens, np.int64)])))
 
-    def _ids(self, records: np.ndarray, counts: np.ndarray, kept: np.ndarray, dtype: str) -> pa.ListArray:
+    def _ids(self, records: np.ndarray, counts: np.ndarray, kept: np.ndarray, dtype: str) -> pa.Array:
         sizes, option_counts = self.question_sizes[kept], self.columns.option_counts[kept]
         shown = np.repeat(kept, self.columns.option_counts)
         state_sizes = np.where(counts > 0, self.state_sizes[records], self.opening)
-        row_sizes = state_sizes + ragged.sums(sizes, counts)
-        row_at = ragged.offsets_of(row_sizes)
-        ids = np.empty(row_at[-1], dtype)
+        sequence_sizes = state_sizes + ragged.sums(sizes, counts)
+        sequence_at = ragged.offsets_of(sequence_sizes)
+        ids = np.empty(sequence_at[-1], dtype)
 
         def place(first: np.ndarray, part_sizes: np.ndarray, parts: np.ndarray) -> np.ndarray:
             offsets = ragged.offsets_of(part_sizes)
@@ -120,7 +123,7 @@ class Assembly:
             taken = ragged.ranges(source, lengths)
             ids[taken + np.repeat(to - source, lengths)] = self.pool[taken]
 
-        text_at, texts, length = row_at[:-1] + self.opening, self.states[records], state_sizes - self.opening
+        text_at, texts, length = sequence_at[:-1] + self.opening, self.states[records], state_sizes - self.opening
         if self.bos is not None:
             ids[text_at - 2] = self.bos
         ids[text_at - 1] = self.markers.state
@@ -136,7 +139,7 @@ class Assembly:
         option_at = place(question_at + 1 + self.lengths[texts], sizes, option_counts)
         ids[option_at], ids[option_at + sizes - 1] = self.markers.option, self.markers.end_option
         copy(option_at + 1, self.starts[self.options[shown]], sizes - 2)
-        return _lists(ids, row_sizes)
+        return ragged.as_lists(ids, sequence_sizes)
 
     def _merged(self, cut_options: np.ndarray) -> np.ndarray:
         """For each question, how many options read the same as another only because they were cut."""
@@ -149,7 +152,7 @@ class Assembly:
             merged[question] = sum(count for count in shown.values() if count > 1)
         return merged
 
-    def _record_stats(self, kept: np.ndarray, rows: np.ndarray) -> dict[str, np.ndarray]:
+    def _record_stats(self, kept: np.ndarray, sequences: np.ndarray) -> dict[str, np.ndarray]:
         def by_question(values: np.ndarray) -> np.ndarray:
             return ragged.sums(values, self.columns.option_counts)
 
@@ -166,7 +169,7 @@ class Assembly:
         option_lost = self.lengths[self.options] + 2 - self.option_sizes
         cut_options = by_question(option_lost > 0) * kept
         return {
-            "processed": np.ones(len(rows)),
+            "processed": np.ones(len(sequences)),
             "successful": answered,
             "discarded": ~answered,
             "raw_chars_count": chars,
@@ -174,7 +177,7 @@ class Assembly:
             "normalized_chars_count": chars,
             "normalized_bytes_count": octets,
             "skipped_questions": by_record(~kept),
-            "split_records": rows > 1,
+            "split_records": sequences > 1,
             "cut_texts": state_lost > 0,
             "cut_options": by_record(cut_options),
             "cut_tokens": state_lost + by_record(by_question(option_lost) * kept),
@@ -182,9 +185,9 @@ class Assembly:
         }
 
     def table(self, features: Features, first_record: int | None = None) -> pa.Table:
-        """The encoded rows. A record whose questions were all skipped keeps one row, with no question in it."""
+        """The sequences. A record whose questions were all skipped keeps one sequence, with no question in it."""
         columns, kept = self.columns, self._fitting(first_record)
-        records, counts = self._rows(kept)
+        records, counts = self._sequences(kept)
         ids = self._ids(records, counts, kept, features["input_ids"].feature.dtype)
         shown, options = np.repeat(kept, columns.option_counts), ragged.sums(columns.option_counts[kept], counts)
         numbers = np.arange(len(kept)) - ragged.offsets_of(columns.question_counts)[self.record_of]
@@ -193,18 +196,18 @@ class Assembly:
         stats = {
             name: values[records] * is_first for name, values in self._record_stats(kept, np.bincount(records)).items()
         }
-        tokens = np.diff(ids.offsets.to_numpy())
+        tokens = ragged.lengths_of(ids)
         labelled = ragged.sums((ragged.sums(columns.gold, columns.option_counts) > 0)[kept], counts)
         stats.update(
             questions=counts, num_tokens=tokens, loss_valid_tokens=labelled, num_masked_tokens=tokens - labelled
         )
-        arrays = [
+        arrays: list[pa.Array] = [
             ids,
-            _lists(columns.kinds[kept], counts),
-            _lists(columns.gold[shown].astype(np.float32), options),
-            _lists(columns.teacher[shown].astype(np.float32), options),
-            _lists(numbers[kept].astype(np.int16), counts),
+            ragged.as_lists(columns.kinds[kept], counts),
+            ragged.as_lists(columns.gold[shown].astype(np.float32), options),
+            ragged.as_lists(columns.teacher[shown].astype(np.float32), options),
+            ragged.as_lists(numbers[kept].astype(np.int16), counts),
             stats_column(len(records), stats),
-            np.full(len(records), ENCODING_VERSION, np.int8),
+            pa.array(np.full(len(records), ENCODING_VERSION, np.int8)),
         ]
         return pa.Table.from_arrays(arrays, schema=features.arrow_schema)

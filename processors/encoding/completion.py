@@ -7,13 +7,16 @@ import datasets
 import numpy as np
 import pyarrow as pa
 from datasets import Features, List, Value
+from transformers import PreTrainedTokenizerBase
 
 from jev_dataset import JevError
 from jev_dataset.errors import show
-from jev_dataset.values import check_value
+from jev_dataset.records.schema import Splits
+from jev_dataset.records.values import Json, JsonObject, check_value
 
-from ..markers import IGNORE
+from ..layouts.markers import IGNORE
 from ..tokenization.plain import PlainText
+from .columns import RecordBatch
 from .mapped import MappedProcessor
 from .settings import ENCODING_VERSION
 from .stats import STATS_FEATURE, TokenStats
@@ -24,8 +27,8 @@ _COLUMNS = {
 }
 
 
-def _as_ids(given: Any, field: str) -> list[int]:
-    ids = given.tolist() if hasattr(given, "tolist") else given
+def _as_ids(given: Json | np.ndarray, field: str) -> list[int]:
+    ids = getattr(given, "tolist", lambda: given)()
     if not isinstance(ids, list | tuple) or not all(type(token) is int and 0 <= token < 1 << 31 for token in ids):
         raise JevError(f"{field} is neither text nor token ids", show(given))
     return list(ids)
@@ -34,7 +37,7 @@ def _as_ids(given: Any, field: str) -> list[int]:
 def _add_to_first(table: pa.Table, indices: list[int], extra: dict[str, int]) -> pa.Table:
     if indices[0]:
         return table
-    stats = table["stats"].to_pylist()
+    stats = [each or {} for each in table["stats"].to_pylist()]
     stats[0] = vars(TokenStats(**stats[0]) + TokenStats(**extra))
     return table.set_column(table.column_names.index("stats"), "stats", pa.array(stats, table["stats"].type))
 
@@ -42,24 +45,27 @@ def _add_to_first(table: pa.Table, indices: list[int], extra: dict[str, int]) ->
 class CompletionProcessor(MappedProcessor):
     """Encodes rows with a `context` and a `completion`, each as token ids or as text. Only the completion is a target.
 
-    For the context `[5, 6]`, the completion `[7, 8]` and a `max_len` of 5, a row holds `stats`, and by `layout`:
+    For the context `[5, 6]`, the completion `[7, 8]` and a `max_len` of 5, a sequence holds `stats`, and by `layout`:
 
         "labels"   input_ids [5, 6, 7, 8], labels [-100, -100, 7, 8]       for AutoModelForCausalLM and Trainer
         "stacked"  data [[5, 6, 7, 0, 0], [0, 1, 1, 0, 0], [6, 7, 8, 0, 0]]   inputs, loss mask, shifted labels
 
-    No row is longer than `max_len`, so a stacked row, which drops the last input, holds one token more.
+    No sequence is longer than `max_len`, so a stacked sequence, which drops the last input, holds one token more.
 
     Args:
         tokenizer: Needed for text, and for an empty context, which becomes its bos token.
         on_overflow: "discard" a pair that is too long, or "cut" the context's start and then the completion's end.
         add_eos: End each completion that is given as text with the eos token.
+
+    >>> processors.CompletionProcessor(max_len=5).encode([5, 6], [7, 8])[0].tolist()
+    [[[5, 6, 7, 0, 0], [0, 1, 1, 0, 0], [6, 7, 8, 0, 0]]]
     """
 
     file_name = "completion_processor.json"
 
     def __init__(
         self,
-        tokenizer: Any = None,
+        tokenizer: PreTrainedTokenizerBase = None,
         max_len: int = 1024,
         *,
         layout: str = "labels",
@@ -80,13 +86,13 @@ class CompletionProcessor(MappedProcessor):
 
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], **hub: Any) -> "CompletionProcessor":
-        tokenizer, saved = cls._read(name, hub)
+        tokenizer, saved = cls._read(name, **hub)
         return cls(tokenizer, **saved)
 
-    def _saved_settings(self) -> dict[str, Any]:
+    def _saved_settings(self) -> JsonObject:
         return {name: getattr(self, name) for name in ("max_len", "layout", "on_overflow", "add_eos")}
 
-    def _tokenized(self, values: list[Any]) -> dict[str, list[int]]:
+    def _tokenized(self, values: list[Json]) -> dict[str, list[int]]:
         texts = list({value: None for value in values if isinstance(value, str)})
         if not texts:
             return {}
@@ -98,7 +104,7 @@ class CompletionProcessor(MappedProcessor):
         return {text: part.tolist() for text, part in zip(texts, np.split(ids, np.cumsum(lengths)[:-1]))}
 
     def _pair(
-        self, given: tuple[Any, Any], known: dict[str, list[int]], stacked: bool
+        self, given: tuple[Json, Json], known: dict[str, list[int]], stacked: bool
     ) -> tuple[list[int], list[int], TokenStats]:
         """The context and the completion as they fit; both empty if the pair is discarded."""
         context, completion = (
@@ -139,13 +145,13 @@ class CompletionProcessor(MappedProcessor):
             array[1, len(context) - 1 : len(ids) - 1] = 1
         return array
 
-    def encode(self, context: Any, completion: Any) -> tuple[np.ndarray, TokenStats]:
+    def encode(self, context: Json, completion: Json) -> tuple[np.ndarray, TokenStats]:
         """One pair as a stacked `[1, 3, max_len]` array (`[0, 3, max_len]` if discarded), and its counts."""
-        context, completion, stats = self._pair((context, completion), self._tokenized([context, completion]), True)
-        return self._stacked(context, completion)[None][: stats.successful], stats
+        inputs, targets, stats = self._pair((context, completion), self._tokenized([context, completion]), True)
+        return self._stacked(inputs, targets)[None][: stats.successful], stats
 
-    def encode_batch(self, batch: Any, indices: list[int] | None = None) -> pa.Table:
-        """A discarded pair's counts go to a neighbour. If none is left, a row with no target holds them."""
+    def encode_batch(self, batch: RecordBatch, indices: list[int] | None = None) -> pa.Table:
+        """A discarded pair's counts go to a neighbour. If none is left, a sequence with no target holds them."""
         columns = batch.to_pydict() if isinstance(batch, pa.Table) else batch
         if "context" not in columns or "completion" not in columns:
             raise JevError("no context or no completion", f"the columns are {show(list(columns))}")
@@ -162,23 +168,26 @@ class CompletionProcessor(MappedProcessor):
                 lost += found[2]
         kept = kept or [([], [], TokenStats())]
         kept[0] = (*kept[0][:2], kept[0][2] + lost)
-        rows = []
+        sequences = []
         for context, completion, stats in kept:
             if self.layout == "stacked":
-                row = {"data": self._stacked(context, completion).tolist()}
+                sequence = {"data": self._stacked(context, completion).tolist()}
             else:
-                row = {"input_ids": context + completion or [0], "labels": [IGNORE] * max(1, len(context)) + completion}
-            rows.append({**row, "stats": vars(stats), "jev_encoding": ENCODING_VERSION})
-        return pa.Table.from_pylist(rows, self.features.arrow_schema)
+                sequence = {
+                    "input_ids": context + completion or [0],
+                    "labels": [IGNORE] * max(1, len(context)) + completion,
+                }
+            sequences.append({**sequence, "stats": vars(stats), "jev_encoding": ENCODING_VERSION})
+        return pa.Table.from_pylist(sequences, self.features.arrow_schema)
 
-    def _map(self, data: Any, batch_size: int | None, options: dict[str, Any]) -> Any:
-        """Stored rows lose the ones that only hold counts; the first real row takes those over."""
-        encoded = super()._map(data, batch_size, options)
+    def _map(self, data: Splits, batch_size: int | None, **options: Any) -> Splits:
+        """Stored sequences lose the ones that only hold counts; the first real sequence takes those over."""
+        encoded = super()._map(data, batch_size, **options)
         if not isinstance(encoded, datasets.Dataset):
             return encoded
         real = encoded.data.column("stats").combine_chunks().field("successful").to_numpy() > 0
         if real.all() or not real.any():
             return encoded
         extra = {"extra": vars(TokenStats.of(encoded.select(np.flatnonzero(~real))))}
-        rows = encoded.select(np.flatnonzero(real)).with_format("arrow")
-        return rows.map(_add_to_first, batched=True, with_indices=True, fn_kwargs=extra).with_format(None)
+        sequences = encoded.select(np.flatnonzero(real)).with_format("arrow")
+        return sequences.map(_add_to_first, batched=True, with_indices=True, fn_kwargs=extra).with_format(None)

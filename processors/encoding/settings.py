@@ -1,11 +1,16 @@
 """The settings that decide which tokens a record becomes."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
-# Stored in saved processors and in every encoded row. A change to the tokens or the columns raises it.
+from jev_dataset.errors import setting
+
+from ..layouts.options import LAYOUTS, Layout
+
+# Stored in saved processors and in every sequence. A change to the tokens or the columns raises it.
 ENCODING_VERSION = 1
-_CHOICES = {
-    "option_layout": ("sequential", "isolated"),
+_CHOICES: dict[str, Collection[str]] = {
+    "option_layout": LAYOUTS,
     "truncate": ("tail", "head", "middle"),
     "on_overflow": ("raise", "skip"),
 }
@@ -21,11 +26,15 @@ class Settings:
     truncate: str
     on_overflow: str
 
+    @property
+    def layout(self) -> Layout:
+        return LAYOUTS[self.option_layout]
+
     def __post_init__(self) -> None:
         for name, allowed in _CHOICES.items():
             if getattr(self, name) not in allowed:
-                raise ValueError(f"{name} must be one of {', '.join(allowed)}, not {getattr(self, name)!r}")
+                raise ValueError(f"{setting(name)} must be one of {', '.join(allowed)}, not {getattr(self, name)!r}")
         for name in ("max_len", "max_state", "max_option", "max_positions"):
             value = getattr(self, name)
             if not (isinstance(value, int) and value > 0) and not (value is None and name == "max_positions"):
-                raise ValueError(f"{name} must be a positive whole number, not {value!r}")
+                raise ValueError(f"{setting(name)} must be a positive whole number, not {value!r}")

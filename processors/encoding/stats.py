@@ -1,13 +1,14 @@
-"""Token statistics. Every encoded row carries its own, so totals survive batching, processes and the cache."""
+"""Token statistics. Every sequence carries its own, so totals survive batching, processes and the cache."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import astuple, dataclass, fields
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Value
+
+from jev_dataset.records.schema import Splits
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,12 +21,16 @@ class TokenStats(Mapping[str, int]):
         processed, successful, discarded: Records seen, kept, and left out.
         raw_chars_count, raw_bytes_count: The text given, before any cut. 0 for input given as ids.
         normalized_chars_count, normalized_bytes_count: The same, since no processor normalises text.
-        num_tokens, num_pad_tokens: Tokens in the rows, padding included, and the padding among them.
+        num_tokens, num_pad_tokens: Tokens in the sequences, padding included, and the padding among them.
         loss_valid_tokens, num_masked_tokens: Places with a gold target, and all the others.
         questions, skipped_questions: Questions encoded, and left out for being too long.
-        split_records: Records that needed more than one row.
+        split_records: Records that needed more than one sequence.
         cut_texts, cut_options, cut_tokens: States (or completion examples) and options cut, and the tokens lost.
         merged_options: Options that a cut made identical to another of the same question.
+
+    >>> processor = processors.JevProcessor(processors.ByteTokenizer())
+    >>> processors.TokenStats.of(processor.encode_dataset(jev_dataset.load("data"))).questions
+    240
     """
 
     discarded: int = 0
@@ -60,7 +65,7 @@ class TokenStats(Mapping[str, int]):
         return sum(1 for _ in self)
 
     @classmethod
-    def of(cls, encoded: Any) -> "TokenStats":
+    def of(cls, encoded: pa.Table | Splits) -> "TokenStats":
         """The totals of an encoded table, `Dataset`, stream, or dict of splits."""
         if isinstance(encoded, Mapping):
             return sum((cls.of(split) for split in encoded.values()), cls())
@@ -85,8 +90,9 @@ class TokenStats(Mapping[str, int]):
 STATS_FEATURE = {field.name: Value("int32") for field in fields(TokenStats)}
 
 
-def stats_column(rows: int, counts: Mapping[str, Any]) -> pa.StructArray:
+def stats_column(sequences: int, counts: Mapping[str, np.ndarray]) -> pa.StructArray:
     columns = [
-        np.asarray(counts[name], np.int32) if name in counts else np.zeros(rows, np.int32) for name in STATS_FEATURE
+        np.asarray(counts[name], np.int32) if name in counts else np.zeros(sequences, np.int32)
+        for name in STATS_FEATURE
     ]
-    return pa.StructArray.from_arrays(columns, list(STATS_FEATURE))
+    return pa.StructArray.from_arrays([pa.array(column) for column in columns], list(STATS_FEATURE))

@@ -1,1 +1,1 @@
-"""Metrics and calibration, on NumPy alone."""
+"""Scoring and calibrating a model, and reporting on it."""

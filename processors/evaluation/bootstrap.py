@@ -1,13 +1,18 @@
 """95% intervals that resample records, since a record's questions are not independent."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from .metrics import Outcomes
+from .metrics import METRICS, Outcomes, headline
 
-METRICS = ("accuracy", "nll", "brier", "ece", "f1", "mae", "rps", "coverage")
+Intervals = dict[str, list[float]]
+
+
+class Difference(NamedTuple):
+    values: dict[str, float]
+    intervals: Intervals
 
 
 def _resamples(records: np.ndarray, count: int, seed: int) -> Iterator[np.ndarray]:
@@ -17,24 +22,22 @@ def _resamples(records: np.ndarray, count: int, seed: int) -> Iterator[np.ndarra
         yield np.bincount(rng.integers(len(distinct), size=len(distinct)), minlength=len(distinct))[record_of]
 
 
-def _bounds(samples: list[dict[str, Any]]) -> dict[str, list[float]]:
-    values = {name: [sample[name] for sample in samples if sample.get(name) is not None] for name in METRICS}
+def _bounds(samples: list[dict[str, float]]) -> Intervals:
+    values = {name: [sample[name] for sample in samples if name in sample] for name in METRICS}
     return {name: np.percentile(found, [2.5, 97.5]).tolist() for name, found in values.items() if found}
 
 
-def intervals(
-    outcomes: Outcomes, records: np.ndarray, error_rate: float, count: int, seed: int
-) -> dict[str, list[float]]:
-    return _bounds([outcomes.summary(error_rate, weights) for weights in _resamples(records, count, seed)])
+def intervals(outcomes: Outcomes, records: np.ndarray, error_rate: float, count: int, seed: int) -> Intervals:
+    return _bounds([headline(outcomes.summary(error_rate, weights)) for weights in _resamples(records, count, seed)])
 
 
 def paired(
     first: Outcomes, second: Outcomes, records: np.ndarray, error_rate: float, count: int, seed: int
-) -> dict[str, Any]:
+) -> Difference:
     """`first` minus `second`, with both scored on the same resampled records."""
 
     def difference(weights: np.ndarray | None) -> dict[str, float]:
-        one, other = first.summary(error_rate, weights), second.summary(error_rate, weights)
-        return {name: one[name] - other[name] for name in METRICS if one[name] is not None}
+        one, other = headline(first.summary(error_rate, weights)), headline(second.summary(error_rate, weights))
+        return {name: one[name] - other[name] for name in one}
 
-    return {**difference(None), "intervals": _bounds(list(map(difference, _resamples(records, count, seed))))}
+    return Difference(difference(None), _bounds(list(map(difference, _resamples(records, count, seed)))))

@@ -1,16 +1,27 @@
-"""Temperature scaling."""
+"""`calibrate`: temperature scaling."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from jev_dataset.display.results import Block, Line, Result, Table
+from jev_dataset.errors import setting, warn
+from jev_dataset.loading import Data, Reader
+from jev_dataset.records.questions import KINDS
+
 from .. import ragged
-from ..markers import KINDS
+from ..encoding.frequencies import count_labels
+from ..inference.predictor import Model, open_model, path_of
+from .card import store_temperatures
+from .metrics import Metrics, Outcomes
 from .scored import Scored
+from .scoring import score_model
 
 LOWEST, HIGHEST = 0.05, 20.0
-COLLAPSED = (
-    "The model has collapsed to the label frequencies: its answers tell no more than the baseline's. "
-    "Try more epochs, another learning rate, or --option-layout isolated."
-)
 
 
 def _fit(scored: Scored) -> float:
@@ -38,6 +49,62 @@ def fit_temperatures(untempered: Scored, by_type: bool = False) -> dict[str, flo
     return temperatures
 
 
-def has_collapsed(scored: Scored, baseline: Scored) -> bool:
-    """Whether the answers tell no more than the label frequencies do: their NLL is not even 1% lower."""
-    return bool((scored.gold * scored.log_probs).sum() < 0.99 * (baseline.gold * baseline.log_probs).sum())
+def warn_of_collapse(scored: Scored, baseline: Scored) -> None:
+    """Warn if the answers tell no more than the label frequencies do: their NLL is not even 1% lower."""
+    if (scored.gold * scored.log_probs).sum() < 0.99 * (baseline.gold * baseline.log_probs).sum():
+        warn(
+            "The model has collapsed to the label frequencies: its answers tell no more than the baseline's. "
+            f"Try more epochs, another learning rate, or {setting('option_layout', 'isolated')}."
+        )
+
+
+@dataclass(repr=False)
+class Calibration(Result):
+    """The fitted temperatures, and the metrics on the fitting data. `stored_in` is None for a model in memory."""
+
+    temperatures: dict[str, float]
+    before: Metrics
+    after: Metrics
+    stored_in: str | None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"temperatures": self.temperatures, "before": self.before, "after": self.after}
+
+    def _blocks(self) -> Iterator[Block]:
+        stages = {"before": self.before, "after": self.after}
+        rows = [(stage, each["accuracy"], each["nll"], each["brier"], each["ece"]) for stage, each in stages.items()]
+        yield Table(f"On {self.after['questions']:,} questions", ["", "accuracy", "NLL", "Brier", "ECE"], rows)
+        listed = ", ".join(f"{kind} {value:.3f}" for kind, value in self.temperatures.items())
+        yield Line(f"Stored the temperatures {listed} in {self.stored_in or 'the predictor'}")
+
+
+def calibrate(
+    model: Model, data: Data, *, by_type: bool = False, split: str | None = None, **options: Any
+) -> Calibration:
+    """Fit a temperature on held-out data, and store it in the model's folder, or in the given `Predictor`.
+
+    Args:
+        by_type: Fit one temperature for each question type.
+        split: By default the only one, or validation.
+        options: For reading the data, and for loading the model.
+
+    >>> found = processors.calibrate(processors.Predictor.from_pretrained(model), "data", by_type=True)
+    >>> list(found.temperatures)
+    ['choice', 'score', 'noul']
+    """
+    folder, reader = path_of(model), Reader.taking(data, split, options)
+    if folder is not None and not os.path.isdir(folder):
+        raise FileNotFoundError(f"{folder}: no such folder; download a model from the Hub before calibrating it")
+    records = reader.stored(reader.choose("validation"))
+    if reader.split == "test":
+        warn("Fitting on the test split makes its figures too good.")
+    predictor = open_model(model, **options)
+    with reader.locating():
+        scored, baseline = score_model(predictor, records, count_labels([records]))
+    config, temperatures = predictor.model.config, fit_temperatures(scored, by_type)
+    before, after = (Outcomes(scored.tempered(each)).summary() for each in (config.temperatures, temperatures))
+    warn_of_collapse(scored.tempered(temperatures), baseline)
+    if folder is not None:
+        store_temperatures(Path(folder), config, temperatures)
+    config.temperatures = temperatures
+    return Calibration(temperatures, before, after, folder)

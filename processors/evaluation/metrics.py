@@ -4,17 +4,38 @@ Each is a weighted sum over questions, so a bootstrap sample is just another set
 """
 
 import warnings
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
+from transformers import EvalPrediction
 
 from .. import ragged
-from ..markers import NOUL, SCORE
+from ..layouts.markers import NOUL, SCORE
 from .scored import Scored
 
 BINS = 15
+METRICS = ("accuracy", "nll", "brier", "ece", "f1", "mae", "rps", "coverage")
 HEADINGS = {"nll": "NLL", "brier": "Brier", "ece": "ECE", "f1": "F1", "mae": "MAE", "rps": "RPS"}
 _LOG_FLOOR = np.log(1e-15)  # a server's rounded 0 must not make the NLL infinite
+
+
+class Metrics(TypedDict):
+    questions: int
+    accuracy: float
+    nll: float
+    brier: float
+    ece: float
+    ece_majority: float
+    f1: float | None
+    mae: float | None
+    rps: float | None
+    coverage: float
+    threshold: float | None
+
+
+def headline(metrics: Metrics) -> dict[str, float]:
+    """Those of `METRICS` that have a value."""
+    return {name: value for name in METRICS if isinstance(value := metrics.get(name), float)}
 
 
 class Outcomes:
@@ -46,13 +67,12 @@ class Outcomes:
         last = np.append(thresholds[1:] != thresholds[:-1], True)  # a threshold cannot part equal confidences
         return thresholds[last], taken[last] / taken[-1], (wrong / taken)[last]
 
-    def summary(self, error_rate: float = 0.05, weights: np.ndarray | None = None) -> dict[str, Any]:
+    def summary(self, error_rate: float = 0.05, weights: np.ndarray | None = None) -> Metrics:
         """Every metric; None where no question is of its type."""
         weight = np.ones(len(self.kinds)) if weights is None else weights
 
-        def mean(values: np.ndarray, among: Any = True) -> float | None:
-            total = (weight * among).sum()
-            return float((values * weight * among).sum() / total) if total else None
+        def mean(values: np.ndarray, among: np.ndarray | bool = True) -> float:
+            return float((values * weight * among).sum() / (weight * among).sum())
 
         def calibration_error(observed: np.ndarray) -> float:
             return float(np.abs(np.bincount(self.bins, weight * (self.confidence - observed))).sum() / weight.sum())
@@ -70,25 +90,36 @@ class Outcomes:
             "ece": calibration_error(self.agreement),
             "ece_majority": calibration_error(self.correct),
             "f1": (float(2 * hits / yeses) if yeses else 0.0) if (weight * noul).any() else None,
-            "mae": mean(self.level_error, score),
-            "rps": mean(self.ranked, score),
+            "mae": mean(self.level_error, score) if (weight * score).any() else None,
+            "rps": mean(self.ranked, score) if (weight * score).any() else None,
             "coverage": float(coverage[allowed[-1]]) if len(allowed) else 0.0,
             "threshold": float(thresholds[allowed[-1]]) if len(allowed) else None,
         }
 
 
-def compute_metrics(prediction: Any) -> dict[str, float]:
+def compute_metrics(prediction: EvalPrediction) -> dict[str, float]:
     """For `Trainer`: `accuracy`, `nll`, `brier` and `ece` over labelled questions, and how many `questions` there were.
 
     Prefer `nll` to `eval_loss`, which is a mean of batch means and so moves with the batch size.
+
+    >>> from transformers import Trainer, TrainingArguments
+    >>> predict = processors.Predictor.from_pretrained(model)
+    >>> trainer = Trainer(
+    ...     predict.model,
+    ...     TrainingArguments("out", disable_tqdm=True),
+    ...     data_collator=processors.JevCollator(predict.processor),
+    ...     compute_metrics=processors.compute_metrics,
+    ... )
+    >>> trainer.predict(predict.processor.encode_dataset(jev_dataset.load("data"))["test"]).metrics["test_questions"]
+    48
     """
     outputs = prediction.predictions
     batches = outputs if isinstance(outputs, list) else [outputs]  # a list under eval_do_concat_batches=False
     scored = Scored.join([_from_outputs(batch) for batch in batches]).labelled()
     if not len(scored):
         return {"questions": 0}
-    summary = Outcomes(scored).summary()
-    return {name: summary[name] for name in ("accuracy", "nll", "brier", "ece", "questions")}
+    found = headline(Outcomes(scored).summary())
+    return {**{name: found[name] for name in ("accuracy", "nll", "brier", "ece")}, "questions": len(scored)}
 
 
 def _from_outputs(outputs: tuple[np.ndarray, ...]) -> Scored:

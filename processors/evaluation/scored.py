@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from .. import ragged
-from ..markers import KINDS
+from ..inference.answers import temper
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,3 @@ class Scored:
         names = ("log_probs", "gold", "counts", "kinds", "records")
         tags = {name: np.concatenate([part.tags[name] for part in parts]) for name in parts[0].tags}
         return cls(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in names}, tags=tags)
-
-
-def temper(logits: np.ndarray, counts: np.ndarray, kinds: np.ndarray, temperatures: dict[str, float]) -> np.ndarray:
-    """Log-probabilities, after dividing each question's logits by its type's temperature."""
-    by_kind = np.array([temperatures.get(kind, 1.0) for kind in KINDS])
-    return ragged.log_softmax(logits / np.repeat(by_kind[kinds], counts), counts)

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from jev_dataset.errors import setting
+from jev_dataset.records.questions import KINDS
+
 from .. import ragged
-from ..markers import KINDS
 from . import bootstrap
-from .metrics import Outcomes
+from .metrics import Metrics, Outcomes
 from .scored import Scored
 
 _MOST_GROUPS = 200
@@ -20,8 +22,23 @@ class SummaryOptions:
     resamples: int = 200
     seed: int = 0
 
+    def __post_init__(self) -> None:
+        if not 0 <= self.error_rate <= 1:
+            raise ValueError(f"{setting('error_rate')} must be between 0 and 1, not {self.error_rate}")
 
-def _row(scored: Scored, baseline: Scored, options: SummaryOptions) -> dict[str, Any]:
+
+class Group(Metrics):
+    intervals: bootstrap.Intervals
+    baseline: Metrics
+
+
+class Summary(Group):
+    records: int
+    error_rate: float
+    by: dict[str, dict[str, Group]]
+
+
+def _group(scored: Scored, baseline: Scored, options: SummaryOptions) -> Group:
     outcomes = Outcomes(scored)
     return {
         **outcomes.summary(options.error_rate),
@@ -42,7 +59,7 @@ def _groups(values: np.ndarray) -> dict[Any, np.ndarray]:
     return groups
 
 
-def summarise(scored: Scored, baseline: Scored, options: SummaryOptions) -> dict[str, Any]:
+def summarise(scored: Scored, baseline: Scored, options: SummaryOptions) -> Summary:
     groupings = {
         "type": {KINDS[kind]: members for kind, members in _groups(scored.kinds).items()},
         "question": _groups(scored.tags["question"]),
@@ -55,9 +72,9 @@ def summarise(scored: Scored, baseline: Scored, options: SummaryOptions) -> dict
     }
     by = {
         name: {
-            str(key): _row(scored.select(chosen), baseline.select(chosen), options) for key, chosen in groups.items()
+            str(key): _group(scored.select(chosen), baseline.select(chosen), options) for key, chosen in groups.items()
         }
         for name, groups in groupings.items()
     }
-    counts = {"records": len(np.unique(scored.records)), "error_rate": options.error_rate}
-    return {**_row(scored, baseline, options), **counts, "by": by}
+    records = len(np.unique(scored.records))
+    return {**_group(scored, baseline, options), "records": records, "error_rate": options.error_rate, "by": by}

@@ -1,25 +1,37 @@
 """LoRA through PEFT. An adapter holds the head and the markers' embeddings too, since both are new."""
 
+import functools
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 
-from .. import backbones
-from ..backbones import find_file
+from ..backbones.files import find_file, hub_options
+from ..encoding.jev import JevProcessor
 from .loading import freeze_pooler
 from .model import PackedDecisionModel
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 # PEFT refuses these inside a Mamba mixer, whose kernels read the weights without calling the layer.
 _READ_DIRECTLY = ("out_proj", "dt_proj")
 
 
-def add_lora(model: PackedDecisionModel, processor: Any, rank: int, revision: str | None = None, **options: Any) -> Any:
-    """The model with LoRA on the backbone's linear layers. `options` go to `peft.LoraConfig`."""
+def add_lora(
+    model: PackedDecisionModel, processor: JevProcessor, rank: int, revision: str | None = None, **options: Any
+) -> "PeftModel":
+    """The model with LoRA on the backbone's linear layers. `options` go to `peft.LoraConfig`.
+
+    >>> processor = processors.JevProcessor.from_backbone(backbone)
+    >>> model = processors.add_lora(processors.PackedDecisionModel.from_backbone(backbone, processor), processor, 2)
+    >>> model.peft_config["default"].r
+    2
+    """
     from peft import LoraConfig, get_peft_model
 
     if rank < 1:
@@ -43,28 +55,28 @@ def add_lora(model: PackedDecisionModel, processor: Any, rank: int, revision: st
         model.name_or_path = model.config.name_or_path = os.path.abspath(model.name_or_path)
     adapted = get_peft_model(model, LoraConfig(r=rank, **{**defaults, **options}), revision=revision)
     # Left to itself PEFT stores the whole embedding table whenever it was resized; the markers' rows are enough.
-    save = adapted.save_pretrained
-    adapted.save_pretrained = lambda *args, **kwargs: save(*args, **{"save_embedding_layers": False, **kwargs})
+    # A partial, unlike a closure, follows the model through a deep copy.
+    adapted.save_pretrained = functools.partial(type(adapted).save_pretrained, adapted, save_embedding_layers=False)
     return adapted
 
 
-def load_model(name: str | os.PathLike[str], processor: Any, **options: Any) -> PackedDecisionModel:
+def load_model(name: str | os.PathLike[str], processor: JevProcessor, **options: Any) -> PackedDecisionModel:
     """A saved model, or a saved adapter merged into its base."""
-    described = find_file(name, "adapter_config.json", options)
+    described = find_file(name, "adapter_config.json", **options)
     if described is None:
         return PackedDecisionModel.from_pretrained(name, **options)
     from peft import PeftModel
 
-    weights = find_file(name, "adapter_model.safetensors", options)
+    weights = find_file(name, "adapter_model.safetensors", **options)
     if weights is None:
         raise FileNotFoundError(f"{name} has no adapter_model.safetensors")
     adapter = json.loads(Path(described).read_bytes())
     base = adapter["base_model_name_or_path"]
-    own_config = find_file(name, "config.json", options)
+    own_config = find_file(name, "config.json", **options)
     options = {key: value for key, value in options.items() if key != "subfolder"} | {
         "revision": adapter.get("revision")
     }
-    hub = backbones.hub_options(options)
+    hub = hub_options(**options)
     if AutoConfig.from_pretrained(base, **{"trust_remote_code": False, **hub}).model_type == "jev_packed":
         model = load_model(base, processor, **options)
     else:

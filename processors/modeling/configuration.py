@@ -1,11 +1,18 @@
 """The config of a `PackedDecisionModel`."""
 
 import copy
-from typing import Any
+from typing import Any, TypedDict
 
 from transformers import AutoConfig, PreTrainedConfig
 
+from jev_dataset.records.values import JsonObject
+
 MODEL_VERSION = 1
+
+
+class RemoteCode(TypedDict):
+    name: str
+    revision: str | None
 
 
 class PackedDecisionConfig(PreTrainedConfig):
@@ -20,13 +27,14 @@ class PackedDecisionConfig(PreTrainedConfig):
 
     model_type = "jev_packed"
     sub_configs = {"text_config": AutoConfig}
+    keys_to_ignore_at_inference = ["hidden_states"]
 
     def __init__(
         self,
-        text_config: Any = None,
+        text_config: PreTrainedConfig | JsonObject | None = None,
         pointer_size: int = 256,
         temperatures: dict[str, float] | None = None,
-        remote_code: dict[str, Any] | None = None,
+        remote_code: RemoteCode | None = None,
         format_version: int = MODEL_VERSION,
         **kwargs: Any,
     ) -> None:

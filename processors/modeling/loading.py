@@ -4,14 +4,17 @@ import os
 from typing import Any
 
 import torch
-from transformers import MODEL_MAPPING, AutoConfig, AutoModel
+from transformers import MODEL_MAPPING, AutoConfig, AutoModel, PreTrainedModel
 
-from .. import backbones
-from ..backbones import UnsupportedBackbone
-from .configuration import PackedDecisionConfig
+from jev_dataset.io.outputs import PathLike
+
+from ..backbones import config as backbones
+from ..backbones.config import UnsupportedBackbone
+from ..backbones.files import HUB_OPTIONS, hub_options
+from .configuration import PackedDecisionConfig, RemoteCode
 
 
-def _text_model(model: Any) -> Any:
+def _text_model(model: PreTrainedModel) -> PreTrainedModel:
     if model.config.is_encoder_decoder:
         raise UnsupportedBackbone(f"{model.config.model_type} is an encoder-decoder model; use an encoder or a decoder")
     model = model.base_model
@@ -24,12 +27,12 @@ def _text_model(model: Any) -> Any:
     raise UnsupportedBackbone(f"{model.config.model_type} has no text model that runs on its own")
 
 
-def load_backbone(source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any] | None]:
+def load_backbone(source: PathLike | PreTrainedModel, **options: Any) -> tuple[PreTrainedModel, RemoteCode | None]:
     """The text model, and where its code comes from if it is not part of transformers."""
     if isinstance(source, str | os.PathLike):
         if "flash" in str(options.get("attn_implementation")):
             raise UnsupportedBackbone("flash attention cannot take the mask that isolates questions; use sdpa")
-        backbones.text_config(os.fspath(source), **backbones.hub_options(options))
+        backbones.text_config(os.fspath(source), **hub_options(**options))
         defaults = {"dtype": torch.float32, "trust_remote_code": False, "use_safetensors": True}
         source = AutoModel.from_pretrained(source, **{**defaults, **options})
     elif options:
@@ -44,13 +47,13 @@ def load_backbone(source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, 
     return backbone, None
 
 
-def freeze_pooler(backbone: Any) -> None:
+def freeze_pooler(backbone: PreTrainedModel) -> None:
     """It feeds nothing, and DDP would wait for its gradients."""
     if getattr(backbone, "pooler", None) is not None:
         backbone.pooler.requires_grad_(False)
 
 
-def empty_backbone(config: PackedDecisionConfig, attention: str | None) -> Any:
+def empty_backbone(config: PackedDecisionConfig, attention: str | None) -> PreTrainedModel:
     """A saved model's backbone, before its weights. A remote one has a `text_config` only once the user trusts it."""
     if config.text_config is None:
         raise ValueError("this model's backbone has code of its own; load it with trust_remote_code=True")
@@ -64,7 +67,7 @@ def resolve_remote_config(name: str | os.PathLike[str], options: dict[str, Any])
     """If a saved model's backbone has remote code, and the user trusts it, put its real config in `options`."""
     if not options.get("trust_remote_code"):
         return
-    hub = {key: options[key] for key in backbones.HUB_OPTIONS if key in options and key != "trust_remote_code"}
+    hub = {key: options[key] for key in HUB_OPTIONS if key in options and key != "trust_remote_code"}
     config = options.get("config") or PackedDecisionConfig.from_pretrained(name, **hub)
     if config.remote_text_config is not None:
         origin = config.remote_code

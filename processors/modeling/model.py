@@ -8,27 +8,31 @@ import torch
 from transformers import AutoConfig, AutoModel, PreTrainedModel
 from transformers.utils import ModelOutput
 
-from .. import backbones
-from ..attention.dense import structure_of
-from ..backbones import UnsupportedBackbone
-from ..markers import IGNORE
+from jev_dataset.errors import setting
+from jev_dataset.io.outputs import PathLike
+
+from ..backbones import config as backbones
+from ..backbones.config import UnsupportedBackbone
+from ..batching.structure import structure_of
+from ..encoding.jev import JevProcessor
+from ..layouts.markers import IGNORE
 from .configuration import PackedDecisionConfig
 from .head import PointerHead, summed_loss
 from .loading import empty_backbone, freeze_pooler, load_backbone, resolve_remote_config
-from .paths import hidden_states
 from .probe import Verdict, choose_path
 from .start import start_head, start_markers
 
 
 @dataclass
 class DecisionOutput(ModelOutput):
-    """All but the loss are `[B, L]`. The last three are there for `compute_metrics`, which sees only outputs.
+    """The model's output. `compute_metrics` sees nothing else, so the targets are among it.
 
     Attributes:
         loss: Soft cross-entropy, averaged over labelled questions.
-        logits: Each option's logit at its `</opt>`, before any temperature; 0 elsewhere.
+        logits: `[B, L]`, with each option's logit at its `</opt>`, before any temperature; 0 elsewhere.
         option_question: At each `</opt>`, the index of its question's `<decide>`; -100 elsewhere.
         targets, augmented: As the collator gave them.
+        hidden_states: With `output_hidden_states`, the backbone's, each `[B, L, H]`.
     """
 
     loss: torch.Tensor | None = None
@@ -36,10 +40,18 @@ class DecisionOutput(ModelOutput):
     option_question: torch.Tensor | None = None
     targets: torch.Tensor | None = None
     augmented: torch.Tensor | None = None
+    hidden_states: tuple[torch.Tensor, ...] | None = None
 
 
 class PackedDecisionModel(PreTrainedModel):
-    """Gives every question the answer that it would get if asked alone, or refuses the backbone."""
+    """Gives every question the answer that it would get if asked alone, or refuses the backbone.
+
+    >>> processor = processors.JevProcessor.from_backbone(backbone)
+    >>> model = processors.PackedDecisionModel.from_backbone(backbone, processor)
+    >>> batch = processors.JevCollator(processor)(list(processor.encode_dataset(jev_dataset.load(records))["train"]))
+    >>> model(**batch).logits.shape == batch["input_ids"].shape
+    True
+    """
 
     config_class = PackedDecisionConfig
     base_model_prefix = "backbone"
@@ -48,7 +60,7 @@ class PackedDecisionModel(PreTrainedModel):
     _supports_sdpa = _supports_flex_attn = _supports_attention_backend = True
     _keep_in_fp32_modules_strict = ["head"]
 
-    def __init__(self, config: PackedDecisionConfig, backbone: Any = None) -> None:
+    def __init__(self, config: PackedDecisionConfig, backbone: PreTrainedModel | None = None) -> None:
         asked = config._attn_implementation
         if backbone is not None:
             config.text_config = None  # or transformers would reset the backbone's attention implementation
@@ -71,15 +83,17 @@ class PackedDecisionModel(PreTrainedModel):
             self._verdict = choose_path(self.backbone)
         return self._verdict
 
-    def set_attn_implementation(self, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
+    def set_attn_implementation(self, attn_implementation: str, *args: Any, **kwargs: Any) -> None:
         self.backbone.set_attn_implementation(attn_implementation, *args, **kwargs)
         self._verdict = choose_path(self.backbone)
 
-    def get_input_embeddings(self) -> torch.nn.Module:
+    def get_input_embeddings(self) -> torch.nn.Embedding:
         return self.backbone.get_input_embeddings()
 
     @classmethod
-    def from_backbone(cls, backbone: Any, processor: Any, **options: Any) -> "PackedDecisionModel":
+    def from_backbone(
+        cls, backbone: PathLike | PreTrainedModel, processor: JevProcessor, **options: Any
+    ) -> "PackedDecisionModel":
         """A new decision model, with room for the processor's markers.
 
         Args:
@@ -88,12 +102,12 @@ class PackedDecisionModel(PreTrainedModel):
                 and `dtype`. Weights are fp32 unless `dtype` says otherwise.
         """
         name = os.fspath(backbone) if isinstance(backbone, str | os.PathLike) else backbone.name_or_path
-        backbone, remote_code = load_backbone(backbone, options)
+        backbone, remote_code = load_backbone(backbone, **options)
         verdict = choose_path(backbone)
-        if verdict.path.name == "rows" and processor.option_layout == "isolated":
+        if processor.layout.isolates_options and not verdict.path.isolates_options:
             raise UnsupportedBackbone(
-                f"{backbone.config.model_type} runs a row for each question, which cannot isolate options; "
-                "use option_layout='sequential'"
+                f"{backbone.config.model_type} runs each question on its own, which cannot isolate options; "
+                f"use {setting('option_layout', 'sequential')}"
             )
         processor.two_way = verdict.path.two_way
         start_markers(backbone, processor)
@@ -143,28 +157,33 @@ class PackedDecisionModel(PreTrainedModel):
         gold: None = None,
         teacher: None = None,
         teacher_mix: None = None,
+        output_hidden_states: bool | None = None,
         **kwargs: Any,
     ) -> DecisionOutput:
-        """Takes what `JevCollator` gives. `attention_mask` is optional, 4D, and boolean or additive.
+        """Takes what `JevCollator` gives. `attention_mask` is optional and 4D: boolean, ones and zeros, or additive.
 
-        The last four arguments are the collator's inputs, named here because `Trainer` drops other columns.
+        The four arguments that must be None are the collator's inputs. `Trainer` drops columns that are not named.
         """
         if "mask" in kwargs:
             raise TypeError("the mask goes in `attention_mask`")
+        if kwargs.get("output_attentions"):
+            raise ValueError("output_attentions is not supported, since most attention paths never form the weights")
         path = self.verdict.path
         self._check_positions(position_ids)
         structure = structure_of(part_start, last_viewer, decide_index, position_ids, path.two_way)
         is_option = option_index >= 0
-        if path.name == "rows" and (is_option & (last_viewer != decide_index)).any():
+        if not path.isolates_options and (is_option & (last_viewer != decide_index)).any():
             raise UnsupportedBackbone("this backbone cannot isolate options; use option_layout='sequential'")
-        hidden = hidden_states(self.backbone, path, input_ids, structure, attention_mask)
-        logits = self.head(hidden, decide_index, is_option)
+        every_layer = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        layers = path.hidden_states(self.backbone, input_ids, structure, attention_mask, every_layer)
+        logits = self.head(layers[-1], decide_index, is_option)
         loss = None
         if labels is not None and targets is not None:
             count = (labels != IGNORE).sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch)
             counted = targets * (labels.gather(1, decide_index) != IGNORE)
             loss = summed_loss(logits, counted, is_option, decide_index) / count.clamp(min=1)
-        return DecisionOutput(loss, logits, decide_index.masked_fill(~is_option, IGNORE), targets, augmented)
+        option_question = decide_index.masked_fill(~is_option, IGNORE)
+        return DecisionOutput(loss, logits, option_question, targets, augmented, layers if every_layer else None)
 
 
 AutoConfig.register(PackedDecisionConfig.model_type, PackedDecisionConfig, exist_ok=True)

@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
-from .. import backbones
-from ..attention import tiles
-from ..attention.dense import additive, structure_of
-from ..backbones import UnsupportedBackbone
-from ..batching.layout import find_spans, structure
-from ..markers import Markers
-from .paths import Path, hidden_states
+from ..backbones import config as backbones
+from ..backbones.config import UnsupportedBackbone
+from ..batching.structure import structure_of
+from ..layouts.markers import Markers
+from ..layouts.options import SEQUENTIAL
+from ..layouts.spans import find_spans
+from .attention.dense import additive
+from .attention.paths import Flex, Mask, Path, PerQuestion, Tiles
 
 TOLERANCE = 1e-4
 _WINDOW = 4
@@ -33,7 +35,7 @@ class Verdict(NamedTuple):
 
 
 @contextmanager
-def _probing(backbone: Any) -> Iterator[None]:
+def _probing(backbone: PreTrainedModel) -> Iterator[None]:
     """fp32, no dropout, and a window short enough for a short probe to cross; all undone afterwards."""
     config, training = backbone.config, backbone.training
     tensors = [*backbone.parameters(), *backbone.buffers()]
@@ -61,7 +63,7 @@ def _probing(backbone: Any) -> Iterator[None]:
         backbone.train(training)
 
 
-def _tokens(backbone: Any, seed: int) -> torch.Tensor:
+def _tokens(backbone: PreTrainedModel, seed: int) -> torch.Tensor:
     size = backbone.get_input_embeddings().weight.shape[0]
     usable = np.setdiff1d(np.arange(size // 8, size // 2), [getattr(backbone.config, "pad_token_id", None) or 0])
     drawn = np.random.default_rng(seed).choice(usable, (2, 2 * (_STATE + sum(_QUESTIONS))))
@@ -73,10 +75,12 @@ def _layout() -> dict[str, np.ndarray]:
     for size in _QUESTIONS:
         record += [markers.question, markers.option, *[0] * (size - 4), markers.end_option, markers.decide]
     ids = np.array(record * 2)
-    return structure(len(ids), find_spans(ids, markers, False), np.zeros(4, np.int8), isolated=False)
+    arrays = SEQUENTIAL.arrange(ids, find_spans(ids, markers, False), np.zeros(4, np.int8))
+    del arrays["input_ids"]
+    return arrays
 
 
-def _alone(backbone: Any, ids: torch.Tensor, path: Path) -> torch.Tensor:
+def _alone(backbone: PreTrainedModel, ids: torch.Tensor, path: Path) -> torch.Tensor:
     """The backbone's own run of one state and one question. An encoder's state must not see the question."""
     if not path.two_way:
         return backbone(input_ids=ids[None])[0][0]
@@ -93,29 +97,29 @@ def _gap(found: torch.Tensor, wanted: torch.Tensor) -> float:
     return float(((found - wanted).abs().max() / wanted.abs().max()).nan_to_num(float("inf")))
 
 
-def _encoder_error(backbone: Any, path: Path) -> float:
+def _encoder_error(backbone: PreTrainedModel, path: Path) -> float:
     """An encoder's masked run is its own oracle, so check apart that the mask is obeyed and the window is right."""
     ids = _tokens(backbone, 0)[0, : _STATE + _QUESTIONS[0]]
     return _gap(_alone(backbone, ids, path)[:_STATE], backbone(input_ids=ids[None, :_STATE])[0][0])
 
 
-def _measure(backbone: Any, path: Path) -> tuple[float, float]:
+def _measure(backbone: PreTrainedModel, path: Path) -> tuple[float, float]:
     ids = _tokens(backbone, 0)
     arrays = {name: torch.from_numpy(values).to(ids.device).expand_as(ids) for name, values in _layout().items()}
     seen = structure_of(**arrays, two_way=path.two_way)
     half, last = ids.shape[1] // 2, _QUESTIONS[-1]
     state, question = slice(half, half + _STATE), slice(-last, None)
-    packed = hidden_states(backbone, path, ids, seen)
+    packed = path.hidden_states(backbone, ids, seen)[-1]
     errors = [_encoder_error(backbone, path)] if path.two_way else []
     for row, own_state, own in [(1, state, question), (0, slice(_STATE), slice(_STATE, _STATE + _QUESTIONS[0]))]:
         alone = _alone(backbone, torch.cat([ids[row, own_state], ids[row, own]]), path)
         errors.append(_gap(packed[row, own], alone[_STATE:]))
     changed = _tokens(backbone, 1)
     changed[1, state], changed[1, question] = ids[1, state], ids[1, question]
-    return max(errors), _gap(hidden_states(backbone, path, changed, seen)[1, question], packed[1, question])
+    return max(errors), _gap(path.hidden_states(backbone, changed, seen)[-1][1, question], packed[1, question])
 
 
-def _is_two_way(backbone: Any) -> bool:
+def _is_two_way(backbone: PreTrainedModel) -> bool:
     ids = _tokens(backbone, 0)[:1, :3]
     changed, hidden = torch.cat([ids[:, :2], ids[:, 2:] + 1], 1), backbone(input_ids=ids)[0]
     if not hidden.isfinite().all():
@@ -123,14 +127,14 @@ def _is_two_way(backbone: Any) -> bool:
     return _gap(backbone(input_ids=changed)[0][:, :2], hidden[:, :2]) > TOLERANCE / 10
 
 
-def _why_no_mask(backbone: Any) -> str | None:
+def _why_no_mask(backbone: PreTrainedModel) -> str | None:
     for name, buffer in backbone.named_buffers():
         if buffer.dim() >= 2 and buffer.shape[-1] == buffer.shape[-2] > 1 and not buffer.is_floating_point():
             return f"a fixed mask in {name}"
     return backbones.why_no_mask(backbone.config)
 
 
-def _candidates(backbone: Any, implementation: str, rejected: list[str]) -> list[Path]:
+def _candidates(backbone: PreTrainedModel, implementation: str, rejected: list[str]) -> list[Path]:
     try:
         two_way = _is_two_way(backbone) or backbones.is_two_way(backbone.config)
     except FloatingPointError:
@@ -141,22 +145,20 @@ def _candidates(backbone: Any, implementation: str, rejected: list[str]) -> list
         raise UnsupportedBackbone(
             f"{backbone.config.model_type} does not run on token ids alone: {failure}"
         ) from failure
-    names = ["tiles", "mask", "rows"] if implementation == "sdpa" else ["mask", "rows"]
+    kinds: list[type[Path]] = [Tiles, Mask, PerQuestion] if implementation == "sdpa" else [Mask, PerQuestion]
     if reason := _why_no_mask(backbone):
-        rejected.append(f"a packed row: the config has {reason}")
-        names = ["rows"]
-    windows = (True, False) if two_way and backbones.window_of(backbone.config) else (False,)
-    if len(windows) > 1 and "rows" in names:
-        names.remove("rows")
-    return [
-        Path(name, two_way, backbones.position_offset(backbone), inclusive) for name in names for inclusive in windows
-    ]
+        rejected.append(f"a pack: the config has {reason}")
+        kinds = [PerQuestion]
+    offset = backbones.position_offset(backbone)
+    if two_way and backbones.window_of(backbone.config):  # encoders differ on whether a window's edge is inside it
+        return [kind(two_way, offset, edge) for kind in kinds if kind is not PerQuestion for edge in (True, False)]
+    return [kind(two_way, offset) for kind in kinds]
 
 
-def choose_path(backbone: Any) -> Verdict:
+def choose_path(backbone: PreTrainedModel) -> Verdict:
     """Set the backbone up for the fastest path that proves exact, or raise `UnsupportedBackbone`."""
     config = backbone.config
-    asked = "sdpa" if config._attn_implementation == tiles.IMPLEMENTATION else config._attn_implementation
+    asked = "sdpa" if config._attn_implementation == Tiles.implementation else config._attn_implementation
     if asked not in ("eager", "sdpa", "flex_attention"):
         raise UnsupportedBackbone(
             f"{asked} cannot take the mask that isolates questions; use sdpa, eager or flex_attention"
@@ -169,7 +171,7 @@ def choose_path(backbone: Any) -> Verdict:
     with _probing(backbone):
         config._attn_implementation = probed
         for path in _candidates(backbone, probed, rejected):
-            config._attn_implementation = tiles.IMPLEMENTATION if path.name == "tiles" else probed
+            config._attn_implementation = path.implementation or probed
             try:
                 error, leak = _measure(backbone, path)
             except torch.OutOfMemoryError:
@@ -179,12 +181,12 @@ def choose_path(backbone: Any) -> Verdict:
                 continue
             if max(error, 10 * leak) > TOLERANCE:
                 rejected.append(f"{path.name}: error {error:.1e}, leak {leak:.1e}")
-            elif asked != "flex_attention":
+            elif asked != Flex.implementation:
                 return Verdict(path, error, leak, rejected)
-            elif path.name == "mask":
+            elif path.follows_any_mask:
                 config._attn_implementation = asked
-                return Verdict(path._replace(name="flex"), error, leak, rejected)
+                return Verdict(Flex(**vars(path)), error, leak, rejected)
             else:
-                rejected.append("flex_attention: this backbone needs a row for each question; use sdpa or eager")
+                rejected.append("flex_attention: this backbone must run each question on its own; use sdpa or eager")
     config._attn_implementation = asked
     raise UnsupportedBackbone(f"{config.model_type} cannot keep questions apart exactly. Tried: {'; '.join(rejected)}")

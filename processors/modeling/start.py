@@ -1,16 +1,16 @@
 """Where the markers and the head start out. docs/quality.md has the comparison behind these choices."""
 
-from typing import Any
-
 import torch
+from transformers import PreTrainedModel
 
+from ..encoding.jev import JevProcessor
 from .head import PointerHead
 
 _KEY_SIZE = 0.7  # the root mean square of the head's keys and queries at the start
 
 
 @torch.no_grad()
-def start_markers(backbone: Any, processor: Any) -> None:
+def start_markers(backbone: PreTrainedModel, processor: JevProcessor) -> None:
     """Make room for the markers, and spread new ones as widely as real tokens are, so that they can be told apart."""
     known = backbone.get_input_embeddings().weight.shape[0]
     if processor.vocab_size > known:
@@ -26,7 +26,7 @@ def start_markers(backbone: Any, processor: Any) -> None:
 
 
 @torch.no_grad()
-def start_head(head: PointerHead, backbone: Any, processor: Any) -> None:
+def start_head(head: PointerHead, backbone: PreTrainedModel, processor: JevProcessor) -> None:
     """Key and query start as one rotation, so a logit starts as a similarity, at the same scale on any backbone."""
     sample = torch.tensor([list(processor.markers)], device=backbone.device)
     asked = backbone.config._attn_implementation

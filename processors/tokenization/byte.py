@@ -9,6 +9,8 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models
 from transformers import TokenizersBackend
 
+from jev_dataset.loading import Data
+
 from .texts import questions_of, register
 
 _VERSION = 1
@@ -21,6 +23,9 @@ class ByteTokenizer(TokenizersBackend):
 
     Attributes:
         questions, targets: Lists of text that travel with the tokenizer, in `vocab.json`.
+
+    >>> processors.ByteTokenizer().encode("é<s>")
+    [195, 169, 60, 115, 62]
     """
 
     vocab_files_names = {"vocab_file": "vocab.json", "tokenizer_file": "tokenizer.json"}
@@ -54,7 +59,7 @@ class ByteTokenizer(TokenizersBackend):
         return kwargs  # the base class would take our vocab.json for a BPE vocabulary
 
     @classmethod
-    def from_dataset(cls, data: Any, **kwargs: Any) -> "ByteTokenizer":
+    def from_dataset(cls, data: Data, **kwargs: Any) -> "ByteTokenizer":
         """With `questions` set to a jev data set's distinct instructions, and `targets` to its distinct options."""
         questions: dict[str, None] = {}
         targets: dict[str, None] = {}
@@ -63,7 +68,7 @@ class ByteTokenizer(TokenizersBackend):
             targets.update(dict.fromkeys(options))
         return cls(questions=filter(None, questions), targets=targets, **kwargs)
 
-    def _decode(self, token_ids: Any, skip_special_tokens: bool = False, **_: Any) -> str:
+    def _decode(self, token_ids: int | list[int], skip_special_tokens: bool = False, **_: Any) -> str:
         """The backend replaces a whole run of bytes when one is invalid; this replaces only that one."""
         parts = []
         for are_bytes, run in itertools.groupby([token_ids] if isinstance(token_ids, int) else token_ids, (256).__gt__):

@@ -12,6 +12,9 @@ from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer
+
+from jev_dataset.records.values import JsonObject
 
 Encode = Callable[[list[str]], tuple[np.ndarray, np.ndarray]]
 WORTH_STARTING = 0.5  # building it takes about as long as tokenizing a text this share of its tokenizer.json in size
@@ -29,7 +32,7 @@ AWKWARD = [
 _started_in: int | None = None
 
 
-def with_model(spec: dict[str, Any], model: str) -> str:
+def with_model(spec: JsonObject, model: str) -> str:
     """The text of a tokenizer.json, from its other keys and the text that follows its `"model":`."""
     return f'{json.dumps(spec)[:-1]},"model":{model}'
 
@@ -71,7 +74,7 @@ class _Accelerated:
         return self._exact(texts)
 
 
-def accelerated(spec: dict[str, Any], model: str, backend: Any, exact: Encode) -> Encode | None:
+def accelerated(spec: dict[str, Any], model: str, backend: Tokenizer, exact: Encode) -> Encode | None:
     """A faster `exact`, or None if `fastokens` is missing or the tokenizer is not of the kind described above."""
     suits = (
         type(backend.model).__name__ == "BPE"

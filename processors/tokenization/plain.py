@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerBase
 
 from ..ragged import offsets_of, owners
 from .fast import AWKWARD, accelerated, with_model
@@ -31,7 +32,7 @@ class PlainText:
         reserved: Ids that no text may produce, beyond the tokenizer's own control tokens.
     """
 
-    def __init__(self, tokenizer: Any, reserved: Iterable[int] = ()) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, reserved: Iterable[int] = ()) -> None:
         self._tokenizer = tokenizer
         control = {*reserved, *tokenizer.all_special_ids}
         for index, token in tokenizer.added_tokens_decoder.items():

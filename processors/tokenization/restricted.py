@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,7 +10,9 @@ from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer, PreTrainedTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizer, PreTrainedTokenizerBase
+
+from jev_dataset.loading import Data
 
 from .plain import PlainText, flatten
 from .texts import register, texts_of
@@ -42,6 +45,10 @@ class RestrictedBPETokenizer(PreTrainedTokenizer):
 
     Attributes:
         coverage: The share of the fitted texts' tokens that were kept.
+
+    >>> tokenizer = processors.RestrictedBPETokenizer.from_dataset("data", max_vocab=40, base=backbone)
+    >>> len(tokenizer), tokenizer.coverage < 1
+    (40, True)
     """
 
     vocab_files_names = {"vocab_file": "restricted_bpe.json"}
@@ -72,12 +79,12 @@ class RestrictedBPETokenizer(PreTrainedTokenizer):
 
     @classmethod
     def from_texts(
-        cls, texts: Iterable[str], max_vocab: int = 4096, base: Any = _GPT2, **kwargs: Any
+        cls, texts: Iterable[str], max_vocab: int = 4096, base: str | PreTrainedTokenizerBase = _GPT2, **kwargs: Any
     ) -> "RestrictedBPETokenizer":
         """Keep the `max_vocab - 3` most frequent tokens of `base`, which is a tokenizer or the name of one."""
         if max_vocab <= len(_SPECIALS):
             raise ValueError(f"max_vocab must be above {len(_SPECIALS)}, which PAD, UNK and SEP take, not {max_vocab}")
-        if not hasattr(base, "all_special_ids"):
+        if isinstance(base, str | os.PathLike):
             base = AutoTokenizer.from_pretrained(base, trust_remote_code=False)
         backend = PlainText(base).backend
         if backend is None:
@@ -99,15 +106,15 @@ class RestrictedBPETokenizer(PreTrainedTokenizer):
 
     @classmethod
     def from_dataset(
-        cls, data: Any, max_vocab: int = 4096, base: Any = _GPT2, **kwargs: Any
+        cls, data: Data, max_vocab: int = 4096, base: str | PreTrainedTokenizerBase = _GPT2, **kwargs: Any
     ) -> "RestrictedBPETokenizer":
         """As `from_texts`, streaming over the rendered text of jev records, or over context/completion rows."""
         return cls.from_texts(texts_of(data), max_vocab, base, **kwargs)
 
-    def coverage_of(self, held_out: Any) -> float:
+    def coverage_of(self, held_out: Data) -> float:
         """The share of tokens that are not UNK, in a list of texts or in a data set."""
-        are_texts = isinstance(held_out, list | tuple) and all(isinstance(item, str) for item in held_out)
-        counts = _count(self._base, held_out if are_texts else texts_of(held_out))
+        given = [item for item in held_out if isinstance(item, str)] if isinstance(held_out, list | tuple) else []
+        counts = _count(self._base, given or texts_of(held_out))
         return sum(count for token, count in counts.items() if self._local[token] != UNK) / max(1, counts.total())
 
     @property
@@ -127,7 +134,7 @@ class RestrictedBPETokenizer(PreTrainedTokenizer):
         ids, lengths = flatten([found.ids for found in self._base.encode_batch_fast(texts, add_special_tokens=False)])
         return self._local[ids], lengths
 
-    def encode(self, text: Any, *args: Any, **kwargs: Any) -> Any:
+    def encode(self, text: str | list[str] | list[int], *args: Any, **kwargs: Any) -> list[int]:
         if isinstance(text, str) and not args and not kwargs and self.split_special_tokens:
             return self.encode_plain([text])[0].tolist()
         return super().encode(text, *args, **kwargs)

@@ -6,10 +6,11 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedConfig
 
 from jev_dataset import load
-from jev_dataset.schema import FEATURES
-from jev_dataset.values import loads
+from jev_dataset.loading import Data
+from jev_dataset.records.schema import FEATURES
+from jev_dataset.records.values import loads
 
-from ..render import render, render_option
+from ..layouts.prompts import DEFAULT_PROMPT
 
 
 def register(tokenizer: type) -> None:
@@ -30,24 +31,24 @@ def _rows(data: Any) -> Iterator[Mapping[str, Any]]:
         yield from load(list(data), split="train")
 
 
-def _rendered(question: Mapping[str, Any]) -> tuple[str, list[str]]:
-    described = zip(question["options"], question["descriptions"])
-    options = [render_option(question["type"], name, text and loads(text)) for name, text in described]
-    return "" if question["instructions"] is None else render(loads(question["instructions"])), options
+def _rendered(stored: Mapping[str, Any]) -> tuple[str, list[str]]:
+    described, asked = zip(stored["options"], stored["descriptions"]), stored["instructions"]
+    options = [DEFAULT_PROMPT.option(stored["type"], name, text and loads(text)) for name, text in described]
+    return "" if asked is None else DEFAULT_PROMPT.instructions(loads(asked)), options
 
 
-def questions_of(data: Any) -> Iterator[tuple[str, list[str]]]:
+def questions_of(data: Data) -> Iterator[tuple[str, list[str]]]:
     """Each question's instructions and options, as the model reads them. Of several splits, train is read."""
     return (_rendered(question) for row in _rows(data) for question in row["questions"])
 
 
-def texts_of(data: Any) -> Iterator[str]:
+def texts_of(data: Data) -> Iterator[str]:
     """Every text that the model reads, in its order and as often."""
     for row in _rows(data):
         if "completion" in row:
             yield from (row["context"], row["completion"])
             continue
-        yield render(loads(row["state"]))
+        yield DEFAULT_PROMPT.state(loads(row["state"]))
         for question in row["questions"]:
             instructions, options = _rendered(question)
             yield from (instructions, *options)

@@ -1,38 +1,50 @@
-"""A whole run: train, calibrate, evaluate, and put the model in place."""
+"""`train`: a whole run, which trains, calibrates, evaluates, and puts the model in place."""
 
 import math
 import os
 import shutil
-import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from jev_dataset import JevError, JevWarning
-from jev_dataset.outputs import refuse_overwrite
+from huggingface_hub import upload_folder
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
+from jev_dataset.errors import JevError, setting, warn
+from jev_dataset.example import example_records
+from jev_dataset.io.outputs import PathLike, refuse_overwrite
+from jev_dataset.loading import Data
+
+from ..encoding.frequencies import Frequencies, save_frequencies
 from ..encoding.jev import JevProcessor
-from ..evaluation.calibration import COLLAPSED, fit_temperatures, has_collapsed
+from ..evaluation.calibration import fit_temperatures, warn_of_collapse
+from ..evaluation.card import RunRecord, store_run, store_temperatures
+from ..evaluation.evaluate import Evaluation
+from ..evaluation.scored import Scored
+from ..evaluation.scoring import score_model
 from ..evaluation.summary import SummaryOptions, summarise
-from ..prediction import Predictor
-from ..saved import store_run, store_temperatures
-from ..scoring import save_frequencies, score_model
+from ..inference.predictor import Predictor
 from .data import RunData
-from .recipe import Recipe
+from .progress import calm
+from .recipe import Recipe, make_recipe
+from .result import EXAMPLE_MESSAGE, Run
 from .setup import build_trainer
+from .sharding import resuming_on_cpu_ranks
 
 _STAGING = ".model.partial"
 
 
 def _check_output(recipe: Recipe, folder: Path) -> None:
-    inputs = [recipe.backbone, recipe.init_from, *(source.data for source in recipe.sources)]
-    refuse_overwrite(folder, [path for path in inputs if isinstance(path, str)])
+    inputs = [recipe.start, *(source.data for source in recipe.sources)]
+    refuse_overwrite(folder, [path for path in inputs if isinstance(path, str | os.PathLike)])
     names = os.listdir(folder) if folder.exists() else []
     if JevProcessor.file_name not in names and any(not name.startswith(("checkpoint-", "runs", ".")) for name in names):
-        raise FileExistsError(f"{folder} holds files that are not from a training run; choose another --output-dir")
+        advice = f"choose another {setting('output_dir')}"
+        raise FileExistsError(f"{folder} holds files that are not from a training run; {advice}")
 
 
-def _checkpoint(arguments: Any) -> str | None:
+def _checkpoint(arguments: TrainingArguments) -> str | None:
     """The checkpoint to resume from. "last" passes over one that a kill left unfinished."""
     asked = arguments.resume_from_checkpoint
     if str(asked).lower() not in ("last", "true"):
@@ -45,36 +57,71 @@ def _checkpoint(arguments: Any) -> str | None:
     return str(max(finished, key=lambda path: int(path.name.split("-")[1]))) if finished else None
 
 
-def _score(predictor: Predictor, data: RunData, split: str, frequencies: Any) -> Any:
+def _fit(trainer: Trainer, recipe: Recipe, data: RunData, staging: Path) -> RunRecord:
+    """Train, and save the model into `staging`."""
+    arguments = recipe.arguments
+    if arguments.should_save:
+        shutil.rmtree(staging, ignore_errors=True)
+    with resuming_on_cpu_ranks(arguments):
+        output = trainer.train(resume_from_checkpoint=_checkpoint(arguments))
+    if trainer.is_fsdp_enabled:
+        trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
+    push, arguments.push_to_hub = arguments.push_to_hub, False  # the model is pushed once it is calibrated
+    trainer.save_model(str(staging))
+    arguments.push_to_hub = push
+    trainer.accelerator.wait_for_everyone()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    return RunRecord(
+        backbone=recipe.start,
+        data=[source.name for source in data.sources],
+        processor=asdict(trainer.processing_class.settings),
+        steps=output.global_step,
+        epochs=trainer.state.epoch,
+        learning_rate=arguments.learning_rate,
+        token_budget=data.budget if recipe.packing else None,
+        seconds=output.metrics["train_runtime"],
+        losses=[loss if math.isfinite(loss) else None for loss in losses],
+        temperatures={},
+        split=None,
+        metrics=None,
+    )
+
+
+def _score(predictor: Predictor, data: RunData, split: str, frequencies: Frequencies) -> tuple[Scored, Scored] | None:
     if (records := data.records(split)) is None:
         return None
     try:
         return score_model(predictor, records, frequencies, f"Scoring {split}")
     except JevError as error:  # the model is trained; a fault in held-out data must not cost it
-        warnings.warn(f"The {split} split was not scored: {error}", JevWarning, stacklevel=2)
+        warn(f"The {split} split was not scored: {error}")
         return None
 
 
-def _finish(folder: Path, recipe: Recipe, data: RunData, device: str) -> dict[str, Any]:
+def _finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord) -> Run:
     """Calibrate and evaluate the model as it was saved, so that the figures are those of what will be served."""
     options = {
-        key: value for key, value in recipe.model_options.items() if key in ("trust_remote_code", "attn_implementation")
+        key: value for key, value in recipe.loading.items() if key in ("trust_remote_code", "attn_implementation")
     }
-    predictor, frequencies = Predictor.from_pretrained(folder, device, **options), data.frequencies()
+    predictor = Predictor.from_pretrained(folder, str(recipe.arguments.device), **options)
+    run, frequencies = Run(recipe.arguments.output_dir, predictor, None, record), data.frequencies()
+    predictor.model.name_or_path, predictor.name = run.output_dir, Path(run.output_dir).resolve().name
     save_frequencies(frequencies, folder)
-    scores = _score(predictor, data, "validation", frequencies)
-    temperatures = fit_temperatures(scores[0]) if scores else {}
-    store_temperatures(folder, predictor.model.config, temperatures)
-    result: dict[str, Any] = {"temperatures": temperatures, "split": "validation" if scores else None, "metrics": None}
-    split = recipe.eval_split or "test"
-    if split != "validation" and (held_out := _score(predictor, data, split, frequencies)):
-        scores, result["split"] = held_out, split
+    split, scores = "validation", _score(predictor, data, "validation", frequencies)
+    record["temperatures"] = predictor.model.config.temperatures = fit_temperatures(scores[0]) if scores else {}
+    store_temperatures(folder, predictor.model.config, record["temperatures"])
+    wanted = recipe.eval_split or "test"
+    if wanted != split and (held_out := _score(predictor, data, wanted, frequencies)):
+        split, scores = wanted, held_out
     if scores:
-        calibrated = scores[0].tempered(temperatures)
-        result["metrics"] = summarise(calibrated, scores[1], SummaryOptions())
-        if has_collapsed(calibrated, scores[1]):
-            warnings.warn(COLLAPSED, JevWarning, stacklevel=2)
-    return result
+        calibrated, baseline = scores[0].tempered(record["temperatures"]), scores[1]
+        summary = summarise(calibrated, baseline, SummaryOptions())
+        record["split"], record["metrics"] = split, summary
+        run.evaluation = Evaluation(f"{predictor.name} on the {split} split", summary, calibrated, data.records(split))
+        warn_of_collapse(calibrated, baseline)
+    if recipe.example:
+        run.example = predictor({**example_records()["test"][0], "state": EXAMPLE_MESSAGE})
+    store_run(folder, record)
+    return run
 
 
 def _move_in(staging: Path, folder: Path) -> None:
@@ -87,47 +134,48 @@ def _move_in(staging: Path, folder: Path) -> None:
     staging.rmdir()
 
 
-def train(recipe: Recipe, arguments: Any) -> dict[str, Any] | None:
-    """Returns what the run did and how well; None on every process but the first."""
-    folder = Path(arguments.output_dir)
-    _check_output(recipe, folder)
-    trainer, data = build_trainer(recipe, arguments)
-    staging = folder / _STAGING
-    if arguments.should_save:
-        shutil.rmtree(staging, ignore_errors=True)
-    output = trainer.train(resume_from_checkpoint=_checkpoint(arguments))
-    if trainer.is_fsdp_enabled:
-        trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
-    push, arguments.push_to_hub = arguments.push_to_hub, False  # the model is pushed once it is calibrated
-    trainer.save_model(str(staging))
-    trainer.accelerator.wait_for_everyone()
-    if not trainer.is_world_process_zero():
-        return None
-    (staging / "training_args.bin").unlink(missing_ok=True)  # a pickle, which nothing here reads
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    result = {
-        "backbone": recipe.init_from or recipe.backbone,
-        "data": [source.name for source in data.sources],
-        "processor": asdict(trainer.processing_class.settings),
-        "steps": output.global_step,
-        "epochs": trainer.state.epoch,
-        "learning_rate": arguments.learning_rate,
-        "token_budget": data.budget if recipe.packing else None,
-        "seconds": output.metrics["train_runtime"],
-        "losses": [loss if math.isfinite(loss) else None for loss in losses],
-    }
-    hub_id = getattr(trainer, "hub_model_id", None)
-    del trainer
-    result.update(_finish(staging, recipe, data, str(arguments.device)))
-    store_run(staging, result)
-    _move_in(staging, folder)
-    if push:
-        from huggingface_hub import upload_folder
+def train(
+    data: Data | None = None,
+    backbone: PathLike | None = None,
+    output_dir: PathLike | None = None,
+    *,
+    source: Sequence[Data | Mapping[str, Data | float]] = (),
+    args: TrainingArguments | None = None,
+    callbacks: Sequence[TrainerCallback] = (),
+    **settings: Any,
+) -> Run | None:
+    """Train a decision model, fit a temperature on the validation split, and score it on the test split.
 
-        upload_folder(
-            repo_id=str(hub_id),
-            folder_path=folder,
-            token=arguments.hub_token,
-            ignore_patterns=["checkpoint-*", "runs/*"],
-        )
-    return {**result, "output_dir": str(folder)}
+    Args:
+        data: Records with a train split, or the folder that `encode` wrote.
+        backbone: A Hub id, a folder, or "tiny". To go on from a trained model, give `init_from` in its place.
+        source: More sources. Each is data, or a dict with `data`, and optionally `weight` and `teacher_mix`.
+        args: Used as they are, so none of our defaults for the rate, the epochs or the batch size applies.
+        callbacks: For `Trainer`.
+        settings: The flags of `jev-dataset train` as keywords, and any field of `TrainingArguments`.
+            docs/training.md describes them.
+
+    Returns:
+        The run, with its `predictor` and its `evaluation`. With several processes, all but the first get None.
+
+    >>> run = processors.train("data", backbone="tiny", tokenizer="bytes", output_dir="out", max_steps=3)
+    >>> run.record["steps"], run.evaluation.summary["questions"]
+    (3, 48)
+    """
+    recipe = make_recipe(data, source, args, backbone=backbone, output_dir=output_dir, **settings)
+    arguments, folder = recipe.arguments, Path(recipe.arguments.output_dir)
+    _check_output(recipe, folder)
+    run_data, staging = RunData(recipe), folder / _STAGING
+    with calm(arguments, any(each.is_large for each in run_data.sources)):
+        trainer = build_trainer(recipe, run_data, callbacks)
+        record, hub_id = _fit(trainer, recipe, run_data, staging), getattr(trainer, "hub_model_id", None)
+        if not trainer.is_world_process_zero():
+            return None
+        del trainer
+        (staging / "training_args.bin").unlink(missing_ok=True)  # a pickle, which nothing here reads
+        run = _finish(staging, recipe, run_data, record)
+    _move_in(staging, folder)
+    if arguments.push_to_hub:
+        ignored = ["checkpoint-*", "runs/*"]
+        upload_folder(repo_id=str(hub_id), folder_path=folder, token=arguments.hub_token, ignore_patterns=ignored)
+    return run

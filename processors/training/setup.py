@@ -1,33 +1,47 @@
 """Builds a run's processor, model and stock `Trainer`."""
 
-import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import Trainer, set_seed
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
-from .. import backbones
-from ..collator import JevCollator
+from jev_dataset.display.terminal import note
+from jev_dataset.errors import setting, warn
+from jev_dataset.records.schema import Split
+
+from ..backbones.files import HUB_OPTIONS
+from ..batching.collator import JevCollator
+from ..encoding.choice import TINY, processor_for
 from ..encoding.jev import JevProcessor
 from ..evaluation.metrics import compute_metrics
 from ..modeling.adapters import add_lora, load_model
 from ..modeling.model import PackedDecisionModel
 from .data import RunData
-from .recipe import Recipe, default_epochs, default_learning_rate
+from .defaults import default_epochs, default_learning_rate
+from .progress import ProgressBar, is_verbose
+from .recipe import Recipe
 from .sharding import adjust_fsdp
-from .tiny import TINY, make_processor, tiny_backbone
+from .tiny import tiny_backbone
+
+
+def _chose(recipe: Recipe, what: str, name: str) -> None:
+    if recipe.arguments.process_index == 0:
+        note(f"{what} ({setting(name)}).")
 
 
 def _processor(recipe: Recipe, data: RunData) -> JevProcessor:
-    hub = backbones.hub_options(recipe.model_options)
     stored = next((source.stored for source in data.sources if source.stored), None)
-    options = {**(stored.settings if stored else {}), **recipe.processor_options}
+    options = {**(stored.settings if stored else {}), **recipe.encoding}
     if recipe.init_from:
-        return JevProcessor.from_pretrained(recipe.init_from, **hub, **options)
+        return JevProcessor.from_pretrained(recipe.init_from, **recipe.hub, **options)
     if stored and recipe.backbone == TINY and (recipe.tokenizer or "bpe").startswith("bpe"):
         return JevProcessor.from_pretrained(stored.shards[0], **options)
-    records = [source.splits["train"] for source in data.sources if not source.stored]
-    return make_processor(str(recipe.backbone), recipe.tokenizer, records, options, hub)
+    readers = [source.reader for source in data.sources if not source.stored]
+    processor = processor_for(recipe.start, readers, recipe.tokenizer, **recipe.hub, **options)
+    if "option_layout" not in options:
+        _chose(recipe, f"The layout is {processor.option_layout}, which suits this backbone", "option_layout")
+    return processor
 
 
 def _set_dropout(backbone: torch.nn.Module, rate: float) -> None:
@@ -35,32 +49,29 @@ def _set_dropout(backbone: torch.nn.Module, rate: float) -> None:
         if isinstance(module, torch.nn.Dropout):
             module.p = rate
         elif isinstance(getattr(module, "attention_dropout", None), float):
-            module.attention_dropout = rate
+            vars(module)["attention_dropout"] = rate
 
 
-def _model(recipe: Recipe, processor: JevProcessor) -> Any:
-    options = recipe.model_options
+def _model(recipe: Recipe, processor: JevProcessor) -> PackedDecisionModel:
     if recipe.init_from:
-        model = load_model(recipe.init_from, processor, **{"dtype": torch.float32, **options})
+        model = load_model(recipe.init_from, processor, **{"dtype": torch.float32, **recipe.loading})
         model.name_or_path, model.config.temperatures = recipe.init_from, {}
     elif recipe.backbone == TINY:
-        if recipe.lora_rank:
-            raise ValueError("--lora-rank needs a pretrained backbone")
-        own = {key: value for key, value in options.items() if key not in backbones.HUB_OPTIONS}
+        own = {key: value for key, value in recipe.loading.items() if key not in HUB_OPTIONS}
         model = PackedDecisionModel.from_backbone(tiny_backbone(processor, **own), processor)
     else:
-        model = PackedDecisionModel.from_backbone(recipe.backbone, processor, **options)
+        model = PackedDecisionModel.from_backbone(recipe.start, processor, **recipe.loading)
     _set_dropout(model.backbone, recipe.dropout)
     if recipe.lora_rank:
-        return add_lora(model, processor, recipe.lora_rank, options.get("revision"))
+        return add_lora(model, processor, recipe.lora_rank, recipe.loading.get("revision"))
     if model.backbone.dtype != torch.float32:
-        warnings.warn(
-            "Small updates are lost in 16-bit weights. Use --bf16, which keeps fp32 master weights.", stacklevel=2
-        )
+        warn(f"Small updates are lost in 16-bit weights. Use {setting('bf16')}, which keeps fp32 master weights.")
     return model
 
 
-def _optimizer(model: Any, arguments: Any, head_rate: float) -> tuple[Any, dict[str, Any]]:
+def _optimizer(
+    model: PackedDecisionModel, arguments: TrainingArguments, head_rate: float
+) -> tuple[type, dict[str, Any]]:
     """Trainer's own choice of optimizer, with a rate of its own for the head."""
     groups: dict[tuple[bool, bool], list[torch.nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
@@ -78,31 +89,46 @@ def _optimizer(model: Any, arguments: Any, head_rate: float) -> tuple[Any, dict[
     return kind, options
 
 
-def build_trainer(recipe: Recipe, arguments: Any) -> tuple[Trainer, RunData]:
-    if recipe.streaming and arguments.max_steps < 1:
-        raise ValueError("--streaming needs --max-steps, since a stream has no length")
-    if arguments.label_smoothing_factor:
-        raise ValueError("--label-smoothing-factor would replace the loss with one over tokens; use `soft` labels")
-    with arguments.main_process_first(desc="encoding"):  # the other ranks then find the rows in the cache
-        data = RunData(recipe)
+def _settle(recipe: Recipe, data: RunData, model: PackedDecisionModel, packs: Split) -> float:
+    """Fill in the arguments that the user left open, and say what was chosen. Returns the head's learning rate."""
+    arguments = recipe.arguments
+    if recipe.packing and recipe.token_budget is None:
+        _chose(recipe, f"A pack holds up to {data.budget:,} tokens", "token_budget")
+    if "num_train_epochs" not in recipe.given and arguments.max_steps < 1:
+        packs_a_step = arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
+        arguments.num_train_epochs = epochs = default_epochs(recipe, len(packs) / packs_a_step)
+        _chose(recipe, f"Training for {epochs} epoch{'s' * (epochs > 1)}", "num_train_epochs")
+    if "learning_rate" not in recipe.given:
+        arguments.learning_rate = default_learning_rate(recipe, model.config.text_config.hidden_size)
+        _chose(recipe, f"The backbone's learning rate is {arguments.learning_rate:.2g}", "learning_rate")
+    head_rate = recipe.head_learning_rate
+    if head_rate is None:
+        head_rate = 10 * min(arguments.learning_rate, 1e-4)
+        _chose(recipe, f"The head's learning rate is {head_rate:.2g}", "head_learning_rate")
+    arguments.accelerator_config.dispatch_batches = False  # each rank has packs of its own lengths
+    if arguments.device.type == "cuda" and arguments.dataloader_pin_memory:
+        arguments.accelerator_config.non_blocking = True
+    return head_rate
+
+
+def _show_one_bar(trainer: Trainer, recipe: Recipe) -> None:
+    for callback in list(trainer.callback_handler.callbacks):
+        if type(callback) in (PrinterCallback, ProgressCallback) or type(callback).__name__.startswith("NotebookProg"):
+            trainer.remove_callback(callback)
+    trainer.add_callback(ProgressBar(hidden="disable_tqdm" in recipe.given and recipe.arguments.disable_tqdm))
+
+
+def build_trainer(recipe: Recipe, data: RunData, callbacks: Sequence[TrainerCallback]) -> Trainer:
+    arguments = recipe.arguments
+    with arguments.main_process_first(desc="encoding"):  # the other ranks then find the sequences in the cache
         processor = _processor(recipe, data)
         set_seed(arguments.seed)
         model = _model(recipe, processor)
-        readers = arguments.world_size * max(1, arguments.dataloader_num_workers)
-        rows = data.training_rows(processor, arguments.seed, arguments.device.type == "cpu", readers)
+        packs = data.for_training(processor)
         data.check_held_out(processor)
-        validation = None if arguments.eval_strategy == "no" else data.validation_rows(processor)
-
-    arguments.learning_rate = recipe.learning_rate or default_learning_rate(
-        recipe, model.config.text_config.hidden_size
-    )
-    if recipe.epochs is None and not recipe.streaming:
-        rows_a_step = arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
-        arguments.num_train_epochs = default_epochs(len(rows) / rows_a_step, recipe.backbone == TINY)
-    arguments.accelerator_config.dispatch_batches = False  # each rank packs its own rows, of its own lengths
-    if arguments.device.type == "cuda" and arguments.dataloader_pin_memory:
-        arguments.accelerator_config.non_blocking = True
-    static = arguments.torch_compile or model.verdict.path.name == "flex"
+        validation = None if arguments.eval_strategy == "no" else data.for_validation(processor)
+    head_rate = _settle(recipe, data, model, packs)
+    static = arguments.torch_compile or model.verdict.path.needs_static_shapes
     collator = JevCollator(
         processor,
         recipe.shuffle_options,
@@ -115,14 +141,14 @@ def build_trainer(recipe: Recipe, arguments: Any) -> tuple[Trainer, RunData]:
         model,
         arguments,
         data_collator=collator,
-        callbacks=[collator],
+        callbacks=[collator, *callbacks],
         processing_class=processor,
-        train_dataset=rows,
+        train_dataset=packs,
         eval_dataset=validation,
         compute_metrics=compute_metrics,
-        optimizer_cls_and_kwargs=_optimizer(
-            model, arguments, recipe.head_learning_rate or 10 * min(arguments.learning_rate, 1e-4)
-        ),
+        optimizer_cls_and_kwargs=_optimizer(model, arguments, head_rate),
     )
+    if not is_verbose(arguments):
+        _show_one_bar(trainer, recipe)
     adjust_fsdp(trainer)
-    return trainer, data
+    return trainer

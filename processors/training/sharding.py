@@ -1,18 +1,31 @@
 """What Trainer and accelerate need to run several ranks rightly, on CPUs too."""
 
+import contextlib
 import dataclasses
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
-
-# transformers 5.17 resumes a CPU rank's optimizer onto the device "cpu:0", which torch.load does not know.
-torch.serialization.register_package(
-    99, lambda storage: None, lambda storage, tag: storage if tag.startswith("cpu:") else None
-)
+from transformers import Trainer, TrainingArguments
 
 
-def adjust_fsdp(trainer: Any) -> None:
+@contextlib.contextmanager
+def resuming_on_cpu_ranks(arguments: TrainingArguments) -> Iterator[None]:
+    """transformers 5.17 loads a CPU rank's optimizer onto the device "cpu:0", which `torch.load` does not know."""
+    if not (arguments.resume_from_checkpoint and arguments.world_size > 1 and arguments.device.type == "cpu"):
+        yield
+        return
+    before = list(torch.serialization._package_registry)
+    torch.serialization.register_package(
+        99, lambda _: None, lambda storage, tag: storage if tag.startswith("cpu:") else None
+    )
+    try:
+        yield
+    finally:
+        torch.serialization._package_registry[:] = before
+
+
+def adjust_fsdp(trainer: Trainer) -> None:
     state = trainer.accelerator.state
     if trainer.args.fsdp and not trainer.is_fsdp_enabled and state.num_processes > 1 and state.device.type == "cpu":
         # torch shards on CPUs too, but there accelerate would run DDP instead, without a word.

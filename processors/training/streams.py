@@ -3,11 +3,12 @@
 import itertools
 import random
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from datasets import Features, IterableDataset
+
+from ..batching.collator import EncodedRow
 
 _BUFFER = 10_000
 
@@ -24,9 +25,9 @@ def share_of(stream: IterableDataset, reader: int, readers: int) -> IterableData
     return stream.with_format("arrow").map(_every_nth, features=stream.features, **options).with_format(None)
 
 
-def _passes(rows: IterableDataset, seed: int) -> Iterator[dict[str, Any]]:
+def _passes(sequences: IterableDataset, seed: int) -> Iterator[EncodedRow]:
     for number in itertools.count():
-        shuffled = iter(rows.shuffle(seed=seed + number, buffer_size=_BUFFER))
+        shuffled = iter(sequences.shuffle(seed=seed + number, buffer_size=_BUFFER))
         head = list(itertools.islice(shuffled, _BUFFER))
         if not head:
             raise ValueError("the stream has fewer records than there are ranks and workers to read it")
@@ -36,13 +37,13 @@ def _passes(rows: IterableDataset, seed: int) -> Iterator[dict[str, Any]]:
         yield from itertools.chain(head, shuffled)
 
 
-def endless(rows: IterableDataset, seed: int) -> IterableDataset:
-    return IterableDataset.from_generator(_passes, rows.features, {"rows": rows, "seed": seed})
+def endless(sequences: IterableDataset, seed: int) -> IterableDataset:
+    return IterableDataset.from_generator(_passes, sequences.features, {"sequences": sequences, "seed": seed})
 
 
-def _read(streams: list[IterableDataset]) -> Iterator[dict[str, Any]]:
-    for rows in zip(*streams):
-        yield from rows
+def _read(streams: list[IterableDataset]) -> Iterator[EncodedRow]:
+    for sequences in zip(*streams):
+        yield from sequences
 
 
 def by_reader(build: Callable[[int], IterableDataset], readers: int) -> IterableDataset:

@@ -14,11 +14,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jev_dataset
-from jev_dataset import JevError, JevWarning, files, pieces
-from jev_dataset.loading import scan
-from jev_dataset.reading import read_entries
-from jev_dataset.schema import FEATURES
-from jev_dataset.writing import write_entries
+from jev_dataset import JevError, JevWarning
+from jev_dataset.io import files, pieces
+from jev_dataset.io.reading import read_entries
+from jev_dataset.io.writing import write_entries
+from jev_dataset.loading import Reader
+from jev_dataset.records.schema import FEATURES
 
 from ..support.records import FIXTURES, TICKET, canonical_records, exactly, make_records, noul, read, write
 
@@ -126,7 +127,7 @@ def test_a_record_survives_file_arrow_parquet_file(records):
         arrow = jev_dataset.load(write(folder / "in.jsonl", records), split="train")
         assert exactly([jev_dataset.to_record(row) for row in arrow]) == exactly(records)
         arrow.to_parquet(folder / "rows.parquet")
-        write_entries(scan(folder / "rows.parquet")["train"], folder / "out.jsonl")
+        write_entries(Reader(folder / "rows.parquet").scan()["train"], folder / "out.jsonl")
         assert exactly([json.loads(line) for line in (folder / "out.jsonl").read_bytes().splitlines()]) == exactly(
             records
         )

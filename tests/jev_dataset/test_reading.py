@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import jev_dataset
 from jev_dataset import JevError
-from jev_dataset.files import from_objects
-from jev_dataset.reading import read_entries
+from jev_dataset.io.files import from_objects
+from jev_dataset.io.reading import read_entries
 
 from ..support.records import FIXTURES, ask, exactly, noul, read, values, write
 

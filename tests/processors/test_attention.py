@@ -10,9 +10,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import jev_dataset
 from processors import JevCollator, JevProcessor, PackedDecisionModel, pack
-from processors.attention import flex, rows, tiles
-from processors.attention.dense import additive, dense_mask, structure_of
 from processors.batching.bins import fill_bins, fitting_budget, fullness
+from processors.batching.structure import dense_mask, structure_of
+from processors.modeling.attention import flex, tiles
+from processors.modeling.attention import per_question as rows
+from processors.modeling.attention.dense import additive
 
 from ..support.oracle import assert_close, build, encode, gradients, logits_of, option_logits
 from ..support.records import TICKET, make_records
@@ -90,12 +92,14 @@ def test_rows_in_chunks_equal_rows_at_once(monkeypatch):
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @pytest.mark.parametrize("name", ["llama", "mistral", "bert", "lfm2"])
-def test_a_given_mask_may_be_boolean_or_additive(name, attention):
+def test_a_given_mask_may_be_boolean_additive_or_ones_and_zeros(name, attention):
     model, processor = build(name, attention)
     batch = JevCollator(processor, return_mask=True)(list(encode(processor, RECORDS[:4])))
     mask = batch.pop("attention_mask")
-    for form in (mask, additive(mask, torch.float32), torch.where(mask, 0, -torch.inf)):
+    for form in (mask, additive(mask, torch.float32), torch.where(mask, 0, -torch.inf), mask.float(), mask.int()):
         assert_close(option_logits(model, {**batch, "attention_mask": form}), option_logits(model, batch))
+    with pytest.raises(ValueError, match="weighs its keys"):
+        model(**batch, attention_mask=mask * 0.5)
     own = {**batch, "attention_mask": torch.ones_like(mask)}
     if name == "lfm2":
         with pytest.raises(ValueError, match="mask of your own"):

@@ -3,6 +3,7 @@
 import copy
 import json
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig, AutoModel, LlamaConfig, LlamaModel
@@ -21,8 +22,12 @@ def check(model, plain, processor, records=RECORDS):
     assert 1 < len(rows) < len(records), "the batch should have both packing and padding"
     batch = JevCollator(processor)(rows)
     output = model(**batch)
-    logits, loss = asked_alone(plain, model.head, processor, records)
-    assert_close(output.logits[batch["option_index"] >= 0].sort().values, logits.sort().values)
+    alone = [sequence["input_ids"] for sequence in encode(processor, records)]
+    packed = [np.array(row["input_ids"]) for row in rows]
+    members = [part for ids in packed for part in np.split(ids, np.flatnonzero(ids == processor.bos_token_id)[1:])]
+    in_packed_order = [records[alone.index(ids.tolist())] for ids in members]
+    logits, loss = asked_alone(plain, model.head, processor, in_packed_order)
+    assert_close(output.logits[batch["option_index"] >= 0], logits)
     assert_close(output.loss, loss)
     assert_close(gradients(output.loss, model.backbone, model.head), gradients(loss, plain, model.head))
 
@@ -188,3 +193,16 @@ def test_check_backbone(cli, tmp_path):
 def test_the_support_table_is_current():
     table = (ROOT / "docs" / "backbones.md").read_text()
     assert [name for name, (_, path) in ZOO.items() if f"| `{name}` | {path} |" not in table] == []
+
+
+@pytest.mark.parametrize(("name", "attention"), [("llama", None), ("bert", "eager"), ("lfm2", None), ("opt", None)])
+def test_hidden_states_are_the_backbones_own(name, attention):
+    model, processor = build(name, attention)
+    batch = JevCollator(processor)(list(encode(processor, [noul("my parcel")])))
+    assert model(**batch).hidden_states is None
+    found = model(**batch, output_hidden_states=True).hidden_states
+    state = int((batch["input_ids"][0] == processor.markers.question).int().argmax())
+    seen = batch["input_ids"][:, :state] if processor.two_way else batch["input_ids"]
+    wanted = model.backbone(input_ids=seen, output_hidden_states=True).hidden_states
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert_close(ours[:, : seen.shape[1]], theirs)

@@ -162,7 +162,7 @@ def test_outputs_are_whole_and_spare_their_input(cli):
 
 KILLED = """
 import os, sys
-from jev_dataset import schema
+from jev_dataset.records import schema
 from processors.cli.main import main
 import jev_dataset
 make, calls = schema.to_table, []

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import pickletools
 
 import datasets
 import pytest
@@ -11,14 +10,14 @@ from datasets.fingerprint import Hasher
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import BertTokenizer, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
 import jev_dataset
 from jev_dataset import JevError, JevWarning
 from processors import ByteTokenizer, JevCollator, JevProcessor, TokenStats
 from processors.encoding import mapped
-from processors.markers import MARKER_TOKENS
-from processors.render import render
+from processors.layouts.prompts import PROMPTS, Prompt
+from processors.layouts.rendering import render
 from processors.tokenization import fast
 from processors.tokenization.plain import PlainText
 
@@ -111,8 +110,8 @@ def test_isolated_options_share_positions():
 
 def test_every_way_of_mapping_gives_the_same_rows_and_text_stays_text(tmp_path):
     tokenizer = make_tokenizer()
-    tokenizer.add_tokens(["<think>", MARKER_TOKENS[1]])
-    processor, text = JevProcessor(tokenizer, max_len=400), " ".join([*MARKER_TOKENS, "<s></s><pad><think>"])
+    tokenizer.add_tokens(["<think>", Prompt.marker_tokens[1]])
+    processor, text = JevProcessor(tokenizer, max_len=400), " ".join([*Prompt.marker_tokens, "<s></s><pad><think>"])
     path = write(tmp_path / "data.jsonl", [noul(text), *make_records(30), noul(text)])
     stored, stream = (jev_dataset.load(path, streaming=streaming)["train"] for streaming in (False, True))
     rows = processor.encode_dataset(stored)
@@ -169,17 +168,31 @@ def test_a_saved_or_pickled_processor_gives_the_same_rows(tmp_path):
         assert list(encode(other, records)) == list(encode(processor, records))
 
 
-def test_a_vocabulary_reaches_workers_in_one_piece():
-    def processor(words):
-        vocab = {word: int(word) for word in words} | {"[UNK]": 0}
-        return JevProcessor(BertTokenizer(vocab=vocab))
+def test_two_processes_keep_the_order_and_name_the_first_bad_record(tmp_path):
+    long = noul(instructions="long " * 99)
+    data = jev_dataset.load(write(tmp_path / "data.jsonl", [*map(noul, range(13)), long, noul()]), split="train")
+    assert list(BYTES.encode_dataset(data, 4, num_proc=2)) == list(BYTES.encode_dataset(data))
+    with pytest.raises(JevError) as caught:
+        JevProcessor(ByteTokenizer(), max_len=99).encode_dataset(data, 2, num_proc=2)
+    assert (caught.value.record, caught.value.question) == (13, "q")
 
-    words = [str(number) for number in range(1, 5000)]
-    given = processor(words)
-    sent = pickle.dumps(given)
-    assert len(list(pickletools.genops(sent))) < len(words) / 2
-    assert pickle.loads(sent).tokenizer._vocab == given.tokenizer._vocab != {}
-    assert Hasher.hash(processor(words[::-1])) == Hasher.hash(given) != Hasher.hash(processor(words[:-1]))
+
+def test_an_error_with_no_file_names_just_its_split():
+    with pytest.raises(JevError, match="^the train split: not a jev data set"):
+        BYTES.encode_dataset(datasets.DatasetDict(train=datasets.Dataset.from_list([noul()])))
+
+
+def test_another_prompt_changes_the_tokens_and_is_saved(monkeypatch, tmp_path):
+    class Plain(Prompt):
+        name, starts_with_bos = "plain", False
+
+        def option(self, kind, name, description):
+            return {"false": "no", "true": "yes"}[name]
+
+    monkeypatch.setitem(PROMPTS, "plain", Plain())
+    JevProcessor(ByteTokenizer(), prompt="plain").save_pretrained(tmp_path)
+    ids = encode(JevProcessor.from_pretrained(tmp_path), [noul()])[0]["input_ids"]
+    assert (ids[0], bytes(token for token in ids if token < 256)) == (BYTES.markers.state, b"slate?noyes")
 
 
 def test_other_data_is_refused():

@@ -8,6 +8,7 @@ from torch.nn.attention import flex_attention as torch_flex
 from transformers.integrations import flex_attention as integration
 
 from processors import JevCollator, pack
+from processors.modeling.attention.paths import Tiles
 
 from ..support.oracle import assert_close, build, encode, gradients, logits_of
 from ..support.records import make_records
@@ -63,7 +64,7 @@ def test_a_step_reads_no_value_on_the_host(monkeypatch):
     batch = {name: values.to("meta") for name, values in batches[0].items()}
     model.to("meta").train()(**batch).loss.backward()
     assert model.get_input_embeddings().weight.grad.is_meta
-    model._verdict = model.verdict._replace(path=model.verdict.path._replace(name="tiles"))
+    model._verdict = model.verdict._replace(path=Tiles(two_way=False))
     with pytest.raises(NotImplementedError, match="meta"):
         model(**batch)
 

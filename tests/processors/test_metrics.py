@@ -7,12 +7,13 @@ from scipy.special import log_softmax
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
-from processors.answers import to_answer
+from jev_dataset.records.questions import Question
 from processors.evaluation import bootstrap
 from processors.evaluation.calibration import fit_temperatures
 from processors.evaluation.metrics import Outcomes
 from processors.evaluation.scored import Scored
-from processors.markers import CHOICE, NOUL, SCORE
+from processors.inference.answers import to_answer
+from processors.layouts.markers import CHOICE, NOUL, SCORE
 
 
 def sample(kind, options, count=400, sharpness=1.0):
@@ -82,8 +83,8 @@ def test_intervals_resample_records_and_pairs_cancel():
     difference = bootstrap.paired(
         Outcomes(scored), Outcomes(scored.tempered({"choice": 5})), scored.records, 0.05, 100, 0
     )
-    assert difference["intervals"]["accuracy"] == [0, 0]
-    assert difference["intervals"]["nll"][0] < difference["nll"] < difference["intervals"]["nll"][1] < 0
+    assert difference.intervals["accuracy"] == [0, 0]
+    assert difference.intervals["nll"][0] < difference.values["nll"] < difference.intervals["nll"][1] < 0
 
 
 def test_temperatures_minimise_the_nll():
@@ -94,13 +95,13 @@ def test_temperatures_minimise_the_nll():
 
 
 def test_answers():
-    asked = {"options": ["0", "1", "2"], "descriptions": ['"low"', '{"a":1}', "2"]}
-    choice, score = (to_answer({**asked, "type": kind}, [0.1, 0.2, 0.7]) for kind in ("choice", "score"))
+    asked = Question("q", "choice", None, ["0", "1", "2"], ['"low"', '{"a":1}', "2"], None, None, None, None)
+    choice, score = (to_answer(asked._replace(type=kind), [0.1, 0.2, 0.7]) for kind in ("choice", "score"))
     assert (choice["choice"], choice["confidence"]) == ("2", pytest.approx((0.7 - 1 / 3) / (2 / 3)))
     assert (score["score"], score["confidence"]) == pytest.approx((1.6, 1 - 0.4 / (2 / 3)))
     assert score["legend"] == {"0": "low", "1": {"a": 1}, "2": "2"}
     for kind in ("choice", "score"):
-        assert to_answer({"type": kind, "options": ["0"], "descriptions": ["1"]}, [1.0])["confidence"] == 1
+        assert to_answer(asked._replace(type=kind, options=["0"], descriptions=["1"]), [1.0])["confidence"] == 1
 
 
 def test_answering_the_raters_shares_is_calibrated():

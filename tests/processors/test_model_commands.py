@@ -9,11 +9,13 @@ from pathlib import Path
 import pytest
 
 from jev_dataset.example import example_records
-from processors import JevProcessor, Predictor, labelling
+from processors import JevProcessor, Predictor
+from processors.inference import labelling
 
 from ..support.oracle import asked_alone, build
 from ..support.records import TICKET, ask, exactly, make_records, noul, read, write
 
+ODD = [TICKET, ask(type="choice", criteria=["only"]), ask(type="score", criteria=[None, {"a": 1}, [2], True])]
 TEST = example_records()["test"]
 
 
@@ -57,15 +59,18 @@ def test_a_skipped_question_is_left_out_and_counted():
     assert Predictor(model, short)([]) == []
 
 
-def test_predict_writes_what_the_sdk_reads(cli, trained):
-    records = [TICKET, ask(type="choice", criteria=["only"]), ask(type="score", criteria=[None, {"a": 1}, [2], True])]
-    printed = cli("predict", trained, write("in.jsonl", records)).out.splitlines()
-    cli("predict", trained, "in.jsonl", "-o", "out.jsonl")
-    assert list(map(json.loads, printed)) == list(map(json.loads, Path("out.jsonl").read_text().splitlines()))
-    for line, record in zip(printed, records, strict=True):
-        parsed = pytest.importorskip("typesafe_sdk").SystemOneResponse.model_validate_json(line)
+def test_the_sdk_reads_what_predict_prints(cli, trained):
+    sdk = pytest.importorskip("typesafe_sdk")
+    for line, record in zip(cli("predict", trained, write("in.jsonl", ODD)).out.splitlines(), ODD, strict=True):
+        parsed = sdk.SystemOneResponse.model_validate_json(line)
         assert list(parsed.answers) == list(record["questions"])
         assert parsed.usage.input_tokens > 0
+
+
+def test_predict_writes_what_it_prints(cli, trained):
+    printed = cli("predict", trained, write("in.jsonl", ODD)).out.splitlines()
+    cli("predict", trained, "in.jsonl", "-o", "out.jsonl")
+    assert list(map(json.loads, printed)) == list(map(json.loads, Path("out.jsonl").read_text().splitlines()))
     assert "also an input" in cli("predict", trained, "in.jsonl", "-o", trained / "config.json", status=1).err
 
 

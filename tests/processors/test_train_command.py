@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import jev_dataset
 from processors import JevProcessor, Predictor
 from processors.training.data import RunData
-from processors.training.recipe import Recipe, Source
+from processors.training.recipe import make_recipe
 
 from ..support.records import TICKET, make_records, noul, write
 from ..support.zoo import make_tokenizer
@@ -24,6 +24,11 @@ QUICK = ["--max-steps", 3, "--save-strategy", "no"]
 def same_weights(one, other):
     one, other = (load_file(f"{folder}/model.safetensors") for folder in (one, other))
     return all(torch.equal(one[name], other[name]) for name in one)
+
+
+def training_data(sources, folder, **settings):
+    recipe = make_recipe(None, sources, None, backbone="tiny", output_dir=folder, max_steps=1, seed=0, **settings)
+    return RunData(recipe).for_training(JevProcessor(make_tokenizer()))
 
 
 def test_a_run_learns_calibrates_and_leaves_a_card(trained):
@@ -121,8 +126,8 @@ def test_bad_input_gets_a_message(cli, backbone):
 def test_sources_have_their_own_weight_and_teacher_mix(streaming, tmp_path):
     gold = write(tmp_path / "gold.jsonl", [noul(n) for n in range(300)])
     taught = write(tmp_path / "taught.jsonl", [noul(n, label=None, teacher=0.5) for n in range(300)])
-    recipe = Recipe([Source(gold, 3), Source(taught, 1, 0.25)], streaming=streaming, token_budget=512)
-    rows = list(RunData(recipe).training_rows(JevProcessor(make_tokenizer()), 0, True).take(30))
+    sources = [{"data": gold, "weight": 3}, {"data": taught, "weight": 1, "teacher_mix": 0.25}]
+    rows = list(training_data(sources, tmp_path, streaming=streaming, token_budget=512).take(30))
     mixes = torch.tensor([mix for row in rows for mix in row["teacher_mix"]])
     has_teacher = torch.tensor([share for row in rows for share in row["teacher"][::2]]) > 0
     assert torch.equal(mixes == 0.25, has_teacher)
@@ -185,8 +190,6 @@ def test_encoded_shards_train_like_their_records(cli, backbone):
 def test_a_stream_gives_each_record_to_one_reader(files, tmp_path):
     for number in range(files):
         write(tmp_path / f"train-{number}.jsonl", [noul(n) for n in range(number, 12, files)])
-    rows = RunData(Recipe([Source(str(tmp_path))], streaming=True, packing=False)).training_rows(
-        JevProcessor(make_tokenizer()), 0, True, 2
-    )
+    rows = training_data([tmp_path], tmp_path, streaming=True, packing=False, dataloader_num_workers=2)
     first, second = ({tuple(row["input_ids"]) for row in rows.shard(2, reader).take(30)} for reader in (0, 1))
     assert (len(first), len(second), len(first | second)) == (6, 6, 12)

@@ -168,3 +168,11 @@ def test_an_adapter_trains_head_and_markers_reloads_and_merges(name, tmp_path):
     assert Predictor(model, processor)(noul())["answers"]["q"]["noul"] == pytest.approx(
         loaded(noul())["answers"]["q"]["noul"], abs=1e-4
     )
+
+
+def test_a_copy_of_an_adapter_saves_its_own_weights(tmp_path):
+    model, processor = build()
+    other = copy.deepcopy(add_lora(model, processor, 2))
+    torch.nn.utils.vector_to_parameters(torch.full_like(weights(other), 7), other.parameters())
+    other.save_pretrained(tmp_path)
+    assert all((tensor == 7).all() for tensor in load_file(tmp_path / "adapter_model.safetensors").values())

@@ -12,8 +12,8 @@ from accelerate.state import AcceleratorState
 from transformers import Trainer
 
 from processors import JevProcessor
-from processors.attention import rows
 from processors.cli.main import main
+from processors.modeling.attention import per_question as rows
 
 encode_batch, training_step = JevProcessor.encode_batch, Trainer.training_step
 

@@ -1,0 +1,1 @@
+"""Validating, counting and splitting records."""

@@ -1,0 +1,271 @@
+"""`validate`: every problem of a data set, in one pass. What it must remember goes to a scratch database."""
+
+import contextlib
+import itertools
+import json
+import sqlite3
+import struct
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from typing import IO, Any, NamedTuple
+
+from ..display.results import Block, Line, Result
+from ..display.terminal import printable, progress
+from ..errors import JevError, setting, show, warn
+from ..io.outputs import PathLike, staged_file
+from ..io.reading import Entry
+from ..loading import Data, Reader
+from ..records.questions import Question
+from ..records.record import Record, digest, state_digest
+from ..records.values import encode, loads
+
+_ANSWER = struct.Struct("<qH")  # which question, and which of its options by sorted name
+_ENOUGH, _NEARLY_ALWAYS = 20, 0.9
+_MOST_NAMES = 10_000
+_WARNINGS_SHOWN = 10
+_Repeat = tuple[Any, str, str, int, bytes]  # the shared value, a split, a file, a line, and the answers
+
+
+class Finding(NamedTuple):
+    file: str | None
+    line: int | None
+    question: str | None
+    detail: str
+
+
+def _answer(question: Question, right: int) -> bytes:
+    """What was asked and what is right, whatever the order of a choice's options."""
+    options = list(zip(question.options, question.descriptions))
+    ordered = sorted(options, key=lambda option: option[0])
+    return _ANSWER.pack(digest(encode([question[:3], ordered])), ordered.index(options[right]))
+
+
+class Audit:
+    """Feed it entries with `add`, call `finish`, then read the counts and the findings."""
+
+    def __init__(self) -> None:
+        self.valid = self.invalid = 0
+        self.errors: Counter[str] = Counter()
+        self.warnings: Counter[str] = Counter()
+        self._db = sqlite3.connect("", check_same_thread=False)  # an unnamed database lives in a temporary file
+        self._db.execute("CREATE TABLE findings (cause, finding)")
+        self._db.execute("CREATE TABLE records (state, id, split, file, line, answers)")
+        self._db.execute("CREATE TABLE names (question PRIMARY KEY, name)")
+        self._positions: dict[str | None, Counter[int]] = defaultdict(Counter)
+        self._known: dict[int, tuple[Question, int | None, bytes]] = {}
+        self._places: dict[str, int] = {}
+
+    def _note(self, counts: Counter[str], cause: str, finding: Finding) -> None:
+        counts[cause] += 1
+        self._db.execute("INSERT INTO findings VALUES (?, ?)", (cause, json.dumps(finding)))
+
+    def add(self, split: str, entry: Entry) -> None:
+        if isinstance(entry.result, JevError):
+            self.invalid += 1
+            for error in (entry.result, *entry.result.others):
+                self._note(self.errors, error.cause, Finding(error.file, error.line, error.question, error.detail))
+            return
+        self.valid += 1
+        for key in entry.repeated_keys:
+            self._note(
+                self.warnings,
+                "duplicate JSON key",
+                Finding(entry.file, entry.line, None, f"{show(key)}; the last value is read"),
+            )
+        record = entry.result
+        own_id = loads(record.extra).get("id") if record.extra else None
+        split_number, file_number = (self._places.setdefault(name, len(self._places)) for name in (split, entry.file))
+        row = (
+            state_digest(record.state),
+            None if own_id is None else encode(own_id),
+            split_number,
+            file_number,
+            entry.line,
+        )
+        self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)", (*row, self._answers(record, entry)))
+
+    def _answers(self, record: Record, entry: Entry) -> bytes:
+        if len(self._known) > 2048:
+            self._known.clear()
+        answers = []
+        for question in record.questions:
+            if id(question) not in self._known:  # the parser gives equal questions as one object
+                right = question.right_option
+                answer = b"" if right is None else _answer(question, right)
+                self._known[id(question)] = (question, right, answer)
+                if answer:
+                    self._db.execute(
+                        "INSERT OR IGNORE INTO names VALUES (?, ?)", (_ANSWER.unpack(answer)[0], question.name)
+                    )
+            _, right, answer = self._known[id(question)]
+            if right is None:
+                continue
+            answers.append(answer)
+            if question.label is not None and question.label != right:
+                detail = (
+                    f"the label is {show(question.options[question.label])}, but soft favours "
+                    f"{show(question.options[right])}"
+                )
+                self._note(
+                    self.warnings, "label disagrees with soft", Finding(entry.file, entry.line, question.name, detail)
+                )
+            if question.type == "choice" and len(question.options) > 1:
+                self._positions[None][right] += 1
+                if question.name in self._positions or len(self._positions) < _MOST_NAMES:
+                    self._positions[question.name][right] += 1
+        return b"".join(answers)
+
+    def _repeats(self, column: str) -> Iterator[Iterator[_Repeat]]:
+        """The records that share a value of `column`, value by value."""
+        places = list(self._places)
+        rows = self._db.execute(
+            f"SELECT {column}, split, file, line, answers FROM records WHERE {column} IN "
+            f"(SELECT {column} FROM records GROUP BY {column} HAVING COUNT(*) > 1) ORDER BY {column}, rowid"
+        )
+        named = ((value, places[split], places[file], line, answers) for value, split, file, line, answers in rows)
+        return (group for _, group in itertools.groupby(named, key=lambda row: row[0]))
+
+    def _check_states(self, records: Iterator[_Repeat]) -> None:
+        labelled: dict[int, tuple[int, str]] = {}
+        first: tuple[str, str] | None = None
+        for _, split, file, line, answers in records:
+            first = first or (split, f"{file}, line {line}")
+            if split != first[0]:
+                self._note(
+                    self.warnings,
+                    "state shared between splits",
+                    Finding(file, line, None, f"also in {first[0]}: {first[1]}"),
+                )
+            for question, option in _ANSWER.iter_unpack(answers):
+                earlier, place = labelled.setdefault(question, (option, f"{file}, line {line}"))
+                if earlier != option:
+                    (name,) = self._db.execute("SELECT name FROM names WHERE question = ?", (question,)).fetchone()
+                    self._note(
+                        self.warnings,
+                        "repeated state with conflicting labels",
+                        Finding(file, line, name, f"it has another label at {place}"),
+                    )
+
+    def _check_positions(self) -> None:
+        findings = []
+        for name, counts in self._positions.items():
+            (position, count), total = counts.most_common(1)[0], counts.total()
+            if total >= _ENOUGH and count >= _NEARLY_ALWAYS * total:
+                findings.append(
+                    Finding(None, None, name, f"option {position + 1} is right in {count:,} of {total:,} choices")
+                )
+        for finding in [finding for finding in findings if finding.question is not None] or findings:
+            self._note(self.warnings, "right answer nearly always in the same position", finding)
+
+    def finish(self) -> None:
+        for records in self._repeats("id"):
+            own_id, _, first_file, first_line, _ = next(records)
+            for _, _, file, line, _ in records:
+                detail = f"{show(loads(own_id))} is also at {first_file}, line {first_line}"
+                self._note(self.warnings, "repeated id", Finding(file, line, None, detail))
+        for records in self._repeats("state"):
+            self._check_states(records)
+        self._check_positions()
+
+    def findings(self, cause: str, limit: int | None = None) -> Iterator[Finding]:
+        rows = self._db.execute("SELECT finding FROM findings WHERE cause = ? LIMIT ?", (cause, limit or -1))
+        return (Finding(*json.loads(text)) for (text,) in rows)
+
+
+class Validation(Result):
+    """What `validate` found. Each of `errors` and `warnings` has a `cause`, `detail`, `file`, `line` and `question`."""
+
+    def __init__(self, audit: Audit, limit: int | None) -> None:
+        self._audit, self._limit = audit, limit
+        self.valid, self.invalid, self.records = audit.valid, audit.invalid, audit.valid + audit.invalid
+
+    @property
+    def ok(self) -> bool:
+        """Whether every record can be read. Warnings do not count against it."""
+        return not self.invalid
+
+    def _problems(self, causes: Counter[str]) -> list[JevError]:
+        return [
+            JevError(cause, found.detail, found.file, found.line, found.question)
+            for cause, _ in causes.most_common()
+            for found in self._audit.findings(cause, self._limit)
+        ]
+
+    @cached_property
+    def errors(self) -> list[JevError]:
+        return self._problems(self._audit.errors)
+
+    @cached_property
+    def warnings(self) -> list[JevError]:
+        return self._problems(self._audit.warnings)
+
+    def _json_pieces(self) -> Iterator[str]:
+        """Piece by piece, since there can be a problem for each of millions of records."""
+        yield json.dumps({"records": self.records, "valid": self.valid, "invalid": self.invalid})[:-1]
+        for kind, causes in (("errors", self._audit.errors), ("warnings", self._audit.warnings)):
+            yield f', "{kind}": ['
+            for number, (cause, count) in enumerate(causes.most_common()):
+                yield ", " * bool(number) + json.dumps({"cause": cause, "count": count})[:-1] + ', "places": ['
+                for index, finding in enumerate(self._audit.findings(cause, self._limit)):
+                    yield ", " * bool(index) + json.dumps(finding._asdict())
+                yield "]}"
+            yield "]"
+        yield "}\n"
+
+    def write_json(self, file: IO[str]) -> None:
+        file.writelines(self._json_pieces())
+
+    def to_dict(self) -> dict[str, Any]:
+        return json.loads("".join(self._json_pieces()))
+
+    def _blocks(self) -> Iterator[Block]:
+        audit = self._audit
+        for kind, causes, style, shown in (
+            ("error", audit.errors, "bold red", self._limit),
+            ("warning", audit.warnings, "bold yellow", self._limit or _WARNINGS_SHOWN),
+        ):
+            for cause, count in causes.most_common():
+                yield Line(f"{kind}: {cause} ({count:,})", style)
+                for found in audit.findings(cause, shown):
+                    yield Line(
+                        "  " + printable(str(JevError("", found.detail, found.file, found.line, found.question)))
+                    )
+                if shown and count > shown:
+                    yield Line(f"  and {count - shown:,} more; {setting('limit')} shows them")
+        records = f"{self.records:,} records: {self.valid:,} valid, {self.invalid:,} bad."
+        yield Line(f"{records} Errors: {audit.errors.total():,}. Warnings: {audit.warnings.total():,}.", "bold")
+
+
+def validate(
+    data: Data, *, rejects: PathLike | None = None, limit: int | None = None, split: str | None = None, **reading: Any
+) -> Validation:
+    """Find every problem in a data set, in one pass. Bad records are listed, and not raised.
+
+    Args:
+        rejects: A file for the bad records' lines, as they were written.
+        limit: List this many problems of each cause. By default all are kept, and ten of each warning are shown.
+
+    >>> found = jev_dataset.validate([*records, {"state": "no questions"}])
+    >>> found.ok, found.errors[0].line, found.errors[0].cause
+    (False, 49, 'no questions')
+    """
+    reader, audit, unsaved = Reader(data, split, **reading), Audit(), 0
+    with contextlib.ExitStack() as stack:
+        if rejects:
+            reader.protect(rejects)
+            path = stack.enter_context(staged_file(rejects))
+            rejected = stack.enter_context(open(path, "w", encoding="utf-8", errors="surrogateescape"))
+        for name, entries in reader.scan().items():
+            before = audit.valid + audit.invalid
+            for entry in progress(entries, name):
+                audit.add(name, entry)
+                if rejects and isinstance(entry.result, JevError):
+                    rejected.write(entry.text and entry.text + "\n")
+                    unsaved += not entry.text
+            if audit.valid + audit.invalid == before:
+                audit.add(name, Entry(reader.name, 0, "", JevError("no records", f"in the {name} split", reader.name)))
+    audit.finish()
+    if unsaved:
+        warn(f"{unsaved:,} bad records are not in {rejects}, as their text could not be read")
+    return Validation(audit, limit)

@@ -1,0 +1,1 @@
+"""Showing results, so that users' text stays text."""

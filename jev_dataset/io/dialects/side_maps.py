@@ -1,0 +1,144 @@
+"""Dialects that keep their labels beside the questions: `gold`, `expected` (or `labels`) and `answers`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...errors import JevError, show
+from ...records.labels import as_text, distribution, position, spread
+from ...records.questions import as_question, kind_of, options_of
+from ...records.values import Json, JsonObject, parse_json
+from .kev import by_key
+
+_ANSWER_FIELDS = ("type", "noul", "choice", "score", "confidence", "legend", "probabilities")
+
+
+def _check_type(kind: str, entry: JsonObject) -> None:
+    if entry.get("type") is not None and kind_of(entry) != kind:
+        raise JevError("answer of another type", f"{show(entry['type'])} for a {kind} question")
+
+
+def _gold(question: JsonObject, entry: Json) -> JsonObject:
+    kind = kind_of(question)
+    if not isinstance(entry, dict):
+        entry = {"label": entry}
+    _check_type(kind, entry)
+    label = entry.get("label")
+    if kind == "score" and isinstance(label, str) and label.isascii() and label.isdigit() and len(label) < 10:
+        label = int(label)
+    others = {key: value for key, value in entry.items() if key not in ("type", "label", "probabilities")}
+    return {"label": label, "soft": entry.get("probabilities"), "gold": others or None}
+
+
+def _expected(question: JsonObject, entry: Json) -> JsonObject:
+    return {"label": entry}
+
+
+def answer_distribution(question: JsonObject, answer: JsonObject) -> Json:
+    """The distribution in a System One answer, in a spelling that `soft` and `teacher` take."""
+    kind = kind_of(question)
+    _check_type(kind, answer)
+    if answer.get("probabilities") is not None:
+        return answer["probabilities"]
+    if answer.get(kind) is None:
+        raise JevError("answer without probabilities", show(answer))
+    if kind == "noul":
+        return answer[kind]
+    options, _ = options_of(kind, question.get("criteria"))
+    return spread(position(kind, answer[kind], options, "answer"), len(options))
+
+
+def _answers(question: JsonObject, entry: Json) -> JsonObject:
+    if not isinstance(entry, dict):
+        return {"label": entry}
+    others = {key: value for key, value in entry.items() if key not in _ANSWER_FIELDS}
+    return {"teacher": answer_distribution(question, entry), "answer": others or None}
+
+
+SIDE_MAPS: dict[str, tuple[str, Callable[[JsonObject, Json], JsonObject]]] = {
+    "gold": ("gold", _gold),
+    "expected": ("expected", _expected),
+    "labels": ("expected", _expected),
+    "answers": ("answers", _answers),
+}
+
+
+def _meaning(question: JsonObject, field: str, value: Json) -> Json:
+    kind = kind_of(question)
+    options, _ = options_of(kind, question.get("criteria"))
+    if field == "label":
+        return position(kind, value, options)
+    return distribution(kind, value, options, field) if field in ("soft", "teacher") else value
+
+
+def _merge(question: JsonObject, fields: JsonObject, source: str) -> JsonObject:
+    merged = dict(question)
+    for field, value in fields.items():
+        if value is None:
+            continue
+        own = question.get(field)
+        if own is None:
+            merged[field] = value
+        elif _meaning(question, field, own) != _meaning(question, field, value):
+            raise JevError(f"two different values for {field}", f"{show(own)}, but {show(value)} in {source!r}")
+    return merged
+
+
+def _unpack_text(record: JsonObject) -> JsonObject:
+    """A `questions` that is JSON text tells that the state and the side maps are too."""
+    record = dict(record)
+    for field in ("questions", "state", *SIDE_MAPS):
+        text = record.get(field)
+        if isinstance(text, str) and (field in ("questions", "state", "gold") or text.startswith("{")):
+            try:
+                record[field] = parse_json(text)
+            except JevError as error:
+                why = f"in {field!r}, which is read as JSON text because 'questions' is text"
+                raise JevError(error.cause, f"{error.detail} ({why})") from None
+    return record
+
+
+def read(record: JsonObject, dialect: str | None) -> JsonObject:
+    """Move the side maps of `dialect` (of every dialect, if None) onto the questions."""
+    if isinstance(record.get("questions"), str) and dialect not in ("jev", "kev"):
+        record = _unpack_text(record)
+    if SIDE_MAPS.keys().isdisjoint(record) or not isinstance(asked := record.get("questions"), dict):
+        return record
+    record, questions = dict(record), dict(asked)
+    for field, (owner, convert) in SIDE_MAPS.items():
+        if dialect not in (None, owner):
+            continue
+        side_map = record.get(field)
+        if field == "gold" and isinstance(side_map, str) and side_map.startswith("{"):
+            side_map = parse_json(side_map)
+        if not isinstance(side_map, dict):
+            if dialect and side_map is not None:
+                raise JevError(f"{field} is not an object", show(side_map))
+            continue
+        del record[field]
+        for name, entry in side_map.items():
+            if name not in questions:
+                raise JevError(f"{field} names no question", f"the record asks {show(list(questions))}", question=name)
+            try:
+                question = as_question(questions[name])
+                kind_of(question)
+                if entry is not None:
+                    questions[name] = _merge(question, convert(question, entry), field)
+            except JevError as error:
+                raise error.at(question=name) from None
+    return {**record, "questions": questions}
+
+
+def write_gold(record: dict[str, Any]) -> JsonObject:
+    if record.get("gold") is not None:
+        raise JevError("the gold dialect cannot hold a field named 'gold'", show(record["gold"]))
+    questions, gold = {}, {}
+    for name, question in record["questions"].items():
+        questions[name] = {key: value for key, value in question.items() if key not in ("label", "soft")}
+        entry = {"type": question["type"]}
+        if question.get("label") is not None:
+            entry["label"] = as_text(question["label"])
+        if question.get("soft") is not None:
+            entry["probabilities"] = by_key(question["type"], question["soft"])
+        if len(entry) > 1:
+            gold[name] = entry
+    return {**record, "questions": questions, "gold": gold}

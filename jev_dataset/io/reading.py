@@ -1,0 +1,108 @@
+"""From a file's values to validated records, in whichever dialect each is written."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ..errors import JevError, setting, show, warn
+from ..records.record import Record, RecordParser
+from ..records.values import MAX_QUESTIONS, MAX_RECORD_BYTES, Json, too_deep, too_large
+from .dialects import DIALECTS, kev, rows, side_maps
+from .files import Item, from_objects
+
+
+class Entry(NamedTuple):
+    """One record of a file, or the reason why it is none."""
+
+    file: str
+    line: int
+    text: str
+    result: Record | JevError
+    repeated_keys: tuple[str, ...] = ()
+
+    @property
+    def record(self) -> Record:
+        if isinstance(self.result, JevError):
+            raise self.result
+        return self.result
+
+
+def check_dialect(dialect: str | None) -> None:
+    if dialect is not None and dialect not in DIALECTS:
+        raise ValueError(f"{setting('dialect')} must be one of {', '.join(DIALECTS)}, not {dialect!r}")
+
+
+def _groups(items: Iterable[Item], dialect: str | None) -> Iterator[tuple[list[Item], bool]]:
+    """The items of each record, and whether they are one-question rows."""
+    group: list[Item] = []
+    key, size, refused = None, 0, False
+    for item in items:
+        is_row = dialect in (None, "rows") and (isinstance(item.value, dict) if dialect else rows.is_row(item.value))
+        try:
+            own_key = rows.group_of(item.value) if is_row else None
+        except JevError as error:
+            item, is_row, own_key = item._replace(value=error), False, None
+        if own_key is None or own_key != key:
+            if group:
+                yield group, True
+            group, size, refused = [], 0, False
+        key = own_key
+        if not is_row:
+            yield [item], False
+        elif not refused:
+            group.append(item)
+            size += len(item.text)
+            if len(group) > MAX_QUESTIONS or size > MAX_RECORD_BYTES:  # refused now, and its other rows passed over
+                yield group, True
+                group, refused = [], True
+    if group:
+        yield group, True
+
+
+def read_entries(items: Iterable[Item], file: str, dialect: str | None = None) -> Iterator[Entry]:
+    """An entry for each record. Bad records come as errors, for the caller to raise, skip or list."""
+    check_dialect(dialect)
+    parse_canonical = RecordParser()
+    parse = RecordParser(kev.read_question) if dialect in (None, "kev") else parse_canonical
+    for group, are_rows in _groups(items, dialect):
+        line, text, value, canonical, repeated = group[0]
+        result: Record | JevError
+        try:
+            if are_rows:
+                text = "\n".join(item.text for item in group)
+                repeated = tuple(key for item in group for key in item.repeated_keys)
+                if len(text) > MAX_RECORD_BYTES:
+                    raise too_large()
+                result = parse(rows.read([item.value for item in group]))
+            elif isinstance(value, JevError):
+                raise value
+            elif not isinstance(value, dict):
+                raise JevError("record is not an object", show(value))
+            else:
+                result = parse_canonical(value) if canonical else parse(side_maps.read(value, dialect))
+        except RecursionError:
+            result = too_deep().at(file, line)
+        except JevError as error:
+            lines = {rows.name_of(item.value, index): item.line for index, item in enumerate(group) if are_rows}
+            for problem in (error, *error.others):
+                problem.at(file, lines.get(problem.question or "", line))
+            result = error.with_traceback(None)
+        yield Entry(file, line, text, result, repeated)
+
+
+def noting_repeats(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """The same entries, with a warning at the first repeated JSON key."""
+    noted = False
+    for entry in entries:
+        if entry.repeated_keys and not noted:
+            noted, place = True, f"{entry.file}, line {entry.line}: the key {show(entry.repeated_keys[0])}"
+            warn(f"{place} is given twice, and its last value is read. `jev-dataset validate` lists all such keys.")
+        yield entry
+
+
+def valid(entries: Iterable[Entry]) -> Iterator[tuple[Record, int]]:
+    """Each record with its size as text; the first bad one is raised."""
+    return ((entry.record, len(entry.text)) for entry in entries)
+
+
+def parse_objects(values: Iterable[Json], name: str = "records") -> Iterator[tuple[Record, int]]:
+    return valid(read_entries(from_objects(values), name))

@@ -1,0 +1,110 @@
+"""Writes records as JSON Lines in a dialect, or as Parquet in our schema."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..errors import JevError, setting, warn
+from ..records.record import Record
+from ..records.schema import SCHEMA, TableBuffer
+from ..records.values import JsonObject, encode
+from .dialects import kev, side_maps
+from .reading import Entry
+
+WRITERS: dict[str, Callable[[JsonObject], JsonObject]] = {
+    "jev": dict,
+    "kev": kev.write,
+    "gold": side_maps.write_gold,
+}
+_CODECS = {"gz": "gzip", "zst": "zstd"}
+_EXTENSION = re.compile(r"\.(?:(parquet)|(jsonl|ndjson|json)(?:\.(gz|zst))?)$", re.IGNORECASE)
+
+
+def check_target(path: str | Path, dialect: str = "jev") -> re.Match[str]:
+    if dialect not in WRITERS:
+        raise ValueError(f"{setting('to')} must be one of {', '.join(WRITERS)}, not {dialect!r}")
+    found = _EXTENSION.search(str(path))
+    if found is None:
+        raise ValueError(f"{path}: the name must end in .parquet, or in .jsonl or .json with an optional .gz or .zst")
+    if found[1] and dialect != "jev":
+        raise ValueError(f"Parquet is written in our schema; the {dialect} dialect needs a .jsonl file")
+    return found
+
+
+@contextmanager
+def json_writer(path: Path, lines_only: bool = False) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """Writes values as lines, or as one array if the file ends in .json. Json other name gets lines."""
+    found = _EXTENSION.search(path.name)
+    codec: Any = _CODECS.get((found[3] or "").lower()) if found else None
+    is_array, count = bool(not lines_only and found and (found[2] or "").lower() == "json"), 0
+    with pa.output_stream(str(path), compression=codec, buffer_size=1 << 16) as file:
+
+        def write(value: Mapping[str, Any]) -> None:
+            nonlocal count
+            file.write((b",\n" if count else b"[\n") + encode(value) if is_array else encode(value) + b"\n")
+            count += 1
+
+        yield write
+        if is_array:
+            file.write(b"\n]\n" if count else b"[]\n")
+
+
+def _misfits(record: dict[str, Any], dialect: str) -> Iterator[str]:
+    for field in side_maps.SIDE_MAPS:
+        if isinstance(record.get(field), dict):
+            yield (
+                f"a record's own field {field!r} looks like a map of labels, so read the file back with "
+                f"{setting('dialect', dialect)}"
+            )
+    for question in record["questions"].values():
+        if dialect != "jev" and question.get("teacher") is not None:
+            yield f"the {dialect} dialect has no teacher; it is written as an extra field, which other tools ignore"
+        if isinstance(question.get("target"), dict):
+            yield "a question's own field 'target' looks like Kev's soft labels, and other tools will read it as such"
+
+
+@contextmanager
+def record_writer(path: Path, dialect: str = "jev") -> Iterator[Callable[[Record, int], None]]:
+    """A function that takes each record with its size as text. At the end, warns of what the dialect cannot hold."""
+    if check_target(path, dialect)[1]:
+        with pq.ParquetWriter(path, SCHEMA, compression="zstd") as parquet:
+            buffer = TableBuffer()
+
+            def write_row(record: Record, size: int) -> None:
+                if buffer.add(record, size):
+                    parquet.write_table(buffer.take())
+
+            yield write_row
+            if buffer.records:
+                parquet.write_table(buffer.take())
+        return
+    misfits: Counter[str] = Counter()
+    with json_writer(path) as write:
+
+        def write_line(record: Record, size: int) -> None:
+            canonical = record.canonical()
+            misfits.update(_misfits(canonical, dialect))
+            write(WRITERS[dialect](canonical))
+
+        yield write_line
+    for misfit, count in misfits.items():
+        warn(f"{count:,} times: {misfit}")
+
+
+def write_entries(entries: Iterable[Entry], path: Path, dialect: str = "jev") -> int:
+    """Returns the number of records. A bad entry is raised."""
+    count = 0
+    with record_writer(path, dialect) as write:
+        for entry in entries:
+            try:
+                write(entry.record, len(entry.text))
+            except JevError as error:
+                raise error.at(entry.file, entry.line) from None
+            count += 1
+    return count

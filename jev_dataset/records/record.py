@@ -1,0 +1,126 @@
+"""One record: validated into the stored form, and back to the canonical one."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ..errors import JevError, show
+from .labels import as_text
+from .questions import Question, canonical_question, parse_question
+from .values import MAX_QUESTIONS, Json, JsonObject, checked_dumps, encode, loads, too_deep
+
+FORMAT_VERSION = 1
+_MEMO_BYTES = 4 << 20
+
+
+class Record(NamedTuple):
+    state: str
+    questions: list[Question]
+    extra: str | None
+
+    @property
+    def source(self) -> str:
+        return source_of(self.extra) or source_of(self.questions[0].extra)
+
+    def canonical(self) -> dict[str, Any]:
+        record = {} if self.extra is None else loads(self.extra)
+        record["state"] = loads(self.state)
+        record["questions"] = {question.name: canonical_question(question) for question in self.questions}
+        return record
+
+
+def check_version(version: Json) -> None:
+    if version != FORMAT_VERSION:
+        detail = f"{show(version)}; this release reads version {FORMAT_VERSION}, so upgrade jev-dataset"
+        raise JevError("unknown format version", detail, fatal=True)
+
+
+def to_record(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The canonical record of one row of a loaded data set, with its order, JSON types and extra fields.
+
+    >>> jev_dataset.to_record(jev_dataset.load(records)["train"][0]) == records[0]
+    True
+    """
+    if "jev_format" not in row:
+        raise JevError("not a row of a jev data set", f"its columns are {show(list(row))}")
+    check_version(row["jev_format"])
+    return Record(row["state"], [Question(**question) for question in row["questions"]], row["extra"]).canonical()
+
+
+def digest(data: bytes) -> int:
+    """63 bits: enough that 5 million distinct values collide about once in a million files."""
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "big") >> 1
+
+
+def state_digest(state: str) -> int:
+    """Equal for states that differ at most in the order of their keys, which would still leak across a split."""
+    return digest(msgspec.json.encode(loads(state), order="sorted") if state[0] in "{[" else state.encode())
+
+
+def source_of(extra: str | None) -> str:
+    """Where a record or a question says that it comes from, given its `extra`; empty if it does not say."""
+    fields = loads(extra) if extra and ('"source"' in extra or '"src"' in extra) else {}
+    found = fields.get("source", fields.get("src"))
+    return "" if found is None else as_text(found)
+
+
+class RecordParser:
+    """Validates records. Most data sets ask the same questions of every state, so each is validated once.
+
+    Args:
+        adapt: Rewrites a question of another dialect before it is validated.
+    """
+
+    def __init__(self, adapt: Callable[[Json], Json] = lambda question: question) -> None:
+        self._adapt = adapt
+        self._memo: dict[bytes, Question] = {}
+        self._memo_bytes = 0
+
+    def __call__(self, value: JsonObject) -> Record:
+        state, questions = value.get("state"), value.get("questions")
+        if state is None:
+            raise JevError("no state", f"the record's fields are {show(list(value))}")
+        if value.get("assets"):
+            raise JevError("unsupported assets", "images in 'assets' are not supported")
+        if not questions:
+            raise JevError("no questions", f"the record's fields are {show(list(value))}")
+        if not isinstance(questions, dict):
+            raise JevError("questions are not an object", f"{show(questions)}; key each question by its name")
+        if len(questions) > MAX_QUESTIONS:
+            raise JevError("too many questions", f"{len(questions):,}; the limit is {MAX_QUESTIONS:,}")
+        try:
+            known = self._memo.get
+            parsed = [known(encode(item)) or self._parse(item) for item in questions.items()]
+        except RecursionError:
+            raise too_deep() from None
+        except JevError:
+            raise self._problems(questions) from None
+        extra = None
+        if list(value) != ["state", "questions"]:
+            extra = checked_dumps({**value, "state": None, "questions": None}, 1)
+        return Record(checked_dumps(state, 2), parsed, extra)
+
+    def _problems(self, questions: JsonObject) -> JevError:
+        problems = []
+        for item in questions.items():
+            try:
+                self._parse(item)
+            except JevError as error:
+                problems.append(error)
+        problems[0].others = problems[1:]
+        return problems[0]
+
+    def _parse(self, item: tuple[str, Json]) -> Question:
+        try:
+            question = parse_question(item[0], self._adapt(item[1]))
+        except JevError as error:
+            raise error.at(question=item[0]) from None
+        if self._memo_bytes > _MEMO_BYTES:
+            self._memo.clear()
+            self._memo_bytes = 0
+        key = encode(item)
+        self._memo[key] = question
+        self._memo_bytes += len(key)
+        return question

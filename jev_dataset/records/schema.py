@@ -1,0 +1,85 @@
+"""The Arrow schema that every record is stored in."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain
+from typing import TypeAlias
+
+import pyarrow as pa
+from datasets import Dataset, DatasetDict, DatasetInfo, Features, IterableDataset, IterableDatasetDict, List, Value
+
+from .record import FORMAT_VERSION, Record
+
+Split: TypeAlias = Dataset | IterableDataset
+Splits: TypeAlias = Split | DatasetDict | IterableDatasetDict
+
+FEATURES = Features(
+    {
+        "state": Value("string"),
+        "questions": List(
+            {
+                "name": Value("string"),
+                "type": Value("string"),
+                "instructions": Value("string"),
+                "options": List(Value("string")),
+                "descriptions": List(Value("string")),
+                "label": Value("int32"),
+                "soft": List(Value("float64")),
+                "teacher": List(Value("float64")),
+                "extra": Value("string"),
+            }
+        ),
+        "extra": Value("string"),
+        "jev_format": Value("int8"),
+    }
+)
+SCHEMA = FEATURES.arrow_schema
+_QUESTION = SCHEMA.field("questions").type.value_type
+_TABLE_ROWS = 1000
+_TABLE_BYTES = 16 << 20
+
+
+def to_table(records: Sequence[Record]) -> pa.Table:
+    """Records as Arrow. Each distinct question crosses from Python once; Arrow makes the copies."""
+    questions = list(chain.from_iterable(record.questions for record in records))
+    identities = list(map(id, questions))
+    distinct = list(dict(zip(identities, questions)).values())
+    indices = pa.array(identities, pa.uint64()).dictionary_encode().indices
+    offsets = pa.array(accumulate((len(record.questions) for record in records), initial=0), pa.int32())
+    columns = [
+        pa.array([record.state for record in records], pa.string()),
+        pa.ListArray.from_arrays(offsets, pa.array(distinct, _QUESTION).take(indices)),
+        pa.array([record.extra for record in records], pa.string()),
+        pa.array([FORMAT_VERSION] * len(records), pa.int8()),
+    ]
+    return pa.Table.from_arrays(columns, schema=SCHEMA)
+
+
+class TableBuffer:
+    """Collects records into tables of bounded size."""
+
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self._size = 0
+
+    def add(self, record: Record, size: int) -> bool:
+        """Take a record and its size as text, and say whether the buffer is now full."""
+        self.records.append(record)
+        self._size += size
+        return len(self.records) >= _TABLE_ROWS or self._size >= _TABLE_BYTES
+
+    def take(self) -> pa.Table:
+        records, self.records, self._size = self.records, [], 0
+        return to_table(records)
+
+
+def to_tables(sized_records: Iterable[tuple[Record, int]]) -> Iterator[pa.Table]:
+    buffer = TableBuffer()
+    for record, size in sized_records:
+        if buffer.add(record, size):
+            yield buffer.take()
+    if buffer.records:
+        yield buffer.take()
+
+
+def to_dataset(sized_records: Iterable[tuple[Record, int]]) -> Dataset:
+    return Dataset(pa.concat_tables(list(to_tables(sized_records))), DatasetInfo(features=FEATURES))

@@ -1,1 +1,0 @@
-"""One rule for who sees whom, and the ways to run it."""

@@ -1,0 +1,194 @@
+"""`JevCollator`: sequences in, `[B, L]` tensors out."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from .. import ragged
+from ..encoding.jev import JevProcessor
+from ..layouts.markers import IGNORE
+from ..layouts.spans import find_spans
+from . import options
+from .structure import dense_mask, structure_of
+
+Batch = dict[str, torch.Tensor]
+EncodedRow = Mapping[str, Sequence[float] | np.ndarray]
+_OWN_INDEX = ("part_start", "last_viewer", "decide_index")
+
+
+class JevCollator(TrainerCallback):
+    """Pads sequences or packs into a batch, and chooses their option order and targets.
+
+    Every tensor is `[B, L]`. For `<state> a <q> b <opt> c </opt> <opt> d </opt> <decide>` with the second option right:
+
+        input_ids      the tokens
+        position_ids   0  1  2  3  4  5  6  7  8  9  10   they restart behind the state for each question
+        targets        0  0  0  0  0  0  0  0  0  1  0    each option's probability, at its </opt>
+        labels         .  .  .  .  .  .  .  .  .  .  1    at a labelled question's <decide>, its likeliest option
+        option_index   .  .  .  .  .  .  0  .  .  1  .    at each </opt>, the option's place in the sequence
+        part_start     0  0  2  2  2  2  2  2  2  2  2    these three say who sees whom; see `layouts.rule`
+        last_viewer    10 10 10 10 10 10 10 10 10 10 10
+        decide_index   0  1  10 10 10 10 10 10 10 10 10   (a dot is -100)
+
+    Called directly, a collator applies its settings. `Trainer` uses one collator for training and evaluation, so
+    pass it in `callbacks` too: it then shuffles, samples and mixes only while the model trains, and learns the epoch.
+
+    Args:
+        shuffle_options: Show the options of choices and nouls in a new order each epoch.
+        teacher_mix: α in `α·gold + (1 − α)·teacher`. A question with only one of the two trains on that one.
+        return_mask: Add `attention_mask`, boolean `[B, 1, L, L]` with True for "may attend".
+        max_options: Show a choice's right options and a fresh sample of wrong ones, this many in all.
+        pad_to_multiple_of: Round the length up, for kernels that want static shapes.
+        seed: With the epoch and a sequence's tokens it decides every draw, so a resumed run draws the same.
+
+    >>> processor = processors.JevProcessor(processors.ByteTokenizer())
+    >>> encoded = processor.encode_dataset(jev_dataset.load("data"))["train"]
+    >>> batch = processors.JevCollator(processor)([encoded[0], encoded[1]])
+    >>> (batch["labels"] != -100).sum(1).tolist()
+    [3, 3]
+    """
+
+    def __init__(
+        self,
+        processor: JevProcessor,
+        shuffle_options: bool = False,
+        teacher_mix: float | None = None,
+        return_mask: bool = False,
+        *,
+        max_options: int | None = None,
+        pad_to_multiple_of: int = 1,
+        seed: int = 0,
+    ) -> None:
+        if teacher_mix is not None and not 0 <= teacher_mix <= 1:
+            raise ValueError(f"teacher_mix must be between 0 and 1, not {teacher_mix}")
+        if max_options is not None and max_options < 2:
+            raise ValueError(f"max_options must be at least 2, not {max_options}")
+        self.processor, self.shuffle_options, self.teacher_mix = processor, shuffle_options, teacher_mix
+        self.return_mask, self.max_options = return_mask, max_options
+        self.pad_to_multiple_of, self.seed = pad_to_multiple_of, seed
+        self._epoch = torch.tensor(-1).share_memory_()  # shared, so that persistent workers see it change
+        self._model: torch.nn.Module | None = None
+        self._applies = True
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch.fill_(epoch)
+
+    def on_init_end(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        model: PreTrainedModel = None,
+        **_: Any,
+    ) -> None:
+        self._model = model
+
+    def on_epoch_begin(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        model: PreTrainedModel = None,
+        **_: Any,
+    ) -> None:
+        self.set_epoch(int(state.epoch or 0))
+        self._model = model.train()
+
+    def on_evaluate(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        model: PreTrainedModel = None,
+        **_: Any,
+    ) -> None:
+        if 0 < state.global_step < state.max_steps:
+            model.train()  # Trainer does this too, but only after it has fetched the next batches
+
+    on_predict = on_evaluate
+
+    def _training(self) -> bool:
+        return self._applies if self._model is None else self._model.training
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_model": None, "_applies": self._training()}
+
+    def _targets(self, row: EncodedRow, counts: np.ndarray, mix: bool) -> np.ndarray:
+        gold = np.asarray(row["gold"], np.float64)
+        alpha = np.full(len(counts), np.nan if self.teacher_mix is None else self.teacher_mix)
+        if row.get("teacher_mix") is not None:
+            own = np.asarray(row["teacher_mix"], np.float64)
+            alpha = np.where(np.isnan(own), alpha, own)
+        if not mix or np.isnan(alpha).all():
+            return gold
+        teacher = np.asarray(row["teacher"], np.float64)
+        taught = (ragged.sums(teacher, counts) > 0) & ~np.isnan(alpha)
+        share = np.repeat(np.where(taught, alpha * (ragged.sums(gold, counts) > 0), 1), counts)
+        return share * gold + (1 - share) * teacher
+
+    def _order(
+        self, counts: np.ndarray, kinds: np.ndarray, targets: np.ndarray, entropy: list[int]
+    ) -> np.ndarray | None:
+        """The options to show, in order; None for all of them as they were encoded."""
+        if not self._training() or not (self.shuffle_options or self.max_options):
+            return None
+        rng = np.random.default_rng(entropy)
+        order = options.shuffled(counts, kinds, rng) if self.shuffle_options else np.arange(len(targets))
+        if self.max_options:
+            order = order[options.sampled(counts, kinds, targets, self.max_options, rng)[order]]
+        return order
+
+    def _arrays(self, row: EncodedRow, ids: np.ndarray, salt: int) -> dict[str, np.ndarray]:
+        markers, has_bos = self.processor.markers, self.processor.bos_token_id is not None
+        spans, kinds = find_spans(ids, markers, has_bos), np.asarray(row["question_types"], np.int8)
+        targets = self._targets(row, spans.option_counts, self._training())
+        order = self._order(spans.option_counts, kinds, targets, [self.seed, salt, zlib.crc32(ids.tobytes())])
+        if order is None:
+            order = np.arange(len(targets))
+        else:
+            ids, targets = options.rearranged(ids, spans, order), targets[order]
+            spans = find_spans(ids, markers, has_bos)
+        arrays = self.processor.layout.arrange(ids, spans, kinds)
+        arrays.update(targets=np.zeros(len(ids)))
+        arrays.update(labels=np.full(len(ids), IGNORE), option_index=np.full(len(ids), IGNORE))
+        arrays["targets"][spans.option_ends], arrays["option_index"][spans.option_ends] = targets, order
+        labelled = ragged.sums(targets, spans.option_counts) > 0
+        arrays["labels"][spans.decides[labelled]] = ragged.argmaxima(targets, spans.option_counts)[labelled]
+        return arrays
+
+    def __call__(self, rows: Sequence[EncodedRow]) -> Batch:
+        if "gold" not in rows[0]:
+            raise ValueError(
+                f"expected encoded sequences, but got the columns {list(rows[0])}. Encode the records with "
+                "processor.encode_dataset; with a model of your own, also set remove_unused_columns=False"
+            )
+        ids = [np.asarray(row["input_ids"], np.int64) for row in rows]
+        epoch = int(self._epoch)
+        # Without an epoch, the company that a sequence keeps is what changes from one pass to the next.
+        salt = epoch if epoch >= 0 else zlib.crc32(np.concatenate(ids).tobytes())
+        arrays = [self._arrays(row, tokens, salt) for row, tokens in zip(rows, ids)]
+        width = -(-max(len(row["input_ids"]) for row in arrays) // self.pad_to_multiple_of) * self.pad_to_multiple_of
+        padding = {"input_ids": self.processor.pad_token_id, "labels": IGNORE, "option_index": IGNORE}
+        batch = {}
+        for name in arrays[0]:
+            padded = np.empty((len(rows), width), np.float32 if name == "targets" else np.int64)
+            padded[:] = np.arange(width) if name in _OWN_INDEX else padding.get(name, 0)
+            for target, row in zip(padded, arrays):
+                target[: len(row[name])] = row[name]
+            batch[name] = torch.from_numpy(padded)
+        if (
+            self._model is None
+            and self._applies
+            and (self.shuffle_options or self.max_options or self.teacher_mix is not None)
+        ):
+            batch["augmented"] = torch.ones(len(rows), width, dtype=torch.bool)  # lets compute_metrics object
+        if self.return_mask:
+            seen = structure_of(
+                **{name: batch[name] for name in (*_OWN_INDEX, "position_ids")}, two_way=self.processor.two_way
+            )
+            batch["attention_mask"] = dense_mask(seen)
+        return batch

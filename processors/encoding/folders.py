@@ -1,0 +1,145 @@
+"""`encode`: encoded data sets on disk. Each shard is a folder that appears whole, so machines can share the work."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from jev_dataset import load
+from jev_dataset.display.results import Block, Line, Result
+from jev_dataset.errors import setting
+from jev_dataset.io.outputs import PathLike, refuse_overwrite, staged_folder
+from jev_dataset.loading import Data, Reader, rereadable
+from jev_dataset.records.values import JsonObject
+
+from .choice import processor_for
+from .frequencies import FREQUENCIES_FILE, Frequencies, count_labels, read_frequencies, save_frequencies
+from .jev import JevProcessor
+from .settings import ENCODING_VERSION
+from .stats import TokenStats
+
+_MANIFEST = "encoding.json"
+
+
+def _identity(processor: JevProcessor) -> JsonObject:
+    return {"tokenizer": processor.plain.digest, "bos": processor.bos_token_id, **asdict(processor.settings)}
+
+
+def _write_shard(
+    data: datasets.DatasetDict, processor: JevProcessor, folder: PathLike, index: int, count: int, num_proc: int | None
+) -> TokenStats:
+    """Encode the `index`-th of `count` runs of each split. Held-out splits also keep their records, to score."""
+    if not 0 <= index < count:
+        raise ValueError(f"{setting('shard_index')} must be from 0 to {count - 1}, not {index}")
+    stats, parts = TokenStats(), {}
+    for split, records in data.items():
+        if (start := len(records) * index // count) < (stop := len(records) * (index + 1) // count):
+            parts[split] = records.select(range(start, stop))
+    with staged_folder(Path(folder, f"shard-{index:05d}-of-{count:05d}")) as shard:
+        for split, encoded in processor.encode_dataset(datasets.DatasetDict(parts), num_proc=num_proc).items():
+            encoded.to_parquet(shard / f"{split}.rows.parquet")
+            stats += TokenStats.of(encoded)
+            if split != "train":
+                parts[split].to_parquet(shard / f"{split}.records.parquet")
+        save_frequencies(count_labels([parts["train"]] if "train" in parts else []), shard)
+        processor.save_pretrained(shard)
+        manifest = {
+            "format_version": ENCODING_VERSION,
+            "shards": count,
+            "records": {split: len(records) for split, records in data.items()},
+            "processor": _identity(processor),
+        }
+        (shard / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+    return stats
+
+
+def is_encoded(source: Data) -> bool:
+    return isinstance(source, str | os.PathLike) and any(Path(source).glob(f"shard-*/{_MANIFEST}"))
+
+
+class EncodedFolder:
+    """A complete set of shards that were all encoded alike."""
+
+    def __init__(self, folder: PathLike) -> None:
+        self.folder = folder
+        self.shards = [path.parent for path in sorted(Path(folder).glob(f"shard-*/{_MANIFEST}"))]
+        self.manifest, *others = (json.loads((shard / _MANIFEST).read_bytes()) for shard in self.shards)
+        if (version := self.manifest.get("format_version")) != ENCODING_VERSION:
+            raise ValueError(f"{folder} has format version {version}; this release reads {ENCODING_VERSION}")
+        if any(other != self.manifest for other in others):
+            raise ValueError(f"the shards in {folder} come from different data, settings or shard counts")
+        if missing := set(range(self.manifest["shards"])) - {int(shard.name.split("-")[1]) for shard in self.shards}:
+            raise ValueError(
+                f"{folder} lacks shard {', '.join(map(str, sorted(missing)))} of {self.manifest['shards']}"
+            )
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {key: value for key, value in self.manifest["processor"].items() if key not in ("tokenizer", "bos")}
+
+    def check(self, processor: JevProcessor) -> None:
+        stored, wanted = self.manifest["processor"], _identity(processor)
+        if (stored["tokenizer"], stored["bos"]) != (wanted["tokenizer"], wanted["bos"]):
+            raise ValueError(f"{self.folder} was encoded with another tokenizer; encode it again for this backbone")
+        if changed := [f"{key} {stored[key]}, not {wanted[key]}" for key in stored if stored[key] != wanted[key]]:
+            raise ValueError(f"{self.folder} was encoded with {'; '.join(changed)}")
+
+    def _files(self, split: str, kind: str) -> list[str]:
+        return [str(path) for shard in self.shards if (path := shard / f"{split}.{kind}.parquet").exists()]
+
+    def sequences(self, split: str) -> datasets.Dataset | None:
+        files = self._files(split, "rows")
+        return datasets.load_dataset("parquet", data_files=files, split="train") if files else None
+
+    def records(self, split: str) -> datasets.Dataset | None:
+        return load(files, split="train") if (files := self._files(split, "records")) else None
+
+    def frequencies(self) -> Frequencies:
+        total = Frequencies()
+        for shard in self.shards:
+            total.update(read_frequencies(shard / FREQUENCIES_FILE).counts)
+        return total
+
+
+@dataclass(repr=False)
+class Encoded(Result):
+    output: str
+    token_stats: TokenStats
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"output": self.output, "token_stats": vars(self.token_stats)}
+
+    def _blocks(self) -> Iterator[Block]:
+        stats = self.token_stats
+        yield Line(f"Encoded {stats.processed:,} records as {stats.num_tokens:,} tokens in {self.output}")
+
+
+def encode(
+    data: Data,
+    backbone: PathLike,
+    output: PathLike,
+    *,
+    num_shards: int = 1,
+    shard_index: int | None = None,
+    **options: Any,
+) -> Encoded:
+    """Encode records once, into a folder that `train` takes as it is.
+
+    Args:
+        num_shards, shard_index: Machines can share the work, each with its own index. By default all are written.
+        options: For reading the data, and for the processor.
+
+    >>> processors.encode("data", "tiny", "encoded", num_shards=2).token_stats.processed
+    80
+    """
+    reader = Reader.taking(rereadable(data), None, options)
+    refuse_overwrite(output, [reader.name, backbone])
+    splits, processor, stats = reader.load(), processor_for(backbone, [reader], **options), TokenStats()
+    with reader.locating():
+        for index in range(num_shards) if shard_index is None else [shard_index]:
+            stats += _write_shard(splits, processor, output, index, num_shards, reader.num_proc)
+    return Encoded(os.fspath(output), stats)

@@ -1,0 +1,67 @@
+"""The label-frequency baseline: what one can answer without reading the state."""
+
+import itertools
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jev_dataset.records.schema import Split
+
+from .. import ragged
+from .columns import Columns, distinct
+
+FREQUENCIES_FILE = "label_frequencies.json"
+_RECORDS = 256
+_PRIOR = 0.5  # added to every count, so that an option never seen keeps some probability
+
+
+def _option_keys(columns: Columns) -> tuple[np.ndarray, list[str]]:
+    questions, mark = columns.questions, "\x1f"
+    join: Any = pc.binary_join_element_wise  # its stub takes no plain separator
+    asked = join(questions.field("type"), questions.field("name"), mark).take(ragged.owners(columns.option_counts))
+    return distinct(join(asked, questions.field("options").flatten(), mark))
+
+
+class Frequencies:
+    """How much gold probability each option has had, by the name and type of its question."""
+
+    def __init__(self, counts: dict[str, float] | None = None) -> None:
+        self.counts = dict(counts or {})
+
+    def add(self, table: pa.Table) -> None:
+        columns = Columns(table)
+        which, keys = _option_keys(columns)
+        totals = np.bincount(which, columns.gold, len(keys)).tolist()
+        self.update({key: total for key, total in zip(keys, totals) if total})
+
+    def update(self, counts: dict[str, float]) -> None:
+        self.counts.update({key: self.counts.get(key, 0) + count for key, count in counts.items()})
+
+    def log_probs(self, columns: Columns) -> np.ndarray:
+        which, keys = _option_keys(columns)
+        counts = np.array([self.counts.get(key, 0) for key in keys])[which]
+        return ragged.log_softmax(np.log(counts + _PRIOR), columns.option_counts)
+
+
+def count_labels(datasets: Iterable[Split], records: int | None = None) -> Frequencies:
+    """The label frequencies, in all of each data set or in about its first `records`."""
+    frequencies = Frequencies()
+    for data in datasets:
+        for table in itertools.islice(data.with_format("arrow").iter(_RECORDS), records and records // _RECORDS):
+            frequencies.add(table)
+    return frequencies
+
+
+def save_frequencies(frequencies: Frequencies, folder: Path) -> None:
+    (folder / FREQUENCIES_FILE).write_text(
+        json.dumps({"format_version": 1, "counts": frequencies.counts}), encoding="utf-8"
+    )
+
+
+def read_frequencies(path: str | Path) -> Frequencies:
+    return Frequencies(json.loads(Path(path).read_bytes())["counts"])

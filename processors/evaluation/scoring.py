@@ -1,0 +1,147 @@
+"""Puts a model's answers, or saved responses, beside the gold labels of a data set."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TypedDict
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import Dataset
+
+from jev_dataset import JevError
+from jev_dataset.display.terminal import progress
+from jev_dataset.errors import show
+from jev_dataset.io.dialects.side_maps import answer_distribution
+from jev_dataset.io.files import read_items
+from jev_dataset.records.labels import distribution
+from jev_dataset.records.questions import Question, canonical_question
+from jev_dataset.records.record import source_of
+from jev_dataset.records.values import Json
+
+from .. import ragged
+from ..encoding.columns import Columns, distinct
+from ..encoding.frequencies import Frequencies
+from ..inference.predictor import Predictor
+from ..layouts.markers import SCORE
+from .scored import Scored
+
+_RECORDS = 256
+
+
+class Reordered(TypedDict):
+    questions: int
+    changed: int
+    rate: float | None
+
+
+def _tables(data: Dataset) -> Iterator[pa.Table]:
+    return data.with_format("arrow").iter(_RECORDS)
+
+
+def _per_question(texts: pa.Array, convert: Callable[[str], str]) -> np.ndarray:
+    which, values = distinct(texts)
+    return np.array([convert(value) for value in values], dtype="O")[which]
+
+
+def _beside_baseline(
+    columns: Columns,
+    log_probs: np.ndarray,
+    frequencies: Frequencies,
+    first_record: int,
+    answered: np.ndarray | bool = True,
+) -> tuple[Scored, Scored]:
+    """One table's questions that are labelled and answered."""
+    records, table = ragged.owners(columns.question_counts), columns.table
+    own_source = _per_question(columns.questions.field("extra"), source_of)
+    record_source = _per_question(table["extra"].combine_chunks(), source_of)[records]
+    tags = {
+        "question": _per_question(columns.questions.field("name"), str),
+        "source": np.where(record_source == "", own_source, record_source),
+        "length": pc.utf8_length(table["state"]).to_numpy()[records],
+    }
+    scored = Scored(log_probs, columns.gold, columns.option_counts, columns.kinds, first_record + records, tags)
+    kept = scored.is_labelled & answered
+    return scored.select(kept), replace(scored, log_probs=frequencies.log_probs(columns)).select(kept)
+
+
+def _joined(pairs: list[tuple[Scored, Scored]]) -> tuple[Scored, Scored]:
+    if not any(len(scored) for scored, _ in pairs):
+        raise JevError("no labelled questions", "there is nothing to score")
+    scored, baseline = map(Scored.join, zip(*pairs))
+    return scored, baseline
+
+
+def score_model(
+    predictor: Predictor, data: Dataset, frequencies: Frequencies, label: str = "Scoring"
+) -> tuple[Scored, Scored]:
+    """The labelled questions as the model answers them, before any temperature, and as the baseline does."""
+    pairs, first = [], 0
+    for found in predictor.stream_logits(progress(_tables(data), label, -(-len(data) // _RECORDS), "batches")):
+        columns = found.columns
+        log_probs = ragged.log_softmax(found.values, columns.option_counts)
+        pairs.append(_beside_baseline(columns, log_probs, frequencies, first, found.answered))
+        first += len(columns.table)
+    return _joined(pairs)
+
+
+def _response_probs(response: Json | JevError, questions: list[Question]) -> Iterator[float]:
+    if isinstance(response, JevError):
+        raise response
+    answers = response.get("answers") if isinstance(response, dict) else None
+    if not isinstance(answers, dict):
+        raise JevError("not a System One response", f"{show(response)} has no 'answers'")
+    if unasked := answers.keys() - {question.name for question in questions}:
+        raise JevError("answer to no question", "are the responses in the records' order?", question=min(unasked))
+    for question in questions:
+        answer = answers.get(question.name)
+        try:
+            if isinstance(answer, dict):
+                given = answer_distribution(canonical_question(question), answer)
+                weights = distribution(question.type, given, question.options, "probabilities")
+            elif question.label is None and question.soft is None:
+                weights = [1.0] * len(question.options)
+            else:
+                raise JevError("no answer", f"the response holds {show(list(answers))}")
+        except JevError as error:
+            raise error.at(question=question.name) from None
+        yield from np.divide(weights, sum(weights))
+
+
+def score_responses(path: str, data: Dataset, frequencies: Frequencies) -> tuple[Scored, Scored]:
+    """As `score_model`, for a file with one System One response for each record, in the same order."""
+    pairs, first = [], 0
+    with open(path, "rb") as file:
+        items = read_items(file)
+        for table in _tables(data):
+            columns = Columns(table)
+            probs: list[float] = []
+            for number, questions in enumerate(columns.stored_questions(), first):
+                if (item := next(items, None)) is None:
+                    raise JevError("too few responses", f"{number:,} for {len(data):,} records", path)
+                try:
+                    probs.extend(_response_probs(item.value, questions))
+                except JevError as error:
+                    raise error.at(path, item.line) from None
+            with np.errstate(divide="ignore"):
+                log_probs = np.log(probs)
+            pairs.append(_beside_baseline(columns, log_probs, frequencies, first))
+            first += len(table)
+        if (item := next(items, None)) is not None:
+            raise JevError("too many responses", f"there are only {first:,} records", path, item.line)
+    return _joined(pairs)
+
+
+def order_sensitivity(predictor: Predictor, data: Dataset, records: int, seed: int) -> Reordered:
+    """How many choices and nouls change their answer when their options are reversed, on a sample of records."""
+    chosen = np.sort(np.random.default_rng(seed).permutation(len(data))[:records])
+    asked = changed = 0
+    for table in _tables(data.select(chosen)):
+        forward, backward = predictor.logits(table), predictor.logits(table, reverse=True)
+        counts = forward.columns.option_counts
+        counted = forward.answered & (forward.columns.kinds != SCORE) & (counts > 1)
+        asked += int(counted.sum())
+        changed += int(
+            (ragged.argmaxima(forward.values, counts) != ragged.argmaxima(backward.values, counts))[counted].sum()
+        )
+    return {"questions": asked, "changed": changed, "rate": changed / asked if asked else None}

@@ -1,0 +1,1 @@
+"""Answers from a model: `Predictor`, teachers, and transformers' pipeline."""

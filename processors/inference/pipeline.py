@@ -1,0 +1,93 @@
+"""Answers through transformers' experimental `pipeline("decision")`, where there is one. Only this module knows it."""
+
+import json
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+import pyarrow as pa
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from jev_dataset.errors import show
+from jev_dataset.io.outputs import PathLike
+from jev_dataset.io.reading import parse_objects
+from jev_dataset.records.questions import Question
+from jev_dataset.records.schema import to_tables
+from jev_dataset.records.values import Json
+
+from .. import ragged
+from ..backbones.files import find_file, hub_options
+from ..encoding.jev import JevProcessor
+from ..modeling.configuration import PackedDecisionConfig
+from ..modeling.model import PackedDecisionModel
+from .answers import Answer, to_answer
+from .predictor import Predictor
+
+
+@dataclass
+class _Question:
+    name: str
+    stored: Question
+
+    def answer(self, probabilities: list[float]) -> Answer:
+        return to_answer(self.stored, probabilities)
+
+
+if find_spec("transformers.decision"):
+    from transformers import AutoModelForDecision
+    from transformers.decision import DecisionConfig
+    from transformers.decision.modeling_utils import DecisionMixin
+
+    class _Prompts(DecisionConfig):
+        """Stands in for the chat template: a request becomes the very sequences that training saw."""
+
+        processor: JevProcessor
+
+        def prepare_inputs(
+            self, request: Json, tokenizer: PreTrainedTokenizerBase
+        ) -> list[tuple[dict[str, Any], list[_Question]]]:
+            request = json.loads(request) if isinstance(request, str) else request
+            (table,) = to_tables(parse_objects([request], "request"))
+            sequences = self.processor.encode_batch(table)
+            stored = table["questions"][0].as_py()
+            if skipped := set(range(len(stored))) - set(ragged.values_of(sequences["question_ids"]).tolist()):
+                raise ValueError(f"question {show(stored[min(skipped)]['name'])} does not fit this model, even alone")
+            ids = torch.tensor([ragged.values_of(sequences["input_ids"]).tolist()])  # the server counts them
+            return [
+                (
+                    {"input_ids": ids, "table": table},
+                    [_Question(question["name"], Question(**question)) for question in stored],
+                )
+            ]
+
+    class PackedDecisionModelForPipeline(PackedDecisionModel, DecisionMixin):
+        @classmethod
+        def checkpoint_config(
+            cls, name: str, **options: Any
+        ) -> tuple[PackedDecisionConfig | None, DecisionConfig | None]:
+            """How `transformers serve` asks whether a checkpoint is of this class."""
+            if find_file(name, JevProcessor.file_name, **options) is None:
+                return None, None
+            return PackedDecisionConfig.from_pretrained(name, **hub_options(**options)), DecisionConfig()
+
+        @classmethod
+        def from_pretrained(cls, name: PathLike, *args: Any, **options: Any) -> Any:
+            if find_file(name, "adapter_config.json", **options):
+                raise ValueError(
+                    "the pipeline cannot load an adapter; merge it with "
+                    "Predictor.from_pretrained(ADAPTER).save_pretrained(DIR)"
+                )
+            model = super().from_pretrained(name, *args, **options)
+            model.decision_config = _Prompts()
+            model.decision_config.processor = JevProcessor.from_pretrained(name, **hub_options(**options))
+            return model
+
+        def decide(self, decision_config: _Prompts, table: pa.Table, **_: Any) -> list[torch.Tensor]:
+            if decision_config is not self.decision_config:
+                raise ValueError("this model has its own token layout and temperature, so it takes no decision_config")
+            predictor = Predictor(self, decision_config.processor)
+            (found,) = predictor.stream_logits([table])
+            return [torch.tensor(shares, dtype=torch.float64).log() for shares in predictor.probabilities(found)]
+
+    AutoModelForDecision.register(PackedDecisionConfig, PackedDecisionModelForPipeline, exist_ok=True)

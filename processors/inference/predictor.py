@@ -1,0 +1,200 @@
+"""`Predictor`: requests in, System One responses out."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+import pyarrow as pa
+import torch
+from datasets import Dataset, IterableDataset
+
+from jev_dataset.errors import warn
+from jev_dataset.io.outputs import PathLike
+from jev_dataset.io.reading import parse_objects
+from jev_dataset.io.sources import Token
+from jev_dataset.records.schema import FEATURES, Split, to_tables
+from jev_dataset.records.values import Json
+
+from .. import ragged
+from ..backbones.files import hub_options
+from ..batching import options as option_orders
+from ..batching.bins import fill_bins
+from ..batching.collator import JevCollator
+from ..batching.packing import join_sequences
+from ..encoding.columns import Columns
+from ..encoding.jev import JevProcessor
+from ..encoding.stats import TokenStats
+from ..modeling.adapters import load_model
+from ..modeling.model import PackedDecisionModel
+from .answers import Response, temper, to_answer
+
+Records = Split | Iterable[Json]
+_RECORDS = 256
+
+
+class Logits(NamedTuple):
+    """One table's raw logits, one an option. `answered` is False for a question that the processor skipped."""
+
+    columns: Columns
+    values: np.ndarray
+    answered: np.ndarray
+    tokens: np.ndarray
+    stats: TokenStats
+
+
+class _Reversing(JevCollator):
+    def _order(self, counts: np.ndarray, kinds: np.ndarray, targets: np.ndarray, entropy: list[int]) -> np.ndarray:
+        return option_orders.reversed_order(counts, kinds)
+
+
+def _tables(records: Records) -> Iterator[pa.Table]:
+    """Small tables, from a loaded data set or stream, or from records in any dialect."""
+    if isinstance(records, Dataset | IterableDataset) and records.features == FEATURES:
+        return records.with_format("arrow").iter(_RECORDS)
+    return to_tables(parse_objects(records))
+
+
+class Predictor:
+    """Answers records, with the packing, the attention and the tokens that training used.
+
+    Args:
+        model: A `PackedDecisionModel`, with or without an adapter. Its config's temperatures are applied.
+        budget: Tokens in one forward pass. The default suits the model's device.
+
+    >>> predict = processors.Predictor.from_pretrained(model)
+    >>> response = predict({"state": "I am furious.", "questions": {"angry": {"type": "noul"}}})
+    >>> 0 <= response["answers"]["angry"]["noul"] <= 1
+    True
+    """
+
+    def __init__(self, model: PackedDecisionModel, processor: JevProcessor, budget: int | None = None) -> None:
+        if processor.vocab_size > len(model.get_input_embeddings().weight):
+            raise ValueError("this processor has tokens that the model lacks; use the one that it was trained with")
+        self.model, self.processor, self.budget = model, processor, budget
+        self.name = os.path.basename(os.path.normpath(model.name_or_path or "jev_packed"))
+
+    @classmethod
+    def from_pretrained(
+        cls, name: str | os.PathLike[str], device: str | None = None, budget: int | None = None, **options: Any
+    ) -> "Predictor":
+        """From a folder or a Hub id. An adapter is merged into its base. `options` go to `from_pretrained`."""
+        try:
+            place = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        except (RuntimeError, AssertionError) as error:
+            raise ValueError(f"cannot use the device {device!r}: {error}") from None
+        processor = JevProcessor.from_pretrained(name, **hub_options(**options))
+        model = load_model(name, processor, **options).to(place)
+        model.name_or_path = os.fspath(name)
+        return cls(model, processor, budget)
+
+    def save_pretrained(self, directory: str | os.PathLike[str]) -> None:
+        self.model.save_pretrained(directory)
+        self.processor.save_pretrained(directory)
+
+    def _run(self, sequences: pa.Table, reverse: bool) -> np.ndarray:
+        """The logits of sequences, in the order of their options."""
+        device, static = self.model.device, self.model.verdict.path.needs_static_shapes
+        budget = self.budget or (1024 if device.type == "cpu" else 16384)
+        collator = (_Reversing if reverse else JevCollator)(self.processor, pad_to_multiple_of=budget if static else 1)
+        counts = ragged.lengths_of(sequences["gold"])
+        starts, logits = ragged.offsets_of(counts), np.zeros(counts.sum())
+        bins = fill_bins(ragged.lengths_of(sequences["input_ids"]).tolist(), budget)
+        packed = join_sequences(sequences, bins)
+        training = self.model.training
+        self.model.eval()
+        try:
+            for index, members in enumerate(bins):
+                batch = collator([{name: packed[name][index].values.to_numpy() for name in packed.column_names}])
+                del batch["labels"]
+                with torch.no_grad():
+                    found = self.model(**{name: values.to(device) for name, values in batch.items()}).logits.cpu()
+                shown = batch["option_index"] >= 0
+                places = ragged.ranges(starts[members], counts[members])
+                logits[places[batch["option_index"][shown].numpy()]] = found[shown].numpy()
+        finally:
+            self.model.train(training)
+        if not np.isfinite(logits).all():
+            raise ValueError("the model gave logits that are not finite; its training may have diverged")
+        return logits
+
+    def logits(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:
+        """The raw logits for a table of records. `reverse` shows choices' and nouls' options last to first."""
+        assembly = self.processor.assemble(table)
+        sequences, columns = assembly.table(self.processor.features, first_record), assembly.columns
+        stats, numbers = sequences.flatten(), sequences["question_ids"]
+        record_of = np.cumsum(stats["stats.processed"].to_numpy()) - 1
+        first_questions = ragged.offsets_of(columns.question_counts)[record_of]
+        answered = np.zeros(len(columns.kinds), bool)
+        answered[np.repeat(first_questions, ragged.lengths_of(numbers)) + ragged.values_of(numbers)] = True
+        values = np.zeros(columns.option_counts.sum())
+        values[np.repeat(answered, columns.option_counts)] = self._run(sequences, reverse)
+        tokens = np.bincount(record_of, stats["stats.num_tokens"].to_numpy()).astype(np.int64)
+        return Logits(columns, values, answered, tokens, TokenStats.of(sequences))
+
+    def stream_logits(self, tables: Iterable[pa.Table]) -> Iterator[Logits]:
+        """`logits` for each table, with one warning at the end that totals whatever did not fit."""
+        stats = TokenStats()
+        for table in tables:
+            found = self.logits(table, stats.processed)
+            stats += found.stats
+            yield found
+        if stats.losses():
+            warn(stats.losses())
+
+    def probabilities(self, found: Logits) -> list[list[float] | None]:
+        """Each question's calibrated probabilities; None if it was skipped."""
+        counts = found.columns.option_counts
+        flat = np.exp(temper(found.values, counts, found.columns.kinds, self.model.config.temperatures)).tolist()
+        edges = ragged.offsets_of(counts).tolist()
+        return [flat[start:stop] if kept else None for start, stop, kept in zip(edges, edges[1:], found.answered)]
+
+    def responses(self, found: Logits) -> Iterator[Response]:
+        probabilities = iter(self.probabilities(found))
+        for questions, tokens in zip(found.columns.stored_questions(), found.tokens.tolist()):
+            asked = zip(questions, probabilities)
+            answers = {question.name: to_answer(question, shares) for question, shares in asked if shares}
+            yield {"model": self.name, "answers": answers, "usage": {"input_tokens": tokens, "output_tokens": 0}}
+
+    def stream(self, records: Records) -> Iterator[Response]:
+        """One response a record, in order and in bounded memory."""
+        for found in self.stream_logits(_tables(records)):
+            yield from self.responses(found)
+
+    @overload
+    def __call__(self, records: Mapping[str, Json]) -> Response: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, records: Records) -> list[Response]: ...
+
+    def __call__(self, records: Mapping[str, Json] | Records) -> Response | list[Response]:
+        """The response to one record; for a list or a data set of records, a list of responses."""
+        return list(self.stream([records]))[0] if isinstance(records, Mapping) else list(self.stream(records))
+
+
+Model = PathLike | Predictor
+
+
+def open_model(
+    model: Model,
+    *,
+    device: str | None = None,
+    token_budget: int | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool | None = None,
+    dtype: str | torch.dtype | None = None,
+    attn_implementation: str | None = None,
+    token: Token = None,
+) -> Predictor:
+    """The predictor for a folder or a Hub id. These are keywords of every function that takes a `model`."""
+    loading = {"revision": revision, "trust_remote_code": trust_remote_code, "dtype": dtype, "token": token}
+    given = {name: value for name, value in {**loading, "attn_implementation": attn_implementation}.items() if value}
+    if not isinstance(model, Predictor):
+        return Predictor.from_pretrained(model, device, token_budget, **given)
+    if unused := sorted({*given, *["device"] * bool(device)} - {"token"}):
+        raise ValueError(f"{', '.join(unused)} cannot apply to a Predictor that is already loaded")
+    return Predictor(model.model, model.processor, token_budget) if token_budget else model
+
+
+def path_of(model: Model | None) -> str | None:
+    """Where a model's files are; None for a predictor in memory."""
+    return None if model is None or isinstance(model, Predictor) else os.fspath(model)

@@ -1,0 +1,22 @@
+"""JSON values as the text that the model reads."""
+
+from collections.abc import Iterator
+
+from jev_dataset.records.values import Json
+
+
+def _lines(value: dict[str, Json] | list[Json], margin: str) -> Iterator[str]:
+    deeper = margin + "  "
+    if isinstance(value, dict):
+        for key, item in value.items():
+            shown = "\n" + "\n".join(_lines(item, deeper)) if isinstance(item, dict | list) else f" {item}"
+            yield f"{margin}{key}:{shown}"
+    else:
+        for item in value:
+            shown = "\n".join(_lines(item, deeper)).strip() if isinstance(item, dict | list) else str(item)
+            yield f"{margin}- {shown}"
+
+
+def render(value: Json) -> str:
+    """Text as it is; objects as `key: value` lines and lists as `- item` lines, nested by two spaces."""
+    return "\n".join(_lines(value, "")) if isinstance(value, dict | list) else str(value)

@@ -1,0 +1,153 @@
+"""An attention path is how the rule of who sees whom reaches a backbone. Each one says what it can do."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ...backbones.config import WINDOWED, layer_types, window_of
+from ...batching.structure import dense_mask
+from ...layouts.rule import Structure
+from . import tiles
+from .dense import additive, as_boolean
+from .flex import block_mask
+from .per_question import run_per_question
+
+Layers = tuple[torch.Tensor, ...]  # hidden states, each [B, L, H]; the backbone's output is the last
+Reaches = dict[str, int | None]
+
+
+def run_backbone(backbone: PreTrainedModel, every_layer: bool, **inputs: Any) -> Layers:
+    if getattr(backbone.config, "use_cache", False):
+        inputs["use_cache"] = False
+    if not every_layer:
+        return (backbone(**inputs)[0],)
+    output = backbone(**inputs, output_hidden_states=True)
+    return (*output.hidden_states[:-1], output[0])
+
+
+@dataclass(frozen=True)
+class Path(ABC):
+    """How one backbone is run.
+
+    Attributes:
+        two_way: The backbone is an encoder.
+        offset: What the backbone calls its first position.
+        inclusive_window: The config's window is the furthest distance seen, and not the first one unseen.
+    """
+
+    name: ClassVar[str]
+    description: ClassVar[str]
+    implementation: ClassVar[str | None] = None  # the backbone's attention implementation, if it must be a certain one
+    isolates_options: ClassVar[bool] = True
+    follows_any_mask: ClassVar[bool] = False
+    needs_static_shapes: ClassVar[bool] = False
+
+    two_way: bool
+    offset: int = 0
+    inclusive_window: bool = False
+
+    @abstractmethod
+    def _run(
+        self, backbone: PreTrainedModel, input_ids: torch.Tensor, structure: Structure[torch.Tensor], every_layer: bool
+    ) -> Layers: ...
+
+    def hidden_states(
+        self,
+        backbone: PreTrainedModel,
+        input_ids: torch.Tensor,
+        structure: Structure[torch.Tensor],
+        given: torch.Tensor | None = None,
+        every_layer: bool = False,
+    ) -> Layers:
+        """A `given` 4D mask replaces the rule, though the backbone's windows still apply."""
+        if given is not None and self.follows_any_mask:
+            return self._under_mask(backbone, input_ids, structure, every_layer, as_boolean(given))
+        if given is not None and not torch.equal(as_boolean(given), dense_mask(structure)):
+            raise ValueError(f"this backbone runs on the {self.name} path, which cannot follow a mask of your own")
+        return self._run(backbone, input_ids, structure, every_layer)
+
+    def _reaches(self, config: PreTrainedConfig) -> Reaches:
+        """The furthest distance that each type of layer sees."""
+        window = window_of(config)
+        reach = window and window - (not self.inclusive_window)
+        return {kind: reach if kind == WINDOWED else None for kind in layer_types(config) or [WINDOWED]}
+
+    def _inputs(self, structure: Structure[torch.Tensor], reaches: Reaches, masks: dict[Any, Any]) -> dict[str, Any]:
+        """`masks` has one mask for each distinct reach. A backbone with several takes them by layer type."""
+        by_type = next(iter(masks.values())) if len(masks) == 1 else {kind: masks[reaches[kind]] for kind in reaches}
+        return {"position_ids": structure.position + self.offset, "attention_mask": by_type}
+
+    def _under_mask(
+        self,
+        backbone: PreTrainedModel,
+        input_ids: torch.Tensor,
+        structure: Structure[torch.Tensor],
+        every_layer: bool,
+        allowed: torch.Tensor,
+    ) -> Layers:
+        reaches, masks, position = self._reaches(backbone.config), {}, structure.position
+        for reach in set(reaches.values()):
+            near = True if reach is None else (position[:, None, :, None] - position[:, None, None]).abs() <= reach
+            masks[reach] = additive(allowed & near, backbone.dtype)
+        return run_backbone(backbone, every_layer, input_ids=input_ids, **self._inputs(structure, reaches, masks))
+
+
+class Mask(Path):
+    name, description = "mask", "packs under a dense mask"
+    follows_any_mask = True
+
+    def _run(
+        self, backbone: PreTrainedModel, input_ids: torch.Tensor, structure: Structure[torch.Tensor], every_layer: bool
+    ) -> Layers:
+        return self._under_mask(backbone, input_ids, structure, every_layer, dense_mask(structure))
+
+
+class Tiles(Path):
+    name, description = "tiles", "packs on structured sdpa"
+    implementation, follows_any_mask = tiles.IMPLEMENTATION, True
+
+    def _run(
+        self, backbone: PreTrainedModel, input_ids: torch.Tensor, structure: Structure[torch.Tensor], every_layer: bool
+    ) -> Layers:
+        reaches = self._reaches(backbone.config)
+        plans = {
+            reach: tiles.make_plan(structure, self.two_way, reach, backbone.dtype) for reach in {*reaches.values()}
+        }
+        by_layer = [reaches[kind] for kind in layer_types(backbone.config) or []] if len(plans) > 1 else list(plans)
+        # Any 4D mask stops transformers from building an L×L one of its own.
+        empty = torch.zeros(len(input_ids), 1, 1, 1, dtype=backbone.dtype, device=input_ids.device)
+        inputs = self._inputs(structure, reaches, dict.fromkeys(plans, empty))
+        return run_backbone(
+            backbone, every_layer, input_ids=input_ids, jev_plans=[plans[r] for r in by_layer], **inputs
+        )
+
+
+class Flex(Path):
+    name, description = "flex", "packs on FlexAttention (probed with the dense mask of the same rule)"
+    implementation, needs_static_shapes = "flex_attention", True
+
+    def _run(
+        self, backbone: PreTrainedModel, input_ids: torch.Tensor, structure: Structure[torch.Tensor], every_layer: bool
+    ) -> Layers:
+        reaches = self._reaches(backbone.config)
+        masks = {reach: block_mask(structure, reach) for reach in dict.fromkeys(reaches.values())}
+        return run_backbone(backbone, every_layer, input_ids=input_ids, **self._inputs(structure, reaches, masks))
+
+
+class PerQuestion(Path):
+    name, description = "rows", "each question on its own, behind a copy of the state"
+    isolates_options = False
+
+    def _run(
+        self, backbone: PreTrainedModel, input_ids: torch.Tensor, structure: Structure[torch.Tensor], every_layer: bool
+    ) -> Layers:
+        def run(ids: torch.Tensor, mask: torch.Tensor) -> Layers:
+            mask = additive(mask, backbone.dtype) if self.two_way else mask
+            return run_backbone(backbone, every_layer, input_ids=ids, attention_mask=mask)
+
+        recompute = backbone.training and torch.is_grad_enabled()
+        sharded = any(hasattr(module, "unshard") for module in backbone.modules())
+        return run_per_question(run, input_ids, structure, self.two_way, recompute, sharded)
