@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .modeling.model import PackedDecisionModel as PackedDecisionModel
     from .tokenization.byte import ByteTokenizer as ByteTokenizer
     from .tokenization.restricted import RestrictedBPETokenizer as RestrictedBPETokenizer
+    from .training.frozen import fit_head as fit_head
     from .training.run import train as train
 
 _HOMES = {
@@ -43,6 +44,7 @@ _HOMES = {
     "compute_metrics": "evaluation.metrics",
     "encode": "encoding.folders",
     "evaluate": "evaluation.evaluate",
+    "fit_head": "training.frozen",
     "label": "inference.labelling",
     "pack": "batching.packing",
     "predict": "inference.predict",

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 
 import pytest
 
@@ -38,6 +39,23 @@ def test_the_restricted_tokenizer_and_the_completion_processor():
 @pytest.mark.parametrize("name", ["config.json", "jev_processor.json", "tokenizer_config.json"])
 def test_a_later_version_is_refused(name, tmp_path):
     path = shutil.copytree(V1 / "model", tmp_path / "model") / name
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 2}))
-    with pytest.raises(ValueError, match="format version 2"):
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 3}))
+    with pytest.raises(ValueError, match="format version 3"):
         Predictor.from_pretrained(path.parent)
+
+
+def test_a_bi_encoder_of_version_2():
+    wanted = json.loads((FIXTURES / "v2" / "answers.json").read_text())
+    predictor = Predictor.from_pretrained(FIXTURES / "v2" / "model")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # an option that is no longer found in the table would warn
+        found = predictor(TICKET)["answers"]
+    assert found["angry"] == pytest.approx(wanted["angry"], abs=1e-5)
+    assert found["team"]["probabilities"] == pytest.approx(wanted["team"]["probabilities"], abs=1e-5)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_only_a_bi_encoder_is_written_as_version_2(version, tmp_path):
+    Predictor.from_pretrained(FIXTURES / f"v{version}" / "model").save_pretrained(tmp_path)
+    for name in ("config.json", "jev_processor.json"):
+        assert json.loads((tmp_path / name).read_text())["format_version"] == version

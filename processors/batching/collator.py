@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from jev_dataset.errors import setting
+
 from .. import ragged
 from ..encoding.jev import JevProcessor
 from ..layouts.markers import IGNORE
-from ..layouts.spans import find_spans
+from ..layouts.spans import Spans, find_spans
 from . import options
 from .structure import dense_mask, structure_of
 
@@ -34,6 +36,8 @@ class JevCollator(TrainerCallback):
         last_viewer    10 10 10 10 10 10 10 10 10 10 10
         decide_index   0  1  10 10 10 10 10 10 10 10 10   (a dot is -100)
 
+    In the bi-encoder layout, each text has the tokenizer's own frame in place of markers, and `roles` says what it is.
+
     Called directly, a collator applies its settings. `Trainer` uses one collator for training and evaluation, so
     pass it in `callbacks` too: it then shuffles, samples and mixes only while the model trains, and learns the epoch.
 
@@ -42,6 +46,7 @@ class JevCollator(TrainerCallback):
         teacher_mix: α in `α·gold + (1 − α)·teacher`. A question with only one of the two trains on that one.
         return_mask: Add `attention_mask`, boolean `[B, 1, L, L]` with True for "may attend".
         max_options: Show a choice's right options and a fresh sample of wrong ones, this many in all.
+        drop_tokens: Leave out this share of each state's tokens, drawn anew each epoch, against overfitting.
         pad_to_multiple_of: Round the length up, for kernels that want static shapes.
         seed: With the epoch and a sequence's tokens it decides every draw, so a resumed run draws the same.
 
@@ -60,6 +65,7 @@ class JevCollator(TrainerCallback):
         return_mask: bool = False,
         *,
         max_options: int | None = None,
+        drop_tokens: float = 0.0,
         pad_to_multiple_of: int = 1,
         seed: int = 0,
     ) -> None:
@@ -67,8 +73,10 @@ class JevCollator(TrainerCallback):
             raise ValueError(f"teacher_mix must be between 0 and 1, not {teacher_mix}")
         if max_options is not None and max_options < 2:
             raise ValueError(f"max_options must be at least 2, not {max_options}")
+        if not 0 <= drop_tokens < 1:
+            raise ValueError(f"{setting('drop_tokens')} must be at least 0 and below 1, not {drop_tokens}")
         self.processor, self.shuffle_options, self.teacher_mix = processor, shuffle_options, teacher_mix
-        self.return_mask, self.max_options = return_mask, max_options
+        self.return_mask, self.max_options, self.drop_tokens = return_mask, max_options, drop_tokens
         self.pad_to_multiple_of, self.seed = pad_to_multiple_of, seed
         self._epoch = torch.tensor(-1).share_memory_()  # shared, so that persistent workers see it change
         self._model: torch.nn.Module | None = None
@@ -142,17 +150,32 @@ class JevCollator(TrainerCallback):
             order = order[options.sampled(counts, kinds, targets, self.max_options, rng)[order]]
         return order
 
+    def _thinned(self, ids: np.ndarray, spans: Spans, entropy: list[int]) -> np.ndarray:
+        """`ids` without some of the states' tokens. A state keeps its prefix, and at least one token."""
+        prefix = self.processor.plain([self.processor.prompt.state_prefix.rstrip()])[1][0]
+        starts = spans.records + (self.processor.bos_token_id is not None) + 1 + prefix
+        bounds = np.sort(np.concatenate([spans.records, spans.questions, [len(ids)]]))
+        sizes = np.maximum(0, bounds[np.searchsorted(bounds, spans.records, "right")] - starts)
+        dropped = np.random.default_rng([*entropy, 1]).random(sizes.sum()) < self.drop_tokens
+        dropped &= np.repeat(ragged.sums(dropped, sizes) < sizes, sizes)
+        return np.delete(ids, ragged.ranges(starts, sizes)[dropped])
+
     def _arrays(self, row: EncodedRow, ids: np.ndarray, salt: int) -> dict[str, np.ndarray]:
         markers, has_bos = self.processor.markers, self.processor.bos_token_id is not None
         spans, kinds = find_spans(ids, markers, has_bos), np.asarray(row["question_types"], np.int8)
         targets = self._targets(row, spans.option_counts, self._training())
-        order = self._order(spans.option_counts, kinds, targets, [self.seed, salt, zlib.crc32(ids.tobytes())])
+        entropy = [self.seed, salt, zlib.crc32(ids.tobytes())]
+        if self.drop_tokens and self._training():
+            ids = self._thinned(ids, spans, entropy)
+            spans = find_spans(ids, markers, has_bos)
+        order = self._order(spans.option_counts, kinds, targets, entropy)
         if order is None:
             order = np.arange(len(targets))
         else:
             ids, targets = options.rearranged(ids, spans, order), targets[order]
             spans = find_spans(ids, markers, has_bos)
-        arrays = self.processor.layout.arrange(ids, spans, kinds)
+        arrays, spans = self.processor.layout.arrange(ids, spans, kinds)
+        ids = arrays["input_ids"]
         arrays.update(targets=np.zeros(len(ids)))
         arrays.update(labels=np.full(len(ids), IGNORE), option_index=np.full(len(ids), IGNORE))
         arrays["targets"][spans.option_ends], arrays["option_index"][spans.option_ends] = targets, order
@@ -183,7 +206,7 @@ class JevCollator(TrainerCallback):
         if (
             self._model is None
             and self._applies
-            and (self.shuffle_options or self.max_options or self.teacher_mix is not None)
+            and (self.shuffle_options or self.max_options or self.drop_tokens or self.teacher_mix is not None)
         ):
             batch["augmented"] = torch.ones(len(rows), width, dtype=torch.bool)  # lets compute_metrics object
         if self.return_mask:

@@ -61,7 +61,8 @@ class Picture:
 def _picture(sequence: EncodedRow, names: list[str], processor: JevProcessor) -> Picture:
     ids, marks = np.array(sequence["input_ids"]), dict(zip(processor.markers, MARKER_NAMES))
     spans = find_spans(ids, processor.markers, processor.bos_token_id is not None)
-    arrays = processor.layout.arrange(ids, spans, np.array(sequence["question_types"]))
+    arrays, spans = processor.layout.arrange(ids, spans, np.array(sequence["question_types"]))
+    ids = arrays["input_ids"]
     openers = {0: "state", **dict.fromkeys(spans.questions.tolist(), "instructions")}
     openers |= dict.fromkeys(spans.options.tolist(), "option") | dict.fromkeys(spans.decides.tolist(), "decide")
     segments = []

@@ -39,6 +39,11 @@ def join_sequences(table: pa.Table, bins: list[list[int]]) -> pa.Table:
     return pa.table(joined)
 
 
+def as_one_pack(table: pa.Table) -> dict[str, np.ndarray]:
+    """All of a table's sequences end to end, as the collator takes them."""
+    return {name: ragged.values_of(table[name]) for name in PACKED_COLUMNS if name in table.column_names}
+
+
 def _pack_window(table: pa.Table, budget: int, markers: Markers, has_bos: bool, max_options: int | None) -> pa.Table:
     return join_sequences(table, fill_bins(shown_lengths(table, markers, has_bos, max_options).tolist(), budget))
 

@@ -6,7 +6,7 @@ from typing import IO, Any, Protocol
 DIALECTS = ("jev", "kev", "gold", "expected", "answers", "rows")
 DATA_HELP = "a file, a glob, a folder of splits, or a Hub id"
 READING = ("split", "dialect", "on_error", "config", "data_revision")
-LAYOUTS = ("sequential", "isolated")
+LAYOUTS = ("sequential", "isolated", "bi-encoder")
 
 
 class Printable(Protocol):
@@ -54,7 +54,7 @@ def add_processor(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--max-len", type=positive, help="tokens in one sequence (default: 4096)")
     group.add_argument("--max-state", type=positive, help="tokens of a state (default: 3072, or 3/4 of the positions)")
     group.add_argument("--max-option", type=positive, help="tokens of an option (default: 128)")
-    group.add_argument("--option-layout", choices=LAYOUTS, help="default: isolated on encoders and tiny")
+    group.add_argument("--option-layout", choices=LAYOUTS, help="default: what suits the backbone and the data")
     group.add_argument("--truncate", choices=("tail", "head", "middle"), help="what a long state loses (default: tail)")
     group.add_argument("--on-overflow", choices=("raise", "skip"), help="when a question cannot fit (default: raise)")
 

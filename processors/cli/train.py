@@ -40,11 +40,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--num_train_epochs",
         type=float,
         metavar="N",
-        help="default: 1 to 5, to make about 1,000 steps",
+        help="default: 1 to 8, more for less data",
     )
-    add("--learning-rate", "--learning_rate", type=float, metavar="RATE", help="default: 1e-4, less on wide backbones")
+    add(
+        "--learning-rate",
+        "--learning_rate",
+        type=float,
+        metavar="RATE",
+        help="default: by layout, and less on large backbones",
+    )
     add("--head-learning-rate", type=float, metavar="RATE", help="default: ten times the backbone's, at most 1e-3")
     add("--lora-rank", type=flags.positive, metavar="R", help="train a LoRA adapter, the head and the markers only")
+    add("--freeze-backbone", action="store_true", help="fit the head alone; on a bi-encoder that takes one pass")
+    add("--drop-tokens", type=flags.share, metavar="P", help="leave out this share of each state's tokens in training")
     add("--dropout", type=flags.share, metavar="P", help="the backbone's dropout in this run (default: 0)")
     add("--teacher-mix", type=flags.share, metavar="A", help="train on A*gold + (1-A)*teacher")
     add("--max-options", type=flags.positive, metavar="N", help="train each choice on a fresh sample of N options")

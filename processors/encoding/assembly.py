@@ -12,6 +12,7 @@ from jev_dataset.records.values import loads
 
 from .. import ragged
 from ..layouts.markers import Markers
+from ..layouts.options import Layout
 from ..layouts.prompts import Prompt
 from ..tokenization.plain import PlainText
 from .columns import Columns
@@ -43,9 +44,11 @@ class Assembly:
         tokenize: PlainText,
         markers: Markers,
         bos: int | None,
+        layout: Layout,
         settings: Settings,
     ) -> None:
         self.columns, self.markers, self.bos, self.settings = columns, markers, bos, settings
+        self.layout, self._tokenize, self._prefix = layout, tokenize, prompt.state_prefix
         self.texts, self.states, self.instructions, self.options = columns.texts(prompt)
         self.pool, self.lengths = tokenize(self.texts)
         self.starts = ragged.offsets_of(self.lengths)[:-1]
@@ -56,7 +59,7 @@ class Assembly:
         self.option_sizes = 2 + np.minimum(self.lengths[self.options], settings.max_option)
         frame = 2 + self.lengths[self.instructions]
         self.question_sizes = frame + ragged.sums(self.option_sizes, columns.option_counts)
-        self.positions = settings.layout.positions_needed(
+        self.positions = layout.positions_needed(
             self.state_sizes[self.record_of], frame, self.option_sizes, columns.option_counts, columns.kinds
         )
 
@@ -75,6 +78,11 @@ class Assembly:
         if state + size > self.settings.max_len:
             limit = f"the limit of {self.settings.max_len:,}; raise {setting('max_len')}"
             need = f"{size:,} tokens behind a state of {state:,} pass {limit}"
+        elif self.layout.reads_texts_apart:
+            need = (
+                f"a text of {self.positions[question]:,} tokens passes the backbone's {self.settings.max_positions:,}"
+            )
+            need += "; shorten the instructions"
         else:
             limit = f"the backbone's {self.settings.max_positions:,}; isolate the options"
             need = f"{self.positions[question] - state:,} positions behind a state of {state:,} pass {limit}"
@@ -128,6 +136,8 @@ class Assembly:
             ids[text_at - 2] = self.bos
         ids[text_at - 1] = self.markers.state
         front = {"tail": length, "head": length * 0, "middle": (length + 1) // 2}[self.settings.truncate]
+        if self._prefix:
+            front = np.maximum(front, np.minimum(length, self._tokenize([self._prefix.rstrip()])[1][0]))
         copy(text_at, self.starts[texts], front)
         copy(text_at + front, self.starts[texts] + self.lengths[texts] - (length - front), length - front)
 

@@ -10,7 +10,7 @@ from jev_dataset.io.outputs import PathLike
 from jev_dataset.loading import Reader
 
 from ..backbones.files import HUB_OPTIONS, find_file, hub_options
-from ..layouts.options import ISOLATED
+from ..layouts.options import Isolated
 from ..tokenization.byte import ByteTokenizer
 from ..tokenization.restricted import RestrictedBPETokenizer
 from .jev import JevProcessor
@@ -54,4 +54,4 @@ def processor_for(
     chosen = _small_tokenizer(tokenizer or "bytes", fitted_on, **hub_options(**options))
     settings = {name: value for name, value in options.items() if name not in HUB_OPTIONS}
     # From scratch, a decoder stays at chance on choices whose options come in sequence and in a new order each epoch.
-    return JevProcessor(chosen, **{"option_layout": ISOLATED.name, **settings})
+    return JevProcessor(chosen, **{"option_layout": Isolated.name, **settings})

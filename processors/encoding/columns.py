@@ -40,12 +40,14 @@ def distinct(values: pa.Array) -> tuple[np.ndarray, list[Any]]:
 
 
 class Columns:
+    questions: Any  # a struct array, whose fields the stubs cannot know
+
     def __init__(self, table: pa.Table) -> None:
         for version in table["jev_format"].unique().to_pylist():
             check_version(version)
         self.table = table
         asked = table["questions"].combine_chunks()
-        self.questions: Any = pc.list_flatten(asked)  # a struct array, whose fields the stubs cannot know
+        self.questions = pc.list_flatten(asked)
         self.question_counts = ragged.lengths_of(asked)
         self.option_counts = ragged.lengths_of(self.questions.field("options"))
         kinds = pc.index_in(self.questions.field("type"), pa.array(KINDS))
@@ -61,6 +63,18 @@ class Columns:
 
     def stored_questions(self) -> list[list[Question]]:
         return [[Question(**each) for each in asked or []] for asked in self.table["questions"].to_pylist()]
+
+    def asked(self) -> tuple[np.ndarray, list[Question]]:
+        """For each question, an index into the distinct ones. Those differ in what they ask, whatever their labels."""
+        join: Any = pc.binary_join_element_wise  # its stub takes no plain separator
+        mark = pa.scalar(b"\xff")  # no UTF-8 text holds it
+        parts = [self.questions.field(name).cast(pa.binary()) for name in ("name", "type", "instructions")]
+        for name in ("options", "descriptions"):
+            texts = self.questions.field(name).flatten().cast(pa.binary()).fill_null(b"")
+            parts.append(pc.binary_join(ragged.as_lists(texts, self.option_counts), mark))
+        which = join(*parts, mark, null_handling="replace").dictionary_encode().indices.to_numpy()
+        first = np.unique(which, return_index=True)[1]
+        return which, [Question(**each) for each in self.questions.take(first).to_pylist()]
 
     def _weights(self, field: str) -> np.ndarray:
         column = self.questions.field(field)

@@ -26,7 +26,8 @@ _MANIFEST = "encoding.json"
 
 
 def _identity(processor: JevProcessor) -> JsonObject:
-    return {"tokenizer": processor.plain.digest, "bos": processor.bos_token_id, **asdict(processor.settings)}
+    prompt = {"prompt": described} if (described := processor.prompt_settings()) else {}
+    return {"tokenizer": processor.plain.digest, "bos": processor.bos_token_id, **asdict(processor.settings), **prompt}
 
 
 def _write_shard(
@@ -79,13 +80,17 @@ class EncodedFolder:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {key: value for key, value in self.manifest["processor"].items() if key not in ("tokenizer", "bos")}
+        return {
+            key: value for key, value in self.manifest["processor"].items() if key not in ("tokenizer", "bos", "prompt")
+        }
 
     def check(self, processor: JevProcessor) -> None:
         stored, wanted = self.manifest["processor"], _identity(processor)
         if (stored["tokenizer"], stored["bos"]) != (wanted["tokenizer"], wanted["bos"]):
             raise ValueError(f"{self.folder} was encoded with another tokenizer; encode it again for this backbone")
-        if changed := [f"{key} {stored[key]}, not {wanted[key]}" for key in stored if stored[key] != wanted[key]]:
+        if changed := [
+            f"{key} {stored[key]}, not {wanted.get(key)}" for key in stored if stored[key] != wanted.get(key)
+        ]:
             raise ValueError(f"{self.folder} was encoded with {'; '.join(changed)}")
 
     def _files(self, split: str, kind: str) -> list[str]:

@@ -12,16 +12,18 @@ from jev_dataset.records.values import JsonObject
 
 from ..backbones.config import describe
 from ..backbones.files import HUB_OPTIONS
-from ..layouts.markers import Markers
-from ..layouts.options import ISOLATED, SEQUENTIAL, Layout
-from ..layouts.prompts import DEFAULT_PROMPT, PROMPTS, Prompt
+from ..backbones.sentences import SentenceEncoder, read_sentence_encoder
+from ..layouts.markers import Frame, Markers
+from ..layouts.options import LAYOUTS, Isolated, Layout, Sequential
+from ..layouts.prompts import PROMPTS, Prompt, SentencePrompt
 from ..tokenization.plain import PlainText
 from .assembly import Assembly, sequence_features
 from .columns import Columns, RecordBatch, as_table
 from .mapped import MappedProcessor, load_tokenizer
-from .settings import Settings
+from .settings import PROMPTED_VERSION, Settings
 
-_MAX_STATE = 3072
+_MAX_STATE, _MAX_OPTION = 3072, 128
+_UNLIMITED = 1 << 20  # where texts are read apart, a long sequence costs no attention
 
 
 def _add_markers(tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> tuple[Markers, list[int]]:
@@ -32,6 +34,24 @@ def _add_markers(tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> tuple[Ma
         tokenizer.add_tokens(missing, special_tokens=True)
     markers = Markers(*tokenizer.convert_tokens_to_ids(list(prompt.marker_tokens)))
     return markers, tokenizer.convert_tokens_to_ids(missing)
+
+
+def _frame(tokenizer: PreTrainedTokenizerBase) -> Frame:
+    bare, framed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    start = next(at for at in range(len(framed)) if framed[at : at + len(bare)] == bare)
+    return Frame(tuple(framed[:start]), tuple(framed[start + len(bare) :]), tokenizer.pad_token_id or 0)
+
+
+def _as_sentences(encoder: SentenceEncoder, tokenizer: PreTrainedTokenizerBase, limit: int | None) -> dict[str, Any]:
+    """The settings under which each text gets the tokens that sentence-transformers would give it."""
+    length = min(encoder.length or tokenizer.model_max_length, limit or _MAX_STATE)
+    room = length - _frame(tokenizer).size
+    return {
+        "max_len": _UNLIMITED,
+        "max_state": room,
+        "max_option": min(room, _MAX_OPTION),
+        "prompt": SentencePrompt(*encoder.prefixes, encoder.lower_case),
+    }
 
 
 class JevProcessor(MappedProcessor):
@@ -51,12 +71,13 @@ class JevProcessor(MappedProcessor):
         tokenizer: Any transformers tokenizer. `processor.tokenizer` is a copy that also has the five markers.
         max_len: Tokens in a sequence. Further questions go to another sequence, which repeats the state.
         max_state, max_option: Longer states and options are cut, and counted.
-        option_layout: "sequential", or "isolated" for options that see neither each other nor their order.
+        option_layout: "sequential"; "isolated" for options that see neither each other nor their order; or
+            "bi-encoder", where the state, the instructions and each option see only themselves.
         max_positions: The backbone's position limit.
         truncate: The part of a long state to drop: "tail", "head" or "middle".
         on_overflow: "raise" or "skip" when a question does not fit even alone.
         two_way: Whether the backbone is an encoder. Only the collator's `return_mask` depends on it.
-        prompt: The markers and the wording. "k2-type" is the only one.
+        prompt: The markers and the wording. By default it is the one that goes with the layout.
 
     >>> processor = processors.JevProcessor.from_backbone(backbone)
     >>> processor.encode_dataset(jev_dataset.load("data"))["train"][0]["question_types"]
@@ -70,24 +91,22 @@ class JevProcessor(MappedProcessor):
         tokenizer: PreTrainedTokenizerBase,
         max_len: int = 4096,
         max_state: int = _MAX_STATE,
-        max_option: int = 128,
+        max_option: int = _MAX_OPTION,
         option_layout: str = "sequential",
         *,
         max_positions: int | None = None,
         truncate: str = "tail",
         on_overflow: str = "raise",
         two_way: bool = False,
-        prompt: str = DEFAULT_PROMPT.name,
+        prompt: Prompt | None = None,
     ) -> None:
-        if prompt not in PROMPTS:
-            raise ValueError(f"this release knows the prompts {', '.join(PROMPTS)}, and not {prompt!r}")
-        self.prompt: Prompt = PROMPTS[prompt]
         self.settings = Settings(max_len, max_state, max_option, max_positions, option_layout, truncate, on_overflow)
-        self.two_way = two_way
+        self.prompt, self.two_way = prompt or LAYOUTS[option_layout].prompt(), two_way
         self.tokenizer = copy.deepcopy(tokenizer)
         self.markers, self.new_markers = _add_markers(self.tokenizer, self.prompt)
         self.bos_token_id: int | None = self.tokenizer.bos_token_id if self.prompt.starts_with_bos else None
         self.pad_token_id = self.tokenizer.pad_token_id or 0  # nothing attends to padding, so any id serves
+        self.frame = _frame(self.tokenizer) if LAYOUTS[option_layout].reads_texts_apart else Frame()
         self.vocab_size = max(self.tokenizer.get_vocab().values()) + 1
         self.features = sequence_features(self.vocab_size)
 
@@ -95,20 +114,24 @@ class JevProcessor(MappedProcessor):
     def from_backbone(cls, name: str | os.PathLike[str], **options: Any) -> "JevProcessor":
         """A processor that suits a backbone: its tokenizer and position limit, and isolated options on an encoder.
 
-        A state gets at most three quarters of the positions. `options` override any setting, or are Hub options
-        such as `revision` and `trust_remote_code`.
+        A state gets at most three quarters of the positions. With `option_layout="bi-encoder"`, a sentence encoder's
+        own length and prompts apply. `options` override any setting, or are Hub options such as
+        `revision` and `trust_remote_code`.
         """
         hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
         two_way, takes_mask, limit = describe(os.fspath(name), **hub)
         defaults: dict[str, Any] = {
             "max_positions": limit,
             "two_way": two_way,
-            "option_layout": (ISOLATED if two_way and takes_mask else SEQUENTIAL).name,
+            "option_layout": (Isolated if two_way and takes_mask else Sequential).name,
         }
         if limit is not None:
             defaults["max_state"] = min(_MAX_STATE, limit * 3 // 4)
         tokenizer = options.pop("tokenizer", None)
-        return cls(load_tokenizer(name, **hub) if tokenizer is None else tokenizer, **{**defaults, **options})
+        tokenizer = load_tokenizer(name, **hub) if tokenizer is None else tokenizer
+        if LAYOUTS.get(options.get("option_layout", ""), Layout).reads_texts_apart:
+            defaults |= _as_sentences(read_sentence_encoder(name, **hub), tokenizer, limit)
+        return cls(tokenizer, **{**defaults, **options})
 
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], **options: Any) -> "JevProcessor":
@@ -116,6 +139,10 @@ class JevProcessor(MappedProcessor):
         hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
         tokenizer, saved = cls._read(name, **hub)
         markers, new_markers = saved.pop("markers"), saved.pop("new_markers")
+        if described := saved.get("prompt"):
+            if (kind := described.pop("name")) not in PROMPTS:
+                raise ValueError(f"{name} has the prompt {kind!r}, and this release knows {', '.join(PROMPTS)}")
+            saved["prompt"] = PROMPTS[kind](**described)
         processor = cls(tokenizer, **{**saved, **options})
         if list(processor.markers) != markers:
             raise ValueError(f"the tokenizer in {name} is not the one that this processor was saved with")
@@ -128,8 +155,12 @@ class JevProcessor(MappedProcessor):
             "two_way": self.two_way,
             "markers": self.markers,
             "new_markers": self.new_markers,
-            **({} if self.prompt is DEFAULT_PROMPT else {"prompt": self.prompt.name}),
+            **({"format_version": PROMPTED_VERSION, "prompt": prompt} if (prompt := self.prompt_settings()) else {}),
         }
+
+    def prompt_settings(self) -> JsonObject:
+        """Empty for the default prompt."""
+        return {} if type(self.prompt) is Prompt else {"name": self.prompt.name, **vars(self.prompt)}
 
     @property
     def option_layout(self) -> str:
@@ -137,7 +168,12 @@ class JevProcessor(MappedProcessor):
 
     @property
     def layout(self) -> Layout:
-        return self.settings.layout
+        return LAYOUTS[self.option_layout](self.frame)
+
+    @property
+    def embeddings_needed(self) -> int:
+        """How many rows of the backbone's embedding table are read. New markers come last in the vocabulary."""
+        return min([self.vocab_size, *self.new_markers]) if self.layout.reads_texts_apart else self.vocab_size
 
     @property
     def plain(self) -> PlainText:
@@ -146,9 +182,8 @@ class JevProcessor(MappedProcessor):
         return self._plain
 
     def assemble(self, batch: RecordBatch) -> Assembly:
-        return Assembly(
-            Columns(as_table(batch)), self.prompt, self.plain, self.markers, self.bos_token_id, self.settings
-        )
+        columns = Columns(as_table(batch))
+        return Assembly(columns, self.prompt, self.plain, self.markers, self.bos_token_id, self.layout, self.settings)
 
     def encode_batch(self, batch: RecordBatch, indices: list[int] | None = None) -> pa.Table:
         return self.assemble(batch).table(self.features, indices[0] if indices else None)

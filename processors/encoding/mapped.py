@@ -19,7 +19,7 @@ from ..backbones.files import find_file
 from ..tokenization import byte, restricted  # noqa: F401  (they register with AutoTokenizer)
 from ..tokenization.plain import PlainText
 from .columns import RecordBatch
-from .settings import ENCODING_VERSION
+from .settings import ENCODING_VERSION, PROMPTED_VERSION
 from .stats import TokenStats
 
 _BATCH_BYTES = 16 << 20
@@ -94,7 +94,7 @@ class MappedProcessor:
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(directory)
         saved = {
-            "format_version": ENCODING_VERSION,
+            "format_version": ENCODING_VERSION,  # the settings may raise it
             "has_tokenizer": self.tokenizer is not None,
             **self._saved_settings(),
         }
@@ -106,6 +106,6 @@ class MappedProcessor:
         if path is None:
             raise FileNotFoundError(f"{name} has no {cls.file_name}; was it saved with its {cls.__name__}?")
         saved = json.loads(Path(path).read_bytes())
-        if (version := saved.pop("format_version", None)) != ENCODING_VERSION:
-            raise ValueError(f"{path} has format version {version}; this release reads {ENCODING_VERSION}")
+        if (version := saved.pop("format_version", None)) not in (ENCODING_VERSION, PROMPTED_VERSION):
+            raise ValueError(f"{path} has format version {version}; this release reads up to {PROMPTED_VERSION}")
         return load_tokenizer(name, **hub) if saved.pop("has_tokenizer") else None, saved

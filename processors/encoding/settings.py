@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from jev_dataset.errors import setting
 
-from ..layouts.options import LAYOUTS, Layout
+from ..layouts.options import LAYOUTS
 
 # Stored in saved processors and in every sequence. A change to the tokens or the columns raises it.
 ENCODING_VERSION = 1
+PROMPTED_VERSION = 2  # of a saved processor whose prompt is not the default; version 1 knew no other
 _CHOICES: dict[str, Collection[str]] = {
     "option_layout": LAYOUTS,
     "truncate": ("tail", "head", "middle"),
@@ -25,10 +26,6 @@ class Settings:
     option_layout: str
     truncate: str
     on_overflow: str
-
-    @property
-    def layout(self) -> Layout:
-        return LAYOUTS[self.option_layout]
 
     def __post_init__(self) -> None:
         for name, allowed in _CHOICES.items():

@@ -15,6 +15,7 @@ from jev_dataset.records.questions import KINDS
 
 from .. import ragged
 from ..encoding.frequencies import count_labels
+from ..encoding.jev import JevProcessor
 from ..inference.predictor import Model, open_model, path_of
 from .card import store_temperatures
 from .metrics import Metrics, Outcomes
@@ -95,6 +96,9 @@ def calibrate(
     folder, reader = path_of(model), Reader.taking(data, split, options)
     if folder is not None and not os.path.isdir(folder):
         raise FileNotFoundError(f"{folder}: no such folder; download a model from the Hub before calibrating it")
+    if folder is not None and not Path(folder, JevProcessor.file_name).exists():
+        advice = f"`train` with {setting('freeze_backbone')} makes a calibrated model from an encoder"
+        raise FileNotFoundError(f"{folder} has no {JevProcessor.file_name}, so it is not a decision model; {advice}")
     records = reader.stored(reader.choose("validation"))
     if reader.split == "test":
         warn("Fitting on the test split makes its figures too good.")

@@ -11,6 +11,7 @@ from jev_dataset.display.markdown import code, table
 from jev_dataset.io.outputs import staged_file
 from jev_dataset.records.values import JsonObject
 
+from .metrics import Metrics
 from .summary import Summary
 from .wording import beside_baseline
 
@@ -21,6 +22,14 @@ from processors import Predictor  # from the package jev-dataset
 predict = Predictor.from_pretrained("FOLDER_OR_HUB_ID")
 predict({"state": "...", "questions": {"late": {"type": "noul", "instructions": "Is the parcel late?"}}})
 ```"""
+
+
+class BesideFrozen(TypedDict):
+    """A bi-encoder before and after fine-tuning, on the closing table's split. `kept` is True for the frozen one."""
+
+    kept: bool
+    frozen: Metrics | None
+    tuned: Metrics | None
 
 
 class RunRecord(TypedDict):
@@ -38,6 +47,7 @@ class RunRecord(TypedDict):
     temperatures: dict[str, float]
     split: str | None
     metrics: Summary | None
+    frozen: BesideFrozen | None
 
 
 def _write(path: Path, text: str) -> None:
@@ -73,10 +83,12 @@ def _metrics(run: RunRecord) -> str:
 
 def _card(run: RunRecord) -> str:
     temperatures = ", ".join(f"{kind} {value:.3f}" for kind, value in run["temperatures"].items())
+    is_frozen = not run["steps"] or ((beside := run.get("frozen")) and beside["kept"])
+    steps = f"{run['steps']:,} at a learning rate of {run['learning_rate']:.2g}"
     facts: list[list[str]] = [
         ["backbone", code(run["backbone"])],
         ["data", ", ".join(map(code, run["data"]))],
-        ["steps", f"{run['steps']:,} at a learning rate of {run['learning_rate']:.2g}"],
+        ["steps", "none: the head was fitted on the frozen encoder" if is_frozen else steps],
         ["options", str(run["processor"]["option_layout"])],
         ["longest state", f"{run['processor']['max_state']:,} tokens"],
         ["temperature", temperatures or "1 (not calibrated)"],

@@ -1,5 +1,7 @@
 """`Predictor`: requests in, System One responses out."""
 
+import contextlib
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, overload
@@ -13,21 +15,25 @@ from jev_dataset.errors import warn
 from jev_dataset.io.outputs import PathLike
 from jev_dataset.io.reading import parse_objects
 from jev_dataset.io.sources import Token
+from jev_dataset.records.questions import Question
 from jev_dataset.records.schema import FEATURES, Split, to_tables
 from jev_dataset.records.values import Json
 
 from .. import ragged
-from ..backbones.files import hub_options
+from ..backbones.files import find_file, hub_options
+from ..backbones.sentences import is_sentence_encoder
 from ..batching import options as option_orders
 from ..batching.bins import fill_bins
 from ..batching.collator import JevCollator
-from ..batching.packing import join_sequences
+from ..batching.packing import as_one_pack, join_sequences
 from ..encoding.columns import Columns
 from ..encoding.jev import JevProcessor
 from ..encoding.stats import TokenStats
+from ..layouts.options import BiEncoder
 from ..modeling.adapters import load_model
 from ..modeling.model import PackedDecisionModel
 from .answers import Response, temper, to_answer
+from .remembering import Remembering
 
 Records = Split | Iterable[Json]
 _RECORDS = 256
@@ -46,6 +52,12 @@ class Logits(NamedTuple):
 class _Reversing(JevCollator):
     def _order(self, counts: np.ndarray, kinds: np.ndarray, targets: np.ndarray, entropy: list[int]) -> np.ndarray:
         return option_orders.reversed_order(counts, kinds)
+
+
+def _finite(logits: np.ndarray) -> np.ndarray:
+    if not np.isfinite(logits).all():
+        raise ValueError("the model gave logits that are not finite; its training may have diverged")
+    return logits
 
 
 def _tables(records: Records) -> Iterator[pa.Table]:
@@ -69,53 +81,68 @@ class Predictor:
     """
 
     def __init__(self, model: PackedDecisionModel, processor: JevProcessor, budget: int | None = None) -> None:
-        if processor.vocab_size > len(model.get_input_embeddings().weight):
-            raise ValueError("this processor has tokens that the model lacks; use the one that it was trained with")
+        model.check_processor(processor)
         self.model, self.processor, self.budget = model, processor, budget
         self.name = os.path.basename(os.path.normpath(model.name_or_path or "jev_packed"))
+        self._remembering = Remembering(model, processor, budget) if model.reads_texts_apart else None
 
     @classmethod
     def from_pretrained(
         cls, name: str | os.PathLike[str], device: str | None = None, budget: int | None = None, **options: Any
     ) -> "Predictor":
-        """From a folder or a Hub id. An adapter is merged into its base. `options` go to `from_pretrained`."""
+        """From a folder or a Hub id. An adapter is merged into its base. `options` go to `from_pretrained`.
+
+        A sentence-transformers encoder gives a bi-encoder that answers zero-shot.
+        """
         try:
             place = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
         except (RuntimeError, AssertionError) as error:
             raise ValueError(f"cannot use the device {device!r}: {error}") from None
-        processor = JevProcessor.from_pretrained(name, **hub_options(**options))
-        model = load_model(name, processor, **options).to(place)
+        hub = hub_options(**options)
+        if not find_file(name, JevProcessor.file_name, **hub) and is_sentence_encoder(name, **hub):
+            processor = JevProcessor.from_backbone(name, option_layout=BiEncoder.name, **hub)
+            model = PackedDecisionModel.from_backbone(name, processor, **options)
+            warn(
+                f"{name} is an untrained sentence encoder, so it answers zero-shot: its probabilities are "
+                "uncalibrated, and its answers to nouls and scores are poor."
+            )
+        else:
+            processor = JevProcessor.from_pretrained(name, **hub)
+            model = load_model(name, processor, **options)
         model.name_or_path = os.fspath(name)
-        return cls(model, processor, budget)
+        return cls(model.to(place), processor, budget)
 
     def save_pretrained(self, directory: str | os.PathLike[str]) -> None:
         self.model.save_pretrained(directory)
         self.processor.save_pretrained(directory)
 
+    @contextlib.contextmanager
+    def _answering(self) -> Iterator[None]:
+        if training := self.model.training or self.model.backbone.training:
+            self.model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            if training:
+                self.model.train()
+
     def _run(self, sequences: pa.Table, reverse: bool) -> np.ndarray:
         """The logits of sequences, in the order of their options."""
         device, static = self.model.device, self.model.verdict.path.needs_static_shapes
-        budget = self.budget or (1024 if device.type == "cpu" else 16384)
+        budget = self.budget or self.model.default_budget
         collator = (_Reversing if reverse else JevCollator)(self.processor, pad_to_multiple_of=budget if static else 1)
         counts = ragged.lengths_of(sequences["gold"])
         starts, logits = ragged.offsets_of(counts), np.zeros(counts.sum())
         bins = fill_bins(ragged.lengths_of(sequences["input_ids"]).tolist(), budget)
         packed = join_sequences(sequences, bins)
-        training = self.model.training
-        self.model.eval()
-        try:
-            for index, members in enumerate(bins):
-                batch = collator([{name: packed[name][index].values.to_numpy() for name in packed.column_names}])
-                del batch["labels"]
-                with torch.no_grad():
-                    found = self.model(**{name: values.to(device) for name, values in batch.items()}).logits.cpu()
-                shown = batch["option_index"] >= 0
-                places = ragged.ranges(starts[members], counts[members])
-                logits[places[batch["option_index"][shown].numpy()]] = found[shown].numpy()
-        finally:
-            self.model.train(training)
-        if not np.isfinite(logits).all():
-            raise ValueError("the model gave logits that are not finite; its training may have diverged")
+        for index, members in enumerate(bins):
+            batch = collator([as_one_pack(packed.slice(index, 1))])
+            del batch["labels"]
+            found = self.model(**{name: values.to(device) for name, values in batch.items()}).logits.cpu()
+            shown = batch["option_index"] >= 0
+            places = ragged.ranges(starts[members], counts[members])
+            logits[places[batch["option_index"][shown].numpy()]] = found[shown].numpy()
         return logits
 
     def logits(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:
@@ -128,7 +155,12 @@ class Predictor:
         answered = np.zeros(len(columns.kinds), bool)
         answered[np.repeat(first_questions, ragged.lengths_of(numbers)) + ragged.values_of(numbers)] = True
         values = np.zeros(columns.option_counts.sum())
-        values[np.repeat(answered, columns.option_counts)] = self._run(sequences, reverse)
+        with self._answering():
+            if self._remembering:  # where the order of options cannot matter
+                found = self._remembering.logits(sequences, columns, answered)
+            else:
+                found = self._run(sequences, reverse)
+        values[np.repeat(answered, columns.option_counts)] = _finite(found)
         tokens = np.bincount(record_of, stats["stats.num_tokens"].to_numpy()).astype(np.int64)
         return Logits(columns, values, answered, tokens, TokenStats.of(sequences))
 
@@ -142,19 +174,35 @@ class Predictor:
         if stats.losses():
             warn(stats.losses())
 
+    def _shares(self, logits: np.ndarray, counts: np.ndarray, kinds: np.ndarray) -> list[list[float]]:
+        flat = np.exp(temper(logits, counts, kinds, self.model.config.temperatures)).tolist()
+        return [flat[start:stop] for start, stop in itertools.pairwise(ragged.offsets_of(counts).tolist())]
+
     def probabilities(self, found: Logits) -> list[list[float] | None]:
         """Each question's calibrated probabilities; None if it was skipped."""
-        counts = found.columns.option_counts
-        flat = np.exp(temper(found.values, counts, found.columns.kinds, self.model.config.temperatures)).tolist()
-        edges = ragged.offsets_of(counts).tolist()
-        return [flat[start:stop] if kept else None for start, stop, kept in zip(edges, edges[1:], found.answered)]
+        every = self._shares(found.values, found.columns.option_counts, found.columns.kinds)
+        return [shares if kept else None for shares, kept in zip(every, found.answered.tolist())]
+
+    def _response(self, asked: Iterable[tuple[Question, list[float] | None]], tokens: int) -> Response:
+        answers = {question.name: to_answer(question, shares) for question, shares in asked if shares}
+        return {"model": self.name, "answers": answers, "usage": {"input_tokens": tokens, "output_tokens": 0}}
 
     def responses(self, found: Logits) -> Iterator[Response]:
-        probabilities = iter(self.probabilities(found))
-        for questions, tokens in zip(found.columns.stored_questions(), found.tokens.tolist()):
-            asked = zip(questions, probabilities)
-            answers = {question.name: to_answer(question, shares) for question, shares in asked if shares}
-            yield {"model": self.name, "answers": answers, "usage": {"input_tokens": tokens, "output_tokens": 0}}
+        which, questions = found.columns.asked()
+        asked = zip(map(questions.__getitem__, which.tolist()), self.probabilities(found))
+        for count, tokens in zip(found.columns.question_counts.tolist(), found.tokens.tolist()):
+            yield self._response(itertools.islice(asked, count), tokens)
+
+    def _quickly(self, request: Mapping[str, Json]) -> Response | None:
+        """A bi-encoder needs no table for one request, unless something in it must be cut and counted."""
+        if not self._remembering:
+            return None
+        ((record, _),) = parse_objects([dict(request)])
+        with self._answering():
+            if (found := self._remembering.request(record)) is None:
+                return None
+        logits, ready, tokens = found
+        return self._response(zip(record.questions, self._shares(_finite(logits), ready.counts, ready.kinds)), tokens)
 
     def stream(self, records: Records) -> Iterator[Response]:
         """One response a record, in order and in bounded memory."""
@@ -168,7 +216,9 @@ class Predictor:
 
     def __call__(self, records: Mapping[str, Json] | Records) -> Response | list[Response]:
         """The response to one record; for a list or a data set of records, a list of responses."""
-        return list(self.stream([records]))[0] if isinstance(records, Mapping) else list(self.stream(records))
+        if not isinstance(records, Mapping):
+            return list(self.stream(records))
+        return self._quickly(records) or list(self.stream([records]))[0]
 
 
 Model = PathLike | Predictor

@@ -7,6 +7,8 @@ from jev_dataset.records.questions import KINDS
 CHOICE, SCORE, NOUL = map(KINDS.index, ("choice", "score", "noul"))
 IGNORE = -100
 MARKER_NAMES = ("<state>", "<q>", "<opt>", "</opt>", "<decide>")
+# A token's role in the bi-encoder layout, which has no markers. A question's last slot holds DECIDE plus its type.
+PADDING, STATE, INSTRUCTIONS, OPTION, EMPTY, DECIDE = range(6)
 
 
 class Markers(NamedTuple):
@@ -15,3 +17,15 @@ class Markers(NamedTuple):
     option: int
     end_option: int
     decide: int
+
+
+class Frame(NamedTuple):
+    """The ids that a tokenizer puts before and after a text, such as [CLS] and [SEP]; and an id that is never read."""
+
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+    filler: int = 0
+
+    @property
+    def size(self) -> int:
+        return len(self.before) + len(self.after)

@@ -1,5 +1,7 @@
 """A prompt decides what a model reads: which tokens are the markers, whether bos comes first, and every word."""
 
+from dataclasses import dataclass
+
 from jev_dataset.records.values import Json
 
 from .rendering import render
@@ -11,6 +13,7 @@ class Prompt:
     name = "k2-type"
     marker_tokens = tuple(f"reserved_special_token_{number}" for number in range(100, 105))
     starts_with_bos = True
+    state_prefix = ""  # survives any cut of the state
 
     def state(self, value: Json) -> str:
         return render(value)
@@ -28,5 +31,34 @@ class Prompt:
         return f"{name}: {text.strip() if kind == 'noul' else text}"
 
 
+@dataclass
+class SentencePrompt(Prompt):
+    """Each text as a sentence encoder expects it. A noul's option has a text only if it has a description."""
+
+    name = "sentence"
+    starts_with_bos = False
+
+    state_prefix: str = ""
+    option_prefix: str = ""
+    lower_case: bool = False
+
+    def _cased(self, text: str) -> str:
+        return text.lower() if self.lower_case else text
+
+    def _prefixed(self, text: str) -> str:
+        return text and self._cased(self.option_prefix + text)
+
+    def state(self, value: Json) -> str:
+        return self._cased(self.state_prefix + render(value))
+
+    def instructions(self, value: Json) -> str:
+        return "" if value is None else self._prefixed(render(value))
+
+    def option(self, kind: str, name: str, description: Json) -> str:
+        if kind == "noul":
+            return self._prefixed(render(description or ""))
+        return self._prefixed(super().option(kind, name, description))
+
+
 DEFAULT_PROMPT = Prompt()
-PROMPTS = {prompt.name: prompt for prompt in (DEFAULT_PROMPT,)}
+PROMPTS = {prompt.name: prompt for prompt in (Prompt, SentencePrompt)}

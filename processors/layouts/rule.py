@@ -1,13 +1,13 @@
 """The one definition of who sees whom. Every way of running attention derives from `sees`.
 
-             state  q1  opt opt dec  q2 ...        state  q1  opt opt dec
-state          #                                     #
-q1             #    #                                #    #
-opt            #    #   #                            #    #   #
-opt            #    #   #   #                        #    #       #
-dec            #    #   #   #   #                    #    #   #   #   #
-q2             #                     #
-             sequential options                    isolated options
+       state q1 opt opt dec q2     state q1 opt opt dec q2     state q1 opt opt dec q2
+state    #                           #                           #
+q1       #   #                       #   #                           #
+opt      #   #   #                   #   #   #                           #
+opt      #   #   #   #               #   #       #                           #
+dec      #   #   #   #   #           #   #   #   #   #               #   #   #   #
+q2       #                  #        #                  #                           #
+              sequential                   isolated                   bi-encoder
 """
 
 from collections.abc import Iterator

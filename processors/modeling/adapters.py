@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from safetensors import safe_open
 from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 
@@ -49,7 +50,7 @@ def add_lora(
         "target_modules": list(targets),
         "fan_in_fan_out": any(isinstance(module, Conv1D) for module in targets.values()),
         "modules_to_save": ["head"],
-        "trainable_token_indices": {embedding: list(processor.markers)},
+        "trainable_token_indices": None if model.reads_texts_apart else {embedding: list(processor.markers)},
     }
     if os.path.isdir(model.name_or_path):
         model.name_or_path = model.config.name_or_path = os.path.abspath(model.name_or_path)
@@ -81,6 +82,11 @@ def load_model(name: str | os.PathLike[str], processor: JevProcessor, **options:
         model = load_model(base, processor, **options)
     else:
         model = PackedDecisionModel.from_backbone(base, processor, **options)
+    if model.reads_texts_apart:  # the adapter's head has a table of its own size
+        with safe_open(weights, "pt") as stored:
+            keys = stored.get_tensor("base_model.model.head.keys")[1:].numpy()
+        model.head.set_table(keys, torch.zeros(len(keys), model.head.size + 1))
+        model.config.learnt_pairs = len(keys)
     merged = PeftModel.from_pretrained(model, os.path.dirname(weights)).merge_and_unload()
     merged.config.temperatures = json.loads(Path(own_config).read_bytes()).get("temperatures", {}) if own_config else {}
     vars(merged).pop("peft_config", None)

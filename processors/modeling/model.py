@@ -1,4 +1,4 @@
-"""`PackedDecisionModel`: a backbone that reads each state once, and a pointer head that answers its questions."""
+"""`PackedDecisionModel`: a backbone that reads each state once, and a head that answers its questions."""
 
 import os
 from dataclasses import dataclass
@@ -13,14 +13,23 @@ from jev_dataset.io.outputs import PathLike
 
 from ..backbones import config as backbones
 from ..backbones.config import UnsupportedBackbone
-from ..batching.structure import structure_of
+from ..backbones.files import hub_options
+from ..backbones.sentences import SentenceEncoder, read_sentence_encoder
+from ..batching.structure import dense_mask, structure_of
 from ..encoding.jev import JevProcessor
 from ..layouts.markers import IGNORE
+from .arithmetic import use_quickest_fp32
+from .attention.dense import as_boolean
+from .biencoder.head import SimilarityHead
+from .biencoder.reading import TextReader
+from .biencoder.texts import find_asked
 from .configuration import PackedDecisionConfig
 from .head import PointerHead, summed_loss
 from .loading import empty_backbone, freeze_pooler, load_backbone, resolve_remote_config
 from .probe import Verdict, choose_path
-from .start import start_head, start_markers
+from .start import pooling_of, start_head, start_markers, start_similarity
+
+_CPU_TOKENS, _DEVICE_TOKENS = 1024, 16384
 
 
 @dataclass
@@ -68,24 +77,45 @@ class PackedDecisionModel(PreTrainedModel):
         if backbone is None:
             backbone = empty_backbone(config, asked)
         freeze_pooler(backbone)
+        use_quickest_fp32(backbone)
         config.text_config = backbone.config
         self.backbone = backbone
         hidden_size = getattr(backbone.config, "word_embed_proj_dim", None) or backbone.config.hidden_size
-        self.head = PointerHead(hidden_size, config.pointer_size)
+        self.head: Any = (  # an adapter wraps it
+            SimilarityHead(hidden_size, config.pooling, config.learnt_pairs)
+            if config.pooling
+            else PointerHead(hidden_size, config.pointer_size)
+        )
         self.max_positions = backbones.position_limit(backbone.config, backbones.position_offset(backbone))
         self._verdict: Verdict | None = None
+        self.training_passes = 0  # tells a predictor of updates that leave no trace, such as a fused optimizer's
         self.post_init()
+
+    @property
+    def reads_texts_apart(self) -> bool:
+        """Whether this is a bi-encoder."""
+        return self.config.pooling is not None
+
+    @property
+    def default_budget(self) -> int:
+        """The tokens that suit one forward pass on the model's device."""
+        return _CPU_TOKENS if self.device.type == "cpu" else _DEVICE_TOKENS
+
+    def text_reader(self, budget: int | None = None, memory: dict[int, torch.Tensor] | None = None) -> TextReader:
+        sharded = hasattr(self, "unshard")
+        budget = None if sharded else budget or self.default_budget
+        return TextReader(self.backbone, self.verdict.path, self.head, budget, memory)
 
     @property
     def verdict(self) -> Verdict:
         """The path that this backbone runs on, and the errors that the probe measured."""
         if self._verdict is None:
-            self._verdict = choose_path(self.backbone)
+            self._verdict = choose_path(self.backbone, self.reads_texts_apart)
         return self._verdict
 
     def set_attn_implementation(self, attn_implementation: str, *args: Any, **kwargs: Any) -> None:
         self.backbone.set_attn_implementation(attn_implementation, *args, **kwargs)
-        self._verdict = choose_path(self.backbone)
+        self._verdict = choose_path(self.backbone, self.reads_texts_apart)
 
     def get_input_embeddings(self) -> torch.nn.Embedding:
         return self.backbone.get_input_embeddings()
@@ -102,19 +132,28 @@ class PackedDecisionModel(PreTrainedModel):
                 and `dtype`. Weights are fp32 unless `dtype` says otherwise.
         """
         name = os.fspath(backbone) if isinstance(backbone, str | os.PathLike) else backbone.name_or_path
+        apart = processor.layout.reads_texts_apart
         backbone, remote_code = load_backbone(backbone, **options)
-        verdict = choose_path(backbone)
+        verdict, hub = choose_path(backbone, apart), hub_options(**options)
         if processor.layout.isolates_options and not verdict.path.isolates_options:
             raise UnsupportedBackbone(
                 f"{backbone.config.model_type} runs each question on its own, which cannot isolate options; "
                 f"use {setting('option_layout', 'sequential')}"
             )
         processor.two_way = verdict.path.two_way
-        start_markers(backbone, processor)
+        config = PackedDecisionConfig(remote_code=remote_code)
+        if apart:
+            encoder = read_sentence_encoder(name, **hub) if name else SentenceEncoder()
+            config = PackedDecisionConfig(remote_code=remote_code, pooling=pooling_of(encoder, processor))
+        else:
+            start_markers(backbone, processor)
         for module in backbone.modules():
             module._is_hf_initialized = True
-        model = cls(PackedDecisionConfig(remote_code=remote_code), backbone)
-        start_head(model.head, backbone.eval(), processor)
+        model = cls(config, backbone)
+        if apart:
+            start_similarity(model.head, name, **hub)
+        else:
+            start_head(model.head, backbone.eval(), processor)
         model.head.to(backbone.device)
         model._verdict = verdict
         model.name_or_path = model.config.name_or_path = name
@@ -127,8 +166,16 @@ class PackedDecisionModel(PreTrainedModel):
         loaded = super().from_pretrained(name, *args, **{**options, "use_safetensors": True})
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         freeze_pooler(model.backbone)
-        model._verdict = choose_path(model.backbone)
+        model._verdict = choose_path(model.backbone, model.reads_texts_apart)
         return loaded
+
+    def check_processor(self, processor: JevProcessor) -> None:
+        if processor.layout.reads_texts_apart != self.reads_texts_apart:
+            kind = "a bi-encoder" if self.reads_texts_apart else "not a bi-encoder"
+            layout = setting("option_layout", processor.option_layout)
+            raise ValueError(f"this model is {kind}, so it cannot take {layout}; a model keeps its kind of head")
+        if processor.embeddings_needed > len(self.get_input_embeddings().weight):
+            raise ValueError("this processor has tokens that the model lacks; use the one that it was trained with")
 
     def _check_positions(self, position_ids: torch.Tensor) -> None:
         if self.max_positions is None or position_ids.shape[1] <= self.max_positions:
@@ -158,6 +205,7 @@ class PackedDecisionModel(PreTrainedModel):
         teacher: None = None,
         teacher_mix: None = None,
         output_hidden_states: bool | None = None,
+        roles: torch.Tensor | None = None,
         **kwargs: Any,
     ) -> DecisionOutput:
         """Takes what `JevCollator` gives. `attention_mask` is optional and 4D: boolean, ones and zeros, or additive.
@@ -172,11 +220,24 @@ class PackedDecisionModel(PreTrainedModel):
         self._check_positions(position_ids)
         structure = structure_of(part_start, last_viewer, decide_index, position_ids, path.two_way)
         is_option = option_index >= 0
+        if (roles is not None) != self.reads_texts_apart:
+            raise ValueError(
+                "of this model and this processor, only one is a bi-encoder; use the model's own processor"
+            )
         if not path.isolates_options and (is_option & (last_viewer != decide_index)).any():
             raise UnsupportedBackbone("this backbone cannot isolate options; use option_layout='sequential'")
         every_layer = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
-        layers = path.hidden_states(self.backbone, input_ids, structure, attention_mask, every_layer)
-        logits = self.head(layers[-1], decide_index, is_option)
+        if roles is None:
+            layers = path.hidden_states(self.backbone, input_ids, structure, attention_mask, every_layer)
+            logits = self.head(layers[-1], decide_index, is_option)
+        elif every_layer:
+            raise ValueError("a bi-encoder has no hidden states for a batch, since it reads a repeated text only once")
+        elif attention_mask is not None and not torch.equal(as_boolean(attention_mask), dense_mask(structure)):
+            raise ValueError("a bi-encoder reads each text on its own, and cannot follow a mask of your own")
+        else:
+            self.training_passes += torch.is_grad_enabled()
+            found = self.text_reader().logits(find_asked(input_ids, position_ids, roles, option_index))
+            logits, layers = found.new_zeros(input_ids.shape).masked_scatter(is_option, found), ()
         loss = None
         if labels is not None and targets is not None:
             count = (labels != IGNORE).sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch)

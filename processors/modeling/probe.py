@@ -8,14 +8,16 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from jev_dataset.errors import setting
+
 from ..backbones import config as backbones
 from ..backbones.config import UnsupportedBackbone
 from ..batching.structure import structure_of
-from ..layouts.markers import Markers
-from ..layouts.options import SEQUENTIAL
+from ..layouts.markers import Frame, Markers
+from ..layouts.options import Sequential
 from ..layouts.spans import find_spans
 from .attention.dense import additive
-from .attention.paths import Flex, Mask, Path, PerQuestion, Tiles
+from .attention.paths import Flex, Mask, Padded, Path, PerQuestion, Tiles
 
 TOLERANCE = 1e-4
 _WINDOW = 4
@@ -75,7 +77,7 @@ def _layout() -> dict[str, np.ndarray]:
     for size in _QUESTIONS:
         record += [markers.question, markers.option, *[0] * (size - 4), markers.end_option, markers.decide]
     ids = np.array(record * 2)
-    arrays = SEQUENTIAL.arrange(ids, find_spans(ids, markers, False), np.zeros(4, np.int8))
+    arrays = Sequential(Frame()).arrange(ids, find_spans(ids, markers, False), np.zeros(4, np.int8)).arrays
     del arrays["input_ids"]
     return arrays
 
@@ -119,6 +121,20 @@ def _measure(backbone: PreTrainedModel, path: Path) -> tuple[float, float]:
     return max(errors), _gap(path.hidden_states(backbone, changed, seen)[-1][1, question], packed[1, question])
 
 
+def _measure_texts(backbone: PreTrainedModel, path: Path) -> tuple[float, float]:
+    """As `_measure`, for texts that see only themselves."""
+    sizes = np.array([_STATE, _STATE + _QUESTIONS[0], _QUESTIONS[0]])
+    ids, changed = (_tokens(backbone, seed)[0, : sizes.sum()] for seed in (0, 1))
+    changed[:_STATE] = ids[:_STATE]
+
+    def read(tokens: torch.Tensor) -> list[torch.Tensor]:
+        ((members, hidden),) = path.read_texts(backbone, tokens.cpu().numpy(), sizes, None)
+        return [hidden.split(sizes[members].tolist())[place] for place in np.argsort(members)]
+
+    together, alone = read(ids), [backbone(input_ids=text[None])[0][0] for text in ids.split(sizes.tolist())]
+    return max(map(_gap, together, alone)), _gap(read(changed)[0], together[0])
+
+
 def _is_two_way(backbone: PreTrainedModel) -> bool:
     ids = _tokens(backbone, 0)[:1, :3]
     changed, hidden = torch.cat([ids[:, :2], ids[:, 2:] + 1], 1), backbone(input_ids=ids)[0]
@@ -134,7 +150,7 @@ def _why_no_mask(backbone: PreTrainedModel) -> str | None:
     return backbones.why_no_mask(backbone.config)
 
 
-def _candidates(backbone: PreTrainedModel, implementation: str, rejected: list[str]) -> list[Path]:
+def _candidates(backbone: PreTrainedModel, implementation: str, texts_apart: bool, rejected: list[str]) -> list[Path]:
     try:
         two_way = _is_two_way(backbone) or backbones.is_two_way(backbone.config)
     except FloatingPointError:
@@ -150,12 +166,16 @@ def _candidates(backbone: PreTrainedModel, implementation: str, rejected: list[s
         rejected.append(f"a pack: the config has {reason}")
         kinds = [PerQuestion]
     offset = backbones.position_offset(backbone)
-    if two_way and backbones.window_of(backbone.config):  # encoders differ on whether a window's edge is inside it
-        return [kind(two_way, offset, edge) for kind in kinds if kind is not PerQuestion for edge in (True, False)]
+    edges = (True, False) if two_way and backbones.window_of(backbone.config) else ()
+    if texts_apart:
+        packed = [Tiles(two_way, offset, edge) for edge in edges or [False] if Tiles in kinds]
+        return [*packed, Padded(two_way)]
+    if edges:  # encoders differ on whether a window's edge is inside it
+        return [kind(two_way, offset, edge) for kind in kinds if kind is not PerQuestion for edge in edges]
     return [kind(two_way, offset) for kind in kinds]
 
 
-def choose_path(backbone: PreTrainedModel) -> Verdict:
+def choose_path(backbone: PreTrainedModel, texts_apart: bool = False) -> Verdict:
     """Set the backbone up for the fastest path that proves exact, or raise `UnsupportedBackbone`."""
     config = backbone.config
     asked = "sdpa" if config._attn_implementation == Tiles.implementation else config._attn_implementation
@@ -163,6 +183,8 @@ def choose_path(backbone: PreTrainedModel) -> Verdict:
         raise UnsupportedBackbone(
             f"{asked} cannot take the mask that isolates questions; use sdpa, eager or flex_attention"
         )
+    if texts_apart and asked == Flex.implementation:
+        raise UnsupportedBackbone("the bi-encoder's batches have no static shape for flex_attention; use sdpa or eager")
     if asked == "sdpa" and getattr(config, "attn_logit_softcapping", None):
         asked = "eager"  # sdpa has no score cap, and some releases of transformers drop it without a word
     # Flex takes the dense mask's place, so the dense mask is probed, which needs no compiler and no accelerator.
@@ -170,10 +192,10 @@ def choose_path(backbone: PreTrainedModel) -> Verdict:
     rejected: list[str] = []
     with _probing(backbone):
         config._attn_implementation = probed
-        for path in _candidates(backbone, probed, rejected):
+        for path in _candidates(backbone, probed, texts_apart, rejected):
             config._attn_implementation = path.implementation or probed
             try:
-                error, leak = _measure(backbone, path)
+                error, leak = (_measure_texts if texts_apart else _measure)(backbone, path)
             except torch.OutOfMemoryError:
                 raise
             except Exception as failure:  # whatever a backbone raises, it means that this path is not for it
@@ -189,4 +211,6 @@ def choose_path(backbone: PreTrainedModel) -> Verdict:
             else:
                 rejected.append("flex_attention: this backbone must run each question on its own; use sdpa or eager")
     config._attn_implementation = asked
-    raise UnsupportedBackbone(f"{config.model_type} cannot keep questions apart exactly. Tried: {'; '.join(rejected)}")
+    advice = "" if texts_apart else f" It may still work with {setting('option_layout', 'bi-encoder')}."
+    tried = "; ".join(rejected)
+    raise UnsupportedBackbone(f"{config.model_type} cannot keep questions apart exactly. Tried: {tried}.{advice}")

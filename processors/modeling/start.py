@@ -1,9 +1,16 @@
-"""Where the markers and the head start out. docs/quality.md has the comparison behind these choices."""
+"""Where the markers and the heads start out. docs/quality.md has the comparison behind these choices."""
+
+from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from transformers import PreTrainedModel
 
+from ..backbones.files import find_file
+from ..backbones.sentences import SentenceEncoder
 from ..encoding.jev import JevProcessor
+from .biencoder.head import SimilarityHead
+from .biencoder.pooling import PoolingConfig
 from .head import PointerHead
 
 _KEY_SIZE = 0.7  # the root mean square of the head's keys and queries at the start
@@ -41,3 +48,20 @@ def start_head(head: PointerHead, backbone: PreTrainedModel, processor: JevProce
     for layer in (head.key, head.query):
         layer.weight.copy_(rotation)
         layer.bias.zero_()
+
+
+def pooling_of(encoder: SentenceEncoder, processor: JevProcessor) -> PoolingConfig:
+    prefixes = [prefix.lower() if encoder.lower_case else prefix for prefix in encoder.prefixes]
+    sizes = (len(processor.frame.before) + processor.plain(prefixes)[1]).tolist()
+    skipped = [size if prefix and not encoder.pools_prefix else 0 for prefix, size in zip(prefixes, sizes)]
+    return PoolingConfig(modes=encoder.pooling, layers=encoder.layers, skipped=skipped, width=encoder.width)
+
+
+@torch.no_grad()
+def start_similarity(head: SimilarityHead, name: str, **hub: Any) -> None:
+    """The head starts as the cosine between the encoder's own vectors."""
+    head.start()
+    for number, layer in enumerate(head.pooling.settings["layers"]):
+        if layer["kind"] == "dense":
+            for key, values in load_file(str(find_file(name, f"{layer['path']}/model.safetensors", **hub))).items():
+                head.pooling.get_buffer(f"{key.removeprefix('linear.')}_{number}").copy_(values)

@@ -20,7 +20,8 @@ from ..batching.packing import pack, shown_lengths
 from ..encoding.folders import EncodedFolder, is_encoded
 from ..encoding.frequencies import Frequencies, count_labels
 from ..encoding.jev import JevProcessor
-from .defaults import default_budget
+from ..layouts.markers import CHOICE
+from .defaults import default_budget, text_budget
 from .recipe import Recipe, Source
 from .streams import by_reader, endless, share_of
 
@@ -85,6 +86,14 @@ class LoadedSource:
             return share_of(self.sequences("train", processor).to_iterable_dataset(), reader, readers)
         return processor.encode_dataset(share_of(self.splits["train"], reader, readers))
 
+    def sample(self) -> pa.Table:
+        """Some training records: the first of a stream, and otherwise from all over."""
+        records = self.splits["train"]
+        if isinstance(records, Dataset) and len(records) > _SAMPLE:
+            starts = np.linspace(0, len(records) - 32, _SAMPLE // 32).astype(int).tolist()
+            return pa.concat_tables([records.with_format("arrow")[start : start + 32] for start in starts])
+        return next(iter(records.with_format("arrow").iter(_SAMPLE)))
+
     def frequencies(self) -> Frequencies:
         if self.stored:
             return self.stored.frequencies()
@@ -96,6 +105,8 @@ class RunData:
         self.recipe = recipe
         self.sources = [LoadedSource(source, recipe) for source in recipe.sources]
         self.budget = recipe.token_budget
+        self.sequence_count: int | None = None  # in an epoch; a stream has none
+        self.only_choices = False
 
     def records(self, split: str) -> Dataset | None:
         found = [records for source in self.sources if (records := source.records(split)) is not None]
@@ -116,10 +127,13 @@ class RunData:
             hint = " or a teacher" if taught else f"; a teacher needs {setting('teacher_mix')}"
             raise JevError("nothing to train on", f"no question has a label or a soft{hint}", loaded.name)
 
+    def _taught(self, parts: list[Split]) -> list[Split]:
+        if all(source.teacher_mix is None for source in self.recipe.sources):
+            return parts
+        return [_with_teacher_mix(part, source.teacher_mix) for part, source in zip(parts, self.recipe.sources)]
+
     def _mixed(self, parts: list[Split]) -> Split:
-        sources, seed = self.recipe.sources, self.recipe.arguments.seed
-        if any(source.teacher_mix is not None for source in sources):
-            parts = [_with_teacher_mix(part, source.teacher_mix) for part, source in zip(parts, sources)]
+        sources, seed, parts = self.recipe.sources, self.recipe.arguments.seed, self._taught(parts)
         if self.recipe.streaming:
             parts = [endless(part, seed) for part in parts]
         elif len(parts) > 1 and any(source.weight for source in sources):
@@ -139,20 +153,39 @@ class RunData:
         if self.budget is None:
             sample = next(iter(sequences.with_format("arrow").iter(_SAMPLE)))
             lengths = shown_lengths(sample, processor.markers, processor.bos_token_id is not None, recipe.max_options)
-            count = None if recipe.streaming else len(sequences)
-            self.budget = default_budget(lengths.tolist(), count, recipe.arguments.device.type == "cpu")
+            on_cpu = recipe.arguments.device.type == "cpu"
+            if processor.layout.reads_texts_apart:
+                state_mean = np.mean(
+                    [np.argmax(ids == processor.markers.question) + 1 for ids in sample["input_ids"].to_numpy()]
+                )
+                self.budget = text_budget(lengths.mean(), float(state_mean), self.sequence_count, on_cpu)
+            else:
+                self.budget = default_budget(lengths.tolist(), self.sequence_count, on_cpu)
         return pack(sequences, processor, self.budget, recipe.max_options)
 
-    def for_training(self, processor: JevProcessor) -> Split:
-        streaming, arguments = self.recipe.streaming, self.recipe.arguments
+    def training_sequences(self, processor: JevProcessor) -> Split:
+        """The sources, mixed and shuffled. Of streams, it is the start of each, which is for fitting a head."""
+        streaming = self.recipe.streaming
         parts = [
             source.stream(processor, 0, 1) if streaming else source.sequences("train", processor)
             for source in self.sources
         ]
         for source, part in zip(self.sources, parts):
             self._check_targets(source, part)
-        if not streaming:
-            return self._packed(self._mixed(parts), processor)
+        heads = (next(iter(part.with_format("arrow").iter(_SAMPLE))) for part in parts)
+        self.only_choices = all((ragged.values_of(head["question_types"]) == CHOICE).all() for head in heads)
+        if streaming:
+            return datasets.concatenate_datasets(
+                [part.take(_STREAM_LABELS // len(parts)) for part in self._taught(parts)]
+            )
+        mixed = self._mixed(parts)
+        self.sequence_count = len(mixed)
+        return mixed
+
+    def for_training(self, processor: JevProcessor, sequences: Split) -> Split:
+        arguments = self.recipe.arguments
+        if not self.recipe.streaming:
+            return self._packed(sequences, processor)
         readers = arguments.world_size * max(1, arguments.dataloader_num_workers)
 
         def build(reader: int) -> IterableDataset:

@@ -65,7 +65,9 @@ class Recipe:
     teacher_mix: float | None = None
     max_options: int | None = None
     lora_rank: int | None = None
+    freeze_backbone: bool = False
     dropout: float = 0.0
+    drop_tokens: float | None = None
     head_learning_rate: float | None = None
     eval_split: str | None = None
 
@@ -85,6 +87,8 @@ class Recipe:
             raise ValueError(f"give either {setting('backbone')} or {setting('init_from')}")
         if self.backbone == TINY and self.lora_rank:
             raise ValueError(f"{setting('lora_rank')} needs a pretrained backbone")
+        if self.freeze_backbone and self.lora_rank:
+            raise ValueError(f"give {setting('freeze_backbone')} or {setting('lora_rank')}, and not both")
         if self.streaming and self.arguments.max_steps < 1:
             raise ValueError(f"{setting('streaming')} needs {setting('max_steps')}, since a stream has no length")
         if self.arguments.label_smoothing_factor:
@@ -128,7 +132,8 @@ def make_recipe(
         defaults: dict[str, Any] = {} if "init_from" in settings else {"backbone": _EXAMPLE_BACKBONE}
         if args is None:
             defaults |= {"output_dir": "jev-example"}
-            defaults |= {} if settings.get("backbone") == TINY else {"num_train_epochs": 3}
+            if settings.get("backbone") != TINY and not settings.get("freeze_backbone"):
+                defaults |= {"num_train_epochs": 3}
         settings = defaults | settings
 
     def group(names: Sequence[str]) -> dict[str, Any]:

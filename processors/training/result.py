@@ -5,16 +5,28 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from jev_dataset.display.results import Block, Line, Result, Table
+from jev_dataset.display.results import Block, Cell, Line, Result, Table
 
-from ..evaluation.card import RunRecord
+from ..evaluation.card import BesideFrozen, RunRecord
 from ..evaluation.evaluate import Evaluation
+from ..evaluation.metrics import HEADINGS, headline
 from ..evaluation.wording import beside_baseline
 from ..inference.answers import Response
 from ..inference.predictor import Predictor
 
 EXAMPLE_MESSAGE = "I am really annoyed! You billed me twice. Please fix this right now."
 _QUESTIONS_SHOWN = 12
+_SHOWN = ("accuracy", "nll", "brier", "ece", "f1")
+
+
+def _beside_frozen(beside: BesideFrozen) -> Iterator[Block]:
+    if beside["frozen"] and beside["tuned"]:
+        stages = {"frozen head": headline(beside["frozen"]), "fine-tuned": headline(beside["tuned"])}
+        names = [name for name in _SHOWN if name in stages["fine-tuned"]]
+        rows: list[list[Cell]] = [[stage, *(values[name] for name in names)] for stage, values in stages.items()]
+        yield Table("Before and after fine-tuning", ["", *(HEADINGS.get(name, name) for name in names)], rows)
+    if beside["kept"]:
+        yield Line("Fine-tuning did harm on the validation split, so the frozen head was kept.")
 
 
 @dataclass(repr=False)
@@ -41,10 +53,12 @@ class Run(Result):
         if metrics := self.record["metrics"]:
             by = "question" if len(metrics["by"]["question"]) <= _QUESTIONS_SHOWN else "type"
             groups = {**metrics["by"][by], "(all)": metrics}
-            cells = beside_baseline(by, groups, ("accuracy", "nll", "brier", "ece", "f1"))
+            cells = beside_baseline(by, groups, _SHOWN)
             yield Table(f"The {self.record['split']} split (label-frequency baseline in brackets)", *cells)
         else:
             yield Line("The model was not scored, for want of a labelled validation or test split; `split` makes them.")
+        if beside := self.record["frozen"]:
+            yield from _beside_frozen(beside)
         if temperatures := self.record["temperatures"]:
             yield Line(f"Temperature {temperatures['choice']:.3f}, fitted on the validation split.")
         if self.example:

@@ -3,36 +3,31 @@
 import math
 import os
 import shutil
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import upload_folder
+from huggingface_hub import create_repo, upload_folder
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from jev_dataset.errors import JevError, setting, warn
-from jev_dataset.example import example_records
+from jev_dataset.errors import setting
 from jev_dataset.io.outputs import PathLike, refuse_overwrite
 from jev_dataset.loading import Data
 
-from ..encoding.frequencies import Frequencies, save_frequencies
 from ..encoding.jev import JevProcessor
-from ..evaluation.calibration import fit_temperatures, warn_of_collapse
-from ..evaluation.card import RunRecord, store_run, store_temperatures
-from ..evaluation.evaluate import Evaluation
-from ..evaluation.scored import Scored
-from ..evaluation.scoring import score_model
-from ..evaluation.summary import SummaryOptions, summarise
-from ..inference.predictor import Predictor
+from ..evaluation.card import RunRecord
+from .closing import finish
 from .data import RunData
+from .defaults import SOFTENING
 from .progress import calm
 from .recipe import Recipe, make_recipe
-from .result import EXAMPLE_MESSAGE, Run
-from .setup import build_trainer
+from .result import Run
+from .setup import Start, build_trainer, make_start
 from .sharding import resuming_on_cpu_ranks
 
-_STAGING = ".model.partial"
+_STAGING, _FROZEN = ".model.partial", ".frozen.partial"
 
 
 def _check_output(recipe: Recipe, folder: Path) -> None:
@@ -57,11 +52,33 @@ def _checkpoint(arguments: TrainingArguments) -> str | None:
     return str(max(finished, key=lambda path: int(path.name.split("-")[1]))) if finished else None
 
 
-def _fit(trainer: Trainer, recipe: Recipe, data: RunData, staging: Path) -> RunRecord:
-    """Train, and save the model into `staging`."""
-    arguments = recipe.arguments
+def _record(recipe: Recipe, data: RunData, start: Start) -> RunRecord:
+    return RunRecord(
+        backbone=recipe.start,
+        data=[source.name for source in data.sources],
+        processor=asdict(start.processor.settings),
+        steps=0,
+        epochs=0.0,
+        learning_rate=0.0,
+        token_budget=None,
+        seconds=0.0,
+        losses=[],
+        temperatures={},
+        split=None,
+        metrics=None,
+        frozen=None,
+    )
+
+
+def _save(start: Start, folder: Path, arguments: TrainingArguments) -> None:
     if arguments.should_save:
-        shutil.rmtree(staging, ignore_errors=True)
+        start.model.save_pretrained(folder)
+        start.processor.save_pretrained(folder)
+
+
+def _fine_tune(trainer: Trainer, recipe: Recipe, data: RunData, staging: Path, record: RunRecord) -> None:
+    """Train, save the model into `staging`, and note the run's figures in `record`."""
+    arguments = recipe.arguments
     with resuming_on_cpu_ranks(arguments):
         output = trainer.train(resume_from_checkpoint=_checkpoint(arguments))
     if trainer.is_fsdp_enabled:
@@ -71,57 +88,31 @@ def _fit(trainer: Trainer, recipe: Recipe, data: RunData, staging: Path) -> RunR
     arguments.push_to_hub = push
     trainer.accelerator.wait_for_everyone()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    return RunRecord(
-        backbone=recipe.start,
-        data=[source.name for source in data.sources],
-        processor=asdict(trainer.processing_class.settings),
-        steps=output.global_step,
-        epochs=trainer.state.epoch,
-        learning_rate=arguments.learning_rate,
-        token_budget=data.budget if recipe.packing else None,
-        seconds=output.metrics["train_runtime"],
-        losses=[loss if math.isfinite(loss) else None for loss in losses],
-        temperatures={},
-        split=None,
-        metrics=None,
-    )
+    record["steps"], record["epochs"] = output.global_step, trainer.state.epoch
+    record["learning_rate"], record["seconds"] = arguments.learning_rate, output.metrics["train_runtime"]
+    record["token_budget"] = data.budget if recipe.packing else None
+    record["losses"] = [loss if math.isfinite(loss) else None for loss in losses]
 
 
-def _score(predictor: Predictor, data: RunData, split: str, frequencies: Frequencies) -> tuple[Scored, Scored] | None:
-    if (records := data.records(split)) is None:
-        return None
-    try:
-        return score_model(predictor, records, frequencies, f"Scoring {split}")
-    except JevError as error:  # the model is trained; a fault in held-out data must not cost it
-        warn(f"The {split} split was not scored: {error}")
-        return None
-
-
-def _finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord) -> Run:
-    """Calibrate and evaluate the model as it was saved, so that the figures are those of what will be served."""
-    options = {
-        key: value for key, value in recipe.loading.items() if key in ("trust_remote_code", "attn_implementation")
-    }
-    predictor = Predictor.from_pretrained(folder, str(recipe.arguments.device), **options)
-    run, frequencies = Run(recipe.arguments.output_dir, predictor, None, record), data.frequencies()
-    predictor.model.name_or_path, predictor.name = run.output_dir, Path(run.output_dir).resolve().name
-    save_frequencies(frequencies, folder)
-    split, scores = "validation", _score(predictor, data, "validation", frequencies)
-    record["temperatures"] = predictor.model.config.temperatures = fit_temperatures(scores[0]) if scores else {}
-    store_temperatures(folder, predictor.model.config, record["temperatures"])
-    wanted = recipe.eval_split or "test"
-    if wanted != split and (held_out := _score(predictor, data, wanted, frequencies)):
-        split, scores = wanted, held_out
-    if scores:
-        calibrated, baseline = scores[0].tempered(record["temperatures"]), scores[1]
-        summary = summarise(calibrated, baseline, SummaryOptions())
-        record["split"], record["metrics"] = split, summary
-        run.evaluation = Evaluation(f"{predictor.name} on the {split} split", summary, calibrated, data.records(split))
-        warn_of_collapse(calibrated, baseline)
-    if recipe.example:
-        run.example = predictor({**example_records()["test"][0], "state": EXAMPLE_MESSAGE})
-    store_run(folder, record)
-    return run
+def _fit(recipe: Recipe, data: RunData, callbacks: Sequence[TrainerCallback], folder: Path) -> RunRecord:
+    """Save the trained model in the staging folder, and a bi-encoder's frozen fit beside it."""
+    arguments, began = recipe.arguments, time.monotonic()
+    start = make_start(recipe, data)
+    record = _record(recipe, data, start)
+    if arguments.should_save:
+        for name in (_STAGING, _FROZEN):
+            shutil.rmtree(folder / name, ignore_errors=True)
+    asks_for_steps = arguments.max_steps > 0 or "num_train_epochs" in recipe.given
+    if recipe.freeze_backbone and start.fit and start.fit.covered == 1 and not asks_for_steps:
+        _save(start, folder / _STAGING, arguments)
+        record["seconds"] = time.monotonic() - began
+        return record
+    if start.fit and start.fit.pairs:
+        _save(start, folder / _FROZEN, arguments)
+        if not (recipe.freeze_backbone or recipe.init_from):
+            start.model.head.table.data *= SOFTENING
+    _fine_tune(build_trainer(recipe, data, start, callbacks), recipe, data, folder / _STAGING, record)
+    return record
 
 
 def _move_in(staging: Path, folder: Path) -> None:
@@ -132,6 +123,12 @@ def _move_in(staging: Path, folder: Path) -> None:
     for path in sorted(staging.iterdir(), key=lambda path: path.name.endswith("config.json")):
         os.replace(path, folder / path.name)
     staging.rmdir()
+
+
+def _push(folder: Path, arguments: TrainingArguments) -> None:
+    name, token = arguments.hub_model_id or folder.absolute().name, arguments.hub_token
+    repo = create_repo(name, token=token, private=arguments.hub_private_repo, exist_ok=True).repo_id
+    upload_folder(repo_id=repo, folder_path=folder, token=token, ignore_patterns=["checkpoint-*", "runs/*"])
 
 
 def train(
@@ -165,17 +162,16 @@ def train(
     recipe = make_recipe(data, source, args, backbone=backbone, output_dir=output_dir, **settings)
     arguments, folder = recipe.arguments, Path(recipe.arguments.output_dir)
     _check_output(recipe, folder)
-    run_data, staging = RunData(recipe), folder / _STAGING
+    run_data = RunData(recipe)
     with calm(arguments, any(each.is_large for each in run_data.sources)):
-        trainer = build_trainer(recipe, run_data, callbacks)
-        record, hub_id = _fit(trainer, recipe, run_data, staging), getattr(trainer, "hub_model_id", None)
-        if not trainer.is_world_process_zero():
+        record = _fit(recipe, run_data, callbacks, folder)
+        if arguments.process_index != 0:
             return None
-        del trainer
-        (staging / "training_args.bin").unlink(missing_ok=True)  # a pickle, which nothing here reads
-        run = _finish(staging, recipe, run_data, record)
-    _move_in(staging, folder)
+        (folder / _STAGING / "training_args.bin").unlink(missing_ok=True)  # a pickle, which nothing here reads
+        run, kept = finish(folder / _STAGING, folder / _FROZEN, recipe, run_data, record)
+    _move_in(kept, folder)
+    for name in (_STAGING, _FROZEN):
+        shutil.rmtree(folder / name, ignore_errors=True)
     if arguments.push_to_hub:
-        ignored = ["checkpoint-*", "runs/*"]
-        upload_folder(repo_id=str(hub_id), folder_path=folder, token=arguments.hub_token, ignore_patterns=ignored)
+        _push(folder, arguments)
     return run

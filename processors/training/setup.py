@@ -1,7 +1,7 @@
 """Builds a run's processor, model and stock `Trainer`."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Sequence, Sized
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
@@ -16,9 +16,12 @@ from ..encoding.choice import TINY, processor_for
 from ..encoding.jev import JevProcessor
 from ..evaluation.metrics import compute_metrics
 from ..modeling.adapters import add_lora, load_model
+from ..modeling.arithmetic import has_quick_bf16
 from ..modeling.model import PackedDecisionModel
 from .data import RunData
-from .defaults import default_epochs, default_learning_rate
+from .defaults import DROP_TOKENS, default_epochs, default_learning_rate, text_epochs
+from .frozen import HeadFit, fit_head
+from .layout import choose_layout
 from .progress import ProgressBar, is_verbose
 from .recipe import Recipe
 from .sharding import adjust_fsdp
@@ -38,9 +41,12 @@ def _processor(recipe: Recipe, data: RunData) -> JevProcessor:
     if stored and recipe.backbone == TINY and (recipe.tokenizer or "bpe").startswith("bpe"):
         return JevProcessor.from_pretrained(stored.shards[0], **options)
     readers = [source.reader for source in data.sources if not source.stored]
+    if "option_layout" in options:
+        return processor_for(recipe.start, readers, recipe.tokenizer, **recipe.hub, **options)
+    layout, reason = choose_layout(recipe, [source.sample() for source in data.sources])
+    options |= {"option_layout": layout} if layout else {}
     processor = processor_for(recipe.start, readers, recipe.tokenizer, **recipe.hub, **options)
-    if "option_layout" not in options:
-        _chose(recipe, f"The layout is {processor.option_layout}, which suits this backbone", "option_layout")
+    _chose(recipe, f"The layout is {processor.option_layout}, since {reason}", "option_layout")
     return processor
 
 
@@ -61,11 +67,39 @@ def _model(recipe: Recipe, processor: JevProcessor) -> PackedDecisionModel:
         model = PackedDecisionModel.from_backbone(tiny_backbone(processor, **own), processor)
     else:
         model = PackedDecisionModel.from_backbone(recipe.start, processor, **recipe.loading)
+    model.check_processor(processor)
     _set_dropout(model.backbone, recipe.dropout)
+    return model
+
+
+def _choose_arithmetic(recipe: Recipe, model: PackedDecisionModel) -> None:
+    arguments = recipe.arguments
+    is_open = not {"bf16", "fp16"} & recipe.given and arguments.mixed_precision == "no" and not arguments.fsdp
+    if is_open and arguments.device.type == "cpu" and has_quick_bf16(model.config.text_config.hidden_size):
+        arguments.bf16, arguments.mixed_precision = True, "bf16"
+        _chose(recipe, "Training multiplies in bf16, which this CPU does natively; the weights stay fp32", "bf16")
+
+
+def _fit_frozen(recipe: Recipe, model: PackedDecisionModel, processor: JevProcessor, sequences: Split) -> HeadFit:
+    device = recipe.arguments.device
+    if recipe.arguments.process_index == 0:
+        note("Fitting the head on the frozen encoder, which takes one pass over the states.")
+    with torch.autocast(device.type, torch.bfloat16, enabled=recipe.arguments.bf16):
+        fit = fit_head(model.to(device), processor, sequences, recipe.teacher_mix)
+    if recipe.freeze_backbone and fit.pairs and isinstance(sequences, Sized) and fit.sequences < len(sequences):
+        warn(f"The head was fitted on a sample of {fit.sequences:,} of the {len(sequences):,} training sequences.")
+    return fit
+
+
+def _trainable(recipe: Recipe, model: PackedDecisionModel, processor: JevProcessor) -> PackedDecisionModel:
     if recipe.lora_rank:
         return add_lora(model, processor, recipe.lora_rank, recipe.loading.get("revision"))
-    if model.backbone.dtype != torch.float32:
+    if recipe.freeze_backbone:
+        model.backbone.requires_grad_(False)
+    elif model.backbone.dtype != torch.float32:
         warn(f"Small updates are lost in 16-bit weights. Use {setting('bf16')}, which keeps fp32 master weights.")
+    if model.reads_texts_apart and recipe.backbone != TINY:
+        model.get_input_embeddings().requires_grad_(False)  # there is no marker to learn, and they are half the work
     return model
 
 
@@ -96,15 +130,21 @@ def _settle(recipe: Recipe, data: RunData, model: PackedDecisionModel, packs: Sp
         _chose(recipe, f"A pack holds up to {data.budget:,} tokens", "token_budget")
     if "num_train_epochs" not in recipe.given and arguments.max_steps < 1:
         packs_a_step = arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
-        arguments.num_train_epochs = epochs = default_epochs(recipe, len(packs) / packs_a_step)
+        epochs = default_epochs(recipe, len(packs) / packs_a_step)
+        if model.reads_texts_apart and data.sequence_count:
+            epochs = text_epochs(data.sequence_count)
+        arguments.num_train_epochs = epochs
         _chose(recipe, f"Training for {epochs} epoch{'s' * (epochs > 1)}", "num_train_epochs")
     if "learning_rate" not in recipe.given:
-        arguments.learning_rate = default_learning_rate(recipe, model.config.text_config.hidden_size)
+        arguments.learning_rate = default_learning_rate(recipe, model.config.text_config, model.reads_texts_apart)
         _chose(recipe, f"The backbone's learning rate is {arguments.learning_rate:.2g}", "learning_rate")
     head_rate = recipe.head_learning_rate
     if head_rate is None:
         head_rate = 10 * min(arguments.learning_rate, 1e-4)
         _chose(recipe, f"The head's learning rate is {head_rate:.2g}", "head_learning_rate")
+    if recipe.drop_tokens is None and model.reads_texts_apart and data.only_choices and not recipe.freeze_backbone:
+        recipe.drop_tokens = DROP_TOKENS
+        _chose(recipe, f"Each step leaves out {DROP_TOKENS:.0%} of the states' tokens", "drop_tokens")
     arguments.accelerator_config.dispatch_batches = False  # each rank has packs of its own lengths
     if arguments.device.type == "cuda" and arguments.dataloader_pin_memory:
         arguments.accelerator_config.non_blocking = True
@@ -118,22 +158,40 @@ def _show_one_bar(trainer: Trainer, recipe: Recipe) -> None:
     trainer.add_callback(ProgressBar(hidden="disable_tqdm" in recipe.given and recipe.arguments.disable_tqdm))
 
 
-def build_trainer(recipe: Recipe, data: RunData, callbacks: Sequence[TrainerCallback]) -> Trainer:
-    arguments = recipe.arguments
-    with arguments.main_process_first(desc="encoding"):  # the other ranks then find the sequences in the cache
+class Start(NamedTuple):
+    """A run before its first step. `fit` is that of a bi-encoder's frozen head."""
+
+    model: PackedDecisionModel
+    processor: JevProcessor
+    sequences: Split
+    fit: HeadFit | None
+
+
+def make_start(recipe: Recipe, data: RunData) -> Start:
+    with recipe.arguments.main_process_first(desc="encoding"):  # the other ranks then find the sequences in the cache
         processor = _processor(recipe, data)
-        set_seed(arguments.seed)
+        set_seed(recipe.arguments.seed)
         model = _model(recipe, processor)
-        packs = data.for_training(processor)
+        sequences = data.training_sequences(processor)
         data.check_held_out(processor)
+    _choose_arithmetic(recipe, model)
+    fit = _fit_frozen(recipe, model, processor, sequences) if model.reads_texts_apart else None
+    return Start(_trainable(recipe, model, processor), processor, sequences, fit)
+
+
+def build_trainer(recipe: Recipe, data: RunData, start: Start, callbacks: Sequence[TrainerCallback]) -> Trainer:
+    arguments, model, processor = recipe.arguments, start.model, start.processor
+    with arguments.main_process_first(desc="packing"):
+        packs = data.for_training(processor, start.sequences)
         validation = None if arguments.eval_strategy == "no" else data.for_validation(processor)
     head_rate = _settle(recipe, data, model, packs)
     static = arguments.torch_compile or model.verdict.path.needs_static_shapes
     collator = JevCollator(
         processor,
-        recipe.shuffle_options,
+        recipe.shuffle_options and not model.reads_texts_apart,
         recipe.teacher_mix,
         max_options=recipe.max_options,
+        drop_tokens=recipe.drop_tokens or 0.0,
         pad_to_multiple_of=(data.budget or 128) if static else 1,
         seed=arguments.seed,
     )

@@ -69,7 +69,9 @@ def launch(folder, calls, launcher=None, **options):
 
 
 def weights(folder):
-    return torch.cat([tensor.flatten() for _, tensor in sorted(load_file(f"{folder}/model.safetensors").items())])
+    return torch.cat(
+        [tensor.flatten().float() for _, tensor in sorted(load_file(f"{folder}/model.safetensors").items())]
+    )
 
 
 def evaluation(folder):
@@ -86,6 +88,13 @@ def train(tmp_path, backbone):
     return ["train", "data", "--backbone", backbone]
 
 
+def bi_encoder(folder, name):
+    """Some of the records' options repeat, and some do not."""
+    backbone, rate = save_backbone(name, folder / name), ["--learning-rate", 0.01, "--head-learning-rate", 0.01]
+    data = write(folder / "apart.jsonl", TRAIN + TRAIN[:4])
+    return ["train", data, "--backbone", backbone, "--option-layout", "bi-encoder", *BY_RECORD, *rate]
+
+
 def assert_like_one_process(cli, train, folder):
     cli(*train, "-o", "one", *BY_RECORD, *EVALUATED, "--gradient-accumulation-steps", 2)
     cli(*train, "-o", "start", *BY_RECORD, "--max-steps", 1, "--learning-rate", 1e-12, "--head-learning-rate", 1e-12)
@@ -97,7 +106,9 @@ def assert_like_one_process(cli, train, folder):
 
 def test_ddp_under_torchrun_and_accelerate(cli, tmp_path, train):
     stream = [*train, *RESUMABLE, "--streaming"]
+    apart = bi_encoder(tmp_path, "bert")
     first = [
+        [*apart, "-o", "apart"],
         [*train, "-o", "ddp", *BY_RECORD, *EVALUATED],
         [*train, "-o", "whole", *RESUMABLE],
         [*stream, "-o", "stream"],
@@ -117,12 +128,16 @@ def test_ddp_under_torchrun_and_accelerate(cli, tmp_path, train):
     assert torch.equal(weights("killed"), weights("whole"))
     assert torch.equal(weights("stream-resumed"), weights("stream"))
     assert_like_one_process(cli, train, "ddp")
+    cli(*apart, "-o", "apart-alone", "--gradient-accumulation-steps", 2)
+    torch.testing.assert_close(weights("apart"), weights("apart-alone"), atol=1e-4, rtol=0)
 
 
 def test_fsdp2(cli, tmp_path, train):
     sharded = [*train, "--fsdp", "--fsdp-config", '{"version": 2}']
     recurrent = ["--backbone", save_backbone("lfm2", tmp_path / "lfm2"), "--max-steps", 4]
+    apart = bi_encoder(tmp_path, "mpnet")
     calls = [
+        [*apart, "--fsdp", "--fsdp-config", '{"version": 2}', "-o", "apart"],
         [*sharded, "-o", "fsdp", *BY_RECORD, *EVALUATED],
         [*sharded, "-o", "stream", *RESUMABLE, "--streaming"],
         [*sharded, "-o", "resumed", *RESUMABLE, "--streaming", "--resume-from-checkpoint", "stream/checkpoint-6"],
@@ -136,3 +151,5 @@ def test_fsdp2(cli, tmp_path, train):
     assert list(Path("fsdp").glob("checkpoint-*/*fsdp*")), "the run was not sharded"
     assert torch.equal(weights("resumed"), weights("stream"))
     assert_like_one_process(cli, train, "fsdp")
+    cli(*apart, "-o", "apart-alone", "--gradient-accumulation-steps", 2)
+    torch.testing.assert_close(weights("apart"), weights("apart-alone"), atol=1e-4, rtol=0)

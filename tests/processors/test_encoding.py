@@ -189,8 +189,8 @@ def test_another_prompt_changes_the_tokens_and_is_saved(monkeypatch, tmp_path):
         def option(self, kind, name, description):
             return {"false": "no", "true": "yes"}[name]
 
-    monkeypatch.setitem(PROMPTS, "plain", Plain())
-    JevProcessor(ByteTokenizer(), prompt="plain").save_pretrained(tmp_path)
+    monkeypatch.setitem(PROMPTS, "plain", Plain)
+    JevProcessor(ByteTokenizer(), prompt=Plain()).save_pretrained(tmp_path)
     ids = encode(JevProcessor.from_pretrained(tmp_path), [noul()])[0]["input_ids"]
     assert (ids[0], bytes(token for token in ids if token < 256)) == (BYTES.markers.state, b"slate?noyes")
 

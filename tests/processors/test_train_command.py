@@ -28,7 +28,8 @@ def same_weights(one, other):
 
 def training_data(sources, folder, **settings):
     recipe = make_recipe(None, sources, None, backbone="tiny", output_dir=folder, max_steps=1, seed=0, **settings)
-    return RunData(recipe).for_training(JevProcessor(make_tokenizer()))
+    data, processor = RunData(recipe), JevProcessor(make_tokenizer())
+    return data.for_training(processor, data.training_sequences(processor))
 
 
 def test_a_run_learns_calibrates_and_leaves_a_card(trained):

@@ -94,6 +94,8 @@ ZOO = {
     "modernbert": ({**_BERT, "local_attention": WINDOW, "global_attn_every_n_layers": 2, "pad_token_id": 0}, "tiles"),
     "mpnet": (_BERT, "rows"),
 }
+# These take no mask of ours, so only the bi-encoder runs them.
+APART_ONLY = {"deberta-v2": {**_BERT, "relative_attention": True, "pos_att_type": ["p2c", "c2p"]}}
 
 
 @functools.cache
@@ -117,7 +119,7 @@ def make_tokenizer(**options):
 
 def make_backbone(name, attention=None, **settings):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(name.split("/")[0], **{**ZOO[name][0], **settings})
+    config = AutoConfig.for_model(name.split("/")[0], **{**(APART_ONLY.get(name) or ZOO[name][0]), **settings})
     return AutoModel.from_config(config, attn_implementation=attention).eval()
 
 

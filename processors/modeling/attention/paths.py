@@ -1,12 +1,15 @@
 """An attention path is how the rule of who sees whom reaches a backbone. Each one says what it can do."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from ... import ragged
 from ...backbones.config import WINDOWED, layer_types, window_of
 from ...batching.structure import dense_mask
 from ...layouts.rule import Structure
@@ -17,6 +20,8 @@ from .per_question import run_per_question
 
 Layers = tuple[torch.Tensor, ...]  # hidden states, each [B, L, H]; the backbone's output is the last
 Reaches = dict[str, int | None]
+Read = tuple[np.ndarray, torch.Tensor]  # which texts, and their hidden states end to end as [tokens, H]
+_PACK_MULTIPLE = 16  # in training; 16-bit kernels are built anew for each length
 
 
 def run_backbone(backbone: PreTrainedModel, every_layer: bool, **inputs: Any) -> Layers:
@@ -68,6 +73,26 @@ class Path(ABC):
         if given is not None and not torch.equal(as_boolean(given), dense_mask(structure)):
             raise ValueError(f"this backbone runs on the {self.name} path, which cannot follow a mask of your own")
         return self._run(backbone, input_ids, structure, every_layer)
+
+    def read_texts(
+        self, backbone: PreTrainedModel, ids: np.ndarray, sizes: np.ndarray, budget: int | None
+    ) -> Iterator[Read]:
+        """Texts that see only themselves, in packs of about `budget` tokens. Their tokens are end to end in `ids`."""
+        offsets = ragged.offsets_of(sizes)
+        breaks = np.flatnonzero(np.diff(offsets[:-1] // (budget or len(ids)))) + 1
+        for members in np.split(np.arange(len(sizes)), breaks):
+            tokens = ids[offsets[members[0]] : offsets[members[-1] + 1]]
+            if len(members) == 1 and not backbone.training:
+                alone = torch.from_numpy(tokens).to(backbone.device)[None]
+                yield members, run_backbone(backbone, False, input_ids=alone)[-1][0]
+                continue
+            filler = -len(tokens) % _PACK_MULTIPLE if backbone.training else 0
+            parts = np.append(sizes[members], [filler] * bool(filler)).astype(np.int64)
+            index, starts = np.arange(parts.sum()), np.repeat(ragged.offsets_of(parts)[:-1], parts)
+            rule = [starts if self.two_way else index, starts + np.repeat(parts, parts) - 1, index, index - starts]
+            packed, *structure = torch.from_numpy(np.stack([np.resize(tokens, len(index)), *rule]))[:, None]
+            seen = Structure(*(each.to(backbone.device) for each in structure))
+            yield members, self._run(backbone, packed.to(backbone.device), seen, False)[-1][0, : len(tokens)]
 
     def _reaches(self, config: PreTrainedConfig) -> Reaches:
         """The furthest distance that each type of layer sees."""
@@ -151,3 +176,25 @@ class PerQuestion(Path):
         recompute = backbone.training and torch.is_grad_enabled()
         sharded = any(hasattr(module, "unshard") for module in backbone.modules())
         return run_per_question(run, input_ids, structure, self.two_way, recompute, sharded)
+
+
+class Padded(PerQuestion):
+    name, description = "padded", "texts of like length in padded batches, under the backbone's own mask"
+    isolates_options = True
+
+    def read_texts(
+        self, backbone: PreTrainedModel, ids: np.ndarray, sizes: np.ndarray, budget: int | None
+    ) -> Iterator[Read]:
+        order, starts = np.argsort(-sizes, kind="stable"), ragged.offsets_of(sizes)
+        while len(order):
+            width, count = int(sizes[order[0]]), len(order)
+            if budget is not None:  # a call costs about as much as 128 tokens of padding
+                padding = np.cumsum(width - sizes[order])
+                count = max(1, min(budget // width, int(np.searchsorted(padding, 128, "right"))))
+            members, order = order[:count], order[count:]
+            real = np.arange(width) < sizes[members, None]
+            padded = np.full(real.shape, getattr(backbone.config, "pad_token_id", None) or 0)
+            padded[real] = ids[ragged.ranges(starts[members], sizes[members])]
+            tokens, mask = torch.from_numpy(np.stack([padded, real])).to(backbone.device)
+            hidden = run_backbone(backbone, False, input_ids=tokens, attention_mask=mask)[-1].flatten(0, 1)
+            yield members, hidden.index_select(0, torch.from_numpy(np.flatnonzero(real)).to(hidden.device))

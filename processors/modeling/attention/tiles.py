@@ -61,8 +61,8 @@ def _long_states(
 
 
 def _padded(size: int) -> int:
-    """Rounds up by at most a quarter, so that few shapes occur."""
-    step = max(32, (1 << size.bit_length()) // 8)
+    """Rounds up by about a quarter at most, so that few shapes occur."""
+    step = max(8 if size <= 32 else 32, (1 << size.bit_length()) // 8)
     return -(-size // step) * step
 
 
@@ -74,6 +74,10 @@ def _tiles(
     starts = np.flatnonzero(flat.position == 0)  # of records, and of each padding token
     stops = np.append(starts[1:], length)
     states = _long_states(flat, starts, stops, reach)
+    if reach is None and (flat.decide_index == np.arange(length)).all() and len(starts) * 4 <= length:
+        # With no question, these are texts that see only themselves. Each short one is a tile.
+        short = stops - starts < _LONG_STATE
+        return states, [(text, text) for text in map(np.arange, starts[short], stops[short])]
     seen = np.cumsum(
         np.bincount(flat.first_viewer, minlength=length + 1) - np.bincount(flat.last_viewer + 1, minlength=length + 1)
     )
@@ -169,7 +173,11 @@ def _forward(
     if any(kwargs.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
         raise ValueError("sdpa cannot apply this backbone's score cap, sinks or bias")
     plan = jev_plans[module.layer_idx if len(jev_plans) > 1 else 0]
-    return attend(query, key, value, plan, dropout_p=dropout, scale=scaling), None
+    if query.device.type != "cpu":
+        return attend(query, key, value, plan, dropout_p=dropout, scale=scaling), None
+    with torch.autocast("cpu", enabled=False):  # the CPU's 16-bit attention kernel is several times slower
+        found = attend(query.float(), key.float(), value.float(), plan, dropout_p=dropout, scale=scaling)
+    return found.to(value.dtype), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _forward)

@@ -1,0 +1,142 @@
+"""The bi-encoder's head. Each option gets a line, which is a weight vector with a bias, and logit = line · [state, 1].
+
+A *pair* is an option together with its question's type and instructions. A pair that `fit_head` saw has a learnt line
+in a table, and its text is not read at all. Any other pair's line comes from its text.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.functional import normalize, pad
+
+from ... import ragged
+from ...layouts.markers import NOUL
+from .pooling import Pooling, PoolingConfig
+from .texts import Asked
+
+Vectors = Callable[[np.ndarray], torch.Tensor]  # from indices of texts to their unit vectors; an empty text's is 0
+
+_SCALE = 15.0  # from a cosine to a logit
+_NOTHING = 0.25  # the cosine given to an option with no text, such as a noul's "false"
+_HIDDEN = 256
+_NO_PAIR = np.iinfo(np.int64).min
+
+
+def _on(values: np.ndarray, like: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(values).to(like.device)
+
+
+def _log_total(logits: torch.Tensor, question: torch.Tensor) -> torch.Tensor:
+    """For each logit, the log-sum-exp of those of its question. Questions are numbered below `len(logits)`."""
+    peak = torch.zeros_like(logits).scatter_reduce(0, question, logits.detach(), "amax", include_self=False)[question]
+    total = torch.zeros_like(logits).index_add(0, question, (logits - peak).exp())
+    return peak + total.index_select(0, question).log()
+
+
+class Lookup(NamedTuple):
+    """For each option: its place in the table, or 0; and whether its question has an option that is not there."""
+
+    slots: np.ndarray
+    by_text: np.ndarray
+
+
+class Lines(NamedTuple):
+    """All that the logits need apart from the states.
+
+    Attributes:
+        values: The distinct lines, `[lines, size + 1]`.
+        own: For each option, its line.
+        shared, shared_text, shared_question: The learnt options of questions that also have new ones; the line that
+            each one's text gives; and their questions, numbered from 0.
+    """
+
+    values: torch.Tensor
+    own: torch.Tensor
+    shared: torch.Tensor
+    shared_text: torch.Tensor
+    shared_question: torch.Tensor
+
+    def logits(self, states: torch.Tensor, state_of: torch.Tensor) -> torch.Tensor:
+        """A logit for each option, given the `[states, size]` vectors and each option's state.
+
+        A learnt line outbids any text, so a new option beside learnt ones would never win. There the texts decide how
+        much probability the learnt options get together, and the learnt lines decide how they share it.
+        """
+        every, first = (pad(states, (0, 1), value=1) @ self.values.T).flatten(), state_of * len(self.values)
+        logits = every.index_select(0, first + self.own)
+        if not len(self.shared):
+            return logits
+        learnt, from_text = logits[self.shared], every.index_select(0, first[self.shared] + self.shared_text)
+        shift = _log_total(from_text, self.shared_question) - _log_total(learnt, self.shared_question)
+        return logits.index_add(0, self.shared, shift)
+
+
+class SimilarityHead(nn.Module):
+    """A text's line is its vector times a scale, plus the output of a small network that starts at 0.
+
+    The network sees the instructions too, so two questions with the same options can learn different answers.
+    """
+
+    keys: torch.Tensor
+
+    def __init__(self, hidden_size: int, pooling: PoolingConfig, pairs: int) -> None:
+        super().__init__()
+        self.pooling = Pooling(hidden_size, pooling)
+        self.size = self.pooling.size
+        self.log_scale = nn.Parameter(torch.zeros(1))
+        self.inner, self.outer = nn.Linear(3 * self.size + 4, _HIDDEN), nn.Linear(_HIDDEN, self.size + 1)
+        self.register_buffer("keys", torch.full((pairs + 1,), _NO_PAIR))
+        self.table = nn.Parameter(torch.zeros(pairs + 1, self.size + 1))
+
+    @torch.no_grad()
+    def start(self) -> None:
+        self.log_scale.fill_(math.log(_SCALE))
+        nn.init.normal_(self.inner.weight, std=self.inner.in_features**-0.5, generator=torch.Generator().manual_seed(0))
+        for parameter in (self.inner.bias, self.outer.weight, self.outer.bias):
+            parameter.zero_()
+
+    def set_table(self, keys: np.ndarray, lines: torch.Tensor) -> None:
+        """`keys` are sorted. Slot 0 stays empty, so that no tensor ever is."""
+        self.keys = _on(np.append(_NO_PAIR, keys), self.table)
+        self.table = nn.Parameter(pad(lines, (0, 0, 1, 0)).to(self.table), self.table.requires_grad)
+
+    def look_up(self, asked: Asked) -> Lookup:
+        keys = self.keys.cpu().numpy()
+        slots = np.searchsorted(keys, asked.pairs, "right") - 1
+        slots *= keys[slots] == asked.pairs
+        return Lookup(slots, (ragged.sums(slots == 0, asked.counts) > 0)[asked.question_of])
+
+    def texts_needed(self, asked: Asked, options: np.ndarray) -> np.ndarray:
+        """The texts that `meanings` and `lines` read for these options."""
+        return np.union1d(asked.instructions[asked.question_of[options]], asked.options[options])
+
+    def meanings(self, asked: Asked, options: np.ndarray, vectors: Vectors) -> torch.Tensor:
+        """What a state is compared with, as a line: an option's text, or a noul's instructions."""
+        question, own = asked.question_of[options], vectors(asked.options[options])
+        has_text = asked.texts.sizes[asked.options[options]] > 0
+        with_instructions = (asked.kinds[question] == NOUL) & (has_text | (asked.levels[options] == 1))
+        meant = normalize(own + vectors(asked.instructions[question]) * _on(with_instructions, own)[:, None])
+        return torch.cat([meant, _NOTHING * (meant == 0).all(1, keepdim=True)], 1)
+
+    def _from_text(self, asked: Asked, options: np.ndarray, vectors: Vectors) -> torch.Tensor:
+        question, meant = asked.question_of[options], self.meanings(asked, options, vectors)
+        asking, offered = vectors(asked.instructions[question]) * self.size**0.5, meant[:, :-1] * self.size**0.5
+        flags = np.column_stack([asked.kinds[question, None] == np.arange(3), np.minimum(asked.levels[options], 1)])
+        inputs = torch.cat([asking, offered, asking * offered, _on(flags, meant)], 1).to(self.inner.weight.dtype)
+        return self.log_scale.float().exp() * meant + self.outer(nn.functional.gelu(self.inner(inputs)))
+
+    def lines(self, asked: Asked, found: Lookup, vectors: Vectors) -> Lines:
+        """The network runs even on no option, so that every rank has a gradient for every weight."""
+        slots, own = np.unique(found.slots, return_inverse=True)
+        read = np.flatnonzero(found.by_text)
+        _, first, text_line = np.unique(asked.pairs[read], return_index=True, return_inverse=True)
+        text_line, is_learnt = text_line + len(slots), found.slots[read] > 0
+        own[read[~is_learnt]] = text_line[~is_learnt]
+        learnt = self.table.index_select(0, _on(slots, self.table)).float()
+        values = torch.cat([learnt, self._from_text(asked, read[first], vectors)])
+        question = np.unique(asked.question_of[read[is_learnt]], return_inverse=True)[1]
+        return Lines(values, *(_on(each, values) for each in (own, read[is_learnt], text_line[is_learnt], question)))

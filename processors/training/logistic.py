@@ -1,0 +1,128 @@
+"""Penalised logistic regression on frozen vectors, for questions with any options and with soft targets."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from .. import ragged
+
+_STRENGTHS = (0.05, 0.5, 5.0)  # of the L2 penalty, for vectors whose variance sums to 1
+_BIAS_PENALTY = 0.01
+_CHUNK = 1 << 22  # logits in one matrix product
+_HELD_OUT, _SIGNIFICANT = 0.25, 2.0
+
+
+@dataclass
+class Problem:
+    """Labelled questions about states, in the order of their states.
+
+    Attributes:
+        vectors: `[states, size]`.
+        states, counts, groups: For each question: its state, its number of options, and which question it is.
+        pairs, targets: For each option: which line it is scored by, and its probability.
+    """
+
+    vectors: torch.Tensor
+    states: np.ndarray
+    counts: np.ndarray
+    groups: np.ndarray
+    pairs: np.ndarray
+    targets: np.ndarray
+
+    def select(self, questions: np.ndarray) -> "Problem":
+        options = np.repeat(questions, self.counts)
+        used, states = np.unique(self.states[questions], return_inverse=True)
+        per_question = (states, self.counts[questions], self.groups[questions])
+        return Problem(self.vectors[used], *per_question, self.pairs[options], self.targets[options])
+
+    def logits(self, weights: torch.Tensor) -> torch.Tensor:
+        """Each option's state's vector times its pair's row of `weights`."""
+        step, found = max(1, _CHUNK // len(weights)), []
+        state_of = np.repeat(self.states, self.counts)
+        edges = np.searchsorted(state_of, np.arange(0, len(self.vectors) + step, step))
+        for vectors, start, stop in zip(self.vectors.split(step), edges, edges[1:]):
+            places = state_of[start:stop] % step * len(weights) + self.pairs[start:stop]
+            found.append((vectors @ weights.T).flatten().index_select(0, torch.from_numpy(places)))
+        return torch.cat(found)
+
+    def losses(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each question's cross-entropy, and its slope at each logit."""
+        log_probs = ragged.log_softmax(logits, self.counts)
+        return -ragged.sums(log_probs * self.targets, self.counts), np.exp(log_probs) - self.targets
+
+
+def best_scale(problem: Problem, lines: torch.Tensor, lowest: float, highest: float) -> float:
+    """The factor on the logits with the least loss. The loss is convex in it, so bisection finds it."""
+    logits = problem.logits(lines[:, :-1]).numpy() + lines[:, -1].numpy()[problem.pairs]
+    for _ in range(10):
+        middle = (lowest * highest) ** 0.5
+        lowest, highest = (lowest, middle) if problem.losses(middle * logits)[1] @ logits > 0 else (middle, highest)
+    return (lowest * highest) ** 0.5
+
+
+def _solve(
+    problem: Problem, prior: torch.Tensor, start: torch.Tensor, penalties: torch.Tensor, steps: int
+) -> torch.Tensor:
+    """The vectors are uncorrelated, so scaling each weight by its own curvature makes L-BFGS converge in few steps."""
+    asked = np.bincount(problem.pairs, minlength=len(prior))
+    share = np.bincount(problem.pairs, problem.targets, len(prior)) / np.maximum(asked, 1)
+    spread = torch.from_numpy(0.3 * np.maximum(share * (1 - share), 1e-3) * asked).float()
+    penalty = torch.cat([penalties[:, None].expand_as(prior[:, 1:]), torch.full((len(prior), 1), _BIAS_PENALTY)], 1)
+    unit = (spread[:, None] * problem.vectors.square().mean(0) + penalty).rsqrt()
+    free = ((start - prior) / unit).requires_grad_()
+    optimizer = torch.optim.LBFGS([free], max_iter=steps, history_size=10, line_search_fn="strong_wolfe")
+
+    def loss() -> float:
+        optimizer.zero_grad()
+        offsets = free * unit
+        logits, penalised = problem.logits(prior + offsets), (penalty * offsets.square()).sum() / 2
+        losses, slopes = problem.losses(logits.detach().numpy())
+        (logits @ torch.from_numpy(slopes).float() + penalised).backward()
+        return float(losses.sum()) + penalised.item()
+
+    optimizer.step(loss)
+    return prior + free.detach() * unit
+
+
+def _strengths(problem: Problem, prior: torch.Tensor, group_of: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each pair's penalty, and lines to start from.
+
+    Clean labels want a weak penalty, and noisy ones a strong one. A question moves to the next strength only while
+    its held-out loss is clearly lower there.
+    """
+    groups = problem.groups.max() + 1
+    held = (np.random.default_rng(0).random(len(problem.vectors)) < _HELD_OUT)[problem.states]
+    if held.all() or not held.any():
+        return torch.full((len(prior),), _STRENGTHS[0]), prior
+    fitted, checked = problem.select(~held), problem.select(held)
+    chosen, moving = np.full(groups, _STRENGTHS[0], np.float32), np.ones(groups, bool)
+    first, before = None, None
+    for strength in _STRENGTHS:
+        lines = _solve(fitted, prior, prior, torch.full((len(prior),), strength), 12)
+        losses = checked.losses(checked.logits(lines).numpy())[0]
+        if before is not None:
+            total, squares = (np.bincount(checked.groups, (before - losses) ** power, groups) for power in (1, 2))
+            moving &= total > _SIGNIFICANT * np.sqrt(squares)
+            chosen[moving] = strength
+        first, before = lines if first is None else first, losses
+        if not moving.any():
+            break
+    return torch.from_numpy(chosen[group_of]), prior if first is None else first
+
+
+def fit_lines(problem: Problem, prior: torch.Tensor) -> torch.Tensor:
+    """The lines, `[pairs, size + 1]` with the bias last, that fit the targets and stay near `prior`."""
+    centre = problem.vectors.mean(0)
+    centred = problem.vectors - centre
+    variances, axes = torch.linalg.eigh(centred.T @ centred / len(centred))
+    scale = variances.sum().clamp(min=1e-4).sqrt()  # some encoders keep all their vectors in a narrow cone
+    problem = replace(problem, vectors=torch.nn.functional.pad(centred @ axes / scale, (0, 1), value=1))
+    prior = torch.cat([prior[:, :-1] @ axes * scale, prior[:, -1:] + prior[:, :-1] @ centre[:, None]], 1)
+
+    group_of = np.zeros(len(prior), np.int64)
+    group_of[problem.pairs] = np.repeat(problem.groups, problem.counts)
+    penalties, start = _strengths(problem, prior, group_of)
+    lines = _solve(problem, prior, start, penalties, 25)
+    weights = lines[:, :-1] @ axes.T / scale
+    return torch.cat([weights, lines[:, -1:] - weights @ centre[:, None]], 1)
