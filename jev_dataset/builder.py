@@ -13,8 +13,10 @@ import pyarrow as pa
 from datasets.data_files import DataFilesDict, DataFilesList
 
 from .errors import JevError, warn
+from .io.digests import files_digest
+from .io.outputs import writing
 from .io.pieces import Piece, cut, read_piece
-from .io.reading import Entry, check_dialect, noting_repeats, valid
+from .io.reading import Entry, check_dialect, noting_changes, valid
 from .io.skips import Skips, check_on_error
 from .io.sources import display_name, is_data_file, pin
 from .records.schema import FEATURES, to_tables
@@ -40,6 +42,7 @@ class JevConfig(datasets.BuilderConfig):
 
 class Jev(datasets.ArrowBasedBuilder):
     BUILDER_CONFIG_CLASS = JevConfig
+    hash: str
 
     def __init__(self, *args: Any, data_files: DataFilesDict | None = None, **kwargs: Any) -> None:
         if isinstance(data_files, DataFilesDict):  # pinned here, so that the commit is part of the cache's key
@@ -50,6 +53,19 @@ class Jev(datasets.ArrowBasedBuilder):
                 }
             )
         super().__init__(*args, data_files=data_files, **kwargs)
+        self._code_hash = self.hash
+
+    def download_and_prepare(self, *args: Any, **kwargs: Any) -> None:
+        """`datasets` knows a local file by its time stamp, which `cp -p` keeps. Streams never come here."""
+        content = files_digest(name for names in self.config.data_files.values() for name in names)
+        self.hash = f"{self._code_hash}-{content}"
+        self._cache_dir = self._output_dir = self._build_cache_dir()
+        if os.path.exists(os.path.join(self._cache_dir, datasets.config.DATASET_INFO_FILENAME)):
+            self.info = datasets.DatasetInfo.from_directory(self._cache_dir)
+        else:
+            self.info.splits = None
+        with writing(self._cache_dir):
+            super().download_and_prepare(*args, **kwargs)
 
     def _info(self) -> datasets.DatasetInfo:
         return datasets.DatasetInfo(features=FEATURES)
@@ -76,7 +92,7 @@ class Jev(datasets.ArrowBasedBuilder):
     def _generate_tables(self, pieces: list[Piece], notes: str | None) -> Iterator[tuple[str, pa.Table]]:
         for number, piece in enumerate(pieces):
             skips = Skips()
-            entries = noting_repeats(self._entries(piece))
+            entries = noting_changes(self._entries(piece))
             if self.config.on_error == "skip":
                 entries = skips.filter(entries)
             for index, table in enumerate(to_tables(valid(entries))):

@@ -14,9 +14,10 @@ from datasets.utils.file_utils import xopen
 
 from .display.terminal import note
 from .errors import JevError, setting
+from .io.digests import digest_of, files_digest
 from .io.files import from_batches, from_objects, read_items
 from .io.outputs import PathLike, refuse_overwrite
-from .io.reading import Entry, check_dialect, noting_repeats, read_entries, valid
+from .io.reading import Entry, check_dialect, noting_changes, read_entries, valid
 from .io.skips import check_on_error, good_entries
 from .io.sources import Token, display_name, resolve
 from .records.record import check_version
@@ -141,7 +142,7 @@ class Reader:
     def good(self) -> dict[str, Iterator[Entry]]:
         """As `scan`, but a bad record is raised, or skipped on request."""
         scanned = self.scan().items()
-        return {split: good_entries(noting_repeats(entries), self.on_error, self.path) for split, entries in scanned}
+        return {split: good_entries(noting_changes(entries), self.on_error, self.path) for split, entries in scanned}
 
     def _from_memory(self, split: str, streaming: bool) -> Split:
         part = self._in_memory[split]
@@ -175,6 +176,19 @@ class Reader:
         """One split with a length and an index, even if the source is a stream."""
         part = self.load(split)[split]
         return part if isinstance(part, Dataset) else to_dataset(valid(self._entries(split)))
+
+    def digest(self, split: str) -> str:
+        """Changes with a split's content and with how it is read. Of a stream in memory, only the start counts."""
+        part = None if self.files else self._in_memory[split]
+        if part is None:
+            content = files_digest(self.files[split])
+        elif isinstance(part, Dataset):
+            tables = (table.combine_chunks() for table in part.with_format("arrow").iter(1000))
+            content = digest_of(batch.serialize() for table in tables for batch in table.to_batches())
+        else:
+            entries = itertools.islice(self._entries(split), 1000 if isinstance(part, IterableDataset) else None)
+            content = digest_of(entry.text.encode(errors="replace") for entry in entries)
+        return content + (f"-{self.dialect}" if self.dialect else "")
 
     def protect(self, output: PathLike, *others: PathLike | None) -> None:
         """Refuse an output that is one of the source's files, one of the other inputs, or a file in such a folder."""

@@ -5,6 +5,7 @@ import itertools
 import json
 import sqlite3
 import struct
+import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
@@ -18,7 +19,7 @@ from ..io.reading import Entry
 from ..loading import Data, Reader
 from ..records.questions import Question
 from ..records.record import Record, digest, state_digest
-from ..records.values import encode, loads
+from ..records.values import encode, loads, rounding
 
 _ANSWER = struct.Struct("<qH")  # which question, and which of its options by sorted name
 _ENOUGH, _NEARLY_ALWAYS = 20, 0.9
@@ -73,6 +74,8 @@ class Audit:
                 "duplicate JSON key",
                 Finding(entry.file, entry.line, None, f"{show(key)}; the last value is read"),
             )
+        for number in entry.rounded:
+            self._note(self.warnings, "rounded number", Finding(entry.file, entry.line, None, rounding(number)))
         record = entry.result
         own_id = loads(record.extra).get("id") if record.extra else None
         split_number, file_number = (self._places.setdefault(name, len(self._places)) for name in (split, entry.file))
@@ -237,6 +240,15 @@ class Validation(Result):
         yield Line(f"{records} Errors: {audit.errors.total():,}. Warnings: {audit.warnings.total():,}.", "bold")
 
 
+@contextlib.contextmanager
+def _scratch_space() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        advice = "it may have no room, so set TMPDIR to another folder"
+        raise OSError(f"cannot write a scratch database in {tempfile.gettempdir()}: {error}; {advice}") from error
+
+
 def validate(
     data: Data, *, rejects: PathLike | None = None, limit: int | None = None, split: str | None = None, **reading: Any
 ) -> Validation:
@@ -251,7 +263,7 @@ def validate(
     (False, 49, 'no questions')
     """
     reader, audit, unsaved = Reader(data, split, **reading), Audit(), 0
-    with contextlib.ExitStack() as stack:
+    with _scratch_space(), contextlib.ExitStack() as stack:
         if rejects:
             reader.protect(rejects)
             path = stack.enter_context(staged_file(rejects))
@@ -265,7 +277,7 @@ def validate(
                     unsaved += not entry.text
             if audit.valid + audit.invalid == before:
                 audit.add(name, Entry(reader.name, 0, "", JevError("no records", f"in the {name} split", reader.name)))
-    audit.finish()
+        audit.finish()
     if unsaved:
         warn(f"{unsaved:,} bad records are not in {rejects}, as their text could not be read")
     return Validation(audit, limit)

@@ -18,7 +18,7 @@ from ..records.values import (
     check_record,
     dumps,
     is_unfinished,
-    parse_json,
+    parse_exactly,
     repeated_keys,
     too_deep,
     too_large,
@@ -40,14 +40,15 @@ class Item(NamedTuple):
     value: Any
     canonical: bool = False  # from a row in our schema, so that no field is taken for another dialect's
     repeated_keys: tuple[str, ...] = ()
+    rounded: tuple[str, ...] = ()
 
 
 def _item(line: int, text: str) -> Item:
     if len(text) > MAX_RECORD_BYTES // 4 and len(text.rstrip().encode(errors="replace")) > MAX_RECORD_BYTES:
         return Item(line, "", too_large())
     try:
-        value = parse_json(text)
-        return Item(line, text, value, False, repeated_keys(text, value))
+        value, rounded = parse_exactly(text)
+        return Item(line, text, value, False, repeated_keys(text, value), rounded)
     except RecursionError:
         return Item(line, text, too_deep())
     except JevError as error:
@@ -76,9 +77,11 @@ class _Documents:
 
     def __init__(self, head: str, stream: IO[str]) -> None:
         self.text, self.stream, self.at, self.line = head, stream, 0, 1
+        self._unread = io.StringIO(newline="")
 
     def _read_more(self) -> bool:
-        more = self.stream.read(max(_CHUNK, min(pending := len(self.text) - self.at, MAX_RECORD_BYTES - pending)))
+        size = max(_CHUNK, min(pending := len(self.text) - self.at, MAX_RECORD_BYTES - pending))
+        more = self._unread.read(size) or self.stream.read(size)
         self.text, self.at = self.text[self.at :] + more, 0
         return bool(more)
 
@@ -122,6 +125,9 @@ class _Documents:
                     raise broken_json(error).at(line=line) from None
         item = _item(self.line, self.text[self.at : end])
         self._advance(end)
+        if len(self.text) - end > 2 * _CHUNK:  # or each small value behind a large one would be taken for large
+            self._unread = io.StringIO(self.text[end:] + self._unread.read(), newline="")
+            self.text, self.at = "", 0
         return item
 
     def __iter__(self) -> Iterator[Item]:

@@ -1,6 +1,8 @@
 """Outputs that appear whole or not at all, and never in place of their input."""
 
+import errno
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -8,6 +10,47 @@ from contextlib import contextmanager
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
+_NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
+
+
+def _why_no_room(error: BaseException | None) -> int | None:
+    """Libraries wrap a failed write in errors of their own, and some keep only its text."""
+    while error is not None:
+        for code in _NO_ROOM:
+            if getattr(error, "errno", None) == code or os.strerror(code) in str(error):
+                return code
+        if isinstance(error, RuntimeError) and re.search("iostream error|file write failed", str(error)):
+            return errno.EIO  # torch.save does not pass the cause on
+        error = error.__cause__ or error.__context__
+    return None
+
+
+class WriteError(OSError):
+    def __str__(self) -> str:
+        return f"cannot write {self.filename}: {self.strerror}"
+
+
+@contextmanager
+def writing(place: PathLike) -> Iterator[None]:
+    """A write that fails for want of room becomes an `OSError` that names `place`."""
+    try:
+        yield
+    except WriteError:
+        raise
+    except Exception as error:
+        if code := _why_no_room(error):
+            cause = "the disk or the file size limit refused it" if code == errno.EIO else os.strerror(code)
+            raise WriteError(code, cause, os.fspath(place)) from error
+        raise
+
+
+def replace(new: Path, target: Path) -> None:
+    """Put `new` in the place of a file or an empty folder, whose permissions it takes over."""
+    if target.exists():
+        shutil.copymode(target, new)
+    if target.is_dir():
+        target.rmdir()  # Windows does not replace a folder
+    os.replace(new, target)
 
 
 def refuse_overwrite(output: PathLike, inputs: Iterable[PathLike]) -> None:
@@ -25,8 +68,9 @@ def staged(output: PathLike) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = tempfile.mkdtemp(prefix=f".{target.name}.", suffix=".partial", dir=target.parent)
     try:
-        yield Path(scratch, target.name)
-        os.replace(Path(scratch, target.name), target)
+        with writing(output):
+            yield Path(scratch, target.name)
+        replace(Path(scratch, target.name), target)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 

@@ -94,7 +94,7 @@ def read_piece(file: IO[bytes], piece: Piece, dialect: str | None) -> Iterator[E
     part = file if piece.stop is None else io.BufferedReader(_Window(file, piece.start, piece.stop), 1 << 16)
     before = cache(lambda: _lines_before(piece))
     for entry in read_entries(read_items(part, midway=piece.start > 0), piece.name, dialect):
-        if piece.start and (entry.repeated_keys or isinstance(entry.result, JevError)):
+        if piece.start and (entry.repeated_keys or entry.rounded or isinstance(entry.result, JevError)):
             entry = entry._replace(line=entry.line + before())
             for error in (entry.result, *entry.result.others) if isinstance(entry.result, JevError) else ():
                 error.line = error.line and error.line + before()

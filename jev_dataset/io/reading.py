@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..errors import JevError, setting, show, warn
 from ..records.record import Record, RecordParser
-from ..records.values import MAX_QUESTIONS, MAX_RECORD_BYTES, Json, too_deep, too_large
+from ..records.values import MAX_QUESTIONS, MAX_RECORD_BYTES, Json, rounding, too_deep, too_large
 from .dialects import DIALECTS, kev, rows, side_maps
 from .files import Item, from_objects
 
@@ -18,6 +18,7 @@ class Entry(NamedTuple):
     text: str
     result: Record | JevError
     repeated_keys: tuple[str, ...] = ()
+    rounded: tuple[str, ...] = ()
 
     @property
     def record(self) -> Record:
@@ -64,12 +65,13 @@ def read_entries(items: Iterable[Item], file: str, dialect: str | None = None) -
     parse_canonical = RecordParser()
     parse = RecordParser(kev.read_question) if dialect in (None, "kev") else parse_canonical
     for group, are_rows in _groups(items, dialect):
-        line, text, value, canonical, repeated = group[0]
+        line, text, value, canonical, repeated, rounded = group[0]
         result: Record | JevError
         try:
             if are_rows:
                 text = "\n".join(item.text for item in group)
                 repeated = tuple(key for item in group for key in item.repeated_keys)
+                rounded = tuple(number for item in group for number in item.rounded)
                 if len(text) > MAX_RECORD_BYTES:
                     raise too_large()
                 result = parse(rows.read([item.value for item in group]))
@@ -86,16 +88,19 @@ def read_entries(items: Iterable[Item], file: str, dialect: str | None = None) -
             for problem in (error, *error.others):
                 problem.at(file, lines.get(problem.question or "", line))
             result = error.with_traceback(None)
-        yield Entry(file, line, text, result, repeated)
+        yield Entry(file, line, text, result, repeated, rounded)
 
 
-def noting_repeats(entries: Iterable[Entry]) -> Iterator[Entry]:
-    """The same entries, with a warning at the first repeated JSON key."""
-    noted = False
+def noting_changes(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """The same entries, with a warning at the first repeated JSON key and at the first rounded number."""
+    noted = noted_number = False
     for entry in entries:
         if entry.repeated_keys and not noted:
             noted, place = True, f"{entry.file}, line {entry.line}: the key {show(entry.repeated_keys[0])}"
             warn(f"{place} is given twice, and its last value is read. `jev-dataset validate` lists all such keys.")
+        if entry.rounded and not noted_number:
+            noted_number = True
+            warn(f"{entry.file}, line {entry.line}: {rounding(entry.rounded[0])}. `jev-dataset validate` lists more.")
         yield entry
 
 

@@ -12,6 +12,7 @@ from huggingface_hub import DatasetCard, HfApi, HfFileSystem
 from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
 
 from ..errors import JevError, warn
+from .offline import remembered
 
 Token = str | bool | None
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|jev|parquet)(\.(gz|zstd?))?$", re.IGNORECASE)
@@ -90,7 +91,11 @@ def _warn_unclaimed(base: str, claimed: set[str]) -> None:
 
 def _files(pattern: str, token: Token) -> list[str]:
     if "://" in pattern:
-        return list(DataFilesDict.from_patterns({"files": [pin(pattern, token)]})["files"])
+
+        def find() -> dict[str, list[str]]:
+            return {"train": list(DataFilesDict.from_patterns({"files": [pin(pattern, token)]})["files"])}
+
+        return (remembered([pattern], find) if pattern.startswith("hf://") else find())["train"]
     if os.path.isfile(pattern):
         return [os.path.abspath(pattern)]
     found = [os.path.abspath(path) for path in sorted(glob.glob(pattern, recursive=True)) if os.path.isfile(path)]
@@ -112,7 +117,9 @@ def resolve(
         return _folder(os.path.abspath(text), config, token)
     if _HUB_ID.fullmatch(text) and not os.path.exists(text) and not is_data_file(text):
         try:
-            return _folder(_hub_root(text, revision, token), config, token)
+            return remembered(
+                [text, config, revision], lambda: _folder(_hub_root(text, revision, token), config, token)
+            )
         except HfHubHTTPError as error:
             if isinstance(error, RevisionNotFoundError) or error.response.status_code not in (401, 403, 404):
                 raise

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from ..errors import JevError, setting, warn
 from ..records.record import Record
 from ..records.schema import SCHEMA, TableBuffer
-from ..records.values import JsonObject, encode
+from ..records.values import MAX_RECORD_BYTES, JsonObject, encode
 from .dialects import kev, side_maps
 from .reading import Entry
 
@@ -22,6 +22,7 @@ WRITERS: dict[str, Callable[[JsonObject], JsonObject]] = {
     "kev": kev.write,
     "gold": side_maps.write_gold,
 }
+_LARGE = 1 << 14  # a smaller record cannot grow past the limit by being spelled out
 _CODECS = {"gz": "gzip", "zst": "zstd"}
 _EXTENSION = re.compile(r"\.(?:(parquet)|(jsonl|ndjson|json)(?:\.(gz|zst))?)$", re.IGNORECASE)
 
@@ -39,7 +40,7 @@ def check_target(path: str | Path, dialect: str = "jev") -> re.Match[str]:
 
 @contextmanager
 def json_writer(path: Path, lines_only: bool = False) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Writes values as lines, or as one array if the file ends in .json. Json other name gets lines."""
+    """Writes values as lines, or as one array if the file ends in .json. Any other name gets lines."""
     found = _EXTENSION.search(path.name)
     codec: Any = _CODECS.get((found[3] or "").lower()) if found else None
     is_array, count = bool(not lines_only and found and (found[2] or "").lower() == "json"), 0
@@ -53,6 +54,11 @@ def json_writer(path: Path, lines_only: bool = False) -> Iterator[Callable[[Mapp
         yield write
         if is_array:
             file.write(b"\n]\n" if count else b"[]\n")
+
+
+def _check_size(record: JsonObject) -> None:
+    if len(encode(record)) > MAX_RECORD_BYTES:
+        raise JevError("record too large", f"written out, it would pass the limit of {MAX_RECORD_BYTES >> 20} MiB")
 
 
 def _misfits(record: dict[str, Any], dialect: str) -> Iterator[str]:
@@ -77,6 +83,8 @@ def record_writer(path: Path, dialect: str = "jev") -> Iterator[Callable[[Record
             buffer = TableBuffer()
 
             def write_row(record: Record, size: int) -> None:
+                if size > _LARGE:
+                    _check_size(record.canonical())
                 if buffer.add(record, size):
                     parquet.write_table(buffer.take())
 
@@ -90,7 +98,10 @@ def record_writer(path: Path, dialect: str = "jev") -> Iterator[Callable[[Record
         def write_line(record: Record, size: int) -> None:
             canonical = record.canonical()
             misfits.update(_misfits(canonical, dialect))
-            write(WRITERS[dialect](canonical))
+            written = WRITERS[dialect](canonical)
+            if size > _LARGE:
+                _check_size(written)
+            write(written)
 
         yield write_line
     for misfit, count in misfits.items():

@@ -1,6 +1,8 @@
 """Every spelling of a label or a distribution, resolved against a question's options."""
 
 import math
+from collections import defaultdict
+from functools import cached_property
 from typing import TypeGuard
 
 from ..errors import JevError, show
@@ -21,9 +23,23 @@ def as_text(value: Json) -> str:
     return value if isinstance(value, str) else dumps(value)
 
 
+class _Indexed(list[str]):
+    """Names that are looked up many times."""
+
+    @cached_property
+    def by_folded(self) -> dict[str, list[int]]:
+        found = defaultdict(list)
+        for index, name in enumerate(self):
+            found[name.strip().casefold()].append(index)
+        return found
+
+
 def _matches(text: str, names: list[str]) -> list[int]:
-    exact = [index for index, name in enumerate(names) if name == text]
     folded = text.strip().casefold()
+    if isinstance(names, _Indexed):
+        alike = names.by_folded.get(folded, [])
+        return [index for index in alike if names[index] == text] or alike
+    exact = [index for index, name in enumerate(names) if name == text]
     return exact or [index for index, name in enumerate(names) if name.strip().casefold() == folded]
 
 
@@ -100,6 +116,7 @@ def _weight(value: Json, field: str) -> float:
 def _by_key(kind: str, value: JsonObject, options: list[str], field: str) -> list[float]:
     exact = {str(index) if kind == "score" else name: index for index, name in enumerate(options)}
     weights: dict[int, float] = {}
+    options = _Indexed(options)
     for key, weight in value.items():
         index = exact[key] if key in exact else position(kind, key, options, f"{field} key")
         if index != int(index):

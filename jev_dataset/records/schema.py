@@ -54,6 +54,15 @@ def to_table(records: Sequence[Record]) -> pa.Table:
     return pa.Table.from_arrays(columns, schema=SCHEMA)
 
 
+def in_parts(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """The same records, in tables that are bounded in bytes too."""
+    for table in tables:
+        if len(table) > 1 and table.nbytes > _TABLE_BYTES:
+            yield from in_parts([table.slice(0, len(table) // 2), table.slice(len(table) // 2)])
+        else:
+            yield table
+
+
 class TableBuffer:
     """Collects records into tables of bounded size."""
 

@@ -1,9 +1,11 @@
 """Exact JSON in and out, and the limits on a record."""
 
+import itertools
 import json
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from decimal import Decimal, InvalidOperation
 from typing import TypeAlias
 
 import msgspec
@@ -32,6 +34,50 @@ def too_large() -> JevError:
 
 def too_deep() -> JevError:
     return JevError("nesting too deep", f"the limit is {MAX_DEPTH} levels")
+
+
+def is_rounded(number: str) -> bool:
+    """Whether a 64-bit float would not give this number back, when printed to as many digits."""
+    try:
+        written, value = Decimal(number), float(number)
+    except InvalidOperation:  # an exponent of twenty digits
+        return True
+    return Decimal(repr(value)) != written != Decimal(f"{value:.{len(written.as_tuple().digits) - 1}e}")
+
+
+def rounding(number: str) -> str:
+    return f"{show(number)} does not fit a 64-bit float, and is read as {float(number)!r}; quote it to keep it"
+
+
+class _Rounded(Exception):
+    pass
+
+
+class _Floats(dict[str, float]):
+    """The decoder looks each number up here, so a common one costs no Python call."""
+
+    def __missing__(self, number: str) -> float:
+        value = float(number)
+        if (not value or abs(value) < 1e-300 or len(number) > 15) and repr(value) != number and is_rounded(number):
+            raise _Rounded
+        if math.isinf(value):
+            raise _Rounded
+        if len(self) < 4096 and len(number) < 32:
+            self[number] = value
+        return value
+
+
+_exact_loads = msgspec.json.Decoder(float_hook=_Floats().__getitem__).decode
+
+
+def parse_exactly(text: str) -> tuple[Json, tuple[str, ...]]:
+    """As `parse_json`, and the first few numbers that had to be rounded."""
+    try:
+        return _exact_loads(text), ()
+    except (_Rounded, ValueError, RecursionError):
+        value, numbers = parse_json(text), list[str]()
+    msgspec.json.Decoder(float_hook=numbers.append).decode(text)
+    return value, tuple(itertools.islice(filter(is_rounded, numbers), 10))
 
 
 def parse_json(text: str) -> Json:

@@ -1,8 +1,10 @@
 """Finds a model's files, in a folder or on the Hub."""
 
 import os
+import re
 from typing import Any
 
+from huggingface_hub import constants, try_to_load_from_cache
 from transformers.utils import cached_file
 
 from jev_dataset.io.outputs import PathLike
@@ -21,3 +23,28 @@ def find_file(name: PathLike, file: str, **options: Any) -> str | None:
         raise FileNotFoundError(f"{name}: no such folder")
     place = {key: value for key, value in hub_options(**options).items() if key != "trust_remote_code"}
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **place)
+
+
+def check_reachable(name: PathLike, file: str, **options: Any) -> None:
+    """For a file that was not found: raise unless the folder or the Hub has said that there is none."""
+    path = "/".join(filter(None, [options.get("subfolder"), file]))
+    if os.path.isdir(name) or try_to_load_from_cache(
+        os.fspath(name), path, options.get("cache_dir"), options.get("revision")
+    ):
+        return
+    if constants.HF_HUB_OFFLINE or options.get("local_files_only"):
+        raise FileNotFoundError(
+            f"{name} is not a folder, and its {file} is not in the cache; offline, it cannot be fetched"
+        )
+
+
+def commit_of(name: PathLike, **options: Any) -> str | None:
+    """The commit that a Hub model's files come from; None for a folder. The cache names a folder after it."""
+    path = None if os.path.isdir(name) else find_file(name, "config.json", **options)
+    found = re.search(r"snapshots[/\\]([0-9a-f]{40})[/\\]", path or "")
+    return found[1] if found else None
+
+
+def public_name(name: str) -> str:
+    """For a file that may be published: of a local path, only the last part."""
+    return os.path.basename(os.path.abspath(name)) if os.path.exists(name) or os.path.isabs(name) else name

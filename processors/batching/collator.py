@@ -32,6 +32,7 @@ class JevCollator(TrainerCallback):
         targets        0  0  0  0  0  0  0  0  0  1  0    each option's probability, at its </opt>
         labels         .  .  .  .  .  .  .  .  .  .  1    at a labelled question's <decide>, its likeliest option
         option_index   .  .  .  .  .  .  0  .  .  1  .    at each </opt>, the option's place in the sequence
+        question_types .  .  .  .  .  .  .  .  .  .  0    at each <decide>, the question's type
         part_start     0  0  2  2  2  2  2  2  2  2  2    these three say who sees whom; see `layouts.rule`
         last_viewer    10 10 10 10 10 10 10 10 10 10 10
         decide_index   0  1  10 10 10 10 10 10 10 10 10   (a dot is -100)
@@ -179,6 +180,8 @@ class JevCollator(TrainerCallback):
         arrays.update(targets=np.zeros(len(ids)))
         arrays.update(labels=np.full(len(ids), IGNORE), option_index=np.full(len(ids), IGNORE))
         arrays["targets"][spans.option_ends], arrays["option_index"][spans.option_ends] = targets, order
+        arrays["question_types"] = np.full(len(ids), IGNORE)
+        arrays["question_types"][spans.decides] = kinds
         labelled = ragged.sums(targets, spans.option_counts) > 0
         arrays["labels"][spans.decides[labelled]] = ragged.argmaxima(targets, spans.option_counts)[labelled]
         return arrays
@@ -195,7 +198,12 @@ class JevCollator(TrainerCallback):
         salt = epoch if epoch >= 0 else zlib.crc32(np.concatenate(ids).tobytes())
         arrays = [self._arrays(row, tokens, salt) for row, tokens in zip(rows, ids)]
         width = -(-max(len(row["input_ids"]) for row in arrays) // self.pad_to_multiple_of) * self.pad_to_multiple_of
-        padding = {"input_ids": self.processor.pad_token_id, "labels": IGNORE, "option_index": IGNORE}
+        padding = {
+            "input_ids": self.processor.pad_token_id,
+            "labels": IGNORE,
+            "option_index": IGNORE,
+            "question_types": IGNORE,
+        }
         batch = {}
         for name in arrays[0]:
             padded = np.empty((len(rows), width), np.float32 if name == "targets" else np.int64)

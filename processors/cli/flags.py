@@ -51,10 +51,14 @@ def add_reading(parser: argparse.ArgumentParser, split: str | None = None, skip:
 def add_processor(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("encoding")
     group.add_argument("--tokenizer", help="for --backbone tiny: bytes (default), bpe:SIZE, bpe:SIZE:BASE or a name")
+    group.add_argument("--option-layout", choices=LAYOUTS, help="default: what suits the backbone and the data")
+    _add_limits(group)
+
+
+def _add_limits(group: argparse._ArgumentGroup) -> None:
     group.add_argument("--max-len", type=positive, help="tokens in one sequence (default: 4096)")
     group.add_argument("--max-state", type=positive, help="tokens of a state (default: 3072, or 3/4 of the positions)")
     group.add_argument("--max-option", type=positive, help="tokens of an option (default: 128)")
-    group.add_argument("--option-layout", choices=LAYOUTS, help="default: what suits the backbone and the data")
     group.add_argument("--truncate", choices=("tail", "head", "middle"), help="what a long state loses (default: tail)")
     group.add_argument("--on-overflow", choices=("raise", "skip"), help="when a question cannot fit (default: raise)")
 
@@ -73,6 +77,7 @@ def add_predictor(parser: argparse.ArgumentParser) -> None:
     group = add_model(parser)
     group.add_argument("--device", help="default: cuda if there is one, else cpu")
     group.add_argument("--token-budget", type=positive, metavar="N", help="tokens in one forward pass")
+    _add_limits(parser.add_argument_group("encoding", "A trained model's own settings take the place of the defaults."))
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

@@ -1,6 +1,7 @@
 """The entry point: picks a command, and turns bad input into a message."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -55,6 +56,8 @@ def _run(run: Callable[..., flags.Printable | None], json: bool = False, **optio
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows pipe cannot show every character
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = _parser()
     args, unknown = parser.parse_known_args(argv)
     options = flags.given(args)

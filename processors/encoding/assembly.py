@@ -50,14 +50,16 @@ class Assembly:
         self.columns, self.markers, self.bos, self.settings = columns, markers, bos, settings
         self.layout, self._tokenize, self._prefix = layout, tokenize, prompt.state_prefix
         self.texts, self.states, self.instructions, self.options = columns.texts(prompt)
-        self.pool, self.lengths = tokenize(self.texts)
+        longest_question = min(settings.max_len, settings.max_positions or settings.max_len)
+        keep = max(settings.max_state, settings.max_option, longest_question)
+        self.pool, self.lengths, self.whole_lengths = tokenize.ends(self.texts, keep)
         self.starts = ragged.offsets_of(self.lengths)[:-1]
         self.record_of = ragged.owners(columns.question_counts)
         self.opening = 1 if bos is None else 2
 
         self.state_sizes = self.opening + np.minimum(self.lengths[self.states], settings.max_state)
         self.option_sizes = 2 + np.minimum(self.lengths[self.options], settings.max_option)
-        frame = 2 + self.lengths[self.instructions]
+        frame = 2 + self.whole_lengths[self.instructions]
         self.question_sizes = frame + ragged.sums(self.option_sizes, columns.option_counts)
         self.positions = layout.positions_needed(
             self.state_sizes[self.record_of], frame, self.option_sizes, columns.option_counts, columns.kinds
@@ -175,8 +177,8 @@ class Assembly:
         chars = total(np.array([len(text) for text in self.texts], np.int64))
         octets = total(np.array([len(text.encode()) for text in self.texts], np.int64))
         answered = by_record(kept) > 0
-        state_lost = (self.lengths[self.states] + self.opening - self.state_sizes) * answered
-        option_lost = self.lengths[self.options] + 2 - self.option_sizes
+        state_lost = (self.whole_lengths[self.states] + self.opening - self.state_sizes) * answered
+        option_lost = self.whole_lengths[self.options] + 2 - self.option_sizes
         cut_options = by_question(option_lost > 0) * kept
         return {
             "processed": np.ones(len(sequences)),

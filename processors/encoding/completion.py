@@ -99,7 +99,8 @@ class CompletionProcessor(MappedProcessor):
         if self.tokenizer is None:
             raise JevError("text needs a tokenizer", f"{show(texts[0])}; pass one to CompletionProcessor")
         check_value(texts)
-        self._plain = self._plain or PlainText(self.tokenizer)
+        if self._plain is None or not self._plain.follows(self.tokenizer):
+            self._plain = PlainText(self.tokenizer)
         ids, lengths = self._plain(texts)
         return {text: part.tolist() for text, part in zip(texts, np.split(ids, np.cumsum(lengths)[:-1]))}
 

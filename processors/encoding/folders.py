@@ -1,5 +1,6 @@
 """`encode`: encoded data sets on disk. Each shard is a folder that appears whole, so machines can share the work."""
 
+import glob
 import json
 import os
 from collections.abc import Iterator
@@ -8,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import pyarrow.parquet as pq
 
 from jev_dataset import load
 from jev_dataset.display.results import Block, Line, Result
+from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting
+from jev_dataset.io.digests import files_digest
 from jev_dataset.io.outputs import PathLike, refuse_overwrite, staged_folder
 from jev_dataset.loading import Data, Reader, rereadable
 from jev_dataset.records.values import JsonObject
@@ -23,6 +27,7 @@ from .settings import ENCODING_VERSION
 from .stats import TokenStats
 
 _MANIFEST = "encoding.json"
+_DIFFERENCES = {"digests": "other data", "shards": "another number of shards", "processor": "other settings"}
 
 
 def _identity(processor: JevProcessor) -> JsonObject:
@@ -30,17 +35,44 @@ def _identity(processor: JevProcessor) -> JsonObject:
     return {"tokenizer": processor.plain.digest, "bos": processor.bos_token_id, **asdict(processor.settings), **prompt}
 
 
+def _manifest(
+    data: datasets.DatasetDict, reader: Reader, processor: JevProcessor, count: int, fitted: str | None
+) -> JsonObject:
+    return {
+        "format_version": ENCODING_VERSION,
+        "shards": count,
+        "records": {split: len(records) for split, records in data.items()},
+        "digests": {split: reader.digest(split) for split in data},
+        "processor": _identity(processor),
+        "tokenizer": fitted,
+    }
+
+
+def _finished_shards(folder: PathLike, manifest: JsonObject) -> list[Path]:
+    """The shards that an earlier run wrote. One from anything else is an error."""
+    found = sorted(Path(folder).glob(f"shard-*/{_MANIFEST}"))
+    for path in found:
+        stored = json.loads(path.read_bytes())
+        if changed := [words for key, words in _DIFFERENCES.items() if stored.get(key) != manifest[key]]:
+            raise FileExistsError(f"{path.parent} was encoded from {changed[0]}; choose another folder, or remove it")
+    return [path.parent for path in found]
+
+
 def _write_shard(
-    data: datasets.DatasetDict, processor: JevProcessor, folder: PathLike, index: int, count: int, num_proc: int | None
+    data: datasets.DatasetDict,
+    processor: JevProcessor,
+    folder: Path,
+    index: int,
+    manifest: dict[str, Any],
+    num_proc: int | None,
 ) -> TokenStats:
-    """Encode the `index`-th of `count` runs of each split. Held-out splits also keep their records, to score."""
-    if not 0 <= index < count:
-        raise ValueError(f"{setting('shard_index')} must be from 0 to {count - 1}, not {index}")
+    """Encode the `index`-th run of each split. Held-out splits also keep their records, to score."""
+    count = manifest["shards"]
     stats, parts = TokenStats(), {}
     for split, records in data.items():
         if (start := len(records) * index // count) < (stop := len(records) * (index + 1) // count):
             parts[split] = records.select(range(start, stop))
-    with staged_folder(Path(folder, f"shard-{index:05d}-of-{count:05d}")) as shard:
+    with staged_folder(folder) as shard:
         for split, encoded in processor.encode_dataset(datasets.DatasetDict(parts), num_proc=num_proc).items():
             encoded.to_parquet(shard / f"{split}.rows.parquet")
             stats += TokenStats.of(encoded)
@@ -48,12 +80,6 @@ def _write_shard(
                 parts[split].to_parquet(shard / f"{split}.records.parquet")
         save_frequencies(count_labels([parts["train"]] if "train" in parts else []), shard)
         processor.save_pretrained(shard)
-        manifest = {
-            "format_version": ENCODING_VERSION,
-            "shards": count,
-            "records": {split: len(records) for split, records in data.items()},
-            "processor": _identity(processor),
-        }
         (shard / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
     return stats
 
@@ -98,7 +124,15 @@ class EncodedFolder:
 
     def sequences(self, split: str) -> datasets.Dataset | None:
         files = self._files(split, "rows")
-        return datasets.load_dataset("parquet", data_files=files, split="train") if files else None
+        if not files:
+            return None
+        # The name makes the content part of the cache's key.
+        return datasets.load_dataset(
+            "parquet", files_digest(files), data_files=list(map(glob.escape, files)), split="train"
+        )
+
+    def digest(self, split: str) -> str:
+        return self.manifest.get("digests", {}).get(split) or files_digest(self._files(split, "rows"))
 
     def records(self, split: str) -> datasets.Dataset | None:
         return load(files, split="train") if (files := self._files(split, "records")) else None
@@ -132,7 +166,7 @@ def encode(
     shard_index: int | None = None,
     **options: Any,
 ) -> Encoded:
-    """Encode records once, into a folder that `train` takes as it is.
+    """Encode records once, into a folder that `train` takes as it is. A rerun writes only the missing shards.
 
     Args:
         num_shards, shard_index: Machines can share the work, each with its own index. By default all are written.
@@ -142,9 +176,21 @@ def encode(
     80
     """
     reader = Reader.taking(rereadable(data), None, options)
+    if num_shards < 1 or not 0 <= (shard_index or 0) < num_shards:
+        raise ValueError(f"{setting('shard_index')} must be from 0 to {num_shards - 1}, not {shard_index}")
     refuse_overwrite(output, [reader.name, backbone])
     splits, processor, stats = reader.load(), processor_for(backbone, [reader], **options), TokenStats()
+    manifest = _manifest(splits, reader, processor, num_shards, options.get("tokenizer"))
+    finished = _finished_shards(output, manifest)
     with reader.locating():
         for index in range(num_shards) if shard_index is None else [shard_index]:
-            stats += _write_shard(splits, processor, output, index, num_shards, reader.num_proc)
+            shard = Path(output, f"shard-{index:05d}-of-{num_shards:05d}")
+            if shard in finished:
+                note(f"{shard} is there already.")
+                stats = sum(
+                    (TokenStats.of(pq.read_table(path, columns=["stats"])) for path in shard.glob("*.rows.parquet")),
+                    stats,
+                )
+            else:
+                stats += _write_shard(splits, processor, shard, index, manifest, reader.num_proc)
     return Encoded(os.fspath(output), stats)

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jev_dataset.records.schema import Split
+from jev_dataset.records.schema import Split, in_parts
 
 from .. import ragged
 from .columns import Columns, distinct
@@ -52,7 +52,9 @@ def count_labels(datasets: Iterable[Split], records: int | None = None) -> Frequ
     """The label frequencies, in all of each data set or in about its first `records`."""
     frequencies = Frequencies()
     for data in datasets:
-        for table in itertools.islice(data.with_format("arrow").iter(_RECORDS), records and records // _RECORDS):
+        for table in in_parts(
+            itertools.islice(data.with_format("arrow").iter(_RECORDS), records and records // _RECORDS)
+        ):
             frequencies.add(table)
     return frequencies
 

@@ -6,8 +6,10 @@ from dataclasses import asdict
 from typing import Any
 
 import pyarrow as pa
+from datasets import Features
 from transformers import PreTrainedTokenizerBase
 
+from jev_dataset.records.schema import in_parts
 from jev_dataset.records.values import JsonObject
 
 from ..backbones.config import describe
@@ -107,8 +109,6 @@ class JevProcessor(MappedProcessor):
         self.bos_token_id: int | None = self.tokenizer.bos_token_id if self.prompt.starts_with_bos else None
         self.pad_token_id = self.tokenizer.pad_token_id or 0  # nothing attends to padding, so any id serves
         self.frame = _frame(self.tokenizer) if LAYOUTS[option_layout].reads_texts_apart else Frame()
-        self.vocab_size = max(self.tokenizer.get_vocab().values()) + 1
-        self.features = sequence_features(self.vocab_size)
 
     @classmethod
     def from_backbone(cls, name: str | os.PathLike[str], **options: Any) -> "JevProcessor":
@@ -163,6 +163,14 @@ class JevProcessor(MappedProcessor):
         return {} if type(self.prompt) is Prompt else {"name": self.prompt.name, **vars(self.prompt)}
 
     @property
+    def vocab_size(self) -> int:
+        return self.plain.vocab_size
+
+    @property
+    def features(self) -> Features:  # type: ignore[override]
+        return sequence_features(self.vocab_size)
+
+    @property
     def option_layout(self) -> str:
         return self.settings.option_layout
 
@@ -172,12 +180,15 @@ class JevProcessor(MappedProcessor):
 
     @property
     def embeddings_needed(self) -> int:
-        """How many rows of the backbone's embedding table are read. New markers come last in the vocabulary."""
-        return min([self.vocab_size, *self.new_markers]) if self.layout.reads_texts_apart else self.vocab_size
+        """How many rows of the backbone's embedding table are read. A bi-encoder reads no marker."""
+        size = self.vocab_size
+        while self.layout.reads_texts_apart and size - 1 in self.markers:
+            size -= 1
+        return size
 
     @property
     def plain(self) -> PlainText:
-        if self._plain is None:
+        if self._plain is None or not self._plain.follows(self.tokenizer):
             self._plain = PlainText(self.tokenizer, self.markers)
         return self._plain
 
@@ -186,4 +197,8 @@ class JevProcessor(MappedProcessor):
         return Assembly(columns, self.prompt, self.plain, self.markers, self.bos_token_id, self.layout, self.settings)
 
     def encode_batch(self, batch: RecordBatch, indices: list[int] | None = None) -> pa.Table:
-        return self.assemble(batch).table(self.features, indices[0] if indices else None)
+        tables, first = [], indices[0] if indices else None
+        for part in in_parts([as_table(batch)]):
+            tables.append(self.assemble(part).table(self.features, first))
+            first = None if first is None else first + len(part)
+        return pa.concat_tables(tables)

@@ -54,8 +54,8 @@ class Lengths:
     def add(self, table: pa.Table) -> None:
         parts = self.processor.assemble(table)
         self.stats += TokenStats.of(parts.table(self.processor.features))
-        columns, states, options = parts.columns, parts.lengths[parts.states], parts.lengths[parts.options]
-        frame = 2 + parts.lengths[parts.instructions]
+        columns, states, options = parts.columns, parts.whole_lengths[parts.states], parts.whole_lengths[parts.options]
+        frame = 2 + parts.whole_lengths[parts.instructions]
         questions = frame + ragged.sums(options + 2, columns.option_counts)
         records = parts.opening + states + ragged.sums(questions, columns.question_counts)
         for counts, lengths in zip(self._counts.values(), (states, options, questions, records)):

@@ -12,10 +12,11 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from jev_dataset import JevError
 from jev_dataset.errors import warn
+from jev_dataset.io.outputs import writing
 from jev_dataset.records.schema import Splits
 from jev_dataset.records.values import JsonObject
 
-from ..backbones.files import find_file
+from ..backbones.files import check_reachable, find_file
 from ..tokenization import byte, restricted  # noqa: F401  (they register with AutoTokenizer)
 from ..tokenization.plain import PlainText
 from .columns import RecordBatch
@@ -76,7 +77,8 @@ class MappedProcessor:
             return data.map(self._encode_and_warn, batch_size=batch_size or 1000, **fixed).with_format(None)
         batch_size = batch_size or max(1, min(1000, _BATCH_BYTES * data.data.num_rows // (data.data.nbytes + 1)))
         options = {"desc": "Encoding", "remove_columns": data.column_names, **options}
-        return data.map(self.encode_batch, batch_size=batch_size, **fixed, **options).with_format(None)
+        with writing(os.path.dirname(data.cache_files[0]["filename"]) if data.cache_files else "the encoded data"):
+            return data.map(self.encode_batch, batch_size=batch_size, **fixed, **options).with_format(None)
 
     def encode_dataset(self, data: Splits, batch_size: int | None = None, **map_options: Any) -> Splits:
         """Encode a `Dataset`, a stream, or a dict of either, and warn once with the totals of what did not fit.
@@ -104,6 +106,7 @@ class MappedProcessor:
     def _read(cls, name: str | os.PathLike[str], **hub: Any) -> tuple[PreTrainedTokenizerBase, dict[str, Any]]:
         path = find_file(name, cls.file_name, **hub)
         if path is None:
+            check_reachable(name, cls.file_name, **hub)
             raise FileNotFoundError(f"{name} has no {cls.file_name}; was it saved with its {cls.__name__}?")
         saved = json.loads(Path(path).read_bytes())
         if (version := saved.pop("format_version", None)) not in (ENCODING_VERSION, PROMPTED_VERSION):

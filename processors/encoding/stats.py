@@ -26,6 +26,7 @@ class TokenStats(Mapping[str, int]):
         questions, skipped_questions: Questions encoded, and left out for being too long.
         split_records: Records that needed more than one sequence.
         cut_texts, cut_options, cut_tokens: States (or completion examples) and options cut, and the tokens lost.
+            Of a text of more than 65,536 characters only the ends may be tokenized, and the rest is then estimated.
         merged_options: Options that a cut made identical to another of the same question.
 
     >>> processor = processors.JevProcessor(processors.ByteTokenizer())
@@ -84,7 +85,10 @@ class TokenStats(Mapping[str, int]):
             "records discarded": self.discarded,
         }
         listed = ", ".join(f"{name}: {count:,}" for name, count in counts.items() if count)
-        return f"Not everything fits the limits. Of {self.processed:,} records, {listed}." if listed else ""
+        rough = " For a very long text, the tokens lost are an estimate." * (
+            self.cut_tokens > 0 and self.raw_chars_count > 1 << 16
+        )
+        return f"Not everything fits the limits. Of {self.processed:,} records, {listed}.{rough}" if listed else ""
 
 
 STATS_FEATURE = {field.name: Value("int32") for field in fields(TokenStats)}

@@ -17,6 +17,7 @@ from .. import ragged
 from ..encoding.frequencies import count_labels
 from ..encoding.jev import JevProcessor
 from ..inference.predictor import Model, open_model, path_of
+from ..modeling.configuration import is_temperature
 from .card import store_temperatures
 from .metrics import Metrics, Outcomes
 from .scored import Scored
@@ -106,7 +107,8 @@ def calibrate(
     with reader.locating():
         scored, baseline = score_model(predictor, records, count_labels([records]))
     config, temperatures = predictor.model.config, fit_temperatures(scored, by_type)
-    before, after = (Outcomes(scored.tempered(each)).summary() for each in (config.temperatures, temperatures))
+    usable = {kind: value for kind, value in config.temperatures.items() if is_temperature(value)}
+    before, after = (Outcomes(scored.tempered(each)).summary() for each in (usable, temperatures))
     warn_of_collapse(scored.tempered(temperatures), baseline)
     if folder is not None:
         store_temperatures(Path(folder), config, temperatures)

@@ -1,21 +1,23 @@
 """What a model's folder holds beside its weights: temperatures, the record of its run, and its card."""
 
 import json
-import os
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TypedDict
 
 from transformers import PreTrainedConfig
 
 from jev_dataset.display.markdown import code, table
-from jev_dataset.io.outputs import staged_file
+from jev_dataset.errors import warn
+from jev_dataset.io.outputs import staged_file, writing
 from jev_dataset.records.values import JsonObject
 
+from ..backbones.files import public_name
 from .metrics import Metrics
 from .summary import Summary
 from .wording import beside_baseline
 
-RUN_FILE = "jev_run.json"
+RUN_FILE, SPARE_CARD = "jev_run.json", "README.new.md"
 _USE = """```python
 from processors import Predictor  # from the package jev-dataset
 
@@ -48,27 +50,6 @@ class RunRecord(TypedDict):
     split: str | None
     metrics: Summary | None
     frozen: BesideFrozen | None
-
-
-def _write(path: Path, text: str) -> None:
-    with staged_file(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
-
-
-def store_temperatures(folder: Path, config: PreTrainedConfig, temperatures: dict[str, float]) -> None:
-    """Set the temperatures in `config.json`. An adapter's folder gets that file from `config`."""
-    path = folder / "config.json"
-    saved = json.loads(path.read_bytes() if path.exists() else config.to_json_string())
-    _write(path, json.dumps({**saved, "temperatures": temperatures}, indent=2) + "\n")
-    if (folder / RUN_FILE).exists():
-        run = json.loads((folder / RUN_FILE).read_bytes())
-        run.update(temperatures=temperatures, recalibrated=True)
-        store_run(folder, run)
-
-
-def _public(name: str) -> str:
-    """A card gets published, so of a local path it keeps only the last part."""
-    return os.path.basename(os.path.abspath(name)) if os.path.exists(name) or os.path.isabs(name) else name
 
 
 def _metrics(run: RunRecord) -> str:
@@ -106,7 +87,41 @@ def _card(run: RunRecord) -> str:
     return "\n\n".join(sections) + "\n"
 
 
+def _is_our_card(folder: Path) -> bool:
+    """Whether README.md is missing, or is still exactly what the stored run gives."""
+    card, run = folder / "README.md", folder / RUN_FILE
+    if not card.exists():
+        return True
+    return run.exists() and card.read_text("utf-8", "replace") == _card(json.loads(run.read_bytes()))
+
+
+def _write_all(folder: Path, texts: dict[str, str]) -> None:
+    """Every file is written before any takes its place."""
+    with ExitStack() as stack:
+        for name, text in texts.items():
+            with writing(folder / name):
+                stack.enter_context(staged_file(folder / name)).write_text(text, encoding="utf-8")
+
+
+def _run_files(folder: Path, run: RunRecord) -> dict[str, str]:
+    run = {**run, "backbone": public_name(run["backbone"]), "data": list(map(public_name, run["data"]))}
+    card = "README.md" if _is_our_card(folder) else SPARE_CARD
+    if card == SPARE_CARD:
+        warn(f"{folder / 'README.md'} was edited, so it stays. The model's new card is {SPARE_CARD} beside it.")
+    return {RUN_FILE: json.dumps({"format_version": 1, **run}, indent=2) + "\n", card: _card(run)}
+
+
 def store_run(folder: Path, run: RunRecord) -> None:
-    run = {**run, "backbone": _public(run["backbone"]), "data": list(map(_public, run["data"]))}
-    _write(folder / RUN_FILE, json.dumps({"format_version": 1, **run}, indent=2) + "\n")
-    _write(folder / "README.md", _card(run))
+    _write_all(folder, _run_files(folder, run))
+
+
+def store_temperatures(
+    folder: Path, config: PreTrainedConfig, temperatures: dict[str, float], run: RunRecord | None = None
+) -> None:
+    """Set the temperatures in `config.json`, the run's record and the card. An adapter gets that file from `config`."""
+    path = folder / "config.json"
+    saved = json.loads(path.read_bytes() if path.exists() else config.to_json_string())
+    if run is None and (folder / RUN_FILE).exists():
+        run = json.loads((folder / RUN_FILE).read_bytes()) | {"temperatures": temperatures, "recalibrated": True}
+    texts = {"config.json": json.dumps({**saved, "temperatures": temperatures}, indent=2) + "\n"}
+    _write_all(folder, texts | (_run_files(folder, run) if run else {}))

@@ -9,8 +9,11 @@ from typing import TypedDict
 import numpy as np
 from transformers import EvalPrediction
 
+from jev_dataset.errors import setting
+
 from .. import ragged
 from ..layouts.markers import NOUL, SCORE
+from ..modeling.trainer import best_metric, calling_trainer, point_downwards
 from .scored import Scored
 
 BINS = 15
@@ -100,6 +103,9 @@ class Outcomes:
 def compute_metrics(prediction: EvalPrediction) -> dict[str, float]:
     """For `Trainer`: `accuracy`, `nll`, `brier` and `ece` over labelled questions, and how many `questions` there were.
 
+    With nouls there is also `f1`, and with scores `mae` and `rps`. If `metric_for_best_model` is one where lower is
+    better, `greater_is_better` is put right, with a warning.
+
     Prefer `nll` to `eval_loss`, which is a mean of batch means and so moves with the batch size.
 
     >>> from transformers import Trainer, TrainingArguments
@@ -119,12 +125,19 @@ def compute_metrics(prediction: EvalPrediction) -> dict[str, float]:
     if not len(scored):
         return {"questions": 0}
     found = headline(Outcomes(scored).summary())
-    return {**{name: found[name] for name in ("accuracy", "nll", "brier", "ece")}, "questions": len(scored)}
+    del found["coverage"]
+    if trainer := calling_trainer():
+        point_downwards(trainer.args)
+        if (wanted := best_metric(trainer.args)) in METRICS and wanted not in found:
+            name = setting("metric_for_best_model")
+            raise ValueError(f"{name} cannot be {wanted}: these questions give only {', '.join(found)}")
+    return {**found, "questions": len(scored)}
 
 
 def _from_outputs(outputs: tuple[np.ndarray, ...]) -> Scored:
-    logits, option_question, targets, *augmented = outputs
-    if augmented:
+    logits, option_question, targets, *others = outputs
+    types = next((each for each in others if each.dtype.kind == "i"), np.zeros_like(option_question))
+    if len(others) > 1 or any(each.dtype == bool for each in others):
         warnings.warn(
             "These metrics come from shuffled, sampled or teacher-mixed batches. "
             "Pass the collator to Trainer in `callbacks` too, and it leaves evaluation alone.",
@@ -133,4 +146,10 @@ def _from_outputs(outputs: tuple[np.ndarray, ...]) -> Scored:
     rows, places = np.nonzero(option_question >= 0)
     questions, counts = np.unique(rows * logits.shape[1] + option_question[rows, places], return_counts=True)
     log_probs = ragged.log_softmax(logits[rows, places], counts)
-    return Scored(log_probs, targets[rows, places].astype(np.float64), counts, counts * 0, questions // logits.shape[1])
+    return Scored(
+        log_probs,
+        targets[rows, places].astype(np.float64),
+        counts,
+        types.ravel()[questions],
+        questions // logits.shape[1],
+    )

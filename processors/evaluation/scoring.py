@@ -17,6 +17,7 @@ from jev_dataset.io.files import read_items
 from jev_dataset.records.labels import distribution
 from jev_dataset.records.questions import Question, canonical_question
 from jev_dataset.records.record import source_of
+from jev_dataset.records.schema import in_parts
 from jev_dataset.records.values import Json
 
 from .. import ragged
@@ -36,7 +37,7 @@ class Reordered(TypedDict):
 
 
 def _tables(data: Dataset) -> Iterator[pa.Table]:
-    return data.with_format("arrow").iter(_RECORDS)
+    return in_parts(data.with_format("arrow").iter(_RECORDS))
 
 
 def _per_question(texts: pa.Array, convert: Callable[[str], str]) -> np.ndarray:

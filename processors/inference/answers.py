@@ -10,6 +10,7 @@ from jev_dataset.records.values import Json, loads
 
 from .. import ragged
 from ..layouts.rendering import render
+from ..modeling.configuration import check_temperatures
 
 
 class Answer(TypedDict, total=False):
@@ -32,6 +33,7 @@ class Response(TypedDict):
 
 def temper(logits: np.ndarray, counts: np.ndarray, kinds: np.ndarray, temperatures: dict[str, float]) -> np.ndarray:
     """Log-probabilities, after dividing each question's logits by its type's temperature."""
+    check_temperatures(temperatures)
     by_kind = np.array([temperatures.get(kind, 1.0) for kind in KINDS])
     return ragged.log_softmax(logits / np.repeat(by_kind[kinds], counts), counts)
 

@@ -26,7 +26,7 @@ from jev_dataset.records.values import JsonObject, encode, loads
 from ..encoding.stats import TokenStats
 from .predictor import Model, Predictor, open_model, path_of
 
-_BATCH = 64
+_BATCH, _BATCH_CHARACTERS = 64, 16 << 20
 
 
 class _Batch(TypedDict):
@@ -75,6 +75,15 @@ def _labelled(predictor: Predictor, batch: list[Entry], first: int) -> _Batch:
     return {"records": records, "replaced": replaced, "stats": vars(found.stats)}
 
 
+def _next_batch(entries: Iterator[Entry]) -> list[Entry]:
+    batch, size = [], 0
+    for entry in itertools.islice(entries, _BATCH):
+        batch.append(entry)
+        if (size := size + len(entry.text)) >= _BATCH_CHARACTERS:
+            break
+    return batch
+
+
 def _model_key(predictor: Predictor) -> int:
     """Changes with the head, the temperatures, the settings, and a sample of every weight."""
     weights = [
@@ -114,7 +123,7 @@ def _label_into(predictor: Predictor, entries: Iterator[Entry], output: PathLike
     path = target.with_name(f".{target.name}.journal")
     model, stats, counts = _model_key(predictor), TokenStats(), Labelled(os.fspath(output))
     with FileLock(f"{path}.lock", timeout=0), open(path, "r+b" if path.exists() else "w+b") as journal:
-        while batch := list(itertools.islice(entries, _BATCH)):
+        while batch := _next_batch(entries):
             key = digest(encode([model, [(entry.text, entry.result) for entry in batch]]))
             if done := _finished(journal, key):
                 counts.resumed += len(batch)

@@ -1,6 +1,5 @@
 """`Predictor`: requests in, System One responses out."""
 
-import contextlib
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +15,7 @@ from jev_dataset.io.outputs import PathLike
 from jev_dataset.io.reading import parse_objects
 from jev_dataset.io.sources import Token
 from jev_dataset.records.questions import Question
-from jev_dataset.records.schema import FEATURES, Split, to_tables
+from jev_dataset.records.schema import FEATURES, Split, in_parts, to_tables
 from jev_dataset.records.values import Json
 
 from .. import ragged
@@ -33,10 +32,12 @@ from ..layouts.options import BiEncoder
 from ..modeling.adapters import load_model
 from ..modeling.model import PackedDecisionModel
 from .answers import Response, temper, to_answer
+from .modes import answering
 from .remembering import Remembering
 
 Records = Split | Iterable[Json]
 _RECORDS = 256
+_LIMITS = ("max_len", "max_state", "max_option", "truncate", "on_overflow")
 
 
 class Logits(NamedTuple):
@@ -63,7 +64,7 @@ def _finite(logits: np.ndarray) -> np.ndarray:
 def _tables(records: Records) -> Iterator[pa.Table]:
     """Small tables, from a loaded data set or stream, or from records in any dialect."""
     if isinstance(records, Dataset | IterableDataset) and records.features == FEATURES:
-        return records.with_format("arrow").iter(_RECORDS)
+        return in_parts(records.with_format("arrow").iter(_RECORDS))
     return to_tables(parse_objects(records))
 
 
@@ -92,22 +93,24 @@ class Predictor:
     ) -> "Predictor":
         """From a folder or a Hub id. An adapter is merged into its base. `options` go to `from_pretrained`.
 
-        A sentence-transformers encoder gives a bi-encoder that answers zero-shot.
+        A sentence-transformers encoder gives a bi-encoder that answers zero-shot. `max_len`, `max_state`, `max_option`,
+        `truncate` and `on_overflow` override the saved processor's settings.
         """
         try:
             place = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
         except (RuntimeError, AssertionError) as error:
             raise ValueError(f"cannot use the device {device!r}: {error}") from None
         hub = hub_options(**options)
+        limits = {key: options.pop(key) for key in _LIMITS if key in options}
         if not find_file(name, JevProcessor.file_name, **hub) and is_sentence_encoder(name, **hub):
-            processor = JevProcessor.from_backbone(name, option_layout=BiEncoder.name, **hub)
+            processor = JevProcessor.from_backbone(name, option_layout=BiEncoder.name, **hub, **limits)
             model = PackedDecisionModel.from_backbone(name, processor, **options)
             warn(
                 f"{name} is an untrained sentence encoder, so it answers zero-shot: its probabilities are "
                 "uncalibrated, and its answers to nouls and scores are poor."
             )
         else:
-            processor = JevProcessor.from_pretrained(name, **hub)
+            processor = JevProcessor.from_pretrained(name, **hub, **limits)
             model = load_model(name, processor, **options)
         model.name_or_path = os.fspath(name)
         return cls(model.to(place), processor, budget)
@@ -115,17 +118,6 @@ class Predictor:
     def save_pretrained(self, directory: str | os.PathLike[str]) -> None:
         self.model.save_pretrained(directory)
         self.processor.save_pretrained(directory)
-
-    @contextlib.contextmanager
-    def _answering(self) -> Iterator[None]:
-        if training := self.model.training or self.model.backbone.training:
-            self.model.eval()
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            if training:
-                self.model.train()
 
     def _run(self, sequences: pa.Table, reverse: bool) -> np.ndarray:
         """The logits of sequences, in the order of their options."""
@@ -138,7 +130,7 @@ class Predictor:
         packed = join_sequences(sequences, bins)
         for index, members in enumerate(bins):
             batch = collator([as_one_pack(packed.slice(index, 1))])
-            del batch["labels"]
+            del batch["labels"], batch["targets"]
             found = self.model(**{name: values.to(device) for name, values in batch.items()}).logits.cpu()
             shown = batch["option_index"] >= 0
             places = ragged.ranges(starts[members], counts[members])
@@ -155,7 +147,7 @@ class Predictor:
         answered = np.zeros(len(columns.kinds), bool)
         answered[np.repeat(first_questions, ragged.lengths_of(numbers)) + ragged.values_of(numbers)] = True
         values = np.zeros(columns.option_counts.sum())
-        with self._answering():
+        with answering(self.model):
             if self._remembering:  # where the order of options cannot matter
                 found = self._remembering.logits(sequences, columns, answered)
             else:
@@ -198,7 +190,7 @@ class Predictor:
         if not self._remembering:
             return None
         ((record, _),) = parse_objects([dict(request)])
-        with self._answering():
+        with answering(self.model):
             if (found := self._remembering.request(record)) is None:
                 return None
         logits, ready, tokens = found
@@ -234,10 +226,17 @@ def open_model(
     dtype: str | torch.dtype | None = None,
     attn_implementation: str | None = None,
     token: Token = None,
+    **limits: int | str,
 ) -> Predictor:
     """The predictor for a folder or a Hub id. These are keywords of every function that takes a `model`."""
     loading = {"revision": revision, "trust_remote_code": trust_remote_code, "dtype": dtype, "token": token}
-    given = {name: value for name, value in {**loading, "attn_implementation": attn_implementation}.items() if value}
+    if unknown := limits.keys() - set(_LIMITS):
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    given = {
+        name: value
+        for name, value in {**loading, **limits, "attn_implementation": attn_implementation}.items()
+        if value
+    }
     if not isinstance(model, Predictor):
         return Predictor.from_pretrained(model, device, token_budget, **given)
     if unused := sorted({*given, *["device"] * bool(device)} - {"token"}):

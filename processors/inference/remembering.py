@@ -23,6 +23,7 @@ from ..modeling.biencoder.texts import Asked, find_asked
 from ..modeling.model import PackedDecisionModel
 
 _REQUESTS, _OPTIONS = 64, 1024  # how many sets of questions are kept ready, and the most options in one
+_CHARACTERS = 1 << 16
 _WARNINGS, _NAMED = 5, 3
 
 
@@ -94,16 +95,19 @@ class Remembering:
     def request(self, record: Record) -> tuple[np.ndarray, Ready, int] | None:
         """One record's logits and its count of tokens, with no table on the way. None if anything would be cut."""
         processor, frame = self.processor, self.processor.frame
+        if len(record.state) > _CHARACTERS:
+            return None
         ids = processor.plain([processor.prompt.state(loads(record.state))])[0]
         if not 0 < len(ids) <= processor.settings.max_state or sum(len(q.options) for q in record.questions) > _OPTIONS:
             return None
         self._forget_if_stale()
         key = encode([question[:5] for question in record.questions])
-        if key not in self._ready:
-            if len(self._ready) >= _REQUESTS:
-                self._ready.clear()
-            self._ready[key] = self._prepare(record)
-        ready, limit = self._ready[key], processor.settings.max_positions or processor.settings.max_len
+        if len(self._ready) >= _REQUESTS:
+            self._ready = {}
+        known = self._ready  # another thread may replace it
+        if key not in known:
+            known[key] = self._prepare(record)
+        ready, limit = known[key], processor.settings.max_positions or processor.settings.max_len
         if ready is None or len(ids) + frame.size > limit or 1 + len(ids) + ready.tokens > processor.settings.max_len:
             return None
         framed = np.array([*frame.before, *ids.tolist(), *frame.after])

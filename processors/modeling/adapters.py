@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..backbones.files import find_file, hub_options
 from ..encoding.jev import JevProcessor
-from .loading import freeze_pooler
+from .loading import freeze_pooler, share_weights_like
 from .model import PackedDecisionModel
 
 if TYPE_CHECKING:
@@ -23,10 +23,18 @@ if TYPE_CHECKING:
 _READ_DIRECTLY = ("out_proj", "dt_proj")
 
 
+def _save_adapter(adapted: "PeftModel", save_directory: str, *args: Any, **options: Any) -> None:
+    """Left to itself PEFT stores the whole embedding table whenever it was resized; the markers' rows are enough."""
+    type(adapted).save_pretrained(adapted, save_directory, *args, **{"save_embedding_layers": False, **options})
+    share_weights_like(save_directory, "adapter_config.json")
+
+
 def add_lora(
     model: PackedDecisionModel, processor: JevProcessor, rank: int, revision: str | None = None, **options: Any
 ) -> "PeftModel":
     """The model with LoRA on the backbone's linear layers. `options` go to `peft.LoraConfig`.
+
+    The adapter names the Hub commit that the model was loaded from, or else `revision`.
 
     >>> processor = processors.JevProcessor.from_backbone(backbone)
     >>> model = processors.add_lora(processors.PackedDecisionModel.from_backbone(backbone, processor), processor, 2)
@@ -41,7 +49,8 @@ def add_lora(
     for parent_name, parent in model.backbone.named_modules(prefix="backbone"):
         for name, module in parent.named_children():
             unused = "pooler" in f"{parent_name}.{name}" or (hasattr(parent, "A_log") and name in _READ_DIRECTLY)
-            if type(module) in (torch.nn.Linear, Conv1D) and not unused:
+            routes = "Router" in type(module).__name__  # it subclasses Linear, but returns more than a tensor
+            if isinstance(module, torch.nn.Linear | Conv1D) and not unused and not routes:
                 targets[f"{parent_name}.{name}"] = module
             if module is model.get_input_embeddings():
                 embedding = f"{parent_name}.{name}"
@@ -54,10 +63,9 @@ def add_lora(
     }
     if os.path.isdir(model.name_or_path):
         model.name_or_path = model.config.name_or_path = os.path.abspath(model.name_or_path)
-    adapted = get_peft_model(model, LoraConfig(r=rank, **{**defaults, **options}), revision=revision)
-    # Left to itself PEFT stores the whole embedding table whenever it was resized; the markers' rows are enough.
+    adapted = get_peft_model(model, LoraConfig(r=rank, **{**defaults, **options}), revision=model.revision or revision)
     # A partial, unlike a closure, follows the model through a deep copy.
-    adapted.save_pretrained = functools.partial(type(adapted).save_pretrained, adapted, save_embedding_layers=False)
+    adapted.save_pretrained = functools.partial(_save_adapter, adapted)
     return adapted
 
 

@@ -1,20 +1,38 @@
 """The config of a `PackedDecisionModel`."""
 
 import copy
+import math
+from numbers import Real
 from typing import Any, TypedDict
 
 from transformers import AutoConfig, PreTrainedConfig
 
 from jev_dataset.records.values import JsonObject
 
+from ..backbones.files import public_name
 from .biencoder.pooling import PoolingConfig
 
 MODEL_VERSION = 2  # only a bi-encoder needs it, so other models are still written as version 1
 
 
 class RemoteCode(TypedDict):
+    """A repository and its commit. Its config may name code in another one, whose commit is `code_revision`."""
+
     name: str
     revision: str | None
+    code_revision: str | None
+
+
+def is_temperature(value: float) -> bool:
+    return isinstance(value, Real) and 0 < value < math.inf
+
+
+def check_temperatures(temperatures: dict[str, float]) -> None:
+    for kind, value in temperatures.items():
+        if not is_temperature(value):
+            raise ValueError(
+                f"the model's temperature for {kind} is {value!r}, and must be a number above 0; calibrate it"
+            )
 
 
 class PackedDecisionConfig(PreTrainedConfig):
@@ -58,3 +76,9 @@ class PackedDecisionConfig(PreTrainedConfig):
         self.remote_code, self.format_version = remote_code, MODEL_VERSION if pooling else format_version
         self.pooling, self.learnt_pairs = pooling, learnt_pairs
         super().__init__(**kwargs)
+
+    def to_dict(self) -> dict[str, Any]:
+        found = super().to_dict()
+        if (found.get("text_config") or {}).get("_name_or_path"):
+            found["text_config"]["_name_or_path"] = public_name(found["text_config"]["_name_or_path"])
+        return found

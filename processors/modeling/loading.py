@@ -1,6 +1,9 @@
 """Gets hold of a backbone's text model. Remote code runs only when the user asks, and no pickle is read."""
 
 import os
+import re
+import shutil
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +13,7 @@ from jev_dataset.io.outputs import PathLike
 
 from ..backbones import config as backbones
 from ..backbones.config import UnsupportedBackbone
-from ..backbones.files import HUB_OPTIONS, hub_options
+from ..backbones.files import HUB_OPTIONS, commit_of, hub_options
 from .configuration import PackedDecisionConfig, RemoteCode
 
 
@@ -40,8 +43,12 @@ def load_backbone(source: PathLike | PreTrainedModel, **options: Any) -> tuple[P
     backbone = _text_model(source)
     if type(backbone).__module__.startswith("transformers_modules"):
         place = source.name_or_path
-        revision = getattr(source.config, "_commit_hash", None) or options.get("revision")
-        return backbone, {"name": os.path.abspath(place) if os.path.isdir(place) else place, "revision": revision}
+        if os.path.isdir(place):
+            return backbone, RemoteCode(name=os.path.abspath(place), revision=None, code_revision=None)
+        code = re.search(r"\.([0-9a-f]{40})\.", type(backbone).__module__)  # the module's folder is named after it
+        return backbone, RemoteCode(
+            name=place, revision=commit_of(place, **options), code_revision=code[1] if code else None
+        )
     if type(backbone.config) not in MODEL_MAPPING:
         raise UnsupportedBackbone(f"AutoModel does not know {backbone.config.model_type}, so it could not be reloaded")
     return backbone, None
@@ -53,13 +60,17 @@ def freeze_pooler(backbone: PreTrainedModel) -> None:
         backbone.pooler.requires_grad_(False)
 
 
+def _code_revision(origin: RemoteCode) -> str | None:
+    return origin.get("code_revision") or origin["revision"]
+
+
 def empty_backbone(config: PackedDecisionConfig, attention: str | None) -> PreTrainedModel:
     """A saved model's backbone, before its weights. A remote one has a `text_config` only once the user trusts it."""
     if config.text_config is None:
         raise ValueError("this model's backbone has code of its own; load it with trust_remote_code=True")
     remote = {}
     if config.remote_code and type(config.text_config) not in MODEL_MAPPING:
-        remote = {"trust_remote_code": True, "code_revision": config.remote_code["revision"]}
+        remote = {"trust_remote_code": True, "code_revision": _code_revision(config.remote_code)}
     return AutoModel.from_config(config.text_config, attn_implementation=attention, **remote)
 
 
@@ -71,7 +82,17 @@ def resolve_remote_config(name: str | os.PathLike[str], options: dict[str, Any])
     config = options.get("config") or PackedDecisionConfig.from_pretrained(name, **hub)
     if config.remote_text_config is not None:
         origin = config.remote_code
-        kind = AutoConfig.from_pretrained(origin["name"], revision=origin["revision"], trust_remote_code=True)
+        kind = AutoConfig.from_pretrained(
+            origin["name"], revision=origin["revision"], code_revision=_code_revision(origin), trust_remote_code=True
+        )
         config.text_config = type(kind.get_text_config()).from_dict(config.remote_text_config)
         config.text_config.name_or_path, config.remote_text_config = origin["name"], None
         options["config"] = config
+
+
+def share_weights_like(directory: PathLike, config_name: str) -> None:
+    """safetensors makes its files private. The config beside them has the permissions that the umask asks for."""
+    config = Path(directory, config_name)
+    for path in Path(directory).iterdir() if config.exists() else ():
+        if re.fullmatch(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors", path.name):
+            shutil.copymode(config, path)

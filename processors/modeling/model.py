@@ -8,28 +8,32 @@ import torch
 from transformers import AutoConfig, AutoModel, PreTrainedModel
 from transformers.utils import ModelOutput
 
-from jev_dataset.errors import setting
+from jev_dataset.errors import setting, warn
 from jev_dataset.io.outputs import PathLike
 
 from ..backbones import config as backbones
 from ..backbones.config import UnsupportedBackbone
-from ..backbones.files import hub_options
+from ..backbones.files import commit_of, hub_options
 from ..backbones.sentences import SentenceEncoder, read_sentence_encoder
 from ..batching.structure import dense_mask, structure_of
 from ..encoding.jev import JevProcessor
 from ..layouts.markers import IGNORE
 from .arithmetic import use_quickest_fp32
 from .attention.dense import as_boolean
+from .attention.paths import embedding_of
 from .biencoder.head import SimilarityHead
 from .biencoder.reading import TextReader
 from .biencoder.texts import find_asked
 from .configuration import PackedDecisionConfig
 from .head import PointerHead, summed_loss
-from .loading import empty_backbone, freeze_pooler, load_backbone, resolve_remote_config
+from .loading import empty_backbone, freeze_pooler, load_backbone, resolve_remote_config, share_weights_like
 from .probe import Verdict, choose_path
 from .start import pooling_of, start_head, start_markers, start_similarity
+from .trainer import calling_trainer, refuse_label_smoothing
 
 _CPU_TOKENS, _DEVICE_TOKENS = 1024, 16384
+# Trainer and PEFT read these from the outermost model, to learn that it must not be moved or that it is quantized.
+_PLACEMENT = ("hf_device_map", "is_quantized", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit")
 
 
 @dataclass
@@ -40,7 +44,7 @@ class DecisionOutput(ModelOutput):
         loss: Soft cross-entropy, averaged over labelled questions.
         logits: `[B, L]`, with each option's logit at its `</opt>`, before any temperature; 0 elsewhere.
         option_question: At each `</opt>`, the index of its question's `<decide>`; -100 elsewhere.
-        targets, augmented: As the collator gave them.
+        targets, augmented, question_types: As the collator gave them.
         hidden_states: With `output_hidden_states`, the backbone's, each `[B, L, H]`.
     """
 
@@ -50,6 +54,7 @@ class DecisionOutput(ModelOutput):
     targets: torch.Tensor | None = None
     augmented: torch.Tensor | None = None
     hidden_states: tuple[torch.Tensor, ...] | None = None
+    question_types: torch.Tensor | None = None
 
 
 class PackedDecisionModel(PreTrainedModel):
@@ -89,6 +94,10 @@ class PackedDecisionModel(PreTrainedModel):
         self.max_positions = backbones.position_limit(backbone.config, backbones.position_offset(backbone))
         self._verdict: Verdict | None = None
         self.training_passes = 0  # tells a predictor of updates that leave no trace, such as a fused optimizer's
+        self.revision: str | None = None  # the Hub commit that the weights came from
+        for name in _PLACEMENT:
+            if hasattr(backbone, name):
+                setattr(self, name, getattr(backbone, name))
         self.post_init()
 
     @property
@@ -99,7 +108,7 @@ class PackedDecisionModel(PreTrainedModel):
     @property
     def default_budget(self) -> int:
         """The tokens that suit one forward pass on the model's device."""
-        return _CPU_TOKENS if self.device.type == "cpu" else _DEVICE_TOKENS
+        return _CPU_TOKENS if embedding_of(self.backbone).device.type == "cpu" else _DEVICE_TOKENS
 
     def text_reader(self, budget: int | None = None, memory: dict[int, torch.Tensor] | None = None) -> TextReader:
         sharded = hasattr(self, "unshard")
@@ -132,7 +141,7 @@ class PackedDecisionModel(PreTrainedModel):
                 and `dtype`. Weights are fp32 unless `dtype` says otherwise.
         """
         name = os.fspath(backbone) if isinstance(backbone, str | os.PathLike) else backbone.name_or_path
-        apart = processor.layout.reads_texts_apart
+        is_named, apart = isinstance(backbone, str | os.PathLike), processor.layout.reads_texts_apart
         backbone, remote_code = load_backbone(backbone, **options)
         verdict, hub = choose_path(backbone, apart), hub_options(**options)
         if processor.layout.isolates_options and not verdict.path.isolates_options:
@@ -155,7 +164,7 @@ class PackedDecisionModel(PreTrainedModel):
         else:
             start_head(model.head, backbone.eval(), processor)
         model.head.to(backbone.device)
-        model._verdict = verdict
+        model._verdict, model.revision = verdict, commit_of(name, **hub) if name and is_named else None
         model.name_or_path = model.config.name_or_path = name
         return model.eval()
 
@@ -166,6 +175,7 @@ class PackedDecisionModel(PreTrainedModel):
         loaded = super().from_pretrained(name, *args, **{**options, "use_safetensors": True})
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         freeze_pooler(model.backbone)
+        model.revision = commit_of(name, **options)
         model._verdict = choose_path(model.backbone, model.reads_texts_apart)
         return loaded
 
@@ -176,6 +186,18 @@ class PackedDecisionModel(PreTrainedModel):
             raise ValueError(f"this model is {kind}, so it cannot take {layout}; a model keeps its kind of head")
         if processor.embeddings_needed > len(self.get_input_embeddings().weight):
             raise ValueError("this processor has tokens that the model lacks; use the one that it was trained with")
+
+    def _check_training(self, labels: torch.Tensor | None) -> None:
+        if labels is None and not torch.compiler.is_compiling() and (trainer := calling_trainer()):
+            refuse_label_smoothing(trainer.args)  # for which Trainer takes the labels away
+        if self.training and torch.is_grad_enabled() and self.config.temperatures:
+            self.config.temperatures = {}
+            warn("Training changes the weights, so the model's temperatures were dropped. Calibrate it afterwards.")
+
+    def save_pretrained(self, directory: PathLike, *args: Any, **options: Any) -> None:
+        """Weights keep the names that they have in memory. `Trainer` would skip renamed ones when it resumes."""
+        super().save_pretrained(directory, *args, **{"save_original_format": False, **options})
+        share_weights_like(directory, "config.json")
 
     def _check_positions(self, position_ids: torch.Tensor) -> None:
         if self.max_positions is None or position_ids.shape[1] <= self.max_positions:
@@ -200,7 +222,7 @@ class PackedDecisionModel(PreTrainedModel):
         labels: torch.Tensor | None = None,
         augmented: torch.Tensor | None = None,
         num_items_in_batch: torch.Tensor | int | None = None,
-        question_types: None = None,
+        question_types: torch.Tensor | None = None,
         gold: None = None,
         teacher: None = None,
         teacher_mix: None = None,
@@ -210,12 +232,14 @@ class PackedDecisionModel(PreTrainedModel):
     ) -> DecisionOutput:
         """Takes what `JevCollator` gives. `attention_mask` is optional and 4D: boolean, ones and zeros, or additive.
 
-        The four arguments that must be None are the collator's inputs. `Trainer` drops columns that are not named.
+        The three arguments that must be None are the collator's inputs. `Trainer` drops columns that are not named.
         """
         if "mask" in kwargs:
             raise TypeError("the mask goes in `attention_mask`")
         if kwargs.get("output_attentions"):
             raise ValueError("output_attentions is not supported, since most attention paths never form the weights")
+        if targets is not None:
+            self._check_training(labels)
         path = self.verdict.path
         self._check_positions(position_ids)
         structure = structure_of(part_start, last_viewer, decide_index, position_ids, path.two_way)
@@ -244,7 +268,8 @@ class PackedDecisionModel(PreTrainedModel):
             counted = targets * (labels.gather(1, decide_index) != IGNORE)
             loss = summed_loss(logits, counted, is_option, decide_index) / count.clamp(min=1)
         option_question = decide_index.masked_fill(~is_option, IGNORE)
-        return DecisionOutput(loss, logits, option_question, targets, augmented, layers if every_layer else None)
+        hidden = layers if every_layer else None
+        return DecisionOutput(loss, logits, option_question, targets, augmented, hidden, question_types)
 
 
 AutoConfig.register(PackedDecisionConfig.model_type, PackedDecisionConfig, exist_ok=True)

@@ -1,12 +1,15 @@
 """Chooses a backbone's path from its config, and trusts it only after a numeric check against asking alone."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel
+import transformers
+from packaging.version import Version
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from jev_dataset.errors import setting
 
@@ -36,33 +39,67 @@ class Verdict(NamedTuple):
     rejected: list[str]
 
 
+def _widen(module: torch.nn.Module, skipped: Collection[int] = ()) -> list[tuple[torch.Tensor, torch.dtype]]:
+    """Make a module's 16-bit tensors fp32, and return what undoes it."""
+    tensors = [each for each in (*module.parameters(), *module.buffers()) if id(each) not in skipped]
+    lowered = [(tensor, tensor.dtype) for tensor in tensors if tensor.dtype in (torch.float16, torch.bfloat16)]
+    for tensor, _ in lowered:
+        tensor.data = tensor.data.float()
+    return lowered
+
+
+def _narrow(lowered: list[tuple[torch.Tensor, torch.dtype]]) -> None:
+    while lowered:
+        tensor, dtype = lowered.pop()
+        tensor.data = tensor.data.to(dtype)
+
+
+@contextmanager
+def _in_fp32(backbone: PreTrainedModel) -> Iterator[None]:
+    """Each layer is fp32 only while it runs, so that a 16-bit model's memory does not double."""
+    stacks = [each for each in backbone.modules() if isinstance(each, torch.nn.ModuleList)]
+    running: list[tuple[torch.Tensor, torch.dtype]] = []
+    with ExitStack() as stack:
+        layers = list(stacks[0]) if stacks else []
+        stack.callback(_narrow, _widen(backbone, {id(each) for layer in layers for each in layer.parameters()}))
+        for layer in layers:
+            stack.enter_context(layer.register_forward_pre_hook(lambda module, _: running.extend(_widen(module))))
+            stack.enter_context(layer.register_forward_hook(lambda *_: _narrow(running), always_call=True))
+        yield
+
+
 @contextmanager
 def _probing(backbone: PreTrainedModel) -> Iterator[None]:
     """fp32, no dropout, and a window short enough for a short probe to cross; all undone afterwards."""
     config, training = backbone.config, backbone.training
-    tensors = [*backbone.parameters(), *backbone.buffers()]
-    lowered = [(tensor, tensor.dtype) for tensor in tensors if tensor.dtype in (torch.float16, torch.bfloat16)]
     window = backbones.window_of(config)
     matmul = torch.backends.cuda.matmul
     precision = matmul.fp32_precision
     try:
         if backbone.device.type == "cuda":
             matmul.fp32_precision = "ieee"
-        for tensor, _ in lowered:
-            tensor.data = tensor.data.float()
         if window:
             config.sliding_window = min(window, _WINDOW)
         backbone.eval()
-        with torch.no_grad(), torch.autocast(backbone.device.type, enabled=False):
+        with _in_fp32(backbone), torch.no_grad(), torch.autocast(backbone.device.type, enabled=False):
             yield
     finally:
         if backbone.device.type == "cuda":
             matmul.fp32_precision = precision
-        for tensor, dtype in lowered:
-            tensor.data = tensor.data.to(dtype)
         if window:
             config.sliding_window = window
         backbone.train(training)
+
+
+def _version_advice(config: PreTrainedConfig) -> str:
+    """Two refusals that are the fault of an older transformers, and not of the backbone."""
+    if Version(transformers.__version__) >= Version("5.27"):
+        return ""
+    if os.environ.get("FSDP_CPU_RAM_EFFICIENT_LOADING", "").lower() == "true":
+        return " FSDP's cpu_ram_efficient_loading needs transformers 5.27 or later."
+    if "linear_attention" in (backbones.layer_types(config) or []):
+        return " With CUDA kernels installed, this architecture needs transformers 5.27 or later."
+    return ""
 
 
 def _tokens(backbone: PreTrainedModel, seed: int) -> torch.Tensor:
@@ -177,6 +214,14 @@ def _candidates(backbone: PreTrainedModel, implementation: str, texts_apart: boo
 
 def choose_path(backbone: PreTrainedModel, texts_apart: bool = False) -> Verdict:
     """Set the backbone up for the fastest path that proves exact, or raise `UnsupportedBackbone`."""
+    try:
+        return _choose_path(backbone, texts_apart)
+    except UnsupportedBackbone as error:
+        error.args = (f"{error}{_version_advice(backbone.config)}",)
+        raise
+
+
+def _choose_path(backbone: PreTrainedModel, texts_apart: bool) -> Verdict:
     config = backbone.config
     asked = "sdpa" if config._attn_implementation == Tiles.implementation else config._attn_implementation
     if asked not in ("eager", "sdpa", "flex_attention"):

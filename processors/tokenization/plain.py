@@ -17,11 +17,19 @@ from .fast import AWKWARD, accelerated, with_model
 
 # Chat models leave tokens such as <think> unflagged. Added words and runs of spaces are ordinary text.
 _LOOKS_LIKE_CONTROL = re.compile(r"<.+>|\[.+\]", re.DOTALL)
+_CHUNK = 1 << 19  # characters in one call; the tokenizers library takes over 100 bytes for each
+_LONG, _WIDEST = 1 << 16, 1 << 21  # characters: of a text whose middle is not tokenized, and of a window on its end
+_MARGIN = 256  # tokens at a window's inner edge, which may differ from those of the whole text
+_PERIOD = 3072  # a window starts so far into a run with no space, where repeats and groups of digits fall as before
 
 
 def flatten(lists: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
     lengths = np.fromiter(map(len, lists), np.int64, len(lists))
     return np.fromiter(chain.from_iterable(lists), np.int32, lengths.sum()), lengths
+
+
+def _added_tokens(tokenizer: PreTrainedTokenizerBase) -> list[tuple[int, str, bool]]:
+    return [(index, token.content, token.special) for index, token in tokenizer.added_tokens_decoder.items()]
 
 
 class PlainText:
@@ -33,7 +41,7 @@ class PlainText:
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, reserved: Iterable[int] = ()) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._added = tokenizer, _added_tokens(tokenizer)
         control = {*reserved, *tokenizer.all_special_ids}
         for index, token in tokenizer.added_tokens_decoder.items():
             if token.special or _LOOKS_LIKE_CONTROL.fullmatch(token.content):
@@ -59,6 +67,14 @@ class PlainText:
             else:
                 self._fast = accelerated(spec, model, self.backend, self._by_backend)
 
+    def follows(self, tokenizer: PreTrainedTokenizerBase) -> bool:
+        """False once the tokenizer has been replaced, or has been given more tokens."""
+        return tokenizer is self._tokenizer and _added_tokens(tokenizer) == self._added
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return max(self._tokenizer.get_vocab().values()) + 1
+
     @cached_property
     def digest(self) -> str:
         """Of the vocabulary and of how it splits sample text, and so not of any library's way to store either."""
@@ -75,7 +91,44 @@ class PlainText:
         options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
         return flatten([self._tokenizer.encode(text, **options) for text in texts])
 
+    def _end(self, text: str, keep: int, last: bool) -> tuple[np.ndarray, float]:
+        """The first or last `keep` ids of a text, and its tokens for each character there."""
+        size = 4 * (keep + _MARGIN)
+        while True:
+            start = max(0, len(text) - size) if last else 0
+            word = max(0, *(text.rfind(space, 0, start + 1) for space in " \n"))
+            window = text[start - (start - word) % _PERIOD :] if last else text[:size]
+            ids = self([window])[0]
+            if len(ids) >= keep + _MARGIN or size >= min(len(text), max(_WIDEST, 16 * keep)):
+                return ids[-keep:] if last else ids[:keep], len(ids) / len(window)
+            size *= 2
+
+    def ends(self, texts: list[str], keep: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """As a call, but a very long text gives only its first and last `keep` ids.
+
+        The third array has each whole text's number of tokens, which for such a text is an estimate.
+        """
+        long = [index for index, text in enumerate(texts) if len(text) > max(_LONG, 16 * keep)]
+        short = list(texts)
+        for index in long:
+            short[index] = ""
+        ids, lengths = self(short)
+        if not long:
+            return ids, lengths, lengths
+        parts, whole = np.split(ids, offsets_of(lengths)[1:-1]), lengths.copy()
+        for index in long:
+            (head, rate), (tail, _) = (self._end(texts[index], keep, last) for last in (False, True))
+            if len(head) < keep and (len(texts[index]) <= _WIDEST or np.array_equal(head, tail)):
+                tail = tail[:0]  # the head is all that there is
+            parts[index] = np.concatenate([head, tail])
+            lengths[index] = len(parts[index])
+            whole[index] = max(lengths[index], round(rate * len(texts[index])) * (len(head) == keep))
+        return np.concatenate(parts), lengths, whole
+
     def __call__(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        if len(texts) > 1 and sum(map(len, texts)) > _CHUNK:
+            halves = self(texts[: len(texts) // 2]), self(texts[len(texts) // 2 :])
+            return np.concatenate([ids for ids, _ in halves]), np.concatenate([lengths for _, lengths in halves])
         ids, lengths = (self._fast or self._by_backend)(texts)
         forbidden = self._control.take(ids, mode="clip")
         if not forbidden.any():

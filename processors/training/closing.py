@@ -1,9 +1,12 @@
-"""The end of a run: calibrates and scores the model as it was saved, so the figures are those of what is served."""
+"""The end of a run: puts the model in place, then calibrates and scores it as saved, which is how it is served."""
 
-from dataclasses import dataclass
+import gc
 from pathlib import Path
+from typing import NamedTuple
 
-from jev_dataset.errors import JevError, warn
+from safetensors import safe_open
+
+from jev_dataset.errors import JevError, setting, warn
 from jev_dataset.example import example_records
 
 from ..encoding.frequencies import Frequencies, save_frequencies
@@ -16,83 +19,104 @@ from ..evaluation.scoring import score_model
 from ..evaluation.summary import SummaryOptions, summarise
 from ..inference.predictor import Predictor
 from .data import RunData
+from .folder import FROZEN, STAGING, move_in
 from .recipe import Recipe
 from .result import EXAMPLE_MESSAGE, Run
 
-
-@dataclass
-class _Candidate:
-    """A saved model, with its calibrated answers and the baseline's on `split`."""
-
-    folder: Path
-    predictor: Predictor
-    split: str = "validation"
-    scores: tuple[Scored, Scored] | None = None
-
-    def score(self, data: RunData, split: str, frequencies: Frequencies) -> None:
-        if (records := data.records(split)) is None:
-            return
-        try:
-            scored, baseline = score_model(self.predictor, records, frequencies, f"Scoring {split}")
-        except JevError as error:  # the model is trained; a fault in held-out data must not cost it
-            warn(f"The {split} split was not scored: {error}")
-            return
-        config = self.predictor.model.config
-        if split == "validation":
-            config.temperatures = fit_temperatures(scored)
-        self.split, self.scores = split, (scored.tempered(config.temperatures), baseline)
-
-    @property
-    def brier(self) -> float:
-        return float(Outcomes(self.scores[0]).brier.mean()) if self.scores else float("nan")
+_ABSURD = 1e8  # no working model has a weight this large
 
 
-def _calibrated(folder: Path, recipe: Recipe, data: RunData, frequencies: Frequencies) -> _Candidate:
-    options = {
-        key: recipe.loading[key] for key in ("trust_remote_code", "attn_implementation") if key in recipe.loading
-    }
-    candidate = _Candidate(folder, Predictor.from_pretrained(folder, str(recipe.arguments.device), **options))
-    candidate.score(data, "validation", frequencies)
-    return candidate
+class _Scores(NamedTuple):
+    """A model's temperatures, its Brier score on validation, and its answers beside the baseline's on `split`."""
+
+    temperatures: dict[str, float]
+    brier: float = float("nan")
+    split: str | None = None
+    answers: tuple[Scored, Scored] | None = None
 
 
-def _candidates(tuned: Path, frozen: Path, recipe: Recipe, data: RunData, frequencies: Frequencies) -> list[_Candidate]:
-    """The model to keep, and then any other. The Brier score decides, since it weighs both accuracy and confidence."""
-    if not frozen.exists():
-        return [_calibrated(tuned, recipe, data, frequencies)]
-    start = _calibrated(frozen, recipe, data, frequencies)
+def _has_diverged(folder: Path) -> bool:
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            tensors = map(file.get_tensor, file.keys())
+            if not all(bool((each.abs() < _ABSURD).all()) for each in tensors if each.is_floating_point()):
+                return True
+    return False
+
+
+def _answers(predictor: Predictor, data: RunData, split: str, frequencies: Frequencies) -> tuple[Scored, Scored] | None:
+    if (records := data.records(split)) is None:
+        return None
     try:
-        end = _calibrated(tuned, recipe, data, frequencies)
-    except ValueError as error:
-        if "not finite" not in str(error):
-            raise
-        warn("Fine-tuning diverged, so the frozen head was kept. Try a lower learning rate.")
-        return [start]
-    return [start, end] if start.brier < end.brier else [end, start]
+        return score_model(predictor, records, frequencies, f"Scoring {split}")
+    except JevError as error:  # the model is trained; a fault in held-out data must not cost it
+        warn(f"The {split} split was not scored: {error}")
+        return None
 
 
-def finish(tuned: Path, frozen: Path, recipe: Recipe, data: RunData, record: RunRecord) -> tuple[Run, Path]:
-    """The run, and which of the two folders holds its model. Only a fine-tuned bi-encoder has a `frozen` one."""
-    frequencies = data.frequencies()
-    candidates = _candidates(tuned, frozen, recipe, data, frequencies)
-    if (wanted := recipe.eval_split or "test") != "validation":
-        for candidate in candidates:
-            candidate.score(data, wanted, frequencies)
-    kept = candidates[0]
-    predictor, run = kept.predictor, Run(recipe.arguments.output_dir, kept.predictor, None, record)
-    predictor.model.name_or_path, predictor.name = run.output_dir, Path(run.output_dir).resolve().name
-    record["temperatures"] = predictor.model.config.temperatures
-    if kept.scores:
-        summary, title = summarise(*kept.scores, SummaryOptions()), f"{predictor.name} on the {kept.split} split"
-        record["split"], record["metrics"] = kept.split, summary
-        run.evaluation = Evaluation(title, summary, kept.scores[0], data.records(kept.split))
-        warn_of_collapse(*kept.scores)
-    if frozen.exists():
-        metrics = {each.folder: Outcomes(each.scores[0]).summary() for each in candidates if each.scores}
-        record["frozen"] = {"kept": kept.folder == frozen, "frozen": metrics.get(frozen), "tuned": metrics.get(tuned)}
+def _score(predictor: Predictor, recipe: Recipe, data: RunData, frequencies: Frequencies) -> _Scores:
+    found = _Scores({})
+    if answers := _answers(predictor, data, "validation", frequencies):
+        temperatures = fit_temperatures(answers[0])
+        tempered = answers[0].tempered(temperatures)
+        found = _Scores(temperatures, float(Outcomes(tempered).brier.mean()), "validation", (tempered, answers[1]))
+    split = recipe.eval_split or "test"
+    if split != "validation" and (answers := _answers(predictor, data, split, frequencies)):
+        found = found._replace(split=split, answers=(answers[0].tempered(found.temperatures), answers[1]))
+    return found
+
+
+def _place(staged: Path, folder: Path, record: RunRecord, frequencies: Frequencies) -> None:
+    save_frequencies(frequencies, staged)
+    move_in(staged, folder)
+    store_run(folder, record)
+
+
+def _choose(
+    folder: Path, recipe: Recipe, data: RunData, record: RunRecord, frequencies: Frequencies
+) -> tuple[Predictor, _Scores]:
+    """Score the model in `folder`, and put the frozen fit there if it is better. One model is loaded at a time."""
+
+    def load(place: Path) -> Predictor:
+        gc.collect()
+        return Predictor.from_pretrained(place, str(recipe.arguments.device), **recipe.reloading)
+
+    frozen = _score(load(folder / FROZEN), recipe, data, frequencies) if (folder / FROZEN).exists() else None
+    predictor = load(folder)
+    tuned = _score(predictor, recipe, data, frequencies)
+    if frozen is None:
+        return predictor, tuned
+    before, after = (Outcomes(each.answers[0]).summary() if each.answers else None for each in (frozen, tuned))
+    record["frozen"] = {"kept": frozen.brier < tuned.brier, "frozen": before, "tuned": after}
+    if not frozen.brier < tuned.brier:  # the Brier score weighs both accuracy and confidence
+        return predictor, tuned
+    del predictor
+    _place(folder / FROZEN, folder, record, frequencies)
+    return load(folder), frozen
+
+
+def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord) -> Run:
+    frequencies, staged = data.frequencies(), folder / STAGING
+    if _has_diverged(staged):
+        if not (folder / FROZEN).exists():
+            raise ValueError(f"training diverged, so no model was saved; try a lower {setting('learning_rate')}")
+        warn(f"Fine-tuning diverged, so the frozen head was kept. Try a lower {setting('learning_rate')}.")
+        staged = (folder / FROZEN).rename(staged / FROZEN)
+        record["frozen"] = {"kept": True, "frozen": None, "tuned": None}
+    _place(staged, folder, record, frequencies)
+    try:
+        predictor, scores = _choose(folder, recipe, data, record, frequencies)
+    except Exception:
+        warn(f"The model is saved in {folder}, but scoring it failed. `calibrate` and `evaluate` can try again.")
+        raise
+    run, predictor.name = Run(recipe.arguments.output_dir, predictor, None, record), folder.resolve().name
+    record["temperatures"] = predictor.model.config.temperatures = scores.temperatures
+    if scores.answers and scores.split:
+        summary, title = summarise(*scores.answers, SummaryOptions()), f"{predictor.name} on the {scores.split} split"
+        record["split"], record["metrics"] = scores.split, summary
+        run.evaluation = Evaluation(title, summary, scores.answers[0], data.records(scores.split))
+        warn_of_collapse(*scores.answers)
     if recipe.example:
         run.example = predictor({**example_records()["test"][0], "state": EXAMPLE_MESSAGE})
-    save_frequencies(frequencies, kept.folder)
-    store_temperatures(kept.folder, predictor.model.config, record["temperatures"])
-    store_run(kept.folder, record)
-    return run, kept.folder
+    store_temperatures(folder, predictor.model.config, scores.temperatures, record)
+    return run

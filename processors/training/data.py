@@ -22,6 +22,7 @@ from ..encoding.frequencies import Frequencies, count_labels
 from ..encoding.jev import JevProcessor
 from ..layouts.markers import CHOICE
 from .defaults import default_budget, text_budget
+from .few import FEW_SEQUENCES, with_options_as_states
 from .recipe import Recipe, Source
 from .streams import by_reader, endless, share_of
 
@@ -86,6 +87,9 @@ class LoadedSource:
             return share_of(self.sequences("train", processor).to_iterable_dataset(), reader, readers)
         return processor.encode_dataset(share_of(self.splits["train"], reader, readers))
 
+    def digest(self) -> str:
+        return self.stored.digest("train") if self.stored else self.reader.digest("train")
+
     def sample(self) -> pa.Table:
         """Some training records: the first of a stream, and otherwise from all over."""
         records = self.splits["train"]
@@ -106,7 +110,8 @@ class RunData:
         self.sources = [LoadedSource(source, recipe) for source in recipe.sources]
         self.budget = recipe.token_budget
         self.sequence_count: int | None = None  # in an epoch; a stream has none
-        self.only_choices = False
+        self.only_choices = self.has_few_choices = False
+        self.ceiling = 2048  # the tokens that the device takes in a step
 
     def records(self, split: str) -> Dataset | None:
         found = [records for source in self.sources if (records := source.records(split)) is not None]
@@ -153,14 +158,15 @@ class RunData:
         if self.budget is None:
             sample = next(iter(sequences.with_format("arrow").iter(_SAMPLE)))
             lengths = shown_lengths(sample, processor.markers, processor.bos_token_id is not None, recipe.max_options)
-            on_cpu = recipe.arguments.device.type == "cpu"
             if processor.layout.reads_texts_apart:
                 state_mean = np.mean(
                     [np.argmax(ids == processor.markers.question) + 1 for ids in sample["input_ids"].to_numpy()]
                 )
-                self.budget = text_budget(lengths.mean(), float(state_mean), self.sequence_count, on_cpu)
+                self.budget = text_budget(
+                    lengths.mean(), float(state_mean), self.sequence_count, self.ceiling, self.only_choices
+                )
             else:
-                self.budget = default_budget(lengths.tolist(), self.sequence_count, on_cpu)
+                self.budget = default_budget(lengths.tolist(), self.sequence_count, self.ceiling)
         return pack(sequences, processor, self.budget, recipe.max_options)
 
     def training_sequences(self, processor: JevProcessor) -> Split:
@@ -180,6 +186,9 @@ class RunData:
             )
         mixed = self._mixed(parts)
         self.sequence_count = len(mixed)
+        self.has_few_choices = processor.layout.reads_texts_apart and self.only_choices and len(mixed) <= FEW_SEQUENCES
+        if self.has_few_choices and not self.recipe.freeze_backbone:
+            return with_options_as_states(mixed, processor).shuffle(seed=self.recipe.arguments.seed)
         return mixed
 
     def for_training(self, processor: JevProcessor, sequences: Split) -> Split:

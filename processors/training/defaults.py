@@ -11,30 +11,29 @@ from .recipe import Recipe
 _RECORDS_A_STEP = 8
 _ENOUGH_STEPS = 1000
 _MOST_EPOCHS = 5
-_TOKENS_A_STEP = {True: 2048, False: 16384}  # on a CPU, and on an accelerator
 # For a bi-encoder:
 _ENOUGH_RECORDS = 27_000  # seen in all epochs together
 _MOST_TEXT_EPOCHS = 8
 _FEWEST_TEXTS, _TEXT_STEPS = 16, 850
-DROP_TOKENS = 0.15  # it helps choices, and harms nouls, whose answer often hangs on one word
 # Fine-tuning starts from a frozen fit that is made less sure, or there would be little loss left to learn from.
 SOFTENING = 0.5
 
 
-def default_budget(lengths: list[int], sequences: int | None, on_cpu: bool) -> int:
+def default_budget(lengths: list[int], sequences: int | None, ceiling: int) -> int:
     """About 8 records a step; more where that still leaves 2,000 steps; and no more than suits the device."""
-    mean, ceiling = sum(lengths) / len(lengths), _TOKENS_A_STEP[on_cpu]
+    mean = sum(lengths) / len(lengths)
     wanted = ceiling if sequences is None else max(_RECORDS_A_STEP * mean, sequences * mean / (2 * _ENOUGH_STEPS))
     return fitting_budget(lengths, int(max(64, min(wanted, ceiling))))
 
 
-def text_budget(mean: float, state_mean: float, sequences: int | None, on_cpu: bool) -> int:
+def text_budget(mean: float, state_mean: float, sequences: int | None, ceiling: int, only_choices: bool) -> int:
     """A bi-encoder's pack. Its options cost next to nothing, so only the states count against the device's limit."""
     records = 2 * _FEWEST_TEXTS
     if sequences is not None:
-        records = min(records, max(_FEWEST_TEXTS, sequences * text_epochs(sequences) // _TEXT_STEPS))
+        if not only_choices:
+            records = min(records, max(_FEWEST_TEXTS, sequences * text_epochs(sequences) // _TEXT_STEPS))
         records = max(records, sequences // (2 * _ENOUGH_STEPS))
-    return math.ceil(mean * min(records, max(_RECORDS_A_STEP, _TOKENS_A_STEP[on_cpu] / state_mean)))
+    return math.ceil(mean * min(records, max(1, ceiling / state_mean)))
 
 
 def text_epochs(sequences: int) -> int:
@@ -53,5 +52,5 @@ def default_learning_rate(recipe: Recipe, config: PreTrainedConfig, texts_apart:
     if recipe.lora_rank:
         return 3e-4
     if texts_apart:
-        return min(2e-4, max(2e-5, 2e-4 * 384 * 6 / config.hidden_size / getattr(config, "num_hidden_layers", 6)))
+        return min(1e-4, max(2e-5, 1e-4 * 384 * 6 / config.hidden_size / getattr(config, "num_hidden_layers", 6)))
     return min(1e-4, 1e-4 * 384 / config.hidden_size)

@@ -23,7 +23,7 @@ def _repeat(samples: Sequence[pa.Table]) -> bool:
     """Whether most options come again and again, under the same instructions. There is a sample for each source."""
     repeating = []
     for sample in samples:
-        columns = Columns(sample)
+        columns = Columns(sample.set_column(0, "state", pa.nulls(len(sample), pa.string())))
         texts, _, instructions, options = columns.texts(DEFAULT_PROMPT)
         counts = np.unique(np.repeat(instructions, columns.option_counts) * len(texts) + options, return_counts=True)[1]
         repeating.append(counts[counts >= max(2, min(_OFTEN, _OFTEN_SHARE * len(sample)))].sum() / counts.sum())

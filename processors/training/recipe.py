@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from jev_dataset.loading import READING, Data
 from ..backbones.files import hub_options
 from ..encoding.choice import TINY
 from ..encoding.settings import Settings
+from ..modeling.trainer import HIGHER_IS_BETTER, LOWER_IS_BETTER, best_metric, point_downwards, refuse_label_smoothing
 
 _EXAMPLE_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
 _LOADING = ("revision", "trust_remote_code", "dtype", "attn_implementation", "token")
@@ -80,6 +82,11 @@ class Recipe:
     def hub(self) -> dict[str, Any]:
         return hub_options(**self.loading)
 
+    @property
+    def reloading(self) -> dict[str, Any]:
+        """The keywords for loading what this run saved."""
+        return {name: value for name, value in self.loading.items() if name != "revision"}
+
     def check(self) -> None:
         if not self.sources:
             raise ValueError(f"give data to train on, or {setting('example')}")
@@ -91,9 +98,29 @@ class Recipe:
             raise ValueError(f"give {setting('freeze_backbone')} or {setting('lora_rank')}, and not both")
         if self.streaming and self.arguments.max_steps < 1:
             raise ValueError(f"{setting('streaming')} needs {setting('max_steps')}, since a stream has no length")
-        if self.arguments.label_smoothing_factor:
-            name = setting("label_smoothing_factor")
-            raise ValueError(f"{name} would replace the loss with one over tokens; use `soft` labels")
+        if self.init_from and self.tokenizer:
+            raise ValueError(f"{setting('init_from')} brings its own tokenizer, so it takes no {setting('tokenizer')}")
+        self._check_arguments()
+
+    def _check_arguments(self) -> None:
+        arguments = self.arguments
+        refuse_label_smoothing(arguments)
+        if arguments.max_steps < 1 and not 0 < arguments.num_train_epochs < math.inf:
+            raise ValueError(
+                f"{setting('num_train_epochs')} must be a number above 0, not {arguments.num_train_epochs}"
+            )
+        if arguments.max_steps == 0 or arguments.max_steps < -1:
+            raise ValueError(f"{setting('max_steps')} must be above 0, not {arguments.max_steps}")
+        for name, rate in {
+            "learning_rate": arguments.learning_rate,
+            "head_learning_rate": self.head_learning_rate,
+        }.items():
+            if rate is not None and not 0 <= rate < math.inf:
+                raise ValueError(f"{setting(name)} must be a number of at least 0, not {rate}")
+        if (metric := best_metric(arguments)) and metric not in (
+            known := ("loss", *HIGHER_IS_BETTER, *LOWER_IS_BETTER)
+        ):
+            raise ValueError(f"{setting('metric_for_best_model')} must be one of {', '.join(known)}, not {metric!r}")
 
 
 def _field_names(kind: type) -> list[str]:
@@ -148,4 +175,5 @@ def make_recipe(
         sources, _arguments(args, own.get("packing", True), **trainer), given, reading, encoding, loading, **own
     )
     recipe.check()
+    point_downwards(recipe.arguments, quietly="greater_is_better" not in given)
     return recipe

@@ -25,7 +25,7 @@ def _beside_frozen(beside: BesideFrozen) -> Iterator[Block]:
         names = [name for name in _SHOWN if name in stages["fine-tuned"]]
         rows: list[list[Cell]] = [[stage, *(values[name] for name in names)] for stage, values in stages.items()]
         yield Table("Before and after fine-tuning", ["", *(HEADINGS.get(name, name) for name in names)], rows)
-    if beside["kept"]:
+    if beside["kept"] and beside["tuned"]:
         yield Line("Fine-tuning did harm on the validation split, so the frozen head was kept.")
 
 

@@ -1,55 +1,35 @@
 """`train`: a whole run, which trains, calibrates, evaluates, and puts the model in place."""
 
+import gc
 import math
-import os
-import shutil
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import create_repo, upload_folder
+import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from jev_dataset.errors import setting
-from jev_dataset.io.outputs import PathLike, refuse_overwrite
+from jev_dataset.errors import setting, warn
+from jev_dataset.io.outputs import PathLike, writing
 from jev_dataset.loading import Data
 
-from ..encoding.jev import JevProcessor
 from ..evaluation.card import RunRecord
+from .checkpoints import Identity, find_checkpoint, load_renamed, stored_identity
 from .closing import finish
 from .data import RunData
 from .defaults import SOFTENING
+from .few import Sharpening
+from .folder import FROZEN, STAGING, claimed
 from .progress import calm
+from .publishing import Publisher
 from .recipe import Recipe, make_recipe
 from .result import Run
 from .setup import Start, build_trainer, make_start
 from .sharding import resuming_on_cpu_ranks
 
-_STAGING, _FROZEN = ".model.partial", ".frozen.partial"
-
-
-def _check_output(recipe: Recipe, folder: Path) -> None:
-    inputs = [recipe.start, *(source.data for source in recipe.sources)]
-    refuse_overwrite(folder, [path for path in inputs if isinstance(path, str | os.PathLike)])
-    names = os.listdir(folder) if folder.exists() else []
-    if JevProcessor.file_name not in names and any(not name.startswith(("checkpoint-", "runs", ".")) for name in names):
-        advice = f"choose another {setting('output_dir')}"
-        raise FileExistsError(f"{folder} holds files that are not from a training run; {advice}")
-
-
-def _checkpoint(arguments: TrainingArguments) -> str | None:
-    """The checkpoint to resume from. "last" passes over one that a kill left unfinished."""
-    asked = arguments.resume_from_checkpoint
-    if str(asked).lower() not in ("last", "true"):
-        return None if str(asked).lower() in ("none", "false") else asked
-    finished = [
-        path.parent
-        for path in Path(arguments.output_dir).glob("checkpoint-*/trainer_state.json")
-        if path.stat().st_size
-    ]
-    return str(max(finished, key=lambda path: int(path.name.split("-")[1]))) if finished else None
+_EARLY_STEPS, _SMALLEST_BUDGET = 100, 128
 
 
 def _record(recipe: Recipe, data: RunData, start: Start) -> RunRecord:
@@ -78,14 +58,16 @@ def _save(start: Start, folder: Path, arguments: TrainingArguments) -> None:
 
 def _fine_tune(trainer: Trainer, recipe: Recipe, data: RunData, staging: Path, record: RunRecord) -> None:
     """Train, save the model into `staging`, and note the run's figures in `record`."""
-    arguments = recipe.arguments
+    arguments, checkpoint = recipe.arguments, find_checkpoint(recipe.arguments)
+    trainer.add_callback(identity := Identity(recipe, data, trainer.processing_class))
+    if checkpoint:
+        identity.check(checkpoint)
+        load_renamed(trainer.model, checkpoint, **recipe.reloading)
     with resuming_on_cpu_ranks(arguments):
-        output = trainer.train(resume_from_checkpoint=_checkpoint(arguments))
+        output = trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     if trainer.is_fsdp_enabled:
         trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
-    push, arguments.push_to_hub = arguments.push_to_hub, False  # the model is pushed once it is calibrated
     trainer.save_model(str(staging))
-    arguments.push_to_hub = push
     trainer.accelerator.wait_for_everyone()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     record["steps"], record["epochs"] = output.global_step, trainer.state.epoch
@@ -94,41 +76,39 @@ def _fine_tune(trainer: Trainer, recipe: Recipe, data: RunData, staging: Path, r
     record["losses"] = [loss if math.isfinite(loss) else None for loss in losses]
 
 
-def _fit(recipe: Recipe, data: RunData, callbacks: Sequence[TrainerCallback], folder: Path) -> RunRecord:
-    """Save the trained model in the staging folder, and a bi-encoder's frozen fit beside it."""
+def _fit(recipe: Recipe, data: RunData, callbacks: Sequence[TrainerCallback], folder: Path) -> RunRecord | None:
+    """Stage the trained model and any frozen fit. None asks for another try, with fewer tokens in a pack."""
     arguments, began = recipe.arguments, time.monotonic()
     start = make_start(recipe, data)
     record = _record(recipe, data, start)
-    if arguments.should_save:
-        for name in (_STAGING, _FROZEN):
-            shutil.rmtree(folder / name, ignore_errors=True)
     asks_for_steps = arguments.max_steps > 0 or "num_train_epochs" in recipe.given
     if recipe.freeze_backbone and start.fit and start.fit.covered == 1 and not asks_for_steps:
-        _save(start, folder / _STAGING, arguments)
+        _save(start, folder / STAGING, arguments)
         record["seconds"] = time.monotonic() - began
         return record
     if start.fit and start.fit.pairs:
-        _save(start, folder / _FROZEN, arguments)
+        _save(start, folder / FROZEN, arguments)
         if not (recipe.freeze_backbone or recipe.init_from):
             start.model.head.table.data *= SOFTENING
-    _fine_tune(build_trainer(recipe, data, start, callbacks), recipe, data, folder / _STAGING, record)
+            callbacks = [*callbacks, Sharpening()] if data.has_few_choices else callbacks
+    trainer = build_trainer(recipe, data, start, callbacks)
+    try:
+        _fine_tune(trainer, recipe, data, folder / STAGING, record)
+    except torch.OutOfMemoryError as error:
+        may_change = recipe.token_budget is None and arguments.world_size == 1 and not find_checkpoint(arguments)
+        if not (may_change and trainer.state.global_step < _EARLY_STEPS and (data.budget or 0) >= 2 * _SMALLEST_BUDGET):
+            advice = f"lower {setting('token_budget')}, or try {setting('gradient_checkpointing')}"
+            raise OSError(f"the device ran out of memory; {advice}") from error
+        warn(f"The device ran out of memory with packs of {data.budget:,} tokens. Starting again with half as many.")
+        data.budget = (data.budget or 0) // 2
+        return None
     return record
 
 
-def _move_in(staging: Path, folder: Path) -> None:
-    """Nothing loads without a config, so the old one goes first and the new one comes last."""
-    for pattern in ("config.json", "adapter_*", "model*.safetensors*", "tokenizer*.json", "vocab.json"):
-        for stale in folder.glob(pattern):
-            stale.unlink()
-    for path in sorted(staging.iterdir(), key=lambda path: path.name.endswith("config.json")):
-        os.replace(path, folder / path.name)
-    staging.rmdir()
-
-
-def _push(folder: Path, arguments: TrainingArguments) -> None:
-    name, token = arguments.hub_model_id or folder.absolute().name, arguments.hub_token
-    repo = create_repo(name, token=token, private=arguments.hub_private_repo, exist_ok=True).repo_id
-    upload_folder(repo_id=repo, folder_path=folder, token=token, ignore_patterns=["checkpoint-*", "runs/*"])
+def _release_memory() -> None:
+    """The trainer's objects refer to each other, so its model and optimizer wait for the collector."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def train(
@@ -160,18 +140,16 @@ def train(
     (3, 48)
     """
     recipe = make_recipe(data, source, args, backbone=backbone, output_dir=output_dir, **settings)
-    arguments, folder = recipe.arguments, Path(recipe.arguments.output_dir)
-    _check_output(recipe, folder)
-    run_data = RunData(recipe)
-    with calm(arguments, any(each.is_large for each in run_data.sources)):
-        record = _fit(recipe, run_data, callbacks, folder)
-        if arguments.process_index != 0:
-            return None
-        (folder / _STAGING / "training_args.bin").unlink(missing_ok=True)  # a pickle, which nothing here reads
-        run, kept = finish(folder / _STAGING, folder / _FROZEN, recipe, run_data, record)
-    _move_in(kept, folder)
-    for name in (_STAGING, _FROZEN):
-        shutil.rmtree(folder / name, ignore_errors=True)
-    if arguments.push_to_hub:
-        _push(folder, arguments)
+    arguments = recipe.arguments
+    with claimed(recipe) as folder:
+        run_data, publisher, record = RunData(recipe), Publisher(recipe), None
+        run_data.budget = recipe.token_budget or stored_identity(find_checkpoint(arguments)).get("token_budget")
+        with calm(arguments, any(each.is_large for each in run_data.sources)), writing(folder):
+            while record is None:
+                record = _fit(recipe, run_data, [*callbacks, publisher], folder)
+                _release_memory()
+            if arguments.process_index != 0:
+                return None
+            run = finish(folder, recipe, run_data, record)
+        publisher.publish(folder, run.predictor)
     return run

@@ -18,10 +18,13 @@ from ..evaluation.metrics import compute_metrics
 from ..modeling.adapters import add_lora, load_model
 from ..modeling.arithmetic import has_quick_bf16
 from ..modeling.model import PackedDecisionModel
+from .checkpoints import find_checkpoint, stored_layout
 from .data import RunData
-from .defaults import DROP_TOKENS, default_epochs, default_learning_rate, text_epochs
+from .defaults import default_epochs, default_learning_rate, text_epochs
+from .few import DROP_TOKENS
 from .frozen import HeadFit, fit_head
 from .layout import choose_layout
+from .memory import tokens_that_fit
 from .progress import ProgressBar, is_verbose
 from .recipe import Recipe
 from .sharding import adjust_fsdp
@@ -35,10 +38,16 @@ def _chose(recipe: Recipe, what: str, name: str) -> None:
 
 def _processor(recipe: Recipe, data: RunData) -> JevProcessor:
     stored = next((source.stored for source in data.sources if source.stored), None)
-    options = {**(stored.settings if stored else {}), **recipe.encoding}
+    resumed = stored_layout(find_checkpoint(recipe.arguments))
+    options = {**resumed, **(stored.settings if stored else {}), **recipe.encoding}
     if recipe.init_from:
         return JevProcessor.from_pretrained(recipe.init_from, **recipe.hub, **options)
     if stored and recipe.backbone == TINY and (recipe.tokenizer or "bpe").startswith("bpe"):
+        if recipe.tokenizer and "tokenizer" not in stored.manifest:
+            warn(f"{stored.folder} keeps the tokenizer that it was encoded with; {setting('tokenizer')} is not used.")
+        elif recipe.tokenizer and recipe.tokenizer != stored.manifest["tokenizer"]:
+            encoded_with = setting("tokenizer", stored.manifest["tokenizer"] or "bytes")
+            raise ValueError(f"{stored.folder} was encoded with {encoded_with}; encode it again, or leave that out")
         return JevProcessor.from_pretrained(stored.shards[0], **options)
     readers = [source.reader for source in data.sources if not source.stored]
     if "option_layout" in options:
@@ -61,6 +70,10 @@ def _set_dropout(backbone: torch.nn.Module, rate: float) -> None:
 def _model(recipe: Recipe, processor: JevProcessor) -> PackedDecisionModel:
     if recipe.init_from:
         model = load_model(recipe.init_from, processor, **{"dtype": torch.float32, **recipe.loading})
+        if model.config.temperatures and recipe.arguments.process_index == 0:
+            note(
+                "The old temperature does not suit new weights. It is dropped, and fitted again on a validation split."
+            )
         model.name_or_path, model.config.temperatures = recipe.init_from, {}
     elif recipe.backbone == TINY:
         own = {key: value for key, value in recipe.loading.items() if key not in HUB_OPTIONS}
@@ -75,9 +88,13 @@ def _model(recipe: Recipe, processor: JevProcessor) -> PackedDecisionModel:
 def _choose_arithmetic(recipe: Recipe, model: PackedDecisionModel) -> None:
     arguments = recipe.arguments
     is_open = not {"bf16", "fp16"} & recipe.given and arguments.mixed_precision == "no" and not arguments.fsdp
-    if is_open and arguments.device.type == "cpu" and has_quick_bf16(model.config.text_config.hidden_size):
+    on_cpu = arguments.device.type == "cpu" and has_quick_bf16(model.config.text_config.hidden_size)
+    on_gpu = arguments.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if is_open and (on_cpu or on_gpu):
         arguments.bf16, arguments.mixed_precision = True, "bf16"
-        _chose(recipe, "Training multiplies in bf16, which this CPU does natively; the weights stay fp32", "bf16")
+        _chose(
+            recipe, "Training multiplies in bf16, which this device does natively; the weights stay as they are", "bf16"
+        )
 
 
 def _fit_frozen(recipe: Recipe, model: PackedDecisionModel, processor: JevProcessor, sequences: Split) -> HeadFit:
@@ -142,7 +159,7 @@ def _settle(recipe: Recipe, data: RunData, model: PackedDecisionModel, packs: Sp
     if head_rate is None:
         head_rate = 10 * min(arguments.learning_rate, 1e-4)
         _chose(recipe, f"The head's learning rate is {head_rate:.2g}", "head_learning_rate")
-    if recipe.drop_tokens is None and model.reads_texts_apart and data.only_choices and not recipe.freeze_backbone:
+    if recipe.drop_tokens is None and data.has_few_choices and not recipe.freeze_backbone:
         recipe.drop_tokens = DROP_TOKENS
         _chose(recipe, f"Each step leaves out {DROP_TOKENS:.0%} of the states' tokens", "drop_tokens")
     arguments.accelerator_config.dispatch_batches = False  # each rank has packs of its own lengths
@@ -181,6 +198,7 @@ def make_start(recipe: Recipe, data: RunData) -> Start:
 
 def build_trainer(recipe: Recipe, data: RunData, start: Start, callbacks: Sequence[TrainerCallback]) -> Trainer:
     arguments, model, processor = recipe.arguments, start.model, start.processor
+    data.ceiling = tokens_that_fit(model, arguments)
     with arguments.main_process_first(desc="packing"):
         packs = data.for_training(processor, start.sequences)
         validation = None if arguments.eval_strategy == "no" else data.for_validation(processor)

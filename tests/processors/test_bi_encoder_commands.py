@@ -10,8 +10,9 @@ from safetensors.torch import load_file
 import processors
 from jev_dataset.example import example_records
 from processors import Predictor
-from processors.training import frozen, setup
+from processors.training import few, frozen, setup
 
+from ..support.oracle import encode
 from ..support.records import write
 from ..support.sentences import save_encoder, save_sentence_encoder
 
@@ -135,3 +136,21 @@ def test_native_bf16_is_used_unless_refused(flags, used, train, monkeypatch):
     )
     assert ("in bf16" in train("-o", "out", "--max-steps", 2, *flags).err) == used == ((torch.bfloat16, True) in seen)
     assert {tensor.dtype for tensor in load_file("out/model.safetensors").values()} == {torch.float32, torch.int64}
+
+
+def test_few_labels_get_each_options_text_as_an_example(encoder):
+    records = [{**record, "questions": {"team": record["questions"]["team"]}} for record in EXAMPLE["train"][:8]]
+    processor = processors.JevProcessor.from_backbone(encoder, option_layout="bi-encoder")
+    team = records[0]["questions"]["team"]
+    texts = {name: processor.prompt.option("choice", name, about) for name, about in team["criteria"].items()}
+    wanted = encode(processor, [{"state": texts[name], "questions": {"q": {**team, "label": name}}} for name in texts])
+    found = few.with_options_as_states(encode(processor, records), processor)
+    assert all(found[8:][name] == wanted[:][name] for name in ("input_ids", "gold", "question_types"))
+    assert len(few.with_options_as_states(encode(processor, records[:7]), processor)) == 7
+
+
+def test_with_few_labels_the_confidence_comes_back(encoder, tmp_path):
+    records = [{**record, "questions": {"team": record["questions"]["team"]}} for record in EXAMPLE["train"][:7]]
+    still = processors.train(records, encoder, tmp_path / "still", freeze_backbone=True)
+    idle = processors.train(records, encoder, tmp_path / "idle", learning_rate=0, max_steps=1)
+    torch.testing.assert_close(idle.predictor.model.head.table, still.predictor.model.head.table, atol=1e-2, rtol=0)

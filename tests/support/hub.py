@@ -17,15 +17,15 @@ def _sha(data):
 
 class Repository:
     def __init__(self):
-        self.commits, self.head = {}, None
+        self.commits, self.head, self.branches = {}, None, {}
         self.commit({})
 
-    def commit(self, files):
-        self.head = _sha(repr((self.head, files)).encode())
-        self.commits[self.head] = files
+    def commit(self, files, branch="main"):
+        sha = self.branches[branch] = _sha(repr((len(self.commits), files)).encode())
+        self.commits[sha], self.head = files, self.branches["main"]
 
     def at(self, revision):
-        sha = self.head if revision in ("main", "") else revision
+        sha = self.branches.get(revision or "main", revision)
         return sha, self.commits.get(sha)
 
 
@@ -74,6 +74,9 @@ class Handler(BaseHTTPRequestHandler):
         if not found or found[1] not in hub.repos:
             return self.missing("RepoNotFound")
         name, action, revision, rest = found.groups()
+        if action == "branch":
+            hub.repos[name].branches.setdefault(revision, hub.repos[name].head)
+            return self.reply({})
         sha, files = hub.repos[name].at(revision)
         if files is None:
             return self.missing("RevisionNotFound")
@@ -100,7 +103,7 @@ class Handler(BaseHTTPRequestHandler):
                 {"files": [{"path": file, "uploadMode": mode, "shouldIgnore": False} for file, mode in modes.items()]}
             )
         if action == "commit":
-            return self.commit(name, dict(files), body)
+            return self.commit(name, revision, dict(files), body)
         if action != "resolve" or rest not in files:
             return self.missing("EntryNotFound")
         data, headers = files[rest], {"ETag": f'"{_sha(files[rest])}"', "X_Repo_Commit": sha}
@@ -108,7 +111,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(data[int(span[1]) : int(span[2] or len(data)) + 1], 206, **headers)
         return self.reply(data, **headers)
 
-    def commit(self, name, files, body):
+    def commit(self, name, branch, files, body):
         for step in map(json.loads, body.splitlines()):
             value = step["value"]
             if step["key"] == "file":
@@ -118,7 +121,7 @@ class Handler(BaseHTTPRequestHandler):
             elif step["key"] == "deletedFile":
                 files = {path: data for path, data in files.items() if not fnmatch(path, value["path"])}
         repository = self.server.repos[name]
-        repository.commit(files)
+        repository.commit(files, branch)
         self.reply({"commitUrl": f"{self.server.url}/{name}/commit/{repository.head}", "commitOid": repository.head})
 
     do_GET = do_HEAD = do_POST = do_PUT = route

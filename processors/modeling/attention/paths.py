@@ -24,6 +24,11 @@ Read = tuple[np.ndarray, torch.Tensor]  # which texts, and their hidden states e
 _PACK_MULTIPLE = 16  # in training; 16-bit kernels are built anew for each length
 
 
+def embedding_of(backbone: PreTrainedModel) -> torch.Tensor:
+    """It has the backbone's dtype and device. A `DataParallel` replica has no `parameters()` to ask."""
+    return backbone.get_input_embeddings().weight
+
+
 def run_backbone(backbone: PreTrainedModel, every_layer: bool, **inputs: Any) -> Layers:
     if getattr(backbone.config, "use_cache", False):
         inputs["use_cache"] = False
@@ -83,7 +88,7 @@ class Path(ABC):
         for members in np.split(np.arange(len(sizes)), breaks):
             tokens = ids[offsets[members[0]] : offsets[members[-1] + 1]]
             if len(members) == 1 and not backbone.training:
-                alone = torch.from_numpy(tokens).to(backbone.device)[None]
+                alone = torch.from_numpy(tokens).to(embedding_of(backbone).device)[None]
                 yield members, run_backbone(backbone, False, input_ids=alone)[-1][0]
                 continue
             filler = -len(tokens) % _PACK_MULTIPLE if backbone.training else 0
@@ -91,8 +96,11 @@ class Path(ABC):
             index, starts = np.arange(parts.sum()), np.repeat(ragged.offsets_of(parts)[:-1], parts)
             rule = [starts if self.two_way else index, starts + np.repeat(parts, parts) - 1, index, index - starts]
             packed, *structure = torch.from_numpy(np.stack([np.resize(tokens, len(index)), *rule]))[:, None]
-            seen = Structure(*(each.to(backbone.device) for each in structure))
-            yield members, self._run(backbone, packed.to(backbone.device), seen, False)[-1][0, : len(tokens)]
+            seen = Structure(*(each.to(embedding_of(backbone).device) for each in structure))
+            yield (
+                members,
+                self._run(backbone, packed.to(embedding_of(backbone).device), seen, False)[-1][0, : len(tokens)],
+            )
 
     def _reaches(self, config: PreTrainedConfig) -> Reaches:
         """The furthest distance that each type of layer sees."""
@@ -116,7 +124,7 @@ class Path(ABC):
         reaches, masks, position = self._reaches(backbone.config), {}, structure.position
         for reach in set(reaches.values()):
             near = True if reach is None else (position[:, None, :, None] - position[:, None, None]).abs() <= reach
-            masks[reach] = additive(allowed & near, backbone.dtype)
+            masks[reach] = additive(allowed & near, embedding_of(backbone).dtype)
         return run_backbone(backbone, every_layer, input_ids=input_ids, **self._inputs(structure, reaches, masks))
 
 
@@ -139,11 +147,12 @@ class Tiles(Path):
     ) -> Layers:
         reaches = self._reaches(backbone.config)
         plans = {
-            reach: tiles.make_plan(structure, self.two_way, reach, backbone.dtype) for reach in {*reaches.values()}
+            reach: tiles.make_plan(structure, self.two_way, reach, embedding_of(backbone).dtype)
+            for reach in {*reaches.values()}
         }
         by_layer = [reaches[kind] for kind in layer_types(backbone.config) or []] if len(plans) > 1 else list(plans)
         # Any 4D mask stops transformers from building an L×L one of its own.
-        empty = torch.zeros(len(input_ids), 1, 1, 1, dtype=backbone.dtype, device=input_ids.device)
+        empty = torch.zeros(len(input_ids), 1, 1, 1, dtype=embedding_of(backbone).dtype, device=input_ids.device)
         inputs = self._inputs(structure, reaches, dict.fromkeys(plans, empty))
         return run_backbone(
             backbone, every_layer, input_ids=input_ids, jev_plans=[plans[r] for r in by_layer], **inputs
@@ -170,7 +179,7 @@ class PerQuestion(Path):
         self, backbone: PreTrainedModel, input_ids: torch.Tensor, structure: Structure[torch.Tensor], every_layer: bool
     ) -> Layers:
         def run(ids: torch.Tensor, mask: torch.Tensor) -> Layers:
-            mask = additive(mask, backbone.dtype) if self.two_way else mask
+            mask = additive(mask, embedding_of(backbone).dtype) if self.two_way else mask
             return run_backbone(backbone, every_layer, input_ids=ids, attention_mask=mask)
 
         recompute = backbone.training and torch.is_grad_enabled()
@@ -195,6 +204,6 @@ class Padded(PerQuestion):
             real = np.arange(width) < sizes[members, None]
             padded = np.full(real.shape, getattr(backbone.config, "pad_token_id", None) or 0)
             padded[real] = ids[ragged.ranges(starts[members], sizes[members])]
-            tokens, mask = torch.from_numpy(np.stack([padded, real])).to(backbone.device)
+            tokens, mask = torch.from_numpy(np.stack([padded, real])).to(embedding_of(backbone).device)
             hidden = run_backbone(backbone, False, input_ids=tokens, attention_mask=mask)[-1].flatten(0, 1)
             yield members, hidden.index_select(0, torch.from_numpy(np.flatnonzero(real)).to(hidden.device))

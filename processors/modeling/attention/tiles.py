@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -20,6 +21,8 @@ from .dense import additive
 IMPLEMENTATION = "jev_tiles"
 _SMALLEST_TILE, _LARGEST_TILE = 64, 2048
 _LONG_STATE = 96
+# cuDNN is left out: it builds a graph for each shape, and every batch brings new ones.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Group(NamedTuple):
@@ -174,7 +177,8 @@ def _forward(
         raise ValueError("sdpa cannot apply this backbone's score cap, sinks or bias")
     plan = jev_plans[module.layer_idx if len(jev_plans) > 1 else 0]
     if query.device.type != "cpu":
-        return attend(query, key, value, plan, dropout_p=dropout, scale=scaling), None
+        with sdpa_kernel(_KERNELS):
+            return attend(query, key, value, plan, dropout_p=dropout, scale=scaling), None
     with torch.autocast("cpu", enabled=False):  # the CPU's 16-bit attention kernel is several times slower
         found = attend(query.float(), key.float(), value.float(), plan, dropout_p=dropout, scale=scaling)
     return found.to(value.dtype), None

@@ -43,7 +43,8 @@ class TextReader:
         if len(memory) > _REMEMBERED:
             memory.clear()
         wanted = wanted[texts.sizes[wanted] > 0]
-        is_new = np.array([key not in memory for key in texts.keys[wanted].tolist()], bool)
+        recalled = list(map(memory.get, texts.keys[wanted].tolist()))
+        is_new = np.array([vector is None for vector in recalled], bool)
         new, old = wanted[is_new], wanted[~is_new]
         found = self.head.table.new_zeros(0, self.head.size, dtype=torch.float32)
         if len(new):
@@ -52,7 +53,7 @@ class TextReader:
             kept = ~texts.is_state[new]
             memory.update(zip(texts.keys[new[kept]].tolist(), found[torch.from_numpy(kept)]))
         if len(old):
-            found = torch.cat([found, torch.stack([memory[key] for key in texts.keys[old].tolist()])])
+            found = torch.cat([found, torch.stack([vector for vector in recalled if vector is not None])])
         found, place = pad(found, (0, 0, 1, 0)), np.zeros(len(texts.keys), np.int64)
         place[np.concatenate([new, old])] = np.arange(1, len(found))
         return lambda chosen: found.index_select(0, torch.from_numpy(place[chosen]).to(found.device))

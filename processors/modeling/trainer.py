@@ -1,0 +1,38 @@
+"""What the stock `Trainer` would get wrong without a word. It tells a model nothing, so we look up the call stack."""
+
+import inspect
+
+from transformers import Trainer, TrainingArguments
+
+from jev_dataset.errors import setting, warn
+
+LOWER_IS_BETTER = ("nll", "brier", "ece", "mae", "rps")
+HIGHER_IS_BETTER = ("accuracy", "f1")
+
+
+def calling_trainer() -> Trainer | None:
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(found := frame.f_locals.get("self"), Trainer):
+            return found
+        frame = frame.f_back
+    return None
+
+
+def refuse_label_smoothing(arguments: TrainingArguments) -> None:
+    if arguments.label_smoothing_factor:
+        name = setting("label_smoothing_factor")
+        raise ValueError(f"{name} would replace the loss with one over tokens; use `soft` labels")
+
+
+def best_metric(arguments: TrainingArguments) -> str:
+    """The metric that chooses the best checkpoint, without the name of its data set; or empty."""
+    return (arguments.metric_for_best_model or "").rpartition("_")[2]
+
+
+def point_downwards(arguments: TrainingArguments, quietly: bool = False) -> None:
+    """`TrainingArguments` takes any metric whose name does not end in "loss" for one to maximise."""
+    if best_metric(arguments) in LOWER_IS_BETTER and arguments.greater_is_better:
+        arguments.greater_is_better = False
+        if not quietly:
+            warn(f"A lower {best_metric(arguments)} is better, so {setting('greater_is_better')} was set to false.")

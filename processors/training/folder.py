@@ -1,0 +1,87 @@
+"""A run's output folder: which of its files are ours, who may write to it, and how a model takes its place."""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from jev_dataset.display.terminal import note
+from jev_dataset.errors import setting
+from jev_dataset.io.outputs import refuse_overwrite, replace
+
+from ..encoding.jev import JevProcessor
+from .recipe import Recipe
+
+STAGING, FROZEN = ".model.partial", ".frozen.partial"
+# What a model, an adapter and a tokenizer are saved as. Any of these that an older model leaves behind would be loaded.
+_MODEL_FILE = re.compile(
+    r"(adapter_)?config\.json|adapter_model\.safetensors|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+    r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|restricted_bpe)\.json"
+    r"|vocab\.txt|merges\.txt|(tokenizer|spiece|spm|sentencepiece\.bpe)\.model|chat_template\.jinja"
+    r"|jev_processor\.json|label_frequencies\.json"
+)
+
+
+def is_model_file(name: str) -> bool:
+    return bool(_MODEL_FILE.fullmatch(name))
+
+
+def _check(recipe: Recipe, folder: Path) -> None:
+    inputs = [recipe.start, *(source.data for source in recipe.sources)]
+    refuse_overwrite(folder, [path for path in inputs if isinstance(path, str | os.PathLike)])
+    names = os.listdir(folder) if folder.exists() else []
+    if JevProcessor.file_name not in names and any(not name.startswith(("checkpoint-", "runs", ".")) for name in names):
+        advice = f"choose another {setting('output_dir')}"
+        raise FileExistsError(f"{folder} holds files that are not from a training run; {advice}")
+
+
+def _clear_staging(folder: Path) -> None:
+    for name in (STAGING, FROZEN):
+        shutil.rmtree(folder / name, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def claimed(recipe: Recipe) -> Iterator[Path]:
+    """The output folder, which no other run may use meanwhile. A run that fails early leaves no new folder."""
+    folder = Path(recipe.arguments.output_dir)
+    if recipe.arguments.process_index != 0:
+        yield folder
+        return
+    _check(recipe, folder)
+    is_new, lock = not folder.exists(), FileLock(folder / ".train.lock", timeout=0)
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise FileExistsError(
+            f"another run is training into {folder}; choose another {setting('output_dir')}"
+        ) from None
+    try:
+        _clear_staging(folder)
+        if (folder / JevProcessor.file_name).exists():
+            note(f"The model in {folder} will be replaced when this run ends.")
+        yield folder
+    finally:
+        _clear_staging(folder)
+        with contextlib.suppress(OSError):  # Windows removes it on release
+            os.unlink(lock.lock_file)
+        lock.release()
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def move_in(staging: Path, folder: Path) -> None:
+    """Nothing loads without a config, so the old one goes first and the new one comes last."""
+    new = [path for path in staging.iterdir() if path.name not in ("training_args.bin", "README.md")]
+    for path in new:
+        if (folder / path.name).exists():
+            shutil.copymode(folder / path.name, path)
+    for path in sorted(folder.iterdir(), key=lambda path: not path.name.endswith("config.json")):
+        if is_model_file(path.name) and (path.name.endswith("config.json") or not (staging / path.name).exists()):
+            path.unlink()
+    for path in sorted(new, key=lambda path: path.name.endswith("config.json")):
+        replace(path, folder / path.name)

@@ -1,0 +1,39 @@
+"""How many tokens a training step can take on an accelerator. The estimate has not been checked on one."""
+
+import torch
+from transformers import PreTrainedConfig, TrainingArguments
+
+from ..modeling.model import PackedDecisionModel
+
+_FEWEST, _MOST, _ON_CPU = 256, 16384, 2048
+_USABLE, _MARGIN = 0.85, 1.25
+
+
+def _activations(config: PreTrainedConfig, checkpointing: bool) -> float:
+    """The numbers that the backward pass keeps for each token."""
+    width, layers = config.hidden_size, getattr(config, "num_hidden_layers", 1)
+    attention = max(width, getattr(config, "num_attention_heads", 0) * (getattr(config, "head_dim", 0) or 0))
+    experts = (getattr(config, "num_experts_per_tok", 0) or 0) * (getattr(config, "moe_intermediate_size", 0) or 0)
+    inner = getattr(config, "intermediate_size", None)
+    layer = 10 * width + 4 * attention + 3 * max(experts, inner if isinstance(inner, int) else 4 * width)
+    return _MARGIN * (layer + layers * width if checkpointing else layers * layer)
+
+
+def _room(model: PackedDecisionModel, arguments: TrainingArguments) -> float:
+    """Bytes left beside the weights, gradients and Adam's two moments. Ranks must agree, so they go by the total."""
+    free, total = torch.cuda.mem_get_info(arguments.device)
+    weights = [(each.numel() * each.element_size(), each) for each in model.parameters()]
+    if arguments.world_size == 1:
+        total = free + sum(size for size, each in weights if each.device.type == "cuda")
+    held = sum(size * (4 if each.requires_grad else 1) for size, each in weights)
+    return _USABLE * total - held / (arguments.world_size if arguments.fsdp else 1)
+
+
+def tokens_that_fit(model: PackedDecisionModel, arguments: TrainingArguments) -> int:
+    if arguments.device.type != "cuda":
+        return _ON_CPU if arguments.device.type == "cpu" else 2 * _ON_CPU
+    # Under mixed precision the residual stream and the norms stay fp32.
+    size = 3 if arguments.bf16 or arguments.fp16 else 4
+    a_token = size * _activations(model.config.text_config, arguments.gradient_checkpointing)
+    fitting = _room(model, arguments) / a_token / arguments.per_device_train_batch_size
+    return min(_MOST, 1 << int(max(_FEWEST, fitting)).bit_length() - 1)

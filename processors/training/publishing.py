@@ -1,0 +1,71 @@
+"""Pushes a run's model to the Hub. `Trainer` would also push a pickle of its arguments, with the token in it."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from jev_dataset.display.terminal import note
+from jev_dataset.errors import setting, warn
+
+from ..evaluation.card import RUN_FILE
+from ..inference.predictor import Predictor
+from .folder import is_model_file
+from .recipe import Recipe
+
+
+class Publisher(TrainerCallback):
+    """Takes the Hub's settings out of the arguments, so that `Trainer` neither pushes nor stores the token."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        arguments = recipe.arguments
+        self._api, self._repo, self._revision = HfApi(token=arguments.hub_token), "", arguments.hub_revision
+        self._local_base = bool(recipe.lora_rank) and os.path.isdir(recipe.start)
+        wanted, arguments.push_to_hub, arguments.hub_token = arguments.push_to_hub, False, None
+        if not wanted or arguments.process_index != 0:
+            return
+        if recipe.loading.get("trust_remote_code") and os.path.isdir(recipe.start):
+            raise ValueError("a model with code in a local folder would name that folder; push the backbone first")
+        if arguments.hub_strategy in ("checkpoint", "all_checkpoints"):
+            warn(f"Whatever {setting('hub_strategy')} says, only the model is pushed: a checkpoint holds pickles.")
+        name = arguments.hub_model_id or Path(arguments.output_dir).absolute().name
+        self._repo = self._api.create_repo(name, private=arguments.hub_private_repo, exist_ok=True).repo_id
+        if self._revision:
+            self._api.create_branch(self._repo, branch=self._revision, exist_ok=True)
+
+    def _upload(self, folder: Path, also: tuple[str, ...], message: str) -> None:
+        """One commit, which also removes what an earlier model left there."""
+        names = [name for name in os.listdir(folder) if is_model_file(name) or name in also]
+        there = self._api.list_repo_files(self._repo, revision=self._revision)
+        self._api.upload_folder(
+            repo_id=self._repo,
+            folder_path=folder,
+            revision=self._revision,
+            allow_patterns=names,
+            delete_patterns=[name for name in there if is_model_file(name) or name in (RUN_FILE, "training_args.bin")],
+            commit_message=message,
+        )
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        midway = args.hub_strategy != "end" and state.global_step < state.max_steps
+        if self._repo and midway and not self._local_base and any(folder.glob("*.safetensors")):
+            try:
+                self._upload(folder, (), f"Training in progress, step {state.global_step}")
+            except Exception as error:  # whatever the network does, it must not cost the run
+                warn(f"Step {state.global_step:,} was not pushed: {error}")
+
+    def publish(self, folder: Path, predictor: Predictor) -> None:
+        if not self._repo:
+            return
+        if not self._local_base:
+            return self._upload(folder, (RUN_FILE, "README.md"), "End of training")
+        note("The adapter's base is a local folder, so the merged model is pushed.")
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".merged.") as merged:
+            predictor.save_pretrained(merged)
+            for name in (RUN_FILE, "README.md", "label_frequencies.json"):
+                Path(merged, name).write_bytes((folder / name).read_bytes())
+            self._upload(Path(merged), (RUN_FILE, "README.md"), "End of training")
