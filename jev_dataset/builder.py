@@ -10,16 +10,22 @@ from typing import Any
 
 import datasets
 import pyarrow as pa
+import pyarrow.parquet as pq
 from datasets.data_files import DataFilesDict, DataFilesList
 
 from .errors import JevError, warn
+from .io.columnar import ColumnCheck, batches_of, open_stored
 from .io.digests import files_digest
+from .io.doubts import Doubt, Doubts
+from .io.files import from_batches
+from .io.names import is_data_file, is_sheet
 from .io.outputs import writing
 from .io.pieces import Piece, cut, read_piece
-from .io.reading import Entry, check_dialect, noting_changes, valid
+from .io.reading import Entry, check_dialect, noting_changes, read_entries
 from .io.skips import Skips, check_on_error
-from .io.sources import display_name, is_data_file, pin
-from .records.schema import FEATURES, to_tables
+from .io.sources import display_name, pin
+from .records.record import Record
+from .records.schema import FEATURES, SCHEMA, to_tables
 
 
 @dataclass
@@ -38,6 +44,34 @@ class JevConfig(datasets.BuilderConfig):
         super().__post_init__()
         check_dialect(self.dialect)
         check_on_error(self.on_error)
+
+
+class _Notes:
+    """What a read has to say. It is stored beside the cache, so that other processes and later loads say it too."""
+
+    def __init__(self) -> None:
+        self.skips, self.doubts = Skips(), Doubts()
+
+    def warn(self) -> None:
+        self.skips.warn()
+        self.doubts.warn()
+
+    def store(self, prefix: str, piece: Piece) -> None:
+        digest = hashlib.sha256(repr(piece).encode()).hexdigest()[:16]
+        note = {"order": [piece.name, piece.start], **vars(self.skips), "questions": self.doubts.questions}
+        text = json.dumps({**note, "doubts": list(self.doubts.found.values())})
+        Path(f"{prefix}-{digest}.notes").write_text(text, encoding="utf-8")
+
+    @classmethod
+    def stored_in(cls, folder: str) -> "_Notes":
+        total, names = cls(), [name for name in os.listdir(folder) if name.endswith(".notes")]
+        notes = [json.loads(Path(folder, name).read_bytes()) for name in names]
+        for note in sorted(notes, key=lambda note: note["order"]):
+            total.skips = Skips(total.skips.count + note["count"], total.skips.first + note["first"])
+            total.doubts.questions += note["questions"]
+            for doubt in note["doubts"]:
+                total.doubts.note(Doubt(*doubt))
+        return total
 
 
 class Jev(datasets.ArrowBasedBuilder):
@@ -85,43 +119,63 @@ class Jev(datasets.ArrowBasedBuilder):
             splits.append(datasets.SplitGenerator(name=split, gen_kwargs={"pieces": pieces, "notes": notes}))
         return splits
 
-    def _entries(self, piece: Piece) -> Iterator[Entry]:
+    def _from_entries(self, entries: Iterator[Entry], notes: _Notes, has_lines: bool) -> Iterator[pa.Table]:
+        entries = noting_changes(entries)
+
+        def watched() -> Iterator[tuple[Record, int]]:
+            for entry in notes.skips.filter(entries) if self.config.on_error == "skip" else entries:
+                notes.doubts.add(record := entry.record, entry.file, entry.line if has_lines else None)
+                yield record, len(entry.text)
+
+        return to_tables(watched())
+
+    def _from_columns(self, parquet: pq.ParquetFile, name: str, notes: _Notes) -> Iterator[pa.Table]:
+        check, before = ColumnCheck(), 0
+        try:
+            for batch in batches_of(parquet):
+                if (records := check.records(batch)) is None:
+                    rows = from_batches(batch.schema, [batch])
+                    items = (item._replace(line=before + item.line) for item in rows)
+                    yield from self._from_entries(read_entries(items, name), notes, True)
+                else:
+                    for line, record in enumerate(records, before + 1):
+                        notes.doubts.add(record, name, line)
+                    yield pa.Table.from_batches([batch]).cast(SCHEMA)
+                before += len(batch)
+        except JevError:
+            raise
+        except (OSError, ValueError, pa.ArrowException) as error:
+            raise JevError("unreadable file", str(error), name, fatal=True) from None
+
+    def _tables(self, piece: Piece, notes: _Notes) -> Iterator[pa.Table]:
+        if is_sheet(piece.name):
+            raise JevError("a table needs questions", "read it with jev_dataset.from_table", piece.name, fatal=True)
         with open(piece.path, "rb") as file:  # datasets swaps `open` in this module for one that streams
-            yield from read_piece(file, piece, self.config.dialect)
+            if self.config.dialect != "rows" and (parquet := open_stored(file)):
+                yield from self._from_columns(parquet, piece.name, notes)
+            else:
+                yield from self._from_entries(read_piece(file, piece, self.config.dialect), notes, not piece.start)
 
     def _generate_tables(self, pieces: list[Piece], notes: str | None) -> Iterator[tuple[str, pa.Table]]:
         for number, piece in enumerate(pieces):
-            skips = Skips()
-            entries = noting_changes(self._entries(piece))
-            if self.config.on_error == "skip":
-                entries = skips.filter(entries)
-            for index, table in enumerate(to_tables(valid(entries))):
+            found = _Notes()
+            for index, table in enumerate(self._tables(piece, found)):
                 yield f"{number}_{index}", table
             if notes is None:
-                skips.warn()
-            elif skips.count:  # stored beside the cache, so that other processes and later loads report it too
-                digest = hashlib.sha256(repr(piece).encode()).hexdigest()[:16]
-                note = {"order": [piece.name, piece.start], "count": skips.count, "first": skips.first}
-                Path(f"{notes}-{digest}.skipped").write_text(json.dumps(note), encoding="utf-8")
+                found.warn()
+            else:
+                found.store(notes, piece)
 
     def _prepare_split(self, split_generator: datasets.SplitGenerator, *args: Any, **kwargs: Any) -> None:
         super()._prepare_split(split_generator, *args, **kwargs)
         if not split_generator.split_info.num_examples:
-            self._skips(self._output_dir).warn()
+            _Notes.stored_in(self._output_dir).warn()
             names = ", ".join(piece.name for piece in split_generator.gen_kwargs["pieces"])
             raise JevError("no records", file=names)
 
     def as_dataset(self, *args: Any, **kwargs: Any) -> datasets.Dataset | datasets.DatasetDict:
-        self._skips(self.cache_dir).warn()
+        _Notes.stored_in(self.cache_dir).warn()
         return super().as_dataset(*args, **kwargs)
-
-    @staticmethod
-    def _skips(folder: str) -> Skips:
-        notes = [
-            json.loads(Path(folder, name).read_bytes()) for name in os.listdir(folder) if name.endswith(".skipped")
-        ]
-        notes.sort(key=lambda note: note["order"])
-        return Skips(sum(note["count"] for note in notes), [line for note in notes for line in note["first"]])
 
 
 def register() -> None:

@@ -5,47 +5,51 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import datasets
+import pandas as pd
+import pyarrow as pa
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
+from datasets.data_files import DataFilesList
 from datasets.utils.file_utils import xopen
 
 from .display.terminal import note
 from .errors import JevError, setting
+from .io.dialects import shapes
 from .io.digests import digest_of, files_digest
-from .io.files import from_batches, from_objects, read_items
+from .io.doubts import Doubts
+from .io.files import Item, from_batches, from_objects, read_items
+from .io.names import is_sheet
 from .io.outputs import PathLike, refuse_overwrite
-from .io.reading import Entry, check_dialect, noting_changes, read_entries, valid
+from .io.reading import Asking, Entry, check_dialect, noting_changes, read_entries, valid
 from .io.skips import check_on_error, good_entries
-from .io.sources import Token, display_name, resolve
+from .io.sources import Token, display_name, is_hub_id
+from .io.storing import store
+from .parts import Part, is_table, parts_of
 from .records.record import check_version
-from .records.schema import FEATURES, Split, Splits, to_dataset
+from .records.schema import FEATURES, Split, Splits, in_parts, to_dataset, to_tables
 from .records.values import Json
+from .tables.asking import Known, jev_questions
+from .tables.convert import Conversion
+from .tables.settings import Questions, State, TableSettings, settings_of
+from .tables.sheets import Wanted
+from .tables.sources import Table
+from .tables.starter import needs_questions
 
-Data: TypeAlias = PathLike | Split | Iterable[PathLike] | Iterable[Json] | Mapping[str, "Data"] | Mapping[str, Json]
-READING = ("config", "data_revision", "dialect", "on_error", "num_proc", "token")
-
-
-def _holds_records(source: Data) -> bool:
-    if isinstance(source, Mapping):
-        return any(_holds_records(part) for part in source.values())
-    if isinstance(source, list | tuple):
-        return not source or not isinstance(source[0], str | os.PathLike)
-    return not isinstance(source, str | os.PathLike)
-
-
-def _saved(source: Data) -> Data:
-    """The data set in a folder that `save_to_disk` wrote; any other source as it is."""
-    marks = ("dataset_dict.json", "state.json")
-    if isinstance(source, str | os.PathLike) and any(os.path.isfile(os.path.join(source, mark)) for mark in marks):
-        return datasets.load_from_disk(os.fspath(source))
-    return source
+Data: TypeAlias = (
+    PathLike | Split | pd.DataFrame | Iterable[PathLike] | Iterable[Json] | Mapping[str, "Data"] | Mapping[str, Json]
+)
+READING = ("config", "data_revision", "dialect", "on_error", "num_proc", "token", "questions", "state")
 
 
-def _literal(path: str) -> str:
-    return path if "://" in path else glob.escape(path)
+def _literally(paths: list[str]) -> list[str]:
+    """`datasets` would take a path for a pattern, and pass over a link to a folder. It leaves its own lists alone."""
+    if any("://" in path for path in paths):
+        return [path if "://" in path else glob.escape(path) for path in paths]
+    return DataFilesList(paths, [()] * len(paths))
 
 
 def rereadable(source: Data) -> Data:
@@ -61,7 +65,11 @@ class Reader:
     Args:
         split: Read this split alone.
         config, data_revision, token: Which part and commit of a Hub data set, and the right to read it.
-        dialect, on_error, num_proc: As in `load`.
+        dialect, on_error, num_proc, questions, state: As in `load`.
+
+    Attributes:
+        needs_labels: A job that only answers sets it to False before it reads.
+        known: A model's questions and table settings, for data that does not bring its own. Set it before reading.
     """
 
     def __init__(
@@ -75,12 +83,18 @@ class Reader:
         on_error: str = "raise",
         num_proc: int | None = None,
         token: Token = None,
+        questions: PathLike | Questions | None = None,
+        state: State | None = None,
     ) -> None:
         check_dialect(dialect)
         check_on_error(on_error)
         self.path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         self.name = self.path or "records"
-        self.source, self.split = _saved(source), split
+        self.source, self.split = source, split
+        self.questions_file = os.fspath(questions) if isinstance(questions, str | os.PathLike) else None
+        self.given, self.state = None if questions is None else settings_of(questions, state), state
+        self.known, self.needs_labels = Known(), True
+        self._loaded: dict[str, Split] = {}
         self.config, self.revision, self.token = config, data_revision, token
         self.dialect, self.on_error, self.num_proc = dialect, on_error, num_proc
 
@@ -91,19 +105,64 @@ class Reader:
         return cls(source, split, token=options.get("token"), **own)
 
     @cached_property
-    def files(self) -> dict[str, list[str]]:
-        """Each split's files; empty for records in memory."""
-        return {} if _holds_records(self.source) else resolve(self.source, self.config, self.revision, self.token)
+    def parts(self) -> dict[str, Part]:
+        """What each split is read from."""
+        source, names_state = self.source, bool(self.given and self.given.state)
+        if names_state and self.path and is_hub_id(self.path):  # an ordinary data set, with its class labels
+            source = datasets.load_dataset(self.path, self.config, revision=self.revision, token=self.token)
+        left_out = self.questions_file and os.path.abspath(self.questions_file)
+        found = parts_of(source, self.config, self.revision, self.token, names_state, left_out)
+        is_lone_table = names_state and self.split and list(found) == ["train"] and not isinstance(source, Mapping)
+        return {self.split: found["train"]} if self.split and is_lone_table else found
 
-    @cached_property
-    def _in_memory(self) -> Mapping[str, Split]:
-        if isinstance(self.source, Mapping):
-            return {"train": [self.source]} if "state" in self.source else self.source
-        return {"train": self.source}
+    @property
+    def files(self) -> dict[str, list[str]]:
+        """The files of each split that is not in memory."""
+        return {split: part.files for split, part in self.parts.items() if part.files}
 
     @property
     def splits(self) -> list[str]:
-        return list(self.files or self._in_memory)
+        return list(self.parts)
+
+    @cached_property
+    def _has_table(self) -> bool:
+        return any(is_table(part, self.known.table) for part in self.parts.values())
+
+    @cached_property
+    def table(self) -> TableSettings | None:
+        """How the source is read as a table; None if it holds records."""
+        own = self.known.as_table()
+        if self.given is None:
+            return replace(own, state=self.state or own.state) if own and (self.state or self._has_table) else None
+        if not self.given.state and not (own and self._has_table):
+            return None
+        return self.known.completed(replace(self.given, state=self.given.state or (own and own.state)))
+
+    @cached_property
+    def conversion(self) -> Conversion | None:
+        if self.table is None:
+            return None
+        sources = {split: part.files or [part.rows] for split, part in self.parts.items()}
+        return Conversion(sources, self.table, self.needs_labels and self.given is not None)
+
+    @cached_property
+    def asking(self) -> Asking | None:
+        if self.given is None:
+            return self.known.ask if self.known.questions else None
+        try:
+            return partial(shapes.with_questions, shared=jev_questions(self.given.questions))
+        except JevError as error:
+            raise error.at(self.questions_file) from None
+
+    def survey(self) -> None:
+        """Take a table's first pass now. One that nothing describes is refused, with a file to start from."""
+        if self.conversion is None and self._has_table:
+            part = next(part for part in self.parts.values() if is_table(part, self.known.table))
+            if self.given is None or any(map(is_sheet, part.files)):
+                raise needs_questions(part.files[0] if part.files else part.rows)
+
+    def doubts(self) -> Doubts:
+        return Doubts(self.needs_labels, self.table is not None)
 
     def _wanted(self, split: str | None = None) -> list[str]:
         split = split or self.split
@@ -122,55 +181,84 @@ class Reader:
         (self.split,) = self._wanted()
         return self.split
 
-    def _entries(self, split: str) -> Iterator[Entry]:
-        if not self.files:
-            part = self._in_memory[split]
-            if isinstance(part, Dataset):
-                items = from_batches(part.features.arrow_schema, part.with_format("arrow").iter(256))
-            else:
-                items = from_objects(part)
-            yield from read_entries(items, f"{split} records", self.dialect)
+    def _items(self, split: str) -> Iterator[tuple[str, Iterator[Item]]]:
+        files, rows, _ = self.parts[split]
+        if isinstance(rows, Dataset):
+            yield f"{split} records", from_batches(rows.features.arrow_schema, rows.with_format("arrow").iter(256))
+        elif isinstance(rows, pd.DataFrame | pa.Table):
+            yield f"{split} records", from_objects(row for _, row in Table(rows, Wanted()))
+        elif not files:
+            yield f"{split} records", from_objects(rows)
         download = datasets.DownloadConfig(token=self.token)
-        for path in self.files.get(split, []):
+        for path in files:
             with xopen(path, "rb", download_config=download) if "://" in path else open(path, "rb") as file:
-                yield from read_entries(read_items(file), display_name(path), self.dialect)
+                yield display_name(path), read_items(file)
+
+    def _entries(self, split: str) -> Iterator[Entry]:
+        try:
+            self.survey()
+        except JevError as error:
+            error.fatal = True
+            yield Entry(error.file or self.name, error.line or 0, "", error)
+            return
+        if self.conversion:
+            yield from self.conversion.entries(split)
+        for name, items in () if self.conversion else self._items(split):
+            yield from read_entries(items, name, self.dialect, self.asking)
 
     def scan(self) -> dict[str, Iterator[Entry]]:
         """Each split's entries, good and bad, in one pass that leaves nothing in the cache."""
         return {split: self._entries(split) for split in self._wanted()}
 
+    def _good(self, split: str, counting: bool) -> Iterator[Entry]:
+        entries = good_entries(noting_changes(self._entries(split)), self.on_error, self.path)
+        return self.doubts().watching(entries, counting)
+
     def good(self) -> dict[str, Iterator[Entry]]:
         """As `scan`, but a bad record is raised, or skipped on request."""
-        scanned = self.scan().items()
-        return {split: good_entries(noting_changes(entries), self.on_error, self.path) for split, entries in scanned}
+        return {split: self._good(split, True) for split in self._wanted()}
 
-    def _from_memory(self, split: str, streaming: bool) -> Split:
-        part = self._in_memory[split]
-        if not (isinstance(part, Dataset | IterableDataset) and part.features == FEATURES):
-            part = to_dataset(valid(good_entries(self._entries(split), self.on_error)))
-        elif isinstance(part, Dataset):
-            for version in part.unique("jev_format"):
-                check_version(version)
-        return part.to_iterable_dataset() if streaming and isinstance(part, Dataset) else part
+    def _is_rewritten(self, split: str) -> bool:
+        """Whether the split's records are more than what its files hold."""
+        if self.table or self.given:
+            return True
+        items = (item.value for _, items in self._items(split) for item in items) if self.known.questions else ()
+        return any(isinstance(value, dict) and not value.get("questions") for value in itertools.islice(items, 100))
+
+    def _without_builder(self, split: str, cache_dir: str | None) -> Split:
+        rows = self.parts[split].rows
+        if self.given or not (isinstance(rows, Dataset | IterableDataset) and rows.features == FEATURES):
+            records = valid(self._good(split, False))
+            return store(to_tables(records), cache_dir) if self.parts[split].files else to_dataset(records)
+        for version in rows.unique("jev_format") if isinstance(rows, Dataset) else ():
+            check_version(version)
+        if self.parts[split].is_saved:  # or `map` would write its cache into the user's folder
+            return store(in_parts(rows.with_format("arrow").iter(1000)), cache_dir)
+        return rows
 
     def load(
         self, split: str | None = None, streaming: bool = False, cache_dir: str | None = None
     ) -> DatasetDict | IterableDatasetDict:
-        wanted = self._wanted(split)
-        if not self.files:
-            parts = {name: self._from_memory(name, streaming) for name in wanted}
-            streams = any(isinstance(part, IterableDataset) for part in parts.values())
-            return IterableDatasetDict(parts) if streams else DatasetDict(parts)
-        return datasets.load_dataset(
-            "jev",
-            data_files={name: list(map(_literal, self.files[name])) for name in wanted},
-            streaming=streaming,
-            num_proc=None if streaming else self.num_proc,
-            cache_dir=cache_dir,
-            token=self.token,
-            dialect=self.dialect,
-            on_error=self.on_error,
-        )
+        wanted, loaded = self._wanted(split), {}
+        self.survey()
+        if files := {name: self.files[name] for name in wanted if name in self.files and not self._is_rewritten(name)}:
+            loaded |= datasets.load_dataset(
+                "jev",
+                data_files={name: _literally(paths) for name, paths in files.items()},
+                streaming=streaming,
+                num_proc=None if streaming else self.num_proc,
+                cache_dir=cache_dir,
+                token=self.token,
+                dialect=self.dialect,
+                on_error=self.on_error,
+            )
+        for name in (name for name in wanted if name not in files):
+            if name not in self._loaded:
+                self._loaded[name] = self._without_builder(name, cache_dir)
+            part = self._loaded[name]
+            loaded[name] = part.to_iterable_dataset() if streaming and isinstance(part, Dataset) else part
+        streams = any(isinstance(part, IterableDataset) for part in loaded.values())
+        return (IterableDatasetDict if streams else DatasetDict)({name: loaded[name] for name in wanted})
 
     def stored(self, split: str) -> Dataset:
         """One split with a length and an index, even if the source is a stream."""
@@ -179,20 +267,20 @@ class Reader:
 
     def digest(self, split: str) -> str:
         """Changes with a split's content and with how it is read. Of a stream in memory, only the start counts."""
-        part = None if self.files else self._in_memory[split]
-        if part is None:
-            content = files_digest(self.files[split])
-        elif isinstance(part, Dataset):
-            tables = (table.combine_chunks() for table in part.with_format("arrow").iter(1000))
+        files, rows, _ = Part([], self.stored(split)) if self._is_rewritten(split) else self.parts[split]
+        if files:
+            content = files_digest(files)
+        elif isinstance(rows, Dataset):
+            tables = (table.combine_chunks() for table in rows.with_format("arrow").iter(1000))
             content = digest_of(batch.serialize() for table in tables for batch in table.to_batches())
         else:
-            entries = itertools.islice(self._entries(split), 1000 if isinstance(part, IterableDataset) else None)
+            entries = itertools.islice(self._entries(split), 1000 if isinstance(rows, IterableDataset) else None)
             content = digest_of(entry.text.encode(errors="replace") for entry in entries)
         return content + (f"-{self.dialect}" if self.dialect else "")
 
     def protect(self, output: PathLike, *others: PathLike | None) -> None:
         """Refuse an output that is one of the source's files, one of the other inputs, or a file in such a folder."""
-        inputs = [path for path in (self.path, *others) if path]
+        inputs = [path for path in (self.path, self.questions_file, *others) if path]
         if os.path.isfile(output):
             folders = [path for path in others if path and os.path.isdir(path)]
             inputs += [os.path.join(folder, name) for folder in folders for name in os.listdir(folder)]
@@ -226,18 +314,22 @@ def load(
     num_proc: int | None = None,
     cache_dir: str | None = None,
     token: Token = None,
+    questions: PathLike | Questions | None = None,
+    state: State | None = None,
 ) -> Splits:
     """Load jev records in any dialect into one typed schema.
 
     Args:
-        source: A file, a glob, a folder of splits, a Hub id, a list of files, a list of dicts, a `Dataset`, or a
-            dict of these by split.
+        source: A file, a glob, a folder of splits, a Hub id, a list of files, a list of dicts, a `Dataset`, a
+            DataFrame, or a dict of these by split.
         config, revision, token: Which part and commit of a Hub data set, and the right to read it.
         split: Return this split alone.
         streaming: Read on demand and store nothing.
         dialect: Read every record in this dialect, rather than recognise each.
         on_error: "raise" a `JevError` at the first bad record, or "skip" bad records with a warning that counts them.
         num_proc, cache_dir: As in `load_dataset`.
+        questions, state: If the source is a table, what its columns mean: a YAML file, or the same as a dict. With
+            no `state`, they are jev questions to ask of every record.
 
     Returns:
         A `DatasetDict`, or a `Dataset` if `split` is given; their iterable counterparts when streaming.
@@ -253,6 +345,8 @@ def load(
         on_error=on_error,
         num_proc=num_proc,
         token=token,
+        questions=questions,
+        state=state,
     )
     loaded = reader.load(split, streaming, cache_dir)
     return loaded if split is None else loaded[split]

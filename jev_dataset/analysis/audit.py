@@ -14,6 +14,7 @@ from typing import IO, Any, NamedTuple
 from ..display.results import Block, Line, Result
 from ..display.terminal import printable, progress
 from ..errors import JevError, setting, show, warn
+from ..io.doubts import Doubts
 from ..io.outputs import PathLike, staged_file
 from ..io.reading import Entry
 from ..loading import Data, Reader
@@ -45,7 +46,7 @@ def _answer(question: Question, right: int) -> bytes:
 class Audit:
     """Feed it entries with `add`, call `finish`, then read the counts and the findings."""
 
-    def __init__(self) -> None:
+    def __init__(self, doubts: Doubts) -> None:
         self.valid = self.invalid = 0
         self.errors: Counter[str] = Counter()
         self.warnings: Counter[str] = Counter()
@@ -56,6 +57,7 @@ class Audit:
         self._positions: dict[str | None, Counter[int]] = defaultdict(Counter)
         self._known: dict[int, tuple[Question, int | None, bytes]] = {}
         self._places: dict[str, int] = {}
+        self._doubts = doubts
 
     def _note(self, counts: Counter[str], cause: str, finding: Finding) -> None:
         counts[cause] += 1
@@ -77,6 +79,7 @@ class Audit:
         for number in entry.rounded:
             self._note(self.warnings, "rounded number", Finding(entry.file, entry.line, None, rounding(number)))
         record = entry.result
+        self._doubts.add(record, entry.file, entry.line)
         own_id = loads(record.extra).get("id") if record.extra else None
         split_number, file_number = (self._places.setdefault(name, len(self._places)) for name in (split, entry.file))
         row = (
@@ -170,6 +173,8 @@ class Audit:
         for records in self._repeats("state"):
             self._check_states(records)
         self._check_positions()
+        for doubt in self._doubts.problems():
+            self._note(self.warnings, doubt.cause, Finding(doubt.file, doubt.line, doubt.question, doubt.detail))
 
     def findings(self, cause: str, limit: int | None = None) -> Iterator[Finding]:
         rows = self._db.execute("SELECT finding FROM findings WHERE cause = ? LIMIT ?", (cause, limit or -1))
@@ -231,9 +236,8 @@ class Validation(Result):
             for cause, count in causes.most_common():
                 yield Line(f"{kind}: {cause} ({count:,})", style)
                 for found in audit.findings(cause, shown):
-                    yield Line(
-                        "  " + printable(str(JevError("", found.detail, found.file, found.line, found.question)))
-                    )
+                    text = str(JevError("", found.detail, found.file, found.line, found.question))
+                    yield Line("  " + printable(text, keep="\n" * cause.startswith("a table")))
                 if shown and count > shown:
                     yield Line(f"  and {count - shown:,} more; {setting('limit')} shows them")
         records = f"{self.records:,} records: {self.valid:,} valid, {self.invalid:,} bad."
@@ -262,7 +266,8 @@ def validate(
     >>> found.ok, found.errors[0].line, found.errors[0].cause
     (False, 49, 'no questions')
     """
-    reader, audit, unsaved = Reader(data, split, **reading), Audit(), 0
+    reader = Reader(data, split, **reading)
+    audit, unsaved = Audit(reader.doubts()), 0
     with _scratch_space(), contextlib.ExitStack() as stack:
         if rejects:
             reader.protect(rejects)

@@ -30,7 +30,7 @@ class Splitter:
     unless a new record joins two units or ties one to a held-out source.
 
     Args:
-        group_by: A field of the record, with dots for nesting. By default `group_id`, where a record has one.
+        group_by: A field of the record, with dots for nesting. By default `group_id` or `_meta.group_id`.
         hold_out: Sources that go to test whole.
     """
 
@@ -47,8 +47,8 @@ class Splitter:
         self._sides: dict[int, str] = {}
 
     def _group(self, record: Record) -> int | None:
-        path = self.group_by or "group_id"
         value = loads(record.extra or "{}")
+        path = self.group_by or ("_meta.group_id" if value.get("group_id") is None else "group_id")
         if path.startswith("state."):
             value["state"] = loads(record.state)
         for key in [path] if path in value else path.split("."):
@@ -94,6 +94,7 @@ class Splitter:
 
 def _sides(reader: Reader, splitter: Splitter) -> Iterator[tuple[str, Entry]]:
     name = reader.choose("train")
+    reader.survey()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", JevWarning)  # the second pass repeats them
         splitter.survey(entry.record for entry in progress(reader.good()[name], "Grouping"))
@@ -131,7 +132,8 @@ def split(
     Args:
         validation, test: The approximate shares. `test` is 0.1 by default, or 0 with `hold_out`.
         seed: Of the hash that decides, so that records keep their side when the data grows.
-        group_by: Keep records with the same value in this field together. By default it is `group_id`.
+        group_by: Keep records with the same value in this field together. By default it is `group_id`, or
+            `_meta.group_id`.
         hold_out: Sources that go to test whole.
         output, format: Write the splits into this new folder, as "jsonl", "jsonl.gz" or "parquet".
 

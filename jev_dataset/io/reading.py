@@ -1,13 +1,15 @@
 """From a file's values to validated records, in whichever dialect each is written."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from ..errors import JevError, setting, show, warn
 from ..records.record import Record, RecordParser
-from ..records.values import MAX_QUESTIONS, MAX_RECORD_BYTES, Json, rounding, too_deep, too_large
-from .dialects import DIALECTS, kev, rows, side_maps
+from ..records.values import MAX_QUESTIONS, MAX_RECORD_BYTES, Json, JsonObject, rounding, too_deep, too_large
+from .dialects import DIALECTS, kev, rows, shapes, side_maps
 from .files import Item, from_objects
+
+Asking = Callable[[JsonObject], JsonObject]
 
 
 class Entry(NamedTuple):
@@ -59,8 +61,13 @@ def _groups(items: Iterable[Item], dialect: str | None) -> Iterator[tuple[list[I
         yield group, True
 
 
-def read_entries(items: Iterable[Item], file: str, dialect: str | None = None) -> Iterator[Entry]:
-    """An entry for each record. Bad records come as errors, for the caller to raise, skip or list."""
+def read_entries(
+    items: Iterable[Item], file: str, dialect: str | None = None, asking: Asking | None = None
+) -> Iterator[Entry]:
+    """An entry for each record. Bad records come as errors, for the caller to raise, skip or list.
+
+    `asking` adds questions that are kept elsewhere to each record.
+    """
     check_dialect(dialect)
     parse_canonical = RecordParser()
     parse = RecordParser(kev.read_question) if dialect in (None, "kev") else parse_canonical
@@ -80,6 +87,9 @@ def read_entries(items: Iterable[Item], file: str, dialect: str | None = None) -
             elif not isinstance(value, dict):
                 raise JevError("record is not an object", show(value))
             else:
+                if type(value.get("questions")) is not dict and dialect != "jev":
+                    value = shapes.read(value)
+                value = asking(value) if asking else value
                 result = parse_canonical(value) if canonical else parse(side_maps.read(value, dialect))
         except RecursionError:
             result = too_deep().at(file, line)
@@ -109,5 +119,7 @@ def valid(entries: Iterable[Entry]) -> Iterator[tuple[Record, int]]:
     return ((entry.record, len(entry.text)) for entry in entries)
 
 
-def parse_objects(values: Iterable[Json], name: str = "records") -> Iterator[tuple[Record, int]]:
-    return valid(read_entries(from_objects(values), name))
+def parse_objects(
+    values: Iterable[Json], name: str = "records", asking: Asking | None = None
+) -> Iterator[tuple[Record, int]]:
+    return valid(read_entries(from_objects(values), name, asking=asking))

@@ -3,26 +3,21 @@
 import glob
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from datasets import DownloadConfig
-from datasets.data_files import DataFilesDict, get_data_patterns, sanitize_patterns
+from datasets.data_files import DataFilesDict, sanitize_patterns
 from huggingface_hub import DatasetCard, HfApi, HfFileSystem
 from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
 
 from ..errors import JevError, warn
+from .names import is_data_file, is_sheet, sort_into_splits
 from .offline import remembered
 
 Token = str | bool | None
-_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|jev|parquet)(\.(gz|zstd?))?$", re.IGNORECASE)
-_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "config.json"}
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SPLIT_ORDER = {"train": 0, "validation": 1, "test": 2}
-
-
-def is_data_file(name: str) -> bool:
-    return bool(_DATA_FILE.search(name)) and os.path.basename(name) not in _METADATA
 
 
 def display_name(path: str) -> str:
@@ -63,30 +58,68 @@ def _card_config(root: str, config: str | None, token: Token) -> dict[str, Any]:
     return configs[chosen]
 
 
-def _folder(root: str, config: str | None, token: Token) -> dict[str, list[str]]:
+def _walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Every file that is not hidden. Links are followed, except back into a folder that holds them."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.is_dir() and not entry.name.startswith((".", "__")):
+            yield from _walk(entry.path, (*above, real))
+        elif not entry.is_dir() and not entry.name.startswith("."):
+            yield entry.path
+
+
+def _matching(patterns: dict[str, list[str]], base: str, token: Token) -> dict[str, list[str]]:
+    literal = base if "://" in base else glob.escape(base)
+    try:
+        found = DataFilesDict.from_patterns(patterns, literal, download_config=DownloadConfig(token=token))
+    except FileNotFoundError:
+        return {}
+    return {str(split): list(names) for split, names in found.items()}
+
+
+def _by_name(base: str, token: Token, tables: bool, left_out: str | None) -> dict[str, list[str]]:
+    is_local = "://" not in base
+    if is_local:
+        paths = list(_walk(base)) if os.path.isdir(base) else []
+    else:
+        paths = _matching({"all": ["**"]}, base, token).get("all", [])
+    sheets, others = list(filter(is_sheet, paths)) * is_local, [path for path in paths if is_data_file(path)]
+    others = [path for path in others if path != left_out]
+    paths = (sheets or others) if tables else (others or sheets)
+    splits = sort_into_splits({path: path.removeprefix(base).replace(os.sep, "/").lstrip("/") for path in paths})
+    claimed = {path for paths in splits.values() for path in paths}
+    if is_local and (left := [display_name(path) for path in paths if path not in claimed]):
+        warn(f"Not read, as their names give no split: {', '.join(left[:20])}" + ", ..." * (len(left) > 20))
+    return splits
+
+
+def _folder(
+    root: str, config: str | None, token: Token, tables: bool = False, left_out: str | None = None
+) -> dict[str, list[str]]:
     entry = _card_config(root, config, token)
     base = f"{root}/{entry['data_dir']}" if entry.get("data_dir") else root
-    download = DownloadConfig(token=token)
-    try:
-        declared = entry.get("data_files")
-        patterns = sanitize_patterns(declared) if declared else get_data_patterns(base, download)
-        found = DataFilesDict.from_patterns(patterns, base, download_config=download)
-    except FileNotFoundError:
-        found = {}
-    splits = {str(split): [name for name in names if is_data_file(name)] for split, names in found.items()}
+    if declared := entry.get("data_files"):
+        found = _matching(sanitize_patterns(declared), base, token).items()
+        splits = {split: [name for name in names if is_data_file(name) or is_sheet(name)] for split, names in found}
+    else:
+        splits = _by_name(base, token, tables, left_out)
     if not any(splits.values()):
         raise JevError("no data files", "expected .jsonl, .json or .parquet, which may end in .gz or .zst", base)
-    if not declared and not root.startswith("hf://"):
-        _warn_unclaimed(base, {name for names in splits.values() for name in names})
     order = sorted(splits, key=lambda split: _SPLIT_ORDER.get(split, 3))
     return {split: splits[split] for split in order if splits[split]}
 
 
-def _warn_unclaimed(base: str, claimed: set[str]) -> None:
-    paths = [os.path.join(base, name) for name in sorted(os.listdir(base)) if is_data_file(name) and name[0] != "."]
-    real = {os.path.realpath(name) for name in claimed}
-    if left := [display_name(path) for path in paths if os.path.realpath(path) not in real]:
-        warn(f"Not read, as their names give no split: {', '.join(left)}")
+def _glob(pattern: str) -> list[str]:
+    """The part of a pattern that names a real folder is taken as it is."""
+    folder = os.path.dirname(pattern)
+    while folder != os.path.dirname(folder) and not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    return sorted(glob.glob(glob.escape(folder) + pattern[len(folder) :], recursive=True))
+
+
+def is_hub_id(text: str) -> bool:
+    return bool(_HUB_ID.fullmatch(text)) and not (os.path.exists(text) or is_data_file(text) or is_sheet(text))
 
 
 def _files(pattern: str, token: Token) -> list[str]:
@@ -98,24 +131,32 @@ def _files(pattern: str, token: Token) -> list[str]:
         return (remembered([pattern], find) if pattern.startswith("hf://") else find())["train"]
     if os.path.isfile(pattern):
         return [os.path.abspath(pattern)]
-    found = [os.path.abspath(path) for path in sorted(glob.glob(pattern, recursive=True)) if os.path.isfile(path)]
+    found = [os.path.abspath(path) for path in _glob(pattern) if os.path.isfile(path)]
     if not found:
         raise FileNotFoundError(f"{pattern}: no such file or folder")
     return [path for path in found if is_data_file(path)] or found
 
 
 def resolve(
-    source: Any, config: str | None = None, revision: str | None = None, token: Token = None
+    source: Any,
+    config: str | None = None,
+    revision: str | None = None,
+    token: Token = None,
+    tables: bool = False,
+    left_out: str | None = None,
 ) -> dict[str, list[str]]:
-    """The files of each split. Files that are named one by one, or by a glob, make the train split."""
-    if isinstance(source, Mapping):
-        return {split: sum(resolve(files, token=token).values(), []) for split, files in source.items()}
+    """The files of each split. Files that are named one by one, or by a glob, make the train split.
+
+    Args:
+        tables: Of a folder that has both, take the CSV files and workbooks, and not the JSON and Parquet files.
+        left_out: A file in the folder that is not data.
+    """
     if isinstance(source, Sequence) and not isinstance(source, str):
         return {"train": [name for item in source for name in _files(os.fspath(item), token)]}
     text = os.path.expanduser(os.fspath(source))
     if os.path.isdir(text):
-        return _folder(os.path.abspath(text), config, token)
-    if _HUB_ID.fullmatch(text) and not os.path.exists(text) and not is_data_file(text):
+        return _folder(os.path.abspath(text), config, token, tables, left_out)
+    if is_hub_id(text):
         try:
             return remembered(
                 [text, config, revision], lambda: _folder(_hub_root(text, revision, token), config, token)

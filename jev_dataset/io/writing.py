@@ -62,8 +62,8 @@ def _check_size(record: JsonObject) -> None:
 
 
 def _misfits(record: dict[str, Any], dialect: str) -> Iterator[str]:
-    for field in side_maps.SIDE_MAPS:
-        if isinstance(record.get(field), dict):
+    for field in (*side_maps.SIDE_MAPS, "targets"):
+        if isinstance(own := record.get(field), dict) and (field != "targets" or own.keys() & record["questions"]):
             yield (
                 f"a record's own field {field!r} looks like a map of labels, so read the file back with "
                 f"{setting('dialect', dialect)}"

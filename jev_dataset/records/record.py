@@ -5,6 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
+import pandas as pd
+import pyarrow as pa
 
 from ..errors import JevError, show
 from .labels import as_text
@@ -37,14 +40,36 @@ def check_version(version: Json) -> None:
         raise JevError("unknown format version", detail, fatal=True)
 
 
-def to_record(row: Mapping[str, Any]) -> dict[str, Any]:
+def _unformatted(value: Any, field: str = "") -> Any:
+    """A value as Python's own types. Other formats hold arrays, write a null as NaN, and make labels floats."""
+    if isinstance(value, Mapping):
+        return {key: _unformatted(item, key) for key, item in value.items()}
+    if "float32" in str(getattr(value, "dtype", "")):  # the shortest decimals, so that 0.1 stays 0.1
+        value = np.asarray(value).astype(str).astype(float)
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list):
+        return [_unformatted(item) for item in value]
+    if value is pd.NA or value != value:
+        return None
+    return int(value) if field == "label" and value is not None else value
+
+
+def to_record(row: Any) -> dict[str, Any]:
     """The canonical record of one row of a loaded data set, with its order, JSON types and extra fields.
+
+    The data set may have any format. Those of numpy and torch have already rounded weights to 32 bits.
 
     >>> jev_dataset.to_record(jev_dataset.load(records)["train"][0]) == records[0]
     True
     """
+    if isinstance(row, pa.Table | pd.DataFrame):
+        if len(row) != 1:
+            raise ValueError(f"to_record takes one row, not {len(row)}")
+        row = row.to_pylist()[0] if isinstance(row, pa.Table) else row.iloc[0]
     if "jev_format" not in row:
         raise JevError("not a row of a jev data set", f"its columns are {show(list(row))}")
+    if type(row["jev_format"]) is not int or isinstance(row, pd.Series):
+        row = {name: _unformatted(row[name]) for name in ("state", "questions", "extra", "jev_format")}
     check_version(row["jev_format"])
     return Record(row["state"], [Question(**question) for question in row["questions"]], row["extra"]).canonical()
 
@@ -63,6 +88,8 @@ def source_of(extra: str | None) -> str:
     """Where a record or a question says that it comes from, given its `extra`; empty if it does not say."""
     fields = loads(extra) if extra and ('"source"' in extra or '"src"' in extra) else {}
     found = fields.get("source", fields.get("src"))
+    if found is None and isinstance(meta := fields.get("_meta"), dict):
+        found = meta.get("source")
     return "" if found is None else as_text(found)
 
 

@@ -2,110 +2,131 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..errors import JevError, show
+from ..errors import JevError, show, warn
 from ..records.labels import as_text, position, spread, truth
-from ..records.values import MAX_OPTIONS, Json, JsonObject
+from ..records.values import Json, JsonObject
+from .cells import cell_at, is_not_available, label_text, look_of, number_in, unpacked
+from .survey import Survey, shares_in
 
 _KEYS = ("column", "columns", "type", "instructions", "criteria", "start", "separator")
 _TYPES = ("choice", "score", "noul", "multi")
-_NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][+-]?0?[0-9])?")  # so that "007" stays a name
 _WIDEST_SCALE = 21
 
 
-def _number(text: str) -> float | None:
-    text = unicodedata.normalize("NFKC", text)
-    return float(text) if _NUMBER.fullmatch(text) else None
-
-
-def _look(label: str) -> str:
-    """Equal for labels that a reader would take for one."""
-    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
-
-
-def _text(cell: Json) -> str:
-    """A label as text. pandas turns a column of integers with a gap into floats, so 3.0 is "3"."""
-    return as_text(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+def _truth(label: str) -> int | None:
+    return truth(look_of(label) if (number := number_in(label)) is None else number)
 
 
 class Column:
     """One entry of `questions`. Show it every row with `observe`, call `settle`, then ask for `questions`."""
 
     def __init__(self, name: str, spec: Any) -> None:
+        def refuse(cause: str, detail: str) -> JevError:
+            return JevError(cause, detail, question=name)
+
         spec = {"instructions": spec} if isinstance(spec, str) and spec else spec or {}
         if not isinstance(spec, Mapping) or set(spec) - set(_KEYS):
-            raise JevError("unknown setting", f"{show(spec)}; the settings are {', '.join(_KEYS)}", question=name)
+            raise refuse("unknown setting", f"{show(spec)}; the settings are {', '.join(_KEYS)}")
         self.name, self.instructions = name, name if spec.get("instructions") is None else spec["instructions"]
         columns = spec.get("columns") or spec.get("column") or name
-        self.columns: list[str] = [columns] if isinstance(columns, str) else list(columns)
+        self.columns: list[str] = list(map(str, columns)) if isinstance(columns, list | tuple) else [str(columns)]
         self.kind = str(spec["type"]).strip().lower() if spec.get("type") else None
         if self.kind not in (None, *_TYPES):
-            raise JevError("unknown type", f"{show(spec['type'])} is not one of {', '.join(_TYPES)}", question=name)
+            raise refuse("unknown type", f"{show(spec['type'])} is not one of {', '.join(_TYPES)}")
         self.criteria, self.separator = spec.get("criteria"), spec.get("separator")
         if not isinstance(self.criteria, dict | list | None):
-            raise JevError(
-                "criteria of the wrong shape", f"{show(self.criteria)} is not a list or an object", question=name
-            )
-        self.start = None if spec.get("start") is None else _number(_text(spec["start"]))
+            raise refuse("criteria of the wrong shape", f"{show(self.criteria)} is not a list or an object")
+        self.start = None if spec.get("start") is None else number_in(label_text(spec["start"]))
         if self.start is None and spec.get("start") is not None:
-            raise JevError("start is not a number", show(spec["start"]), question=name)
+            raise refuse("start is not a number", show(spec["start"]))
         self.kind = self.kind or ("multi" if self.separator else None)
-        self.names: list[str] = []
-        self._seen: dict[str, tuple[str, int]] = {}
+        self.names = [as_text(name) for name in self.criteria or ()]
+        self._seen, self._are_vectors = Survey(), False
+        self._read_as: dict[str, str | None] = {}  # labels that stand for another spelling, or for an empty cell
+
+    def settings(self) -> JsonObject:
+        """What was settled, as settings that give the same question on any table."""
+        found = {"columns": self.columns, "type": self.kind, "instructions": self.instructions}
+        optional = {"criteria": self.criteria, "start": self.start, "separator": self.separator}
+        return {**found, **{key: value for key, value in optional.items() if value is not None}}
+
+    def _parts(self, row: JsonObject, column: str) -> Json:
+        """A cell, as a list if it holds several labels."""
+        cell = cell_at(row, column)
+        if isinstance(cell, str) and cell not in self.names:
+            cell = unpacked(cell)
+        if isinstance(cell, str) and self.separator:
+            cell = list(cell.split(self.separator))
+        for place, part in enumerate(cell if isinstance(cell, list) else [cell]):
+            if isinstance(part, dict | list):
+                keys = [str(place)] * isinstance(cell, list) + [
+                    next(iter(part), "KEY") if isinstance(part, dict) else "0"
+                ]
+                advice = f"point to the label inside it, as in `column: {'.'.join([column, *keys])}`"
+                raise JevError("label is an object", f"{show(part)}; {advice}")
+        return cell
 
     def _labels(self, cell: Json) -> list[str]:
-        parts = cell.split(self.separator) if isinstance(cell, str) and self.separator else cell
-        return [
-            text
-            for part in (parts if isinstance(parts, list) else [parts])
-            if part is not None and (text := _text(part))
-        ]
+        texts = (label_text(part) for part in (cell if isinstance(cell, list) else [cell]) if part is not None)
+        return [label for text in texts if (label := self._read_as.get(text, text))]
 
     def observe(self, row: JsonObject, file: str, line: int) -> None:
-        for column in self.columns:
-            if isinstance(row.get(column), list):
-                self.kind = self.kind or "multi"
-            for label in self._labels(row.get(column)):
-                number = _number(label)
-                if number is not None and not number.is_integer() and len(self._seen) > 64 and self.kind != "choice":
-                    self._seen.setdefault(
-                        str(int(number // 1)), (file, line)
-                    )  # of mean ratings, only the range matters
-                    label = str(int(number // 1) + 1)
-                self._seen.setdefault(label, (file, line))
-            if len(self._seen) > MAX_OPTIONS:
-                raise JevError(
-                    "too many options", f"over {MAX_OPTIONS:,} different cells in {show(column)}", file, line, self.name
-                )
+        try:
+            for column in self.columns:
+                if is_list := isinstance(cell := self._parts(row, column), list):
+                    self._seen.add_list([part for part in cell if part != ""])
+                for label in self._labels(cell):
+                    self._seen.add(label, (file, line), self.kind != "choice" or is_list)
+        except JevError as error:
+            raise error.at(file, line, self.name) from None
 
     def _refuse(self, cause: str, label: str, advice: str) -> JevError:
-        return JevError(cause, f"{show(label)} {advice}", *self._seen[label], self.name)
+        return JevError(cause, f"{show(label)} {advice}", *self._seen.places[label], self.name)
+
+    def _warn(self, text: str) -> None:
+        warn(f"Question {show(self.name)}: {text}")
+
+    @property
+    def _given(self) -> list[str]:
+        """The labels that were seen, apart from n/a."""
+        return [label for label in self._seen.counts if not is_not_available(label)]
 
     def _infer(self) -> str:
-        texts = [label for label in self._seen if _number(label) is None]
+        given = self._given
+        texts = [label for label in given if number_in(label) is None]
+        if self._seen.has_lists:
+            return "multi"
         if isinstance(self.criteria, dict):
-            return (
-                "noul" if len(self.criteria) <= 2 and all(truth(key) is not None for key in self.criteria) else "choice"
-            )
+            return "noul" if len(self.criteria) <= 2 and None not in map(truth, self.criteria) else "choice"
         if self.criteria:
-            return "score" if self._seen and not texts else "choice"
-        if not self._seen:
+            return "score" if given and not texts else "choice"
+        if not given:
             raise JevError("no labels", "give `type` and `criteria` for an empty column", question=self.name)
-        if all(truth(label) is not None or _number(label) in (0, 1) for label in self._seen):
+        if None not in map(_truth, given):
             return "noul"
         if not texts:
             return "score"
         odd = [text for text in texts if not text.isdigit()]
-        if odd and (len(odd) <= len(self._seen) - len(texts) or all(re.fullmatch(r"\d+,\d+", text) for text in odd)):
+        if odd and (len(odd) <= len(given) - len(texts) or all(re.fullmatch(r"\d+,\d+", text) for text in odd)):
             raise self._refuse("ambiguous column", odd[0], "is among numbers; correct it, or give `type`")
         return "choice"
 
+    def _infer_start(self, numbers: list[float]) -> float:
+        starts = [start for start in (0, 1) if start <= min(numbers) and max(numbers) <= start + len(self.names) - 1]
+        if len(starts) != 1:
+            cells = f"The cells run from {min(numbers):g} to {max(numbers):g}"
+            detail = f"which number is {show(self.names[0])}? {cells}; give `start`"
+            raise JevError("ambiguous column", detail, question=self.name)
+        return starts[0]
+
     def _settle_scale(self) -> None:
-        numbers = [number for label in self._seen if (number := _number(label)) is not None]
+        numbers = [number for label in self._given if (number := number_in(label)) is not None]
         if not self.criteria:
-            if texts := [label for label in self._seen if _number(label) is None]:
+            if texts := [label for label in self._given if number_in(label) is None]:
                 raise self._refuse("rating is not a number", texts[0], "needs `criteria` to list the levels in order")
             if not numbers:
                 raise JevError("no labels", "give `criteria` for an empty column", question=self.name)
@@ -113,93 +134,141 @@ class Column:
             if high - low >= _WIDEST_SCALE:
                 detail = f"numbers from {low} to {high} do not look like a rating; give `type: choice`, or `criteria`"
                 raise JevError("ambiguous column", detail, question=self.name)
-            self.criteria = [str(level) for level in range(low, high + 1)]
-        self.names = [as_text(level) for level in self.criteria]
-        levels = [_number(name) for name in self.names]
+            self.criteria = self.names = [str(level) for level in range(low, high + 1)]
+        levels = [number_in(name) for name in self.names]
         if self.start is not None or not numbers:
             return
         if levels[0] is not None and levels == [levels[0] + step for step in range(len(levels))]:
             self.start = levels[0]
-        elif not set(self._seen) <= set(self.names):
-            starts = [start for start in (0, 1) if start <= min(numbers) and max(numbers) < start + len(levels)]
-            if len(starts) != 1:
-                detail = (
-                    f"which number is {show(self.names[0])}? The cells run from {min(numbers):g} to "
-                    f"{max(numbers):g}; give `start`"
-                )
-                raise JevError("ambiguous column", detail, question=self.name)
-            self.start = starts[0]
+        elif not set(self._given) <= set(self.names):
+            self.start = self._infer_start(numbers)
+
+    def _holds_vectors(self) -> bool:
+        seen = self._seen
+        if not seen.lengths or seen.lengths == {0} or (self.kind == "choice" and not seen.sum_to_one):
+            return False
+        if not self.names and (seen.not_ids or (len(seen.lengths) == 1 and max(seen.lengths) > 1)):
+            detail = "the cells are vectors of 0 and 1; name each position, in order, with `criteria`"
+            raise JevError("vectors without names", detail, *next(iter(seen.places.values())), self.name)
+        return seen.not_ids or (seen.lengths == {len(self.names)} and len(self.names) > 1 and self.start is None)
+
+    def _settle_options(self) -> None:
+        self._are_vectors = self._holds_vectors()
+        numbers = [number for label in self._given if (number := number_in(label)) is not None]
+        if not self.criteria:
+            spellings = defaultdict(list)
+            for label, count in self._seen.counts.items():
+                spellings[look_of(label)].append((count, unicodedata.is_normalized("NFKC", label), label))
+            commonest = (max(found, key=lambda each: each[:2])[2] for found in spellings.values())
+            self.criteria = self.names = sorted(commonest)
+            if not self.names:
+                raise JevError("no labels", "give `criteria` for an empty column", question=self.name)
+        elif self.start is None and not self._are_vectors and len(numbers) == len(self._given):
+            ids = [number for number in numbers if number != -1]
+            if numbers and all(number_in(name) is None for name in self.names):
+                self.start = self._infer_start(ids) if ids else 0
+
+    def _settle_spellings(self) -> None:
+        by_look, counts = defaultdict(list), self._seen.counts
+        for name in self.names if self.kind != "noul" else ():
+            by_look[look_of(name.strip())].append(name)
+        takes_text = self.kind in ("choice", "multi") and self.start is None
+        for label in counts.keys() - set(self.names):
+            if len(alike := by_look.get(look_of(label), [])) == 1:
+                self._read_as[label] = alike[0]
+            elif is_not_available(label) and not takes_text:
+                self._read_as[label] = None
+        changed = [label for label in counts if label in self._read_as]
+        if respelled := [label for label in changed if self._read_as[label]]:
+            pairs = ", ".join(f"{show(label)} as {show(self._read_as[label])}" for label in respelled[:5])
+            total = sum(map(counts.__getitem__, respelled))
+            cause = "differ from an option only in letter case, Unicode form or a final period"
+            self._warn(f"{total:,} labels {cause}, and were read as that option: {pairs}.")
+        if empty := [label for label in changed if not self._read_as[label]]:
+            total = sum(map(counts.__getitem__, empty))
+            self._warn(f"{total:,} cells say {' or '.join(map(show, empty[:5]))}, and were read as empty.")
 
     def settle(self, categories: list[str] | None, ordered: bool) -> None:
         """Fix the type and the options, from the settings, the table's declared categories, or else the cells."""
         if categories and self.kind != "noul":
-            self.criteria, self.kind = self.criteria or categories, self.kind or ("score" if ordered else "choice")
-        self.kind = self.kind or self._infer()
+            self.kind = self.kind or ("multi" if self._seen.has_lists else "score" if ordered else "choice")
+            self.criteria, self.names = self.criteria or categories, self.names or categories
+        is_guess, self.kind = self.kind is None, self.kind or self._infer()
         if self.kind == "score":
             self._settle_scale()
+            if is_guess and not self._seen.has_fractions and len(self.columns) == 1:
+                advice = "If they are class ids, give `type: choice` and their names as `criteria`"
+                self._warn(f"whole numbers were read as a score, whose levels have an order. {advice}.")
         elif self.kind != "noul":
-            if not self.criteria:
-                spellings: dict[str, str] = {}
-                for label in self._seen:
-                    if (other := spellings.setdefault(_look(label), label)) != label:
-                        raise self._refuse(
-                            "ambiguous label",
-                            label,
-                            f"is also written {ascii(other)[:100]}; list the options in `criteria`",
-                        )
-                self.criteria = sorted(self._seen)
-            self.names = [as_text(name) for name in self.criteria]
+            self._settle_options()
+        self._settle_spellings()
 
-    def _index(self, label: str) -> float:
-        number = _number(label)
+    def _index(self, label: str) -> float | None:
+        """None for the class id -1."""
         if self.kind == "noul":
-            return position("noul", label if number is None else number, [])
-        if self.kind == "score" and number is not None and self.start is not None:
-            if not 0 <= number - self.start <= len(self.names) - 1:
-                raise JevError(
-                    "rating outside the scale",
-                    f"{show(label)} is not from {self.start:g} to {self.start + len(self.names) - 1:g}",
-                )
-            return number - self.start
-        return position("choice", label, self.names)
+            return position("noul", label if (found := _truth(label)) is None else found, [])
+        if self.start is None or (number := number_in(label)) is None:
+            return position("choice", label, self.names)
+        index = number - self.start
+        if 0 <= index <= len(self.names) - 1 and (self.kind == "score" or index.is_integer()):
+            return index
+        if self.kind != "score" and number == -1:
+            return None
+        cause = "rating outside the scale" if self.kind == "score" else "class id names no option"
+        raise JevError(cause, f"{show(label)} is not from {self.start:g} to {self.start + len(self.names) - 1:g}")
+
+    def _indices(self, cell: Json) -> list[float]:
+        return [index for label in self._labels(cell) if (index := self._index(label)) is not None]
+
+    def _vector(self, cell: Json) -> list[float]:
+        shares = shares_in(cell) if isinstance(cell, list) else None
+        if shares is None or len(shares) != len(self.names):
+            raise JevError("vector of the wrong length", f"{show(cell)} for {len(self.names)} options")
+        return shares
+
+    def _ticks(self, cell: Json) -> list[float] | None:
+        """One rater's share for each label; None if they gave no answer."""
+        if cell is None or (self._are_vectors and not self._labels(cell)):
+            return None
+        if self._are_vectors:
+            return self._vector(cell)
+        chosen = set(self._indices(cell))
+        if not chosen and self.start is not None and any(map(label_text, cell if isinstance(cell, list) else [cell])):
+            return None  # only -1 or n/a
+        return [float(index in chosen) for index in range(len(self.names))]
 
     def _nouls(self, cells: list[Json]) -> Iterator[tuple[str, JsonObject]]:
-        rated = [{self._index(label) for label in self._labels(cell)} for cell in cells if cell is not None]
+        rated, asked = [ticks for cell in cells if (ticks := self._ticks(cell))], as_text(self.instructions)
         for index, option in enumerate(self.names):
-            asked = as_text(self.instructions)
-            question: JsonObject = {
-                "type": "noul",
-                "instructions": asked.replace("{label}", option) if "{label}" in asked else f"{asked}: {option}",
-            }
+            instructions = asked.replace("{label}", option) if "{label}" in asked else f"{asked}: {option}"
+            question: JsonObject = {"type": "noul", "instructions": instructions}
             if isinstance(self.criteria, dict) and self.criteria.get(option) is not None:
                 question["criteria"] = {"true": self.criteria[option]}
-            votes = [index in chosen for chosen in rated]
-            gold = (
-                {}
-                if not votes
-                else {"label": votes[0]}
-                if len(self.columns) == 1
-                else {"soft": sum(votes) / len(votes)}
-            )
-            yield f"{self.name}.{option}", {**question, **gold}
+            if rated:
+                share = sum(ticks[index] for ticks in rated) / len(rated)
+                question |= {"label": bool(share)} if len(self.columns) == 1 and share in (0, 1) else {"soft": share}
+            yield f"{self.name}.{option}", question
+
+    def _gold(self, cells: list[Json]) -> JsonObject:
+        if self._are_vectors:
+            weights = [sum(shares) for shares in zip(*(self._vector(cell) for cell in cells if self._labels(cell)))]
+            is_one_hot = len(self.columns) == 1 and weights.count(0) == len(weights) - 1
+            return {"label": self.names[weights.index(max(weights))]} if is_one_hot else {"soft": weights or None}
+        votes = [index for cell in cells for index in self._indices(cell)]
+        if len(votes) == 1 and len(self.columns) == 1:
+            return {"label": self.names[int(votes[0])] if self.kind == "choice" else votes[0]}
+        if not votes:
+            return {}
+        if self.kind == "noul":
+            return {"soft": sum(votes) / len(votes)}
+        return {
+            "soft": [sum(shares) / len(votes) for shares in zip(*(spread(vote, len(self.names)) for vote in votes))]
+        }
 
     def questions(self, row: JsonObject) -> Iterator[tuple[str, JsonObject]]:
-        cells = [row.get(column) for column in self.columns]
+        cells = [self._parts(row, column) for column in self.columns]
         if self.kind == "multi":
             yield from self._nouls(cells)
-            return
-        question = {
-            "type": self.kind,
-            "instructions": self.instructions,
-            **({"criteria": self.criteria} if self.criteria else {}),
-        }
-        votes = [self._index(label) for cell in cells for label in self._labels(cell)]
-        if len(votes) == 1 and len(self.columns) == 1:
-            question["label"] = self.names[int(votes[0])] if self.kind == "choice" else votes[0]
-        elif votes and self.kind == "noul":
-            question["soft"] = sum(votes) / len(votes)
-        elif votes:
-            question["soft"] = [
-                sum(shares) / len(votes) for shares in zip(*(spread(vote, len(self.names)) for vote in votes))
-            ]
-        yield self.name, question
+        else:
+            criteria = {"criteria": self.criteria} if self.criteria else {}
+            yield self.name, {"type": self.kind, "instructions": self.instructions, **criteria, **self._gold(cells)}

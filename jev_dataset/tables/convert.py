@@ -1,93 +1,125 @@
 """`from_table`: a record for each row of an ordinary table."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import datasets
-import yaml
 
 from ..errors import JevError, show
+from ..io.doubts import Doubts
 from ..io.files import Item, from_objects
 from ..io.reading import Entry, read_entries, valid
 from ..io.skips import check_on_error, good_entries
 from ..records.schema import to_dataset
 from ..records.values import Json, JsonObject
+from .cells import cell_at, roots_of
 from .columns import Column
+from .settings import Format, Questions, State, TableSettings
+from .sheets import Wanted
 from .sources import Table, TableSource
 
-Questions: TypeAlias = Mapping[str, Json] | Sequence[str]
 _RESERVED = ("state", "questions", "assets", "jev_format")
 
 
-def _record(row: JsonObject, state: str | Sequence[str], columns: list[Column], used: set[str]) -> JsonObject:
-    cells = {name: row.get(name) for name in ([state] if isinstance(state, str) else state)}
+def state_in(row: JsonObject, state: State) -> Json:
+    cells = {name: cell_at(row, name) for name in ([state] if isinstance(state, str) else state)}
     if all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in cells.values()):
         raise JevError("no state", f"{show(state)} is empty")
-    questions: JsonObject = {}
-    for column in columns:
-        try:
-            for name, question in column.questions(row):
-                if questions.setdefault(name, question) is not question:
-                    raise JevError("question asked twice", show(name))
-        except JevError as error:
-            raise error.at(question=column.name) from None
-    others = {f"column {key}" if key in _RESERVED else key: cell for key, cell in row.items() if key not in used}
-    return {**others, "state": cells[state] if isinstance(state, str) else cells, "questions": questions}
+    return cells[state] if isinstance(state, str) else cells
 
 
-def _entries(table: Table, state: str | Sequence[str], columns: list[Column]) -> Iterator[Entry]:
-    def items() -> Iterator[Item]:
+def columns_of(questions: Questions) -> list[Column]:
+    if isinstance(questions, Mapping):
+        return [Column(name, spec) for name, spec in questions.items()]
+    if not all(isinstance(name, str) for name in questions):
+        raise JevError("wrong setting", "a table's `questions` are keyed by name, or are a list of its label columns")
+    return [Column(str(name), None) for name in ([questions] if isinstance(questions, str) else questions)]
+
+
+class Conversion:
+    """The tables of each split, as records. Making one takes a first pass, which gives all splits the same options.
+
+    Args:
+        needs_labels: If False, a label column may be missing, as long as the settings say what its options are.
+    """
+
+    def __init__(
+        self, sources: Mapping[str, Sequence[TableSource]], settings: TableSettings, needs_labels: bool = True
+    ) -> None:
+        if not settings.state or not settings.questions:
+            raise ValueError("name the column or columns of the state, and at least one question")
+        self.state, self.columns = settings.state, columns_of(settings.questions)
+        shown, labels = settings.state_columns, [name for column in self.columns for name in column.columns]
+        self._used = {*shown, *labels}
+        wanted = Wanted(shown + labels * needs_labels, labels, settings.format)
+        self.tables = {
+            split: [Table(source, wanted, f"{split} table") for source in parts] for split, parts in sources.items()
+        }
+        tables = [table for parts in self.tables.values() for table in parts]
+        for table in tables:
+            for line, row in table:
+                for column in self.columns:
+                    column.observe(row, table.name, line)
+            inside = [
+                name for name in labels if name not in table.columns for root, _ in roots_of(name) if root in shown
+            ]
+            if leaked := {*inside, *set(shown) & set(labels)}:
+                raise ValueError(f"{sorted(leaked)} would be both a label and part of the state")
+        for column in self.columns:
+            first = column.columns[0]
+            categories = list({name: None for table in tables for name in table.categories.get(first, ())})
+            try:
+                column.settle(categories, first in tables[0].ordered)
+            except JevError as error:
+                raise error.at(tables[0].name) from None
+        self.settled = replace(settings, questions={column.name: column.settings() for column in self.columns})
+
+    def _record(self, row: JsonObject) -> JsonObject:
+        state, questions = state_in(row, self.state), JsonObject()
+        for column in self.columns:
+            try:
+                for name, question in column.questions(row):
+                    if questions.setdefault(name, question) is not question:
+                        raise JevError("question asked twice", show(name))
+            except JevError as error:
+                raise error.at(question=column.name) from None
+        others = {key: cell for key, cell in row.items() if key not in self._used}
+        renamed = {f"column {key}" if key in _RESERVED else key: cell for key, cell in others.items()}
+        return {**renamed, "state": state, "questions": questions}
+
+    def _items(self, table: Table) -> Iterator[Item]:
         for line, row in table:
             try:
-                (item,) = from_objects([_record(row, state, columns, set(table.wanted))])
+                (item,) = from_objects([self._record(row)])
             except JevError as error:
                 yield Item(line, "", error)
             else:
                 yield item._replace(line=line)
 
-    return read_entries(items(), table.name, "jev")
-
-
-def table_entries(
-    tables: Mapping[str, TableSource], state: str | Sequence[str] | None, questions: Questions
-) -> dict[str, Iterator[Entry]]:
-    """Each split's records. A first pass over all splits gives them the same options."""
-    if not state or not questions:
-        raise ValueError("name the column or columns of the state, and at least one question")
-    if not isinstance(questions, Mapping):
-        questions = dict.fromkeys([questions] if isinstance(questions, str) else questions)
-    columns = [Column(name, spec) for name, spec in questions.items()]
-    shown = [state] if isinstance(state, str) else list(state)
-    labels = [name for column in columns for name in column.columns]
-    if leaked := set(shown) & set(labels):
-        raise ValueError(f"{sorted(leaked)} would be both a label and part of the state")
-    opened = {split: Table(source, shown + labels, f"{split} table") for split, source in tables.items()}
-    for table in opened.values():
-        for line, row in table:
-            for column in columns:
-                column.observe(row, table.name, line)
-    first = next(iter(opened.values()))
-    for column in columns:
-        try:
-            column.settle(first.categories.get(column.columns[0]), column.columns[0] in first.ordered)
-        except JevError as error:
-            raise error.at(first.name) from None
-    return {split: _entries(table, state, columns) for split, table in opened.items()}
+    def entries(self, split: str) -> Iterator[Entry]:
+        for table in self.tables[split]:
+            yield from read_entries(self._items(table), table.name, "jev")
 
 
 def from_table(
     table: TableSource | Mapping[str, TableSource],
-    state: str | Sequence[str],
+    state: State,
     questions: Questions,
     on_error: str = "raise",
+    *,
+    header: Sequence[str] | None = None,
+    quoting: str | None = None,
+    encoding: str | None = None,
+    sheet: str | int | None = None,
 ) -> datasets.Dataset | datasets.DatasetDict:
     """Make a jev data set from ordinary data. docs/tables.md has every setting.
 
     Args:
-        table: A CSV, JSON Lines or Parquet file, a DataFrame, a `Dataset`, a list of dicts, or a dict of splits.
+        table: A CSV, Excel, JSON or Parquet file, a DataFrame, a `Dataset`, a list of dicts, or a dict of splits.
         state: The column that is the state, or a list of columns that make it an object.
         questions: Question name → its instructions, or its settings; or just a list of label columns.
         on_error: "raise", or "skip" bad rows with a warning that counts them.
+        header, quoting, encoding, sheet: How to read a CSV file or a workbook.
 
     Returns:
         A `Dataset`, or a `DatasetDict` for a dict of splits. Other columns are kept as extra fields.
@@ -98,37 +130,10 @@ def from_table(
     'shipping'
     """
     check_on_error(on_error)
-    splits = table_entries(table if isinstance(table, Mapping) else {"the": table}, state, questions)
-    made = datasets.DatasetDict(
-        {split: to_dataset(valid(good_entries(entries, on_error))) for split, entries in splits.items()}
-    )
-    return made if isinstance(table, Mapping) else made["the"]
-
-
-class _TextLoader(yaml.BaseLoader):
-    """Leaves `no` and `007` as text, reads a bare null as nothing, and refuses a repeated key."""
-
-    def construct_scalar(self, node: Any) -> Any:
-        return None if node.style is None and node.value in ("", "~", "null") else node.value
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Json]:
-        mapping = super().construct_mapping(node, deep)
-        if len(mapping) < len(node.value):
-            raise yaml.MarkedYAMLError(problem="a key is given twice", problem_mark=node.start_mark)
-        return mapping
-
-
-def read_questions(path: str) -> tuple[str | list[str] | None, Questions]:
-    """The `state` and the `questions` of a YAML file. A file without those two keys is just the questions."""
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            found = yaml.load(file, _TextLoader)
-    except UnicodeDecodeError:
-        raise JevError("bytes that are not UTF-8", "save the file as UTF-8", path) from None
-    except yaml.YAMLError as error:
-        raise JevError("broken YAML", " ".join(str(error).split()), path) from None
-    if not isinstance(found, dict) or "questions" not in found:
-        return None, found
-    if unknown := set(found) - {"state", "questions"}:
-        raise JevError("unknown setting", f"{show(sorted(unknown))}; the file holds `state` and `questions`", path)
-    return found.get("state"), found["questions"]
+    sources = table if isinstance(table, Mapping) else {"the": table}
+    settings = TableSettings(state, questions, Format(header, quoting, encoding, sheet))
+    conversion, made = Conversion({split: [source] for split, source in sources.items()}, settings), {}
+    for split in sources:
+        entries = Doubts(from_table=True).watching(good_entries(conversion.entries(split), on_error))
+        made[split] = to_dataset(valid(entries))
+    return datasets.DatasetDict(made) if isinstance(table, Mapping) else made["the"]

@@ -1,80 +1,212 @@
-"""Reads a CSV file as spreadsheets export it. Every cell stays the text that was typed."""
+"""Reads CSV files and workbooks as spreadsheets save them."""
 
 import csv
+import io
 import itertools
+import os
 from collections import Counter
-from collections.abc import Iterator
-from typing import IO, Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+from python_calamine import CalamineError, CalamineWorkbook
 
 from ..errors import JevError, show
-from ..records.values import MAX_RECORD_BYTES
+from ..records.values import MAX_OPTIONS, MAX_RECORD_BYTES
+from .cells import roots_of
+from .settings import Format
 
+Rows = Iterator[tuple[int, dict[str, Any]]]
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 30
+_AS_TEXT = "if quotes are ordinary text in this file, set `quoting: none`"
+_ENCODING = "save the file as 'CSV UTF-8', or set `encoding` in the questions file"
 
 
-def _lines(file: IO[str], path: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_BYTES + 1), ""), 1):
-        if len(line) > MAX_RECORD_BYTES:
-            raise JevError("record too large", f"the limit is {MAX_RECORD_BYTES >> 20} MiB", path, number)
-        try:
-            line.encode()
-        except UnicodeEncodeError:
-            raise JevError("bytes that are not UTF-8", "save the file as 'CSV UTF-8'", path, number) from None
-        if "\0" in line:
-            raise JevError("bytes that are not UTF-8", "the file has NUL bytes; save it as 'CSV UTF-8'", path, number)
-        yield line
+class Wanted(NamedTuple):
+    """The columns that a header must have; those that hold labels, which it may have; and the file's format."""
+
+    needed: Sequence[str] = ()
+    labels: Sequence[str] = ()
+    format: Format = Format()
+
+
+class _Header(NamedTuple):
+    line: int
+    names: list[str]
+    delimiter: str = ""
 
 
 def _fold(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
-def _header(lines: Iterator[str], wanted: list[str], path: str) -> tuple[int, dict[str, Any], list[str]]:
-    """The first line that names every wanted column is the header. That also settles how cells are parted."""
-    closest: tuple[int, int, list[str]] = (-1, 0, [])
-    for number, line in enumerate(itertools.islice(lines, _TITLE_LINES), 1):
-        splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in _DELIMITERS}
-        for delimiter, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
-            names = [cell.strip() for cell in cells]
-            spelled = {_fold(name): name for name in wanted if name not in names}
-            names = [name if name in wanted else spelled.get(_fold(name), name) for name in names]
-            if set(wanted) <= set(names):
-                spaced = line.count(delimiter) == line.count(delimiter + " ") > 0
-                return number, {"delimiter": delimiter, "skipinitialspace": spaced}, names
-            closest = max(closest, (len(set(wanted) & set(names)), len(names) - 100 * number, names))
-    missing = [name for name in wanted if name not in closest[2]]
-    raise JevError("no such column", f"{show(missing)}; the nearest to a header is {show(closest[2])}", path)
+def _spelled(cells: Iterable[Any], wanted: Wanted) -> list[str]:
+    """A header's names, where one that differs from a wanted name only in case or spaces takes that name."""
+    names, known = [str(cell).strip() for cell in cells], [*wanted.needed, *wanted.labels]
+    by_fold = {_fold(name): name for name in known if name not in names}
+    return [name if name in known else by_fold.get(_fold(name), name) for name in names]
 
 
-def read_sheet(path: str, wanted: list[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row with its line. Lines above the header, empty rows and repeats of the header are not rows."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
-    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-        lines = _lines(file, path)
-        above, parting, names = _header(lines, wanted, path)
-        if twice := [name for name, count in Counter(filter(None, names)).items() if count > 1]:
-            raise JevError("column named twice", show(twice[0]), path, above)
-        width = max(place for place, name in enumerate(names, 1) if name)
-        reader, line = csv.reader(lines, strict=True, **parting), above + 1
+def _find_header(candidates: Iterable[_Header], wanted: Wanted, path: str) -> _Header:
+    """The first line that names every needed column. If none is needed, it is the first of the widest."""
+    closest: tuple[int, int, list[str], list[str]] = (-1, 0, [], list(wanted.needed))
+    if not wanted.needed:
+        candidates = sorted(candidates, key=lambda header: -sum(map(bool, header.names)))
+    for header in candidates:
+        names = _spelled(header.names, wanted)
+        missing = [name for name in wanted.needed if not any(root in names for root, _ in roots_of(name))]
+        if not missing and any(names):
+            if twice := [name for name, count in Counter(filter(None, names)).items() if count > 1]:
+                raise JevError("column named twice", show(twice[0]), path, header.line)
+            return header._replace(names=names)
+        closest = max(closest, (len(wanted.needed) - len(missing), len(names) - 100 * header.line, names, missing))
+    if not any(closest[2]):
+        raise JevError("no records", file=path)
+    detail = f"the nearest to a header is {show(closest[2])}. If the file has none, list its columns under `header`"
+    raise JevError("no such column", f"{show(closest[3])}; {detail}", path)
+
+
+def _named(rows: Iterable[tuple[int, list[Any]]], header: _Header, path: str) -> Rows:
+    """Empty rows and repeats of the header are not rows."""
+    names, folded = header.names, list(map(_fold, header.names))
+    width = max(place for place, name in enumerate(names, 1) if name)
+    for line, cells in rows:
+        texts = [str(cell).strip() for cell in cells]
+        if not any(texts) or (_fold(texts[0]) == folded[0] and list(map(_fold, texts)) == folded):
+            continue
+        if len(cells) < width or any(texts[len(names) :]):
+            parted = f", split at {header.delimiter!r}" if header.delimiter else ""
+            quotes = f"; {_AS_TEXT}" if header.delimiter and any("\n" in text for text in texts) else ""
+            detail = f"{len(cells)} cells under {len(names)} columns{parted}: {show(cells)}{quotes}"
+            raise JevError("row does not match the header", detail, path, line)
+        pairs = enumerate(zip(names, cells), 1)
+        yield line, {name or f"column {place}": cell for place, (name, cell) in pairs if name or cell != ""}
+
+
+def _lines(path: str, encoding: str | None) -> Iterator[str]:
+    """Each line with its own line end. A name that ends in .gz or .zst is decompressed."""
+    cause, number = f"bytes that are not {encoding or 'UTF-8'}", 0
+    stream: Any = pa.input_stream(path)
+    with io.TextIOWrapper(stream, encoding or "utf-8", "surrogateescape", newline="") as file:
         try:
-            for cells in reader:
-                if any(cell.strip() for cell in cells) and list(map(_fold, cells)) != list(map(_fold, names)):
-                    if len(cells) < width or any(cell.strip() for cell in cells[len(names) :]):
-                        detail = (
-                            f"{len(cells)} cells under {len(names)} columns, split at "
-                            f"{parting['delimiter']!r}: {show(cells)}"
-                        )
-                        raise JevError("row does not match the header", detail, path, line)
-                    named = zip(names, cells)
-                    yield (
-                        line,
-                        {
-                            name or f"column {place}": cell
-                            for place, (name, cell) in enumerate(named, 1)
-                            if name or cell
-                        },
-                    )
-                line = above + reader.line_num + 1
+            for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_BYTES + 1), ""), 1):
+                if len(line) > MAX_RECORD_BYTES:
+                    raise JevError("record too large", f"the limit is {MAX_RECORD_BYTES >> 20} MiB", path, number)
+                if b"\0" in line.encode():
+                    raise JevError(cause, f"the file has NUL bytes; {_ENCODING}", path, number)
+                yield line.removeprefix("\ufeff") if number == 1 else line
+        except UnicodeError as error:
+            raise JevError(cause, _ENCODING, path, number + (not isinstance(error, UnicodeEncodeError))) from None
+
+
+class _Swallowing:
+    """Finds a stray quote that joins rows: the lines inside a quoted cell look like rows of their own."""
+
+    def __init__(self, header: _Header, labels: Sequence[str]) -> None:
+        self.header = header
+        self._seen: dict[int, set[str]] = {header.names.index(name): set() for name in labels if name in header.names}
+        self._suspects: list[tuple[int, int, list[list[str]]]] = []
+
+    def watch(self, line: int, cells: list[str], lines: list[str]) -> None:
+        for place, seen in self._seen.items():
+            if place < len(cells) and len(seen) < MAX_OPTIONS and cells[place].strip():
+                seen.add(cells[place].strip())
+        if len(lines) > 1 and len(self._suspects) < 10_000:
+            parted = (text.split(self.header.delimiter) for text in lines[:20])
+            rows = [[cell.strip()[:200] for cell in row] for row in parted if len(row) == len(self.header.names)]
+            if len(rows) > 1:
+                self._suspects.append((line, len(lines), rows))
+
+    def check(self, path: str) -> None:
+        for line, count, rows in self._suspects:
+            labelled = sum(any(row[place] in seen for place, seen in self._seen.items()) for row in rows)
+            if labelled > 1 or (self.header.delimiter == "\t" and len(rows) == min(count, 20)):
+                detail = f"one cell runs over {count} lines that look like rows; {_AS_TEXT}, or else `quoting: minimal`"
+                raise JevError("a quote swallows rows", detail, path, line)
+
+
+def _csv_header(head: list[str], wanted: Wanted, path: str, quoting: Any) -> _Header:
+    """The header also settles the delimiter."""
+    marks = "\t" + _DELIMITERS if ".tsv" in os.path.basename(path).lower() else _DELIMITERS
+    candidates = []
+    for number, line in enumerate(head, 1):
+        readers = {mark: csv.reader([line], delimiter=mark, skipinitialspace=True, quoting=quoting) for mark in marks}
+        parted = [_Header(number, next(reader, []), mark) for mark, reader in readers.items()]
+        candidates += sorted(parted, key=lambda header: -len(header.names))
+    if names := wanted.format.header:
+        fitting = Counter(header.delimiter for header in candidates if len(header.names) == len(names))
+        candidates = [_Header(0, list(names), max(marks, key=fitting.__getitem__))]
+    return _find_header(candidates, wanted, path)
+
+
+def read_csv(path: str, wanted: Wanted) -> Rows:
+    """Each row with its line. Every cell stays the text that was typed."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
+    quoting: Any = csv.QUOTE_NONE if wanted.format.quoting == "none" else csv.QUOTE_MINIMAL
+    lines = _lines(path, wanted.format.encoding)
+    head = list(itertools.islice(lines, _TITLE_LINES))
+    header = _csv_header(head, wanted, path, quoting)
+    first, mark, swallowing = head[max(header.line - 1, 0) :][:1], header.delimiter, _Swallowing(header, wanted.labels)
+    spaced = any(line.count(mark) == line.count(mark + " ") > 0 for line in first)
+    taken: list[str] = []
+
+    def body() -> Iterator[str]:
+        for text in itertools.chain(head[header.line :], lines):
+            taken.append(text)
+            yield text
+
+    def rows() -> Iterator[tuple[int, list[str]]]:
+        line = header.line + 1
+        try:
+            for cells in csv.reader(body(), strict=True, delimiter=mark, skipinitialspace=spaced, quoting=quoting):
+                swallowing.watch(line, cells, taken)
+                yield line, cells
+                line += len(taken)
+                taken.clear()
         except csv.Error as error:
-            raise JevError("broken CSV", f"{error}; check the quotes", path, line) from None
+            raise JevError("broken CSV", f"{error}; check the quotes, or {_AS_TEXT}", path, line) from None
+
+    yield from _named(rows(), header, path)
+    if wanted.format.quoting is None:
+        swallowing.check(path)
+
+
+def _sheet_names(book: CalamineWorkbook, asked: str | int | None, path: str) -> list[str]:
+    names = book.sheet_names
+    if asked is None:
+        return names
+    if chosen := [name for name in names if name == str(asked)]:
+        return chosen
+    if str(asked).isdecimal() and 1 <= int(asked) <= len(names):
+        return [names[int(asked) - 1]]
+    raise JevError("no such sheet", f"{show(asked)} is not one of {show(names)}, nor a number from 1", path)
+
+
+def read_workbook(path: str, wanted: Wanted) -> Rows:
+    """The rows of the chosen sheet, or else of the only one that has the needed columns. Cells keep their types."""
+    found, refusals = {}, []
+    try:
+        with CalamineWorkbook.from_path(path) as book:
+            for name in _sheet_names(book, wanted.format.sheet, path):
+                rows: list[list[Any]] = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+                heads = [_Header(number, row) for number, row in enumerate(rows[:_TITLE_LINES], 1)]
+                given = [_Header(0, list(wanted.format.header or ()))]
+                try:
+                    found[name] = rows, _find_header(given if wanted.format.header and rows else heads, wanted, path)
+                except JevError as error:
+                    refusals.append(error)
+    except CalamineError as error:
+        raise JevError("unreadable file", str(error), path) from None
+    if not found:
+        raise min(refusals, key=lambda error: error.cause == "no records")
+    if len(found) > 1 and wanted.needed:
+        raise JevError("several sheets fit", f"choose one of {show(list(found))} with `sheet`", path)
+    rows, header = next(iter(found.values()))
+    whole = ([int(cell) if _is_whole(cell) else cell for cell in row] for row in rows[header.line :])
+    yield from _named(enumerate(whole, header.line + 1), header, path)
+
+
+def _is_whole(cell: Any) -> bool:
+    """A workbook stores every number as a float."""
+    return isinstance(cell, float) and cell.is_integer() and abs(cell) < 1e16

@@ -4,8 +4,8 @@ import argparse
 from typing import IO, Any, Protocol
 
 DIALECTS = ("jev", "kev", "gold", "expected", "answers", "rows")
-DATA_HELP = "a file, a glob, a folder of splits, or a Hub id"
-READING = ("split", "dialect", "on_error", "config", "data_revision")
+DATA_HELP = "records or a table: a file, a glob, a folder of splits, or a Hub id"
+READING = ("split", "dialect", "on_error", "config", "data_revision", "questions", "state")
 LAYOUTS = ("sequential", "isolated", "bi-encoder")
 
 
@@ -27,6 +27,18 @@ def share(text: str) -> float:
     return float(text)
 
 
+class _OneOrMore(argparse.Action):
+    """One value as it is, and several as a list."""
+
+    def __call__(
+        self, _: argparse.ArgumentParser, args: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        before = getattr(args, self.dest)
+        setattr(
+            args, self.dest, value if before is None else [*([before] if isinstance(before, str) else before), value]
+        )
+
+
 def given(args: argparse.Namespace) -> dict[str, Any]:
     """A flag that was left out is not passed on, so each default is stated once, by the function."""
     return {name: value for name, value in vars(args).items() if value is not None}
@@ -44,6 +56,12 @@ def add_reading(parser: argparse.ArgumentParser, split: str | None = None, skip:
         group.add_argument(
             "--on-error", choices=("raise", "skip"), help="stop at a bad record (default), or skip and count it"
         )
+    group.add_argument(
+        "--questions", metavar="YAML", help="what a table's columns mean, or questions to ask of every record"
+    )
+    group.add_argument(
+        "--state", action=_OneOrMore, metavar="COLUMN", help="the state's column, if YAML does not say; repeatable"
+    )
     group.add_argument("--config", help="the config of a Hub data set")
     group.add_argument("--data-revision", metavar="REVISION", help="the branch or commit of a Hub data set")
 

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--group-by",
         metavar="FIELD",
-        help="keep records with the same value together, as in _meta.user (default: group_id)",
+        help="keep records with the same value together, as in _meta.user (default: group_id or _meta.group_id)",
     )
     add("--hold-out", action="append", metavar="SOURCE", help="put a whole source in test; repeatable")
     add("--format", choices=("jsonl", "jsonl.gz", "parquet"), help="default: jsonl")

@@ -164,6 +164,18 @@ class Assembly:
             merged[question] = sum(count for count in shown.values() if count > 1)
         return merged
 
+    def _unreadable(self, unknown: np.ndarray) -> np.ndarray:
+        """For each question, how many of its options are different texts with the same, partly unknown, tokens."""
+        counts, same = self.columns.option_counts, np.arange(len(self.texts))
+        first_with: dict[bytes, int] = {}
+        for text in np.intersect1d(np.flatnonzero(unknown), self.options) if unknown.any() else ():
+            same[text] = first_with.setdefault(self.pool[self.starts[text] :][: self.lengths[text]].tobytes(), text)
+        if len(first_with) == 0:
+            return np.zeros(len(counts), np.int64)
+        questions, texts = np.divmod(np.unique(ragged.owners(counts) * len(same) + self.options), len(same))
+        alike, sizes = np.unique(questions * len(same) + same[texts], return_counts=True)
+        return np.bincount(alike // len(same), sizes * (sizes > 1), len(counts)).astype(np.int64)
+
     def _record_stats(self, kept: np.ndarray, sequences: np.ndarray) -> dict[str, np.ndarray]:
         def by_question(values: np.ndarray) -> np.ndarray:
             return ragged.sums(values, self.columns.option_counts)
@@ -180,6 +192,7 @@ class Assembly:
         state_lost = (self.whole_lengths[self.states] + self.opening - self.state_sizes) * answered
         option_lost = self.whole_lengths[self.options] + 2 - self.option_sizes
         cut_options = by_question(option_lost > 0) * kept
+        unknown = ragged.sums(self.pool == self._tokenize.unknown_id, self.lengths)
         return {
             "processed": np.ones(len(sequences)),
             "successful": answered,
@@ -194,6 +207,9 @@ class Assembly:
             "cut_options": by_record(cut_options),
             "cut_tokens": state_lost + by_record(by_question(option_lost) * kept),
             "merged_options": by_record(self._merged(cut_options)),
+            "unknown_tokens": total(unknown) if unknown.any() else np.zeros(len(sequences)),
+            "unreadable_states": 10 * unknown[self.states] > self.lengths[self.states],
+            "unreadable_options": by_record(self._unreadable(unknown)),
         }
 
     def table(self, features: Features, first_record: int | None = None) -> pa.Table:

@@ -24,7 +24,7 @@ from .choice import processor_for
 from .frequencies import FREQUENCIES_FILE, Frequencies, count_labels, read_frequencies, save_frequencies
 from .jev import JevProcessor
 from .settings import ENCODING_VERSION
-from .stats import TokenStats
+from .stats import STATS_FEATURE, TokenStats, with_every_counter
 
 _MANIFEST = "encoding.json"
 _DIFFERENCES = {"digests": "other data", "shards": "another number of shards", "processor": "other settings"}
@@ -127,9 +127,13 @@ class EncodedFolder:
         if not files:
             return None
         # The name makes the content part of the cache's key.
-        return datasets.load_dataset(
+        found = datasets.load_dataset(
             "parquet", files_digest(files), data_files=list(map(glob.escape, files)), split="train"
         )
+        if found.features["stats"].keys() == STATS_FEATURE.keys():
+            return found
+        features = datasets.Features({**found.features, "stats": STATS_FEATURE})
+        return found.with_format("arrow").map(with_every_counter, batched=True, features=features).with_format(None)
 
     def digest(self, split: str) -> str:
         return self.manifest.get("digests", {}).get(split) or files_digest(self._files(split, "rows"))

@@ -11,8 +11,10 @@ import pyarrow as pa
 from jev_dataset import JevError
 from jev_dataset.analysis.census import Counts, take_census
 from jev_dataset.display.results import Block, Cell, Result, Table
+from jev_dataset.errors import warn
 from jev_dataset.loading import Data, Reader, rereadable
 from jev_dataset.records.schema import to_table
+from jev_dataset.tables.sheets import Wanted
 from jev_dataset.tables.sources import Table as Rows
 
 from .. import ragged
@@ -116,7 +118,7 @@ def _of_completions(data: Data, backbone: str | None, max_len: int = 1024, **opt
     processor, total, pairs = (
         CompletionProcessor(tokenizer, max_len),
         TokenStats(),
-        Rows(data, ["context", "completion"]),
+        Rows(data, Wanted(["context", "completion"])),
     )
     for line, pair in pairs:
         try:
@@ -144,5 +146,7 @@ def stats(
     reader = Reader.taking(rereadable(data), split, options)
     lengths = Lengths(processor_for(backbone or TINY, [reader], **{**options, "on_overflow": "skip"}))
     counts = take_census(reader, lambda records: lengths.add(to_table(records)))
+    if unreadable := lengths.stats.unreadable():
+        warn(unreadable)
     limits = vars(lengths.processor.settings)
     return TokenCounts(lengths.stats, counts, lengths.histograms(), limits, lengths.limits_that_fit())

@@ -28,6 +28,9 @@ class TokenStats(Mapping[str, int]):
         cut_texts, cut_options, cut_tokens: States (or completion examples) and options cut, and the tokens lost.
             Of a text of more than 65,536 characters only the ends may be tokenized, and the rest is then estimated.
         merged_options: Options that a cut made identical to another of the same question.
+        unknown_tokens: Pieces of text that the tokenizer could not read, such as Chinese on an English model.
+        unreadable_states: States in which more than a tenth of the tokens are unknown.
+        unreadable_options: Options that unknown tokens made identical to another of the same question.
 
     >>> processor = processors.JevProcessor(processors.ByteTokenizer())
     >>> processors.TokenStats.of(processor.encode_dataset(jev_dataset.load("data"))).questions
@@ -52,6 +55,9 @@ class TokenStats(Mapping[str, int]):
     cut_options: int = 0
     cut_tokens: int = 0
     merged_options: int = 0
+    unknown_tokens: int = 0
+    unreadable_options: int = 0
+    unreadable_states: int = 0
 
     def __add__(self, other: "TokenStats") -> "TokenStats":
         return TokenStats(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other))))
@@ -72,10 +78,20 @@ class TokenStats(Mapping[str, int]):
             return sum((cls.of(split) for split in encoded.values()), cls())
         if not isinstance(encoded, pa.Table):
             return sum(map(cls.of, encoded.select_columns("stats").with_format("arrow").iter(10_000)), cls())
-        return cls(**{name: pc.sum(pc.struct_field(encoded["stats"], name)).as_py() or 0 for name in STATS_FEATURE})
+        stored = [field.name for field in encoded["stats"].type]  # older data lacks the later counters
+        return cls(**{name: pc.sum(pc.struct_field(encoded["stats"], name)).as_py() or 0 for name in stored})
+
+    def unreadable(self) -> str:
+        """What the tokenizer could not read, as a sentence; empty unless it is a real share or merges options."""
+        share = max(self.unreadable_states / max(1, self.processed), self.unknown_tokens / max(1, self.num_tokens))
+        if not self.unreadable_options and share < 0.01:
+            return ""
+        merged = f", and {self.unreadable_options:,} options read the same as another" * bool(self.unreadable_options)
+        found = f"{self.unknown_tokens:,} tokens became its unknown token{merged}"
+        return f"The tokenizer cannot read all of the text: {found}. Choose a backbone that knows this language."
 
     def losses(self) -> str:
-        """What was cut or left out, as a sentence; empty if nothing was."""
+        """What was cut, left out or not understood, in sentences; empty if nothing was."""
         counts = {
             "texts cut": self.cut_texts,
             "options cut": self.cut_options,
@@ -88,7 +104,8 @@ class TokenStats(Mapping[str, int]):
         rough = " For a very long text, the tokens lost are an estimate." * (
             self.cut_tokens > 0 and self.raw_chars_count > 1 << 16
         )
-        return f"Not everything fits the limits. Of {self.processed:,} records, {listed}.{rough}" if listed else ""
+        cut = f"Not everything fits the limits. Of {self.processed:,} records, {listed}.{rough}" if listed else ""
+        return f"{cut} {self.unreadable()}".strip()
 
 
 STATS_FEATURE = {field.name: Value("int32") for field in fields(TokenStats)}
@@ -100,3 +117,9 @@ def stats_column(sequences: int, counts: Mapping[str, np.ndarray]) -> pa.StructA
         for name in STATS_FEATURE
     ]
     return pa.StructArray.from_arrays([pa.array(column) for column in columns], list(STATS_FEATURE))
+
+
+def with_every_counter(table: pa.Table) -> pa.Table:
+    """Sequences from a release that had fewer counters, with 0 for the others."""
+    known = {field.name: np.asarray(pc.struct_field(table["stats"], field.name)) for field in table["stats"].type}
+    return table.set_column(table.column_names.index("stats"), "stats", stats_column(len(table), known))

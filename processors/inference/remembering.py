@@ -93,12 +93,14 @@ class Remembering:
         return Ready(lines, asked.counts, asked.kinds, int(assembly.question_sizes.sum()))
 
     def request(self, record: Record) -> tuple[np.ndarray, Ready, int] | None:
-        """One record's logits and its count of tokens, with no table on the way. None if anything would be cut."""
+        """One record's logits and its count of tokens, with no table on the way. None if anything must be warned of."""
         processor, frame = self.processor, self.processor.frame
         if len(record.state) > _CHARACTERS:
             return None
         ids = processor.plain([processor.prompt.state(loads(record.state))])[0]
         if not 0 < len(ids) <= processor.settings.max_state or sum(len(q.options) for q in record.questions) > _OPTIONS:
+            return None
+        if 10 * (ids == processor.plain.unknown_id).sum() > len(ids):
             return None
         self._forget_if_stale()
         key = encode([question[:5] for question in record.questions])

@@ -93,6 +93,7 @@ class PackedDecisionModel(PreTrainedModel):
         )
         self.max_positions = backbones.position_limit(backbone.config, backbones.position_offset(backbone))
         self._verdict: Verdict | None = None
+        self._unlabelled_batches: int | None = 0
         self.training_passes = 0  # tells a predictor of updates that leave no trace, such as a fused optimizer's
         self.revision: str | None = None  # the Hub commit that the weights came from
         for name in _PLACEMENT:
@@ -187,9 +188,22 @@ class PackedDecisionModel(PreTrainedModel):
         if processor.embeddings_needed > len(self.get_input_embeddings().weight):
             raise ValueError("this processor has tokens that the model lacks; use the one that it was trained with")
 
+    def _check_labels(self, labels: torch.Tensor) -> None:
+        """Looking at the labels waits for the device, so it stops at the first one."""
+        if torch.compiler.is_compiling():
+            return
+        self._unlabelled_batches = None if (labels != IGNORE).any() else (self._unlabelled_batches or 0) + 1
+        if self._unlabelled_batches in (1, 100):
+            warn(
+                "No question so far has a label, so the loss is 0 and nothing is learnt. `jev_dataset.validate` names "
+                "fields that may hold the labels. To learn from a teacher, give the collator a `teacher_mix`."
+            )
+
     def _check_training(self, labels: torch.Tensor | None) -> None:
         if labels is None and not torch.compiler.is_compiling() and (trainer := calling_trainer()):
             refuse_label_smoothing(trainer.args)  # for which Trainer takes the labels away
+        if self.training and labels is not None and self._unlabelled_batches is not None:
+            self._check_labels(labels)
         if self.training and torch.is_grad_enabled() and self.config.temperatures:
             self.config.temperatures = {}
             warn("Training changes the weights, so the model's temperatures were dropped. Calibrate it afterwards.")

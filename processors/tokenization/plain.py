@@ -48,6 +48,7 @@ class PlainText:
                 control.add(index)
         self._control = np.zeros(max([len(tokenizer), *control]) + 1, bool)
         self._control[list(control - {tokenizer.unk_token_id})] = True
+        self.unknown_id = -1 if tokenizer.unk_token_id is None else tokenizer.unk_token_id
         self.backend, self._fast = None, None
         if hasattr(tokenizer, "backend_tokenizer"):
             # The model comes last and is nearly all of the text, so it is passed on without being parsed.

@@ -4,6 +4,7 @@ import gc
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from safetensors import safe_open
 
 from jev_dataset.errors import JevError, setting, warn
@@ -48,10 +49,13 @@ def _answers(predictor: Predictor, data: RunData, split: str, frequencies: Frequ
     if (records := data.records(split)) is None:
         return None
     try:
-        return score_model(predictor, records, frequencies, f"Scoring {split}")
+        scored, baseline = score_model(predictor, records, frequencies, f"Scoring {split}")
     except JevError as error:  # the model is trained; a fault in held-out data must not cost it
         warn(f"The {split} split was not scored: {error}")
         return None
+    own = scored.tags["source"]
+    scored.tags["source"] = np.where(own == "", data.source_names(split)[scored.records], own)
+    return scored, baseline
 
 
 def _score(predictor: Predictor, recipe: Recipe, data: RunData, frequencies: Frequencies) -> _Scores:

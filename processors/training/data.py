@@ -11,15 +11,18 @@ import pyarrow as pa
 from datasets import Dataset, IterableDataset
 
 from jev_dataset import JevError
+from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting
 from jev_dataset.loading import Reader, rereadable
 from jev_dataset.records.schema import Split
 
 from .. import ragged
+from ..backbones.files import public_name
 from ..batching.packing import pack, shown_lengths
 from ..encoding.folders import EncodedFolder, is_encoded
 from ..encoding.frequencies import Frequencies, count_labels
 from ..encoding.jev import JevProcessor
+from ..encoding.stats import TokenStats
 from ..layouts.markers import CHOICE
 from .defaults import default_budget, text_budget
 from .few import FEW_SEQUENCES, with_options_as_states
@@ -117,6 +120,12 @@ class RunData:
         found = [records for source in self.sources if (records := source.records(split)) is not None]
         return datasets.concatenate_datasets(found) if found else None
 
+    def source_names(self, split: str) -> np.ndarray:
+        """For each of `records(split)`, the name that it goes by if it has no source of its own."""
+        names = [public_name(each.name) if self.recipe.names_sources else "" for each in self.sources]
+        names = [f"{name} {n}" if name and names.count(name) > 1 else name for n, name in enumerate(names, 1)]
+        return np.repeat(np.array(names, "O"), [len(source.records(split) or ()) for source in self.sources])
+
     def frequencies(self) -> Frequencies:
         total = Frequencies()
         for source in self.sources:
@@ -131,6 +140,10 @@ class RunData:
         if not any(ragged.values_of(table[name]).any() for table in tables for name in columns):
             hint = " or a teacher" if taught else f"; a teacher needs {setting('teacher_mix')}"
             raise JevError("nothing to train on", f"no question has a label or a soft{hint}", loaded.name)
+        if isinstance(sequences, Dataset) and not taught and self.recipe.arguments.process_index == 0:
+            stats = TokenStats.of(sequences)
+            if bare := stats.questions - stats.loss_valid_tokens:
+                note(f"{bare:,} of the {stats.questions:,} training questions in {loaded.name} have no label.")
 
     def _taught(self, parts: list[Split]) -> list[Split]:
         if all(source.teacher_mix is None for source in self.recipe.sources):

@@ -48,6 +48,7 @@ class Recipe:
     Attributes:
         given: The fields of `arguments` that the user chose, and which no default may replace.
         reading, encoding, loading: The keywords for `Reader`, for the processor and for the backbone.
+        names_sources: A record that has no source takes its source's name.
     """
 
     sources: list[Source]
@@ -56,6 +57,7 @@ class Recipe:
     reading: dict[str, Any] = field(default_factory=dict)
     encoding: dict[str, Any] = field(default_factory=dict)
     loading: dict[str, Any] = field(default_factory=dict)
+    names_sources: bool = False
     example: bool = False
     backbone: str | None = None
     init_from: str | None = None
@@ -166,14 +168,13 @@ def make_recipe(
     def group(names: Sequence[str]) -> dict[str, Any]:
         return {name: settings[name] for name in names if name in settings}
 
-    own, trainer = group(_field_names(Recipe)[6:]), group(_field_names(TrainingArguments))
+    own, trainer = group(_field_names(Recipe)[7:]), group(_field_names(TrainingArguments))
     reading, encoding, loading = group(READING), group(_field_names(Settings)), group(_LOADING)
     if unknown := settings.keys() - {*own, *trainer, *reading, *encoding, *loading}:
         raise TypeError(f"train() got an unexpected keyword argument {min(unknown)!r}")
     given = frozenset(trainer if args is None else _field_names(TrainingArguments))
-    recipe = Recipe(
-        sources, _arguments(args, own.get("packing", True), **trainer), given, reading, encoding, loading, **own
-    )
+    arguments = _arguments(args, own.get("packing", True), **trainer)
+    recipe = Recipe(sources, arguments, given, reading, encoding, loading, bool(source), **own)
     recipe.check()
     point_downwards(recipe.arguments, quietly="greater_is_better" not in given)
     return recipe

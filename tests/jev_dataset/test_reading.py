@@ -130,7 +130,7 @@ def nested(depth):
     [
         (noul(None), "no state"),
         ({"state": "s", "questions": {}}, "no questions"),
-        ({"state": "s", "questions": [{"type": "noul"}]}, "questions are not an object"),
+        ({"state": "s", "questions": ["late"]}, "questions are not an object"),
         (5, "record is not an object"),
         ({**noul(), "assets": {"a": {"type": "image"}}}, "'assets' are not supported"),
         (noul(nested(64)), "nesting too deep"),

@@ -1,4 +1,4 @@
-"""Dialects that keep their labels beside the questions: `gold`, `expected` (or `labels`) and `answers`."""
+"""Dialects that keep their labels beside the questions: `gold`, `expected`, `answers` and their other names."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,8 +17,22 @@ def _check_type(kind: str, entry: JsonObject) -> None:
         raise JevError("answer of another type", f"{show(entry['type'])} for a {kind} question")
 
 
+def _is_distribution(question: JsonObject, entry: Json) -> bool:
+    kind = kind_of(question)
+    if not isinstance(entry, dict):
+        return isinstance(entry, list) or (kind == "noul" and isinstance(entry, float) and 0 < entry < 1)
+    if not all(type(weight) in (int, float) for weight in entry.values()):
+        return False
+    options, _ = options_of(kind, question.get("criteria"))
+    known = {*options, *(map(str, range(len(options))) if kind == "score" else ("no", "yes") if kind == "noul" else ())}
+    named = entry.keys() & known or {key.casefold() for key in entry} & {name.casefold() for name in known}
+    return bool(named) and ("label" not in entry or "label" in known)
+
+
 def _gold(question: JsonObject, entry: Json) -> JsonObject:
     kind = kind_of(question)
+    if _is_distribution(question, entry):
+        return {"soft": entry}
     if not isinstance(entry, dict):
         entry = {"label": entry}
     _check_type(kind, entry)
@@ -60,6 +74,7 @@ SIDE_MAPS: dict[str, tuple[str, Callable[[JsonObject, Json], JsonObject]]] = {
     "labels": ("expected", _expected),
     "answers": ("answers", _answers),
 }
+_FIELDS = frozenset([*SIDE_MAPS, "targets", "_meta"])
 
 
 def _meaning(question: JsonObject, field: str, value: Json) -> Json:
@@ -97,11 +112,42 @@ def _unpack_text(record: JsonObject) -> JsonObject:
     return record
 
 
+def _with_map(
+    questions: JsonObject, side_map: JsonObject, convert: Callable[[JsonObject, Json], JsonObject], field: str
+) -> JsonObject:
+    questions = dict(questions)
+    for name, entry in side_map.items():
+        if name not in questions:
+            raise JevError(f"{field} names no question", f"the record asks {show(list(questions))}", question=name)
+        try:
+            question = as_question(questions[name])
+            kind_of(question)
+            if entry is not None:
+                questions[name] = _merge(question, convert(question, entry), field)
+        except JevError as error:
+            raise error.at(question=name) from None
+    return questions
+
+
+def _with_likely_map(questions: JsonObject, side_map: Json, field: str) -> JsonObject | None:
+    """As `_with_map`, for a field that has other uses too. None if it does not name questions, or they are labelled."""
+    if not isinstance(side_map, dict) or not side_map or not side_map.keys() <= questions.keys():
+        return None
+    own = (as_question(questions[name]).get(key) for name in side_map for key in ("label", "soft", "target"))
+    labelled = [value is not None for value in own]
+    try:
+        return None if any(labelled[2::3]) else _with_map(questions, side_map, _gold, field)
+    except JevError:
+        if any(labelled):
+            return None
+        raise
+
+
 def read(record: JsonObject, dialect: str | None) -> JsonObject:
     """Move the side maps of `dialect` (of every dialect, if None) onto the questions."""
     if isinstance(record.get("questions"), str) and dialect not in ("jev", "kev"):
         record = _unpack_text(record)
-    if SIDE_MAPS.keys().isdisjoint(record) or not isinstance(asked := record.get("questions"), dict):
+    if _FIELDS.isdisjoint(record) or not isinstance(asked := record.get("questions"), dict):
         return record
     record, questions = dict(record), dict(asked)
     for field, (owner, convert) in SIDE_MAPS.items():
@@ -115,16 +161,13 @@ def read(record: JsonObject, dialect: str | None) -> JsonObject:
                 raise JevError(f"{field} is not an object", show(side_map))
             continue
         del record[field]
-        for name, entry in side_map.items():
-            if name not in questions:
-                raise JevError(f"{field} names no question", f"the record asks {show(list(questions))}", question=name)
-            try:
-                question = as_question(questions[name])
-                kind_of(question)
-                if entry is not None:
-                    questions[name] = _merge(question, convert(question, entry), field)
-            except JevError as error:
-                raise error.at(question=name) from None
+        questions = _with_map(questions, side_map, convert, field)
+    if dialect in (None, "gold") and (merged := _with_likely_map(questions, record.get("targets"), "targets")):
+        questions = merged
+        del record["targets"]
+    meta = record.get("_meta") if dialect in (None, "kev", "gold") else None
+    if isinstance(meta, dict) and (merged := _with_likely_map(questions, meta.get("gold"), "_meta.gold")):
+        questions, record["_meta"] = merged, {key: value for key, value in meta.items() if key != "gold"}
     return {**record, "questions": questions}
 
 

@@ -1,0 +1,144 @@
+"""Loads Parquet in our own schema by column, with each distinct question validated once.
+
+A batch is passed on only if reading it row by row would change nothing. Any other batch is read row by row, which is
+where every error comes from.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from ..records.questions import Question, canonical_question, parse_question
+from ..records.record import FORMAT_VERSION, Record
+from ..records.schema import SCHEMA
+from ..records.values import MAX_QUESTIONS, MAX_RECORD_BYTES, checked_dumps, loads
+
+_ROWS, _BATCH_BYTES, _MEMO_BYTES = 2000, 16 << 20, 4 << 20
+_SAFE_BYTES = MAX_RECORD_BYTES // 20  # escapes and repeated option names cannot grow a record past the limit
+
+
+def open_stored(file: IO[bytes]) -> pq.ParquetFile | None:
+    """The file as Parquet, if it is Parquet with exactly our columns."""
+    try:
+        parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) if file.read(4) == b"PAR1" else None
+    except (OSError, pa.ArrowException):
+        parquet = None
+    file.seek(0)
+    return parquet if parquet and parquet.schema_arrow.equals(SCHEMA) else None
+
+
+def _halved(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    if len(batch) > 1 and batch.nbytes > _SAFE_BYTES:
+        yield from _halved(batch.slice(0, len(batch) // 2))
+        yield from _halved(batch.slice(len(batch) // 2))
+    else:
+        yield batch
+
+
+def batches_of(parquet: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
+    groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
+    row_bytes = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
+    for batch in parquet.iter_batches(max(1, min(_ROWS, _BATCH_BYTES // (row_bytes + 1))), use_threads=False):
+        yield from _halved(batch)
+
+
+def _lengths(lists: Any) -> np.ndarray:
+    return pc.list_value_length(lists).fill_null(0).to_numpy()
+
+
+def _keys(questions: Any) -> Any:
+    """Equal for questions that differ at most in their weights. No UTF-8 text holds the bytes that part its fields."""
+    join: Any = pc.binary_join_element_wise  # its stub takes no plain separator
+    parts = [questions.field(name).cast(pa.binary()) for name in ("name", "type", "instructions", "extra")]
+    for name in ("options", "descriptions"):
+        lists = questions.field(name)
+        texts = lists.values.cast(pa.binary()).fill_null(b"\xfd")
+        parts.append(pc.binary_join(pa.ListArray.from_arrays(lists.offsets, texts), pa.scalar(b"\xfe")))
+    label = questions.field("label")
+    flags = [label.is_null(), questions.field("soft").is_null(), questions.field("teacher").is_null()]
+    code = label.fill_null(0).to_numpy().astype(np.int64) * 8
+    code += sum(flag.to_numpy(zero_copy_only=False).astype(np.int64) << bit for bit, flag in enumerate(flags))
+    parts.append(pa.array(code).view(pa.binary(8)).cast(pa.binary()))
+    return join(*parts, pa.scalar(b"\xff"), null_handling="replace", null_replacement="\0")
+
+
+def _weights_fit(questions: Any, field: str) -> bool:
+    given = questions.field(field).is_valid()
+    lists = questions.field(field).filter(given)
+    if not len(lists):
+        return True
+    counts, weights = _lengths(lists), lists.flatten().to_numpy(zero_copy_only=False)
+    if (counts != _lengths(questions.field("options").filter(given))).any() or not counts.all():
+        return False
+    starts = np.cumsum(counts) - counts
+    nouls = starts[pc.equal(questions.field("type").filter(given), pa.scalar("noul")).to_numpy(zero_copy_only=False)]
+    in_range = ((weights >= 0) & (weights < 1e300)).all() and np.add.reduceat(weights, starts).all()
+    return bool(in_range and (weights[nouls] == 1 - weights[nouls + 1]).all())
+
+
+def _is_canonical_extra(text: str) -> bool:
+    fields = loads(text)
+    has_places = fields["state"] is None and fields["questions"] is None and len(fields) > 2
+    return has_places and not fields.get("assets") and checked_dumps(fields, 1) == text
+
+
+class ColumnCheck:
+    def __init__(self) -> None:
+        self._known: dict[bytes, Question] = {}
+        self._known_bytes = 0
+
+    def _distinct(self, questions: Any) -> tuple[np.ndarray, list[Question]] | None:
+        encoded = _keys(questions).dictionary_encode()
+        which, keys = encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
+        if self._known_bytes > _MEMO_BYTES:
+            self._known, self._known_bytes = {}, 0
+        if new := [index for index, key in enumerate(keys) if key not in self._known]:
+            for index, fields in zip(new, questions.take(np.unique(which, return_index=True)[1][new]).to_pylist()):
+                stored = Question(**fields)
+                if (
+                    not isinstance(stored.name, str)
+                    or parse_question(stored.name, canonical_question(stored)) != stored
+                ):
+                    return None
+                self._known[keys[index]] = stored
+                self._known_bytes += len(keys[index])
+        return which, [self._known[key] for key in keys]
+
+    def _records(self, batch: pa.RecordBatch) -> list[Record] | None:
+        batch.validate(full=True)
+        asked: Any = batch["questions"]
+        counts, questions = _lengths(asked), asked.flatten()
+        has_nulls = questions.null_count or any(
+            questions.field(name).null_count for name in ("options", "descriptions")
+        )
+        if has_nulls or counts.min() < 1 or counts.max() > MAX_QUESTIONS or batch.nbytes > _SAFE_BYTES:
+            return None
+        names = questions.field("name").dictionary_encode()
+        places = np.sort(np.repeat(np.arange(len(counts)), counts) * len(names.dictionary) + names.indices.to_numpy())
+        if batch["jev_format"].unique().to_pylist() != [FORMAT_VERSION] or (places[1:] == places[:-1]).any():
+            return None
+        states: list[Any] = batch["state"].to_pylist()
+        extras: list[Any] = batch["extra"].to_pylist()
+        if any(state == "null" or checked_dumps(loads(state), 2) != state for state in states):
+            return None
+        if not all(map(_is_canonical_extra, set(extras) - {None})):
+            return None
+        if not (_weights_fit(questions, "soft") and _weights_fit(questions, "teacher")):
+            return None
+        if (distinct := self._distinct(questions)) is None:
+            return None
+        flat = list(map(distinct[1].__getitem__, distinct[0].tolist()))
+        each = (flat[start:stop] for start, stop in pairwise([0, *np.cumsum(counts).tolist()]))
+        return list(map(Record, states, each, extras))
+
+    def records(self, batch: pa.RecordBatch) -> list[Record] | None:
+        """The batch's records if it is sound, though with the weights of each question's first appearance."""
+        try:
+            return self._records(batch)
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+            return None

@@ -1,0 +1,97 @@
+"""Records whose questions are not an object under `questions`. Each function rewrites one shape."""
+
+from ...errors import JevError, show
+from ...records.labels import as_text
+from ...records.values import Json, JsonObject, parse_json
+
+_NAMES = ("id", "name", "key", "question_id")
+_OWN = ("type", "instructions", "criteria")
+_TARGETS = ("label", "soft", "target", "teacher")
+
+
+def _from_log(line: JsonObject) -> JsonObject:
+    """A `request` inside a log line. A logged `response` gives the teacher."""
+    request = line.get("request")
+    if isinstance(request, str) and request.startswith("{"):
+        request = parse_json(request)
+    if line.get("state") is not None or not isinstance(request, dict) or "state" not in request:
+        return line
+    record = {key: value for key, value in line.items() if key != "request"}
+    clashing = {key: value for key, value in request.items() if record.get(key) not in (None, value)}
+    record |= {key: value for key, value in request.items() if key not in clashing}
+    response = record.get("response")
+    if isinstance(response, dict) and isinstance(response.get("answers"), dict) and "answers" not in record:
+        record["answers"] = response["answers"]
+        record["response"] = {key: value for key, value in response.items() if key != "answers"}
+    return record | ({"request": clashing} if clashing else {})
+
+
+def _named(question: JsonObject, fallback: str) -> tuple[str, JsonObject]:
+    field = next((field for field in _NAMES if question.get(field) is not None), None)
+    rest = {key: value for key, value in question.items() if key != field}
+    return as_text(question[field]) if field else fallback, rest
+
+
+def by_name(questions: Json) -> Json:
+    """Questions as a list, each with its name inside it."""
+    if not isinstance(questions, list) or not all(isinstance(question, dict) for question in questions):
+        return questions
+    keyed: JsonObject = {}
+    for number, listed in enumerate(questions, 1):
+        name, question = _named(listed, f"q{number}")
+        if keyed.setdefault(name, question) is not question:
+            raise JevError("question asked twice", "in the list of questions", question=name)
+    return keyed
+
+
+def _from_flat(row: JsonObject) -> JsonObject:
+    """One question whose fields stand beside the state."""
+    if row.get("type") is None or isinstance(row.get("question"), dict):
+        return row
+    aliases = {"instructions": "question", "criteria": "options"}
+    sources = {own: own if row.get(own) is not None else aliases.get(own, own) for own in _OWN}
+    question = {own: row[key] for own, key in sources.items() if row.get(key) is not None}
+    return {**{key: value for key, value in row.items() if key not in sources.values()}, "question": question}
+
+
+def _from_single(line: JsonObject) -> JsonObject:
+    """One `question` a line, with its label beside it."""
+    given = line.get("question")
+    if not isinstance(given, dict):
+        return line
+    name, question = _named(given, as_text(line.get("question_id") or "question"))
+    record = {key: value for key, value in line.items() if key != "question"}
+    for field in _TARGETS:
+        if (value := record.pop(field, None)) is not None and question.setdefault(field, value) != value:
+            raise JevError(f"two different values for {field}", show([question[field], value]), question=name)
+    if question.get("target") is not None and not isinstance(question["target"], dict) and "gold" not in record:
+        record["gold"] = question.pop("target")
+    if record.get("answer") is not None and record.get("gold") is None:
+        record["gold"] = record.pop("answer")
+    for field in ("gold", "expected"):
+        if (value := record.get(field)) is not None and not (isinstance(value, dict) and list(value) == [name]):
+            record[field] = {name: value}
+    return {**record, "questions": {name: question}}
+
+
+def read(record: JsonObject) -> JsonObject:
+    record = _from_log(record)
+    if record.get("questions") is None:
+        return _from_single(_from_flat(record))
+    return {**record, "questions": by_name(record["questions"])}
+
+
+def with_questions(record: JsonObject, shared: JsonObject) -> JsonObject:
+    """A record under questions that are kept elsewhere. Its own entries add to them, and a field of a question's name
+    is that question's label."""
+    own = record.get("questions") or {}
+    if not isinstance(own, dict):
+        return record
+    labels = {
+        name: record[name] for name in shared if name != "state" and isinstance(record.get(name), str | int | float)
+    }
+    questions = {**shared, **own}
+    for name, question in shared.items():
+        if isinstance(question, dict) and isinstance(added := own.get(name, {}), dict) and (added or name in labels):
+            questions[name] = {**question, **({"label": labels[name]} if name in labels else {}), **added}
+    return {**{key: value for key, value in record.items() if key not in labels}, "questions": questions}

@@ -1,0 +1,143 @@
+"""What is valid but would be lost without a word: missing labels, unread fields that look like them, and pictures."""
+
+import re
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
+from typing import NamedTuple
+
+from ..errors import JevError, show, warn
+from ..records.labels import as_text, distribution, position
+from ..records.questions import FIELDS, Question
+from ..records.record import Record
+from ..records.values import Json, JsonObject, loads
+from .reading import Entry
+
+UNLABELLED, UNREAD = "questions without a label", "unread field that looks like labels"
+MEDIA, ONE_OPTION = "pictures and other media are not read", "choice with one option"
+_MEDIA = re.compile(r'"((?:image|img|video|audio|picture|photo|screenshot|attachment)s?(?:_(?:url|path|file)s?)?)":')
+_LABEL_LIKE = re.compile(r"label|answer|target|gold|truth|correct|expected|verdict|solution|^(class|y|output)$", re.I)
+_NOT_LABELS = re.compile(r"(^|_)(id|index|weight|source|src|split|name|version|count)$")
+_SEARCHED, _MOST_KINDS = 2000, 50
+_label, _options = attrgetter("label"), attrgetter("options")
+
+
+class Doubt(NamedTuple):
+    """Something that was seen `times` times, and where it first was."""
+
+    cause: str
+    subject: str
+    times: int
+    file: str
+    line: int | None
+    question: str | None
+
+
+def _is_answer(value: Json, question: Question) -> bool:
+    levels = [as_text(loads(text or "null")) for text in question.descriptions]
+    options = levels if question.type == "score" else question.options
+    try:
+        if isinstance(value, dict | list) or (question.type == "noul" and isinstance(value, float)):
+            distribution(question.type, value, options, "soft")
+        else:
+            position(question.type, value, options)
+    except JevError:
+        return False
+    return True
+
+
+def _unread_on_record(fields: JsonObject, bare: list[Question], prefix: str = "") -> Iterator[str]:
+    names = {question.name for question in bare}
+    for key, value in fields.items():
+        if value in (None, "", [], {}) or _NOT_LABELS.search(key):
+            continue
+        is_keyed = isinstance(value, dict) and not names.isdisjoint(value)
+        is_option = isinstance(value, str) and any(each.type == "choice" and value in each.options for each in bare)
+        if is_keyed or is_option or key in names or _LABEL_LIKE.search(key):
+            yield prefix + key
+        elif isinstance(value, dict) and prefix.count(".") < 2:
+            yield from _unread_on_record(value, bare, f"{prefix}{key}.")
+
+
+def _unread_on_question(question: Question) -> Iterator[str]:
+    for key, value in loads(question.extra or "{}").items():
+        is_candidate = key not in FIELDS and value is not None and not _NOT_LABELS.search(key)
+        if is_candidate and (_LABEL_LIKE.search(key) or _is_answer(value, question)):
+            yield key
+
+
+class Doubts:
+    """Show it every record with `add`, and then `warn`.
+
+    Args:
+        about_labels: False for a job that needs no labels.
+        from_table: The user has said where the labels are, so no other field is suspected.
+    """
+
+    def __init__(self, about_labels: bool = True, from_table: bool = False) -> None:
+        self.about_labels, self._searches = about_labels, 0 if from_table else _SEARCHED
+        self.questions = 0
+        self.found: dict[tuple[str, str], Doubt] = {}
+
+    def note(self, doubt: Doubt) -> None:
+        key = doubt.cause, doubt.subject
+        if known := self.found.get(key):
+            self.found[key] = known._replace(times=known.times + doubt.times)
+        elif len(self.found) < _MOST_KINDS or doubt.cause == UNLABELLED:
+            self.found[key] = doubt
+
+    def _unlabelled(self, record: Record, file: str, line: int | None) -> None:
+        bare = [each for each in record.questions if each.label is None and each.soft is None and each.teacher is None]
+        if not bare:
+            return
+        self.note(Doubt(UNLABELLED, "", len(bare), file, line, bare[0].name))
+        if self._searches > 0 and (record.extra or any(question.extra for question in bare)):
+            self._searches -= 1
+            for path in _unread_on_record(loads(record.extra or "{}"), bare):
+                self.note(Doubt(UNREAD, path, 1, file, line, None))
+            for question in bare:
+                for key in _unread_on_question(question):
+                    self.note(Doubt(UNREAD, key, 1, file, line, question.name))
+
+    def add(self, record: Record, file: str, line: int | None) -> None:
+        questions = record.questions
+        self.questions += len(questions)
+        if self.about_labels and None in map(_label, questions):
+            self._unlabelled(record, file, line)
+        if record.extra and (keys := _MEDIA.findall(record.extra)):
+            fields = loads(record.extra)
+            for key in filter(fields.get, set(keys)):
+                self.note(Doubt(MEDIA, key, 1, file, line, None))
+        if 1 in map(len, map(_options, questions)):
+            for question in questions:
+                if question.type == "choice" and len(question.options) == 1:
+                    self.note(Doubt(ONE_OPTION, question.name, 1, file, line, question.name))
+
+    def _detail(self, doubt: Doubt) -> str:
+        if doubt.cause == UNLABELLED:
+            return f"{doubt.times:,} of {self.questions:,}, from here on; they are neither trained on nor scored"
+        if doubt.cause == MEDIA:
+            return f"{show(doubt.subject)} is in {doubt.times:,} of the records, and a model sees only the state's text"
+        if doubt.cause == ONE_OPTION:
+            return f"in {doubt.times:,} of the records; its answer is certain, so nothing is learnt from it"
+        if doubt.question is not None:
+            return f"{show(doubt.subject)}; to have it read, rename it to `label`, or to `soft` for a distribution"
+        advice = 'put each question\'s label under `expected`, as in "expected": {QUESTION: LABEL}'
+        return f"{show(doubt.subject)}; to have it read, {advice}"
+
+    def problems(self) -> list[JevError]:
+        return [JevError(each.cause, self._detail(each), *each[3:]) for each in self.found.values()]
+
+    def warn(self, of_some_unlabelled: bool = False) -> None:
+        """Partly labelled data is common. Unless asked, its count is given only beside a suspect field."""
+        unlabelled = self.found.get((UNLABELLED, ""))
+        says_count = of_some_unlabelled or any(cause == UNREAD for cause, _ in self.found)
+        for problem in self.problems():
+            if problem.cause != UNLABELLED or says_count or (unlabelled and unlabelled.times == self.questions):
+                warn(str(problem))
+
+    def watching(self, entries: Iterable[Entry], of_some_unlabelled: bool = False) -> Iterator[Entry]:
+        """The same entries, which must be good ones, and the warnings at their end."""
+        for entry in entries:
+            self.add(entry.record, entry.file, entry.line)
+            yield entry
+        self.warn(of_some_unlabelled)

@@ -1,0 +1,62 @@
+"""Questions that are kept apart from the states: in a questions file, or by a trained model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from ..errors import JevError, setting
+from ..io.dialects import shapes
+from ..records.questions import KINDS, parse_question
+from ..records.values import Json, JsonObject
+from .convert import columns_of
+from .settings import Questions, TableSettings
+
+
+def jev_questions(questions: Questions) -> JsonObject:
+    """The questions of a file that names no `state`, each of which must then be whole."""
+    keyed = shapes.by_name(questions)
+    whole = isinstance(keyed, Mapping) and all(
+        isinstance(question, dict) and str(question.get("type")).strip().lower() in KINDS for question in keyed.values()
+    )
+    if not whole or not isinstance(keyed, Mapping):
+        advice = "or give each question its `type` and `criteria`, to ask it of records that hold only a state"
+        raise ValueError(f"name the column of the state with `state` in the file or with {setting('state')}; {advice}")
+    for name, question in keyed.items():
+        try:
+            parse_question(name, question)
+        except JevError as error:
+            raise error.at(question=name) from None
+    return dict(keyed)
+
+
+@dataclass(frozen=True)
+class Known:
+    """What a model knows of its data: its questions if they are a stable set, and how its table was read."""
+
+    questions: JsonObject | None = None
+    table: TableSettings | None = None
+
+    def ask(self, record: JsonObject) -> JsonObject:
+        """Records that have questions of their own keep them."""
+        return (
+            shapes.with_questions(record, self.questions) if self.questions and not record.get("questions") else record
+        )
+
+    def as_table(self) -> TableSettings | None:
+        """A model that was trained on records reads a table with a `state` column, and a column for each question."""
+        if self.table or not self.questions:
+            return self.table
+        return TableSettings("state", self.questions)
+
+    def completed(self, given: TableSettings) -> TableSettings:
+        """The user's settings, where a question without options takes the model's."""
+        own = self.as_table()
+        known = {column.name: column.settings() for column in columns_of(own.questions)} if own else {}
+        questions: dict[str, Json] = {}
+        for column in columns_of(given.questions):
+            settings, model = column.settings(), known.get(column.name, {})
+            if not column.criteria and column.kind in (None, model.get("type")):
+                settings = {**model, **{key: value for key, value in settings.items() if value is not None}}
+                if column.instructions == column.name:
+                    settings["instructions"] = model.get("instructions")
+            questions[column.name] = settings
+        return replace(given, questions=questions)

@@ -1,0 +1,113 @@
+"""What one cell holds: a number, a list or an object saved as text, or a nested field."""
+
+import ast
+import datetime
+import decimal
+import math
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pandas as pd
+
+from ..records.labels import as_text
+from ..records.values import Json, loads
+
+ABSENT: Any = object()
+_NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][+-]?0?[0-9])?")  # so that "007" stays a name
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*" """.strip()
+_ITEM = re.compile(rf"(?:np\.\w+\()?({_QUOTED}|[+-]?\d+\.?\d*(?:e[+-]?\d+)?|True|False|None|nan)\)?(?:\s*,\s*|\s+|$)")
+_NOT_AVAILABLE = ("n/a", "#n/a", "nan", "na", "<na>")
+
+
+def plain(cell: Any) -> Json:
+    """A cell as JSON: a missing value is None, and dates, decimals and intervals are their text."""
+    if isinstance(cell, str):
+        return str(cell)
+    if hasattr(cell, "tolist"):
+        cell = cell.tolist()
+    if isinstance(cell, dict):
+        return {key: plain(item) for key, item in cell.items()}
+    if isinstance(cell, list | tuple):
+        return [plain(item) for item in cell]
+    if cell is pd.NA or cell is pd.NaT or (isinstance(cell, float) and math.isnan(cell)):
+        return None
+    if isinstance(cell, datetime.date | datetime.time):
+        return cell.isoformat()
+    return str(cell) if isinstance(cell, decimal.Decimal | pd.Interval | datetime.timedelta) else cell
+
+
+def number_in(text: str) -> float | None:
+    text = unicodedata.normalize("NFKC", text)
+    return float(text) if _NUMBER.fullmatch(text) else None
+
+
+def look_of(label: str) -> str:
+    """Equal for labels that a reader would take for one."""
+    folded = unicodedata.normalize("NFKC", label).casefold()
+    return folded.rstrip(".\u3002") or folded
+
+
+def is_not_available(label: str) -> bool:
+    return look_of(label) in _NOT_AVAILABLE
+
+
+def label_text(cell: Json) -> str:
+    """pandas turns a column of integers with a gap into floats, so 3.0 is "3"."""
+    return as_text(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+
+
+def _printed_list(text: str) -> list[Json] | None:
+    """Python's or numpy's way to print a list. numpy has no commas, and Python itself would read ['a' 'b'] as 'ab'."""
+    inside, at, items = text[1:-1].strip(), 0, list[Json]()
+    if text[0] + text[-1] not in ("[]", "()", "{}") or (text[0] != "[" and not inside.startswith(("'", '"'))):
+        return None
+    while at < len(inside):
+        if not (found := _ITEM.match(inside, at)):
+            return None
+        items.append(None if found[1] == "nan" else ast.literal_eval(found[1]))
+        at = found.end()
+    return items
+
+
+def unpacked(cell: Json) -> Json:
+    """The list or object that a text spells, as JSON or as pandas saves one; any other cell as it is."""
+    if not isinstance(cell, str) or not (text := cell.strip()).startswith(("[", "{", "(")):
+        return cell
+    try:
+        return loads(text)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of backslashes that escape nothing
+            if (items := _printed_list(text)) is not None:
+                return items
+            return plain(ast.literal_eval(text)) if text.lstrip("[").startswith("{'") else cell
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return cell
+
+
+def roots_of(path: str) -> Iterator[tuple[str, str | None]]:
+    """Each key that a dotted path could start with, the longest first, and the rest of the path."""
+    yield path, None
+    yield from ((path[:at], path[at + 1 :]) for at in range(len(path) - 1, 0, -1) if path[at] == ".")
+
+
+def cell_at(value: Json, path: str, default: Json = None) -> Json:
+    """The field at a path such as `votes.0.desk` or `messages.-1.content`. A key that holds dots itself wins."""
+    if isinstance(value, dict) and path in value:
+        return value[path]
+    value = unpacked(value)
+    for key, rest in roots_of(path):
+        if isinstance(value, Mapping) and key in value:
+            inner = value[key]
+        elif isinstance(value, list) and re.fullmatch(r"-?[0-9]{1,9}", key) and -len(value) <= int(key) < len(value):
+            inner = value[int(key)]
+        else:
+            continue
+        if (found := inner if rest is None else cell_at(inner, rest, ABSENT)) is not ABSENT:
+            return found
+    return default

@@ -1,0 +1,106 @@
+"""The questions file: which columns are the state and the questions, and how to read the table."""
+
+import codecs
+import os
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, TypeAlias
+
+import yaml
+
+from ..errors import JevError, show
+from ..io.outputs import PathLike
+from ..records.values import Json, parse_json
+
+Questions: TypeAlias = Mapping[str, Json] | Sequence[Json]
+State: TypeAlias = str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class Format:
+    """How a CSV file or a workbook is read. docs/tables.md describes each setting."""
+
+    header: Sequence[str] | None = None
+    quoting: str | None = None
+    encoding: str | None = None
+    sheet: str | int | None = None
+
+    def __post_init__(self) -> None:
+        names = isinstance(self.header, list | tuple) and self.header and all(isinstance(n, str) for n in self.header)
+        if self.header is not None and not names:
+            raise JevError("wrong setting", f"`header` is a list of column names, not {show(self.header)}")
+        if self.quoting not in (None, "none", "minimal"):
+            raise JevError("wrong setting", f"`quoting` is none or minimal, not {show(self.quoting)}")
+        try:
+            codecs.encode("", self.encoding or "utf-8").decode(self.encoding or "utf-8")
+        except (LookupError, TypeError):
+            raise JevError("wrong setting", f"`encoding` is {show(self.encoding)}, which Python lacks") from None
+
+
+@dataclass(frozen=True)
+class TableSettings:
+    """Without a `state`, the questions are jev questions, to be asked of records that hold only their state."""
+
+    state: State | None
+    questions: Questions
+    format: Format = field(default_factory=Format)
+
+    @property
+    def state_columns(self) -> list[str]:
+        return [self.state] if isinstance(self.state, str) else list(self.state or ())
+
+    def to_dict(self) -> dict[str, Json]:
+        given = {name: value for name, value in vars(self.format).items() if value is not None}
+        return {**given, "state": self.state, "questions": self.questions}
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves `no` and `007` as text, reads a bare null as nothing, and refuses a repeated key."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        return None if node.style is None and node.value in ("", "~", "null") else node.value
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Json]:
+        mapping = super().construct_mapping(node, deep)
+        if len(mapping) < len(node.value):
+            raise yaml.MarkedYAMLError(problem="a key is given twice", problem_mark=node.start_mark)
+        return mapping
+
+
+def _read(path: str) -> Json:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            return parse_json(file.read()) if path.lower().endswith(".json") else yaml.load(file, _TextLoader)
+    except UnicodeDecodeError:
+        raise JevError("bytes that are not UTF-8", "save the file as UTF-8") from None
+    except yaml.YAMLError as error:
+        raise JevError("broken YAML", " ".join(str(error).split())) from None
+
+
+def _from_content(content: Any) -> TableSettings:
+    """Content without the key `questions` is just the questions."""
+    if not isinstance(content, Mapping) or "questions" not in content:
+        content = {"questions": content}
+    of_format = [each.name for each in fields(Format)]
+    if unknown := set(content) - {"state", "questions", *of_format}:
+        known = ", ".join(["state", "questions", *of_format])
+        raise JevError("unknown setting", f"{show(sorted(unknown))}; the settings are {known}")
+    state, questions = content.get("state"), content["questions"]
+    if not questions or not isinstance(questions, Mapping | Sequence):
+        raise JevError("no questions", "name at least one under `questions`")
+    if not all(isinstance(name, str) for name in (state if isinstance(state, list | tuple) else [state or ""])):
+        raise JevError("wrong setting", f"`state` is a column or a list of columns, not {show(state)}")
+    return TableSettings(state, questions, Format(**{name: content.get(name) for name in of_format}))
+
+
+def settings_of(questions: PathLike | Questions, state: State | None = None) -> TableSettings:
+    """From a YAML or JSON file, or from the same content in Python. `state` overrides the file's."""
+    if not isinstance(questions, str | os.PathLike):
+        is_whole = isinstance(questions, Mapping) and ("state" in questions or not state)
+        found = _from_content(questions if is_whole else {"questions": questions})
+    else:
+        try:
+            found = _from_content(_read(os.fspath(questions)))
+        except JevError as error:
+            raise error.at(os.fspath(questions)) from None
+    return replace(found, state=state or found.state)
