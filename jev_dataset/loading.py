@@ -33,7 +33,7 @@ from .records.record import check_version
 from .records.schema import FEATURES, Split, Splits, in_parts, to_dataset, to_tables
 from .records.values import Json
 from .tables.asking import Known, jev_questions
-from .tables.convert import Conversion
+from .tables.convert import Conversion, Labels
 from .tables.settings import Questions, State, TableSettings, settings_of
 from .tables.sheets import Wanted
 from .tables.sources import Table
@@ -68,7 +68,7 @@ class Reader:
         dialect, on_error, num_proc, questions, state: As in `load`.
 
     Attributes:
-        needs_labels: A job that only answers sets it to False before it reads.
+        labels: Whether the job needs them, as for `Conversion`. Set it before reading.
         known: A model's questions and table settings, for data that does not bring its own. Set it before reading.
     """
 
@@ -93,7 +93,8 @@ class Reader:
         self.source, self.split = source, split
         self.questions_file = os.fspath(questions) if isinstance(questions, str | os.PathLike) else None
         self.given, self.state = None if questions is None else settings_of(questions, state), state
-        self.known, self.needs_labels = Known(), True
+        self.known = Known()
+        self.labels: Labels = "needed"
         self._loaded: dict[str, Split] = {}
         self.config, self.revision, self.token = config, data_revision, token
         self.dialect, self.on_error, self.num_proc = dialect, on_error, num_proc
@@ -143,7 +144,8 @@ class Reader:
         if self.table is None:
             return None
         sources = {split: part.files or [part.rows] for split, part in self.parts.items()}
-        return Conversion(sources, self.table, self.needs_labels and self.given is not None)
+        may_lack = self.given is None and self.labels == "needed"  # a later export need not have every question
+        return Conversion(sources, self.table, "optional" if may_lack else self.labels)
 
     @cached_property
     def asking(self) -> Asking | None:
@@ -162,7 +164,7 @@ class Reader:
                 raise needs_questions(part.files[0] if part.files else part.rows)
 
     def doubts(self) -> Doubts:
-        return Doubts(self.needs_labels, self.table is not None)
+        return Doubts(self.labels == "needed", self.table is not None)
 
     def _wanted(self, split: str | None = None) -> list[str]:
         split = split or self.split

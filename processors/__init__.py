@@ -17,9 +17,12 @@ if TYPE_CHECKING:
     from .evaluation.calibration import calibrate as calibrate
     from .evaluation.evaluate import evaluate as evaluate
     from .evaluation.metrics import compute_metrics as compute_metrics
+    from .evaluation.review import review as review
     from .inference.labelling import label as label
+    from .inference.onnx.export import export as export
     from .inference.predict import predict as predict
     from .inference.predictor import Predictor as Predictor
+    from .inference.serving import serve as serve
     from .modeling.adapters import add_lora as add_lora
     from .modeling.check import check_backbone as check_backbone
     from .modeling.model import PackedDecisionModel as PackedDecisionModel
@@ -44,10 +47,13 @@ _HOMES = {
     "compute_metrics": "evaluation.metrics",
     "encode": "encoding.folders",
     "evaluate": "evaluation.evaluate",
+    "export": "inference.onnx.export",
     "fit_head": "training.frozen",
     "label": "inference.labelling",
     "pack": "batching.packing",
     "predict": "inference.predict",
+    "review": "evaluation.review",
+    "serve": "inference.serving",
     "show": "batching.inspection",
     "stats": "encoding.lengths",
     "train": "training.run",

@@ -1,13 +1,14 @@
 """`split`: assigns records to splits by a seeded hash, so that a record keeps its side when the file grows."""
 
 import contextlib
+import itertools
 import os
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from datasets import DatasetDict
+from datasets import Dataset, DatasetDict
 
 from ..display.results import Written
 from ..display.terminal import progress
@@ -90,6 +91,20 @@ class Splitter:
         draw = digest(f"{self.seed} {self._group(record) or state}".encode()) / (1 << 63)
         side = "test" if draw < self.test else "validation" if draw >= 1 - self.validation else "train"
         return self._sides.setdefault(unit, side) if state in self._parent else side
+
+
+def hold_out_rows(records: Dataset, share: float, seed: int) -> dict[str, list[int]]:
+    """The rows of each split, with `share` of them in validation and as many in test."""
+    splitter, rows = Splitter(share, share, seed), {"train": list[int](), "validation": [], "test": []}
+
+    def bare() -> Iterator[Record]:
+        for table in records.select_columns(["state", "extra"]).with_format("arrow").iter(1000):
+            yield from map(Record, table["state"].to_pylist(), itertools.repeat([]), table["extra"].to_pylist())
+
+    splitter.survey(bare())
+    for number, record in enumerate(bare()):
+        rows[splitter.side(record)].append(number)
+    return rows
 
 
 def _sides(reader: Reader, splitter: Splitter) -> Iterator[tuple[str, Entry]]:

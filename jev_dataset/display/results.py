@@ -3,6 +3,7 @@
 import html
 import io
 import json
+import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,11 @@ Cell = str | int | float | None
 class Line(NamedTuple):
     text: str
     style: str = ""
+
+
+def paragraph(text: str, style: str = "") -> Line:
+    """Sentences, broken to fit 80 columns."""
+    return Line(textwrap.fill(printable(text), 79, break_long_words=False, break_on_hyphens=False), style)
 
 
 class Table(NamedTuple):
@@ -46,13 +52,14 @@ def _print(block: Block, console: Console) -> None:
     elif isinstance(block, Line):
         console.print(Text(cell_text(block.text), block.style), soft_wrap=True)
     else:
-        table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False)
+        table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
         for name in block.header:
             table.add_column(Text(cell_text(name)), overflow="fold")
         for row in block.rows:
             table.add_row(*(Text(cell_text(value)) for value in row))
         _print(Line(block.title, "bold"), console)
         console.print(table)
+        console.print()
 
 
 def _html(block: Block) -> str:

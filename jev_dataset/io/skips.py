@@ -14,15 +14,18 @@ class Skips:
     count: int = 0
     first: list[str] = field(default_factory=list)
 
-    def filter(self, entries: Iterable[Entry]) -> Iterator[Entry]:
-        """The good entries. A fatal error passes too: what lies behind it could not be counted."""
+    def noting(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+        """All the entries, with the bad ones counted."""
         for entry in entries:
             if isinstance(entry.result, JevError) and not entry.result.fatal:
                 self.count += 1
                 if len(self.first) < _LISTED:
                     self.first.append(str(entry.result))
-            else:
-                yield entry
+            yield entry
+
+    def filter(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+        """The good entries. A fatal error passes too: what lies behind it could not be counted."""
+        return (each for each in self.noting(entries) if not isinstance(each.result, JevError) or each.result.fatal)
 
     def warn(self) -> None:
         if self.count:

@@ -93,6 +93,12 @@ def source_of(extra: str | None) -> str:
     return "" if found is None else as_text(found)
 
 
+def id_of(extra: str | None) -> Json:
+    """A record's `id`, which a table's header may spell in any case; None if it has none."""
+    fields = loads(extra) if extra and '"id"' in extra.lower() else {}
+    return next((fields[key] for key in ("id", "ID", "Id") if key in fields), None)
+
+
 class RecordParser:
     """Validates records. Most data sets ask the same questions of every state, so each is validated once.
 

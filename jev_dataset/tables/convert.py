@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Literal
 
 import datasets
 
@@ -18,6 +19,7 @@ from .settings import Format, Questions, State, TableSettings
 from .sheets import Wanted
 from .sources import Table, TableSource
 
+Labels = Literal["needed", "optional", "ignored"]
 _RESERVED = ("state", "questions", "assets", "jev_format")
 
 
@@ -36,34 +38,44 @@ def columns_of(questions: Questions) -> list[Column]:
     return [Column(str(name), None) for name in ([questions] if isinstance(questions, str) else questions)]
 
 
+def questions_alone(questions: Questions) -> JsonObject:
+    """The jev questions that a table's settings give, where those say what the options are."""
+    columns = columns_of(questions)
+    for column in columns:
+        column.settle(None, False)
+    return {name: question for column in columns for name, question in column.questions({})}
+
+
 class Conversion:
     """The tables of each split, as records. Making one takes a first pass, which gives all splits the same options.
 
     Args:
-        needs_labels: If False, a label column may be missing, as long as the settings say what its options are.
+        labels: "optional" lets a label column be missing, as long as the settings say what its options are.
+            "ignored" also leaves the labels unread, for a job that only answers.
     """
 
     def __init__(
-        self, sources: Mapping[str, Sequence[TableSource]], settings: TableSettings, needs_labels: bool = True
+        self, sources: Mapping[str, Sequence[TableSource]], settings: TableSettings, labels: Labels = "needed"
     ) -> None:
         if not settings.state or not settings.questions:
             raise ValueError("name the column or columns of the state, and at least one question")
         self.state, self.columns = settings.state, columns_of(settings.questions)
-        shown, labels = settings.state_columns, [name for column in self.columns for name in column.columns]
-        self._used = {*shown, *labels}
-        wanted = Wanted(shown + labels * needs_labels, labels, settings.format)
+        shown, labelled = settings.state_columns, [name for column in self.columns for name in column.columns]
+        self._used, self._reads_labels = {*shown, *labelled}, labels != "ignored"
+        wanted = Wanted(shown + labelled * (labels == "needed"), labelled, settings.format)
+        observed = [each for each in self.columns if self._reads_labels or not (each.kind == "noul" or each.criteria)]
         self.tables = {
             split: [Table(source, wanted, f"{split} table") for source in parts] for split, parts in sources.items()
         }
         tables = [table for parts in self.tables.values() for table in parts]
         for table in tables:
             for line, row in table:
-                for column in self.columns:
+                for column in observed:
                     column.observe(row, table.name, line)
             inside = [
-                name for name in labels if name not in table.columns for root, _ in roots_of(name) if root in shown
+                name for name in labelled if name not in table.columns for root, _ in roots_of(name) if root in shown
             ]
-            if leaked := {*inside, *set(shown) & set(labels)}:
+            if leaked := {*inside, *set(shown) & set(labelled)}:
                 raise ValueError(f"{sorted(leaked)} would be both a label and part of the state")
         for column in self.columns:
             first = column.columns[0]
@@ -78,7 +90,7 @@ class Conversion:
         state, questions = state_in(row, self.state), JsonObject()
         for column in self.columns:
             try:
-                for name, question in column.questions(row):
+                for name, question in column.questions(row if self._reads_labels else {}):
                     if questions.setdefault(name, question) is not question:
                         raise JevError("question asked twice", show(name))
             except JevError as error:

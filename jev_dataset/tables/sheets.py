@@ -24,11 +24,15 @@ _ENCODING = "save the file as 'CSV UTF-8', or set `encoding` in the questions fi
 
 
 class Wanted(NamedTuple):
-    """The columns that a header must have; those that hold labels, which it may have; and the file's format."""
+    """The columns that a header must have; those that hold labels, which it may have; and the file's format.
+
+    With `as_typed`, rows keep the header's own spelling of these columns.
+    """
 
     needed: Sequence[str] = ()
     labels: Sequence[str] = ()
     format: Format = Format()
+    as_typed: bool = False
 
 
 class _Header(NamedTuple):
@@ -59,7 +63,7 @@ def _find_header(candidates: Iterable[_Header], wanted: Wanted, path: str) -> _H
         if not missing and any(names):
             if twice := [name for name, count in Counter(filter(None, names)).items() if count > 1]:
                 raise JevError("column named twice", show(twice[0]), path, header.line)
-            return header._replace(names=names)
+            return header._replace(names=[str(name).strip() for name in header.names] if wanted.as_typed else names)
         closest = max(closest, (len(wanted.needed) - len(missing), len(names) - 100 * header.line, names, missing))
     if not any(closest[2]):
         raise JevError("no records", file=path)

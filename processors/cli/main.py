@@ -13,7 +13,7 @@ from . import flags, train
 
 COMMANDS = (
     "validate", "stats", "show", "convert", "split", "push", "encode",
-    "check-backbone", "train", "predict", "evaluate", "calibrate", "label",
+    "check-backbone", "train", "predict", "evaluate", "calibrate", "label", "review", "export", "serve",
 )  # fmt: skip
 
 

@@ -1,4 +1,8 @@
-"""Answer records: one System One response a line, in input order."""
+"""Answer records or a table's rows, in their order.
+
+A .csv, .tsv, .xlsx or .parquet FILE gets the data's own columns, and for each question its answer, its probability and
+whether it needs review. Any other gets one System One response a line.
+"""
 
 import argparse
 import json

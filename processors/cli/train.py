@@ -61,6 +61,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-packing", dest="packing", action="store_false", help="do not pack; a batch then has 8 sequences")
     add("--streaming", action="store_true", help="read the training data on demand; needs --max-steps")
     add("--eval-split", metavar="SPLIT", help="the split of the closing table; `validation` leaves test unread")
+    add("--error-rate", type=flags.share, metavar="RATE", help="store safe thresholds (default for a table: 0.05)")
+    add(
+        "--early-stopping",
+        type=flags.positive,
+        metavar="N",
+        help="stop after N validations with no gain; keep the best",
+    )
     add("--num-proc", type=flags.positive, metavar="N", help="processes for loading and encoding")
     flags.add_json(parser)
     flags.add_processor(parser)

@@ -1,14 +1,14 @@
-"""`calibrate`: temperature scaling."""
+"""`calibrate`: temperature scaling, and the thresholds that go with it."""
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jev_dataset.display.results import Block, Line, Result, Table
+from jev_dataset.display.results import Block, Line, Result, Table, paragraph
 from jev_dataset.errors import setting, warn
 from jev_dataset.loading import Data, Reader
 from jev_dataset.records.questions import KINDS
@@ -16,12 +16,14 @@ from jev_dataset.records.questions import KINDS
 from .. import ragged
 from ..encoding.frequencies import count_labels
 from ..encoding.jev import JevProcessor
-from ..inference.predictor import Model, open_model, path_of
-from ..modeling.configuration import is_temperature
-from .card import store_temperatures
+from ..inference.predictor import Model, known_to, open_model, path_of
+from ..modeling.configuration import Thresholds, is_temperature
+from .card import store_calibration
 from .metrics import Metrics, Outcomes
 from .scored import Scored
 from .scoring import score_model
+from .thresholds import Safe, check_error_rate, fit_thresholds
+from .wording import stored_thresholds
 
 LOWEST, HIGHEST = 0.05, 20.0
 
@@ -68,9 +70,12 @@ class Calibration(Result):
     before: Metrics
     after: Metrics
     stored_in: str | None
+    thresholds: Thresholds | None = None
+    _safe: dict[str, Safe] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"temperatures": self.temperatures, "before": self.before, "after": self.after}
+        found = {"temperatures": self.temperatures, "before": self.before, "after": self.after}
+        return {**found, "thresholds": self.thresholds}
 
     def _blocks(self) -> Iterator[Block]:
         stages = {"before": self.before, "after": self.after}
@@ -78,15 +83,24 @@ class Calibration(Result):
         yield Table(f"On {self.after['questions']:,} questions", ["", "accuracy", "NLL", "Brier", "ECE"], rows)
         listed = ", ".join(f"{kind} {value:.3f}" for kind, value in self.temperatures.items())
         yield Line(f"Stored the temperatures {listed} in {self.stored_in or 'the predictor'}")
+        if self.thresholds:
+            yield paragraph(stored_thresholds(self.thresholds["error_rate"], self._safe))
 
 
 def calibrate(
-    model: Model, data: Data, *, by_type: bool = False, split: str | None = None, **options: Any
+    model: Model,
+    data: Data,
+    *,
+    by_type: bool = False,
+    error_rate: float | None = None,
+    split: str | None = None,
+    **options: Any,
 ) -> Calibration:
     """Fit a temperature on held-out data, and store it in the model's folder, or in the given `Predictor`.
 
     Args:
         by_type: Fit one temperature for each question type.
+        error_rate: Also store each question's safe threshold at this rate. A model that has thresholds keeps its rate.
         split: By default the only one, or validation.
         options: For reading the data, and for loading the model.
 
@@ -100,6 +114,8 @@ def calibrate(
     if folder is not None and not Path(folder, JevProcessor.file_name).exists():
         advice = f"`train` with {setting('freeze_backbone')} makes a calibrated model from an encoder"
         raise FileNotFoundError(f"{folder} has no {JevProcessor.file_name}, so it is not a decision model; {advice}")
+    check_error_rate(error_rate or 0)
+    reader.known = known_to(model, **options)
     records = reader.stored(reader.choose("validation"))
     if reader.split == "test":
         warn("Fitting on the test split makes its figures too good.")
@@ -110,7 +126,9 @@ def calibrate(
     usable = {kind: value for kind, value in config.temperatures.items() if is_temperature(value)}
     before, after = (Outcomes(scored.tempered(each)).summary() for each in (usable, temperatures))
     warn_of_collapse(scored.tempered(temperatures), baseline)
+    rate = config.thresholds["error_rate"] if error_rate is None and config.thresholds else error_rate
+    thresholds, safe = (None, {}) if rate is None else fit_thresholds(scored.tempered(temperatures), rate)
     if folder is not None:
-        store_temperatures(Path(folder), config, temperatures)
-    config.temperatures = temperatures
-    return Calibration(temperatures, before, after, folder)
+        store_calibration(Path(folder), config, temperatures, thresholds)
+    config.temperatures, config.thresholds = temperatures, thresholds
+    return Calibration(temperatures, before, after, folder, thresholds, safe)

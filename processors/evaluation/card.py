@@ -7,12 +7,13 @@ from typing import TypedDict
 
 from transformers import PreTrainedConfig
 
-from jev_dataset.display.markdown import code, table
+from jev_dataset.display.markdown import block, code, table
 from jev_dataset.errors import warn
 from jev_dataset.io.outputs import staged_file, writing
 from jev_dataset.records.values import JsonObject
 
 from ..backbones.files import public_name
+from ..modeling.configuration import Thresholds
 from .metrics import Metrics
 from .summary import Summary
 from .wording import beside_baseline
@@ -50,6 +51,16 @@ class RunRecord(TypedDict):
     split: str | None
     metrics: Summary | None
     frozen: BesideFrozen | None
+    questions: list[str] | None
+
+
+def _use(run: RunRecord) -> str:
+    if not (names := run.get("questions")):
+        return _USE
+    listed = ", ".join(map(code, names[:50])) + ", and more" * (len(names) > 50)
+    example = _USE[: _USE.index("predict({")] + f'predict("Your text")["answers"][{names[0]!r}]\n'
+    usage = block(example.removeprefix("```python\n").rstrip(), "python")
+    return f"It remembers its questions, which are in `jev_questions.json`: {listed}.\n\n{usage}"
 
 
 def _metrics(run: RunRecord) -> str:
@@ -78,7 +89,7 @@ def _card(run: RunRecord) -> str:
         "---\nlibrary_name: transformers\ntags:\n- jev\n- decision\n---",
         "# A typed decision model",
         "It answers `choice`, `score` and `noul` (yes/no) questions about a state, with a probability for each option.",
-        _USE,
+        _use(run),
         "## Training",
         table(["setting", "value"], facts),
         "## Metrics",
@@ -115,13 +126,18 @@ def store_run(folder: Path, run: RunRecord) -> None:
     _write_all(folder, _run_files(folder, run))
 
 
-def store_temperatures(
-    folder: Path, config: PreTrainedConfig, temperatures: dict[str, float], run: RunRecord | None = None
+def store_calibration(
+    folder: Path,
+    config: PreTrainedConfig,
+    temperatures: dict[str, float],
+    thresholds: Thresholds | None,
+    run: RunRecord | None = None,
 ) -> None:
     """Set the temperatures in `config.json`, the run's record and the card. An adapter gets that file from `config`."""
     path = folder / "config.json"
     saved = json.loads(path.read_bytes() if path.exists() else config.to_json_string())
     if run is None and (folder / RUN_FILE).exists():
         run = json.loads((folder / RUN_FILE).read_bytes()) | {"temperatures": temperatures, "recalibrated": True}
-    texts = {"config.json": json.dumps({**saved, "temperatures": temperatures}, indent=2) + "\n"}
+    saved |= {"temperatures": temperatures, "thresholds": thresholds}
+    texts = {"config.json": json.dumps(saved, indent=2) + "\n"}
     _write_all(folder, texts | (_run_files(folder, run) if run else {}))

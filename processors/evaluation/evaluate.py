@@ -2,27 +2,32 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
 from datasets import Dataset
 
-from jev_dataset.display.results import Block, Line, Result, Table
+from jev_dataset.display.results import Block, Line, Result, Table, paragraph
+from jev_dataset.errors import setting
 from jev_dataset.io.outputs import PathLike, staged_file
 from jev_dataset.loading import Data, Reader
+from jev_dataset.tables.asking import Known
 
 from ..backbones.files import find_file
 from ..encoding.frequencies import FREQUENCIES_FILE, Frequencies, count_labels, read_frequencies
-from ..inference.predictor import Model, Predictor, open_model, path_of
+from ..inference.predictor import Model, Predictor, known_to, open_model, path_of
 from . import wording
 from .bootstrap import Difference, paired
 from .calibration import warn_of_collapse
-from .metrics import METRICS, Outcomes
+from .metrics import Outcomes
 from .report import to_html
 from .scored import Scored
 from .scoring import Reordered, order_sensitivity, score_model, score_responses
-from .summary import Summary, SummaryOptions, summarise
+from .summary import Summary, SummaryOptions, groups_of, summarise
+
+_SHOWN = 8
+_SAFE = ["macro_f1", "safe_threshold", "safe_coverage"]
 
 
 @dataclass(repr=False)
@@ -36,6 +41,7 @@ class Evaluation(Result):
     baseline_from: str = "the model's training data"
     reordered: Reordered | None = None
     difference: Difference | None = None
+    differences: dict[str, Difference] = field(default_factory=dict)
     compared_with: str | None = None
 
     @property
@@ -53,7 +59,9 @@ class Evaluation(Result):
     def to_dict(self) -> dict[str, Any]:
         found = {**self.summary, "baseline_from": self.baseline_from, "reordered": self.reordered}
         if self.difference:
-            found["difference"] = {**self.difference.values, "intervals": self.difference.intervals}
+            each = {name: {**one.values, "intervals": one.intervals} for name, one in self.differences.items()}
+            whole = {**self.difference.values, "intervals": self.difference.intervals}
+            found["difference"] = {**whole, "by": {"question": each}}
         return found
 
     def to_pandas(self) -> pd.DataFrame:
@@ -61,28 +69,53 @@ class Evaluation(Result):
         groups = {(by, name): group for by, named in self.summary["by"].items() for name, group in named.items()}
         rows = {("all", "all"): self.summary, **groups}
         index = pd.MultiIndex.from_tuples(rows, names=["by", "group"])
-        return pd.DataFrame(list(rows.values()), index, list(self.summary["baseline"]))
+        return pd.DataFrame(list(rows.values()), index, [*self.summary["baseline"], *_SAFE])
 
-    def to_html(self) -> str:
-        return to_html(self.title, self.summary, self._scored, self._records)
+    def _compared(self) -> list[Table]:
+        if not self.difference:
+            return []
+        tables = [Table(f"Minus {self.compared_with}, paired", *wording.differences(self.difference))]
+        by_question = Table("The difference by question", *wording.differences_by_question(self.differences))
+        return tables + [by_question] * (len(self.differences) > 1)
+
+    def to_html(self, whole_page: bool = True) -> str:
+        return to_html(self.title, self.summary, self._scored, self._records, self._compared(), whole_page)
 
     def _repr_html_(self) -> str:
-        return to_html(self.title, self.summary, self._scored, self._records, whole_page=False)
+        return self.to_html(whole_page=False)
+
+    def _details(self) -> Iterator[Table]:
+        """Only what differs from the whole, and of a long list only the weakest."""
+        questions, sources = self.summary["by"]["question"], self.summary["by"]["source"]
+        if len(questions) > 1:
+            weakest = sorted(questions, key=lambda name: questions[name]["macro_f1"])[:_SHOWN]
+            title = (
+                f"The {_SHOWN} weakest of {len(questions):,} questions" if len(questions) > _SHOWN else "By question"
+            )
+            shown = {name: questions[name] for name in (weakest if len(questions) > _SHOWN else questions)}
+            yield Table(f"{title}, with their safe thresholds", *wording.by_question(shown))
+        elif options := next(iter(questions.values())).get("options"):
+            weakest = sorted(options, key=lambda name: options[name]["f1"])[:_SHOWN]
+            title = f"The {_SHOWN} weakest of {len(options):,} options" if len(options) > _SHOWN else "By option"
+            yield Table(title, *wording.by_option({name: options[name] for name in weakest}))
+        if len(sources) > 1:
+            weakest = sorted(sources, key=lambda name: sources[name]["accuracy"])[:_SHOWN]
+            cells = wording.beside_baseline("source", {name: sources[name] for name in weakest}, ("accuracy", "nll"))
+            yield Table("By source, weakest first (baseline in brackets)", *cells)
 
     def _blocks(self) -> Iterator[Block]:
         summary = self.summary
-        for name, groups in summary["by"].items():
-            if len(groups) > 1:
-                cells = wording.beside_baseline(name, groups, METRICS[:-1])
-                yield Table(f"By {name} (label-frequency baseline in brackets)", *cells)
-        size = f"{summary['questions']:,} questions in {summary['records']:,} records"
-        yield Table(f"{size}; the baseline's frequencies are from {self.baseline_from}", *wording.overall(summary))
-        if self.difference:
-            yield Table(f"Minus {self.compared_with}, paired", *wording.differences(self.difference))
-        if self.reordered and self.reordered["questions"]:
+        yield paragraph(wording.threshold_advice(summary), "bold")
+        yield paragraph(wording.best_threshold(summary))
+        yield Line("")
+        yield Table(f"{summary['questions']:,} questions in {summary['records']:,} records", *wording.overall(summary))
+        yield from self._details()
+        yield from (table._replace(rows=table.rows[:_SHOWN]) for table in self._compared())
+        notes = [f"The baseline's label frequencies are from {self.baseline_from}."]
+        if self.reordered and self.reordered["changed"]:
             changed = f"{self.reordered['changed']:,} of {self.reordered['questions']:,}"
-            yield Line(f"Reversing the options changed {changed} answers ({self.reordered['rate']:.1%}).")
-        yield Line(wording.threshold_advice(summary))
+            notes.append(f"Reversing the options changed {changed} answers ({self.reordered['rate']:.1%}).")
+        yield paragraph(" ".join([*notes, f"The JSON form and {setting('report')} have the rest."]))
 
 
 def _frequencies(model: Model, reader: Reader, records: Dataset, **options: Any) -> tuple[Frequencies, str]:
@@ -139,6 +172,9 @@ def evaluate(
     (48, ['angry', 'team', 'urgency'])
     """
     reader, settings = Reader.taking(data, split, options), SummaryOptions(error_rate, resamples, seed)
+    reader.known = next(
+        (known for each in (model, compare) if each and (known := known_to(each, **options)).questions), Known()
+    )
     if report:
         reader.protect(report, path_of(model), path_of(compare))
     records = reader.stored(reader.choose("test"))
@@ -146,8 +182,9 @@ def evaluate(
     with reader.locating():
         scored, baseline, predictor = _score(model, records, frequencies, **options)
         other = _score(compare, records, frequencies, **options)[0] if compare else None
+    part = f"the {reader.split} split of " * (len(reader.splits) > 1 or reader.split != "train")
     found = Evaluation(
-        f"{_name(model)} on {_name(reader.name)}", summarise(scored, baseline, settings), scored, records
+        f"{_name(model)} on {part}{_name(reader.name)}", summarise(scored, baseline, settings), scored, records
     )
     found.baseline_from = origin
     if predictor and reorder > 0:
@@ -156,6 +193,9 @@ def evaluate(
         if len(other) != len(scored) or (other.tags["question"] != scored.tags["question"]).any():
             raise ValueError("the two did not answer the same questions, so they cannot be paired")
         found.difference = paired(Outcomes(scored), Outcomes(other), scored.records, error_rate, resamples, seed)
+        for name, at in groups_of(scored.tags["question"]).items():
+            pair = Outcomes(scored.select(at)), Outcomes(other.select(at))
+            found.differences[name] = paired(*pair, scored.records[at], error_rate, resamples, seed)
         found.compared_with = path_of(compare) or _name(compare)
     warn_of_collapse(scored, baseline)
     if report:

@@ -1,7 +1,5 @@
 """An evaluation as one HTML page, with no script and nothing to fetch. `report.html.jinja` lays it out."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -9,17 +7,20 @@ import jinja2
 import numpy as np
 from datasets import Dataset
 
-from jev_dataset.display.results import Cell, Table
+from jev_dataset.display.results import Table
 from jev_dataset.display.terminal import printable
+from jev_dataset.records.labels import as_text
+from jev_dataset.records.record import id_of
 from jev_dataset.records.values import loads
 
 from ..layouts.rendering import render
 from . import wording
 from .metrics import BINS, METRICS, Outcomes
+from .options import Confusion, confusions
 from .scored import Scored
 from .summary import Summary
 
-_MISTAKES, _CONFUSION_TABLES, _CONFUSION_SIDE, _CONFUSION_SAMPLE = 25, 60, 12, 100_000
+_MISTAKES, _CONFUSION_TABLES, _CONFUSION_SIDE = 25, 60, 12
 
 
 class Curve(NamedTuple):
@@ -31,15 +32,13 @@ class Curve(NamedTuple):
     dot_sizes: list[float]
 
 
-class Case(NamedTuple):
-    """One answered question, with the names of the right and the given option."""
+class Matrix(NamedTuple):
+    """A question's counts, with the right option by row. `shades` are each cell's share of its row."""
 
-    number: int
-    state: str
     question: str
-    right: str
-    given: str
-    probability: float
+    names: list[str]
+    counts: list[list[int]]
+    shades: list[list[float]]
 
 
 @cache
@@ -69,62 +68,64 @@ def _risk(outcomes: Outcomes, error_rate: float) -> Curve:
     return Curve(np.stack([coverage, risk], 1)[shown].tolist(), top, (error_rate, error_rate), [3] * (len(shown) == 1))
 
 
-def _cases(scored: Scored, outcomes: Outcomes, data: Dataset, chosen: np.ndarray) -> Iterator[Case]:
-    number, state, questions = -1, "", {}
-    for index in chosen.tolist():
-        if scored.records[index] != number:
-            number = int(scored.records[index])
-            record = data[number]
-            state, questions = record["state"], {question["name"]: question for question in record["questions"]}
-        question = questions[scored.tags["question"][index]]
+def _matrix(question: str, counts: Confusion) -> Matrix:
+    names = sorted({name for pair in counts for name in pair})
+    rows = [[counts[right, given] for given in names] for right in names]
+    return Matrix(question, names, rows, [[count / max(1, sum(row)) for count in row] for row in rows])
+
+
+def _most_confused(question: str, counts: Confusion) -> Table:
+    wrong = [(right, given, count) for (right, given), count in counts.most_common() if right != given]
+    return Table(f"{question}: the most confused pairs", ["right", "given", "times"], wrong[:20])
+
+
+def _mistakes(scored: Scored, outcomes: Outcomes, data: Dataset) -> Table:
+    rows = []
+    for index in outcomes.by_confidence[~outcomes.correct[outcomes.by_confidence]][:_MISTAKES].tolist():
+        number, name = int(scored.records[index]), scored.tags["question"][index]
+        record = data[number]
+        question = next(each for each in record["questions"] if each["name"] == name)
         right, given = (
             f"{pick}: {render(loads(question['descriptions'][pick] or 'null'))}"
             if question["type"] == "score"
             else question["options"][pick]
             for pick in (outcomes.expected[index], outcomes.predicted[index])
         )
-        yield Case(number + 1, state, question["name"], right, given, outcomes.confidence[index])
-
-
-def _confusions(cases: Iterator[Case]) -> Iterator[Table]:
-    pairs: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
-    for case in cases:
-        pairs[case.question][case.right, case.given] += 1
-    for question, counts in sorted(pairs.items(), key=lambda item: -item[1].total()):
-        names = sorted({name for pair in counts for name in pair})
-        if len(names) <= _CONFUSION_SIDE:
-            rows: list[list[Cell]] = [[right, *(counts[right, given] or "·" for given in names)] for right in names]
-            yield Table(question, ["right ↓ given →", *names], rows)
-        else:
-            wrong = [(right, given, count) for (right, given), count in counts.most_common() if right != given]
-            yield Table(f"{question}: the commonest confusions", ["right", "given", "times"], wrong[:20])
-
-
-def _mistakes(cases: Iterator[Case]) -> Table:
-    rows = []
-    for case in cases:
-        state = render(loads(case.state))
+        state, own_id = render(loads(record["state"])), id_of(record["extra"])
         shown = state if len(state) <= 500 else state[:500] + " …"
-        rows.append((case.number, shown, case.question, case.right, case.given, f"{case.probability:.3f}"))
-    return Table("", ["record", "state", "question", "right", "given", "probability"], rows)
+        known_as = f"record {number + 1}" if own_id is None else as_text(own_id)
+        rows.append((known_as, shown, name, right, given, f"{outcomes.confidence[index]:.3f}"))
+    return Table("", ["id", "state", "question", "right", "given", "probability"], rows)
 
 
-def to_html(title: str, summary: Summary, scored: Scored, data: Dataset, whole_page: bool = True) -> str:
+def to_html(
+    title: str, summary: Summary, scored: Scored, data: Dataset, compared: list[Table], whole_page: bool = True
+) -> str:
     """The report as a page of its own, or as a part of a notebook's."""
-    outcomes = Outcomes(scored)
-    worst = outcomes.by_confidence[~outcomes.correct[outcomes.by_confidence]][:_MISTAKES]
-    sample = np.arange(min(len(scored), _CONFUSION_SAMPLE))
-    confusions = list(_confusions(_cases(scored, outcomes, data, sample)))
+    outcomes, questions = Outcomes(scored), summary["by"]["question"]
+    every = confusions(scored, outcomes)
+    shown = dict(sorted(every.items(), key=lambda item: -item[1].total())[:_CONFUSION_TABLES])
+    is_small = {
+        name: len({each for pair in counts for each in pair}) <= _CONFUSION_SIDE for name, counts in shown.items()
+    }
+    options = {name: group["options"] for name, group in questions.items() if "options" in group and name in shown}
     return _template().render(
         whole_page=whole_page,
         title=title,
         summary=summary,
         advice=wording.threshold_advice(summary),
+        best=wording.best_threshold(summary),
         overall=Table("", *wording.overall(summary)),
+        questions=Table("", *wording.by_question(questions)),
+        compared=compared,
         reliability=_reliability(outcomes),
         risk=_risk(outcomes, summary["error_rate"]),
-        mistakes=_mistakes(_cases(scored, outcomes, data, worst)),
-        confusions=confusions[:_CONFUSION_TABLES],
-        confusions_of=len(sample) if len(confusions) > _CONFUSION_TABLES or len(sample) < len(scored) else None,
-        groups=[Table("", *wording.beside_baseline(name, by, METRICS)) for name, by in summary["by"].items() if by],
+        mistakes=_mistakes(scored, outcomes, data),
+        matrices=[_matrix(name, counts) for name, counts in shown.items() if is_small[name]],
+        confused=[_most_confused(name, counts) for name, counts in shown.items() if not is_small[name]],
+        confusions_of=len(shown) if len(shown) < len(every) else None,
+        options=[Table(name, *wording.by_option(each)) for name, each in options.items()],
+        groups=[
+            Table("", *wording.beside_baseline(name, by, METRICS)) for name, by in summary["by"].items() if len(by) > 1
+        ],
     )

@@ -2,11 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from .. import ragged
 from ..inference.answers import temper
+
+
+def members_of(values: np.ndarray) -> dict[Any, np.ndarray]:
+    """The indices of each value, in the order of the values."""
+    names, which, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return dict(zip(names, np.split(np.argsort(which, kind="stable"), ragged.offsets_of(counts)[1:-1])))
 
 
 @dataclass(frozen=True)
@@ -17,6 +24,7 @@ class Scored:
         log_probs, gold: One entry an option.
         counts, kinds, records: One entry a question: its number of options, its type, and its record's index.
         tags: Further arrays with one entry a question, to group by.
+        names: One entry an option: its name. `compute_metrics` has none.
     """
 
     log_probs: np.ndarray
@@ -25,6 +33,7 @@ class Scored:
     kinds: np.ndarray
     records: np.ndarray
     tags: dict[str, np.ndarray] = field(default_factory=dict)
+    names: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -40,7 +49,11 @@ class Scored:
             self.kinds[chosen],
             self.records[chosen],
             tags,
+            None if self.names is None else self.names[options],
         )
+
+    def by(self, tag: str) -> dict[Any, np.ndarray]:
+        return members_of(self.tags[tag])
 
     @property
     def is_labelled(self) -> np.ndarray:
@@ -54,6 +67,6 @@ class Scored:
 
     @classmethod
     def join(cls, parts: Sequence["Scored"]) -> "Scored":
-        names = ("log_probs", "gold", "counts", "kinds", "records")
+        names = ["log_probs", "gold", "counts", "kinds", "records"] + ["names"] * (parts[0].names is not None)
         tags = {name: np.concatenate([part.tags[name] for part in parts]) for name in parts[0].tags}
         return cls(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in names}, tags=tags)

@@ -61,7 +61,8 @@ def _beside_baseline(
         "source": np.where(record_source == "", own_source, record_source),
         "length": pc.utf8_length(table["state"]).to_numpy()[records],
     }
-    scored = Scored(log_probs, columns.gold, columns.option_counts, columns.kinds, first_record + records, tags)
+    names = _per_question(columns.questions.field("options").flatten(), str)
+    scored = Scored(log_probs, columns.gold, columns.option_counts, columns.kinds, first_record + records, tags, names)
     kept = scored.is_labelled & answered
     return scored.select(kept), replace(scored, log_probs=frequencies.log_probs(columns)).select(kept)
 
@@ -80,6 +81,8 @@ def score_model(
     pairs, first = [], 0
     for found in predictor.stream_logits(progress(_tables(data), label, -(-len(data) // _RECORDS), "batches")):
         columns = found.columns
+        if not first:
+            predictor.memory.warn_of_fewer_options(columns)
         log_probs = ragged.log_softmax(found.values, columns.option_counts)
         pairs.append(_beside_baseline(columns, log_probs, frequencies, first, found.answered))
         first += len(columns.table)

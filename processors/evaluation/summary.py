@@ -1,17 +1,18 @@
 """One evaluation as plain data: overall and by group, beside the baseline, with intervals."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
-from jev_dataset.errors import setting
 from jev_dataset.records.questions import KINDS
 
-from .. import ragged
 from . import bootstrap
 from .metrics import Metrics, Outcomes
-from .scored import Scored
+from .options import OptionMetrics, by_option, confusions, macro_f1
+from .scored import Scored, members_of
+from .thresholds import check_error_rate, safe_threshold
 
 _MOST_GROUPS = 200
 
@@ -23,11 +24,18 @@ class SummaryOptions:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if not 0 <= self.error_rate <= 1:
-            raise ValueError(f"{setting('error_rate')} must be between 0 and 1, not {self.error_rate}")
+        check_error_rate(self.error_rate)
 
 
-class Group(Metrics):
+class _OfQuestion(TypedDict, total=False):
+    options: dict[str, OptionMetrics]
+
+
+class Group(Metrics, _OfQuestion):
+    macro_f1: float
+    safe_threshold: float | None
+    safe_coverage: float
+    records_needed: int | None
     intervals: bootstrap.Intervals
     baseline: Metrics
 
@@ -38,41 +46,48 @@ class Summary(Group):
     by: dict[str, dict[str, Group]]
 
 
-def _group(scored: Scored, baseline: Scored, options: SummaryOptions) -> Group:
+def _group(scored: Scored, baseline: Scored, options: SummaryOptions, with_options: bool = False) -> Group:
     outcomes = Outcomes(scored)
-    return {
+    safe, pairs = safe_threshold(outcomes, options.error_rate), confusions(scored, outcomes)
+    group: Group = {
         **outcomes.summary(options.error_rate),
+        "macro_f1": macro_f1(pairs),
+        "safe_threshold": safe.threshold,
+        "safe_coverage": safe.coverage,
+        "records_needed": safe.needed and math.ceil(safe.needed * len(np.unique(scored.records)) / len(scored)),
         "intervals": bootstrap.intervals(outcomes, scored.records, options.error_rate, options.resamples, options.seed),
         "baseline": Outcomes(baseline).summary(options.error_rate),
     }
+    if with_options and len(pairs) == 1:
+        group["options"] = by_option(*pairs.values())
+    return group
 
 
-def _groups(values: np.ndarray) -> dict[Any, np.ndarray]:
+def groups_of(values: np.ndarray) -> dict[Any, np.ndarray]:
     """The indices of each value. Past the limit, the rarest values share one group."""
-    names, which, counts = np.unique(values, return_inverse=True, return_counts=True)
-    members = np.split(np.argsort(which, kind="stable"), ragged.offsets_of(counts)[1:-1])
-    ranked = np.argsort(-counts, kind="stable")
-    groups = {names[index]: members[index] for index in sorted(ranked[:_MOST_GROUPS])}
-    if len(names) > _MOST_GROUPS:
-        rest = np.concatenate([members[index] for index in ranked[_MOST_GROUPS:]])
-        groups[f"({len(names) - _MOST_GROUPS:,} others)"] = rest
+    members = members_of(values)
+    ranked = sorted(members, key=lambda name: -len(members[name]))
+    groups = {name: members[name] for name in sorted(ranked[:_MOST_GROUPS])}
+    if rest := ranked[_MOST_GROUPS:]:
+        groups[f"({len(rest):,} others)"] = np.concatenate([members[name] for name in rest])
     return groups
 
 
 def summarise(scored: Scored, baseline: Scored, options: SummaryOptions) -> Summary:
     groupings = {
-        "type": {KINDS[kind]: members for kind, members in _groups(scored.kinds).items()},
-        "question": _groups(scored.tags["question"]),
-        "source": _groups(scored.tags["source"]) if (scored.tags["source"] != "").any() else {},
-        "options": _groups(scored.counts),
+        "type": {KINDS[kind]: members for kind, members in groups_of(scored.kinds).items()},
+        "question": groups_of(scored.tags["question"]),
+        "source": groups_of(scored.tags["source"]) if (scored.tags["source"] != "").any() else {},
+        "options": groups_of(scored.counts),
         "length": {
             f"under {1 << int(bits):,} characters": members
-            for bits, members in _groups(np.log2(np.maximum(scored.tags["length"], 32)).astype(int) + 1).items()
+            for bits, members in groups_of(np.log2(np.maximum(scored.tags["length"], 32)).astype(int) + 1).items()
         },
     }
     by = {
         name: {
-            str(key): _group(scored.select(chosen), baseline.select(chosen), options) for key, chosen in groups.items()
+            str(key): _group(scored.select(chosen), baseline.select(chosen), options, name == "question")
+            for key, chosen in groups.items()
         }
         for name, groups in groupings.items()
     }

@@ -4,9 +4,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from jev_dataset.errors import show
+
 from .bootstrap import Difference, Intervals
 from .metrics import HEADINGS, headline
+from .options import OptionMetrics
 from .summary import Group, Summary
+from .thresholds import Safe
 
 Cells = tuple[list[str], list[list[str]]]  # a header, and rows
 
@@ -21,6 +25,7 @@ def overall(summary: Summary) -> Cells:
         [HEADINGS.get(name, name), f"{value:.3f}", _interval(summary["intervals"], name), f"{baseline[name]:.3f}"]
         for name, value in headline(summary).items()
     ]
+    rows.insert(1, ["macro-F1", f"{summary['macro_f1']:.3f}", "", ""])
     return ["metric", "value", "95% interval", "baseline"], rows
 
 
@@ -43,12 +48,76 @@ def beside_baseline(label: str, groups: Mapping[str, Group], names: Sequence[str
     return [label, "questions", *(HEADINGS.get(name, name) for name in names)], rows
 
 
+def _lowered(threshold: float) -> str:
+    """Rounding up would leave out the answer at the threshold."""
+    return f"{np.floor(threshold * 1e6) / 1e6:.6f}"
+
+
+def percent(rate: float) -> str:
+    return f"{rate * 100:g}%"
+
+
+def by_question(groups: Mapping[str, Group]) -> Cells:
+    rows = [
+        [
+            name,
+            f"{group['questions']:,}",
+            f"{group['accuracy']:.3f}",
+            f"{group['macro_f1']:.3f}",
+            "-" if group["safe_threshold"] is None else _lowered(group["safe_threshold"]),
+            f"{group['safe_coverage']:.1%}",
+        ]
+        for name, group in groups.items()
+    ]
+    return ["question", "labels", "accuracy", "macro-F1", "threshold", "automated"], rows
+
+
+def by_option(options: Mapping[str, OptionMetrics]) -> Cells:
+    rows = [
+        [name, f"{each['support']:,}", f"{each['precision']:.3f}", f"{each['recall']:.3f}", f"{each['f1']:.3f}"]
+        for name, each in options.items()
+    ]
+    return ["option", "labels", "precision", "recall", "F1"], rows
+
+
+def differences_by_question(differences: Mapping[str, Difference]) -> Cells:
+    rows = [
+        [name, f"{each.values['accuracy']:+.3f}", _interval(each.intervals, "accuracy"), f"{each.values['nll']:+.3f}"]
+        for name, each in differences.items()
+    ]
+    return ["question", "accuracy", "95% interval", "NLL"], rows
+
+
+def why_none(needed: int | None) -> str:
+    if needed is None:
+        return "even the most confident answers are wrong too often, so more labelled records alone would not help"
+    return f"about {needed:,} labelled records would do, if the model does as well on them"
+
+
 def threshold_advice(summary: Summary) -> str:
-    rate = f"{summary['error_rate'] * 100:g}%"
-    if summary["threshold"] is None:
-        return f"No threshold keeps the error rate within {rate}."
-    threshold = np.floor(summary["threshold"] * 1e6) / 1e6  # rounding up would leave out the answer at the threshold
+    rate = percent(summary["error_rate"])
+    if summary["safe_threshold"] is None:
+        return f"No threshold is safe at an error rate of {rate}: {why_none(summary['records_needed'])}."
     return (
-        f"Automating answers whose top probability is at least {threshold:.6f} covers "
-        f"{summary['coverage']:.1%} of the questions, with at most {rate} wrong here."
+        f"The safe threshold is {_lowered(summary['safe_threshold'])}. Answers whose top probability reaches it are "
+        f"{summary['safe_coverage']:.1%} of all, and with 95% confidence at most {rate} of them are wrong on new data "
+        "of the same kind."
     )
+
+
+def best_threshold(summary: Summary) -> str:
+    if summary["threshold"] is None:
+        return f"No threshold keeps the error rate within {percent(summary['error_rate'])}, even on this data."
+    best = _lowered(summary["threshold"])
+    return f"The best threshold for this data alone is {best}. It covers {summary['coverage']:.1%}, with no guarantee."
+
+
+def stored_thresholds(rate: float, found: Mapping[str, Safe]) -> str:
+    """What a model's thresholds will do."""
+    lacking = {name: safe.needed for name, safe in found.items() if safe.threshold is None}
+    share = np.mean([safe.coverage for safe in found.values()])
+    text = f"At an error rate of {percent(rate)}, {share:.1%} of answers need no review."
+    if lacking:
+        why = why_none(max(filter(None, lacking.values()), default=None))
+        text += f" All answers to {show(list(lacking))} need it, since no threshold is safe: {why}."
+    return text

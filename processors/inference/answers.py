@@ -23,9 +23,15 @@ class Answer(TypedDict, total=False):
     confidence: float
     legend: dict[str, Json]
     probabilities: dict[str, float]
+    needs_review: bool
 
 
-class Response(TypedDict):
+class _Extras(TypedDict, total=False):
+    id: Json
+    skipped: str
+
+
+class Response(_Extras):
     model: str
     answers: dict[str, Answer]
     usage: dict[str, int]
@@ -67,3 +73,11 @@ def to_answer(question: Question, probabilities: Sequence[float]) -> Answer:
         "legend": dict(zip(question.options, map(_legend_entry, question.descriptions))),
         "probabilities": by_option,
     }
+
+
+def best_of(answer: Answer) -> tuple[Json, float]:
+    """The likeliest answer as a table shows it, and its probability."""
+    if "noul" in answer:
+        return answer["noul"] > 0.5, max(answer["noul"], 1 - answer["noul"])
+    best = max(answer["probabilities"], key=answer["probabilities"].__getitem__)
+    return render(answer["legend"][best]) if "legend" in answer else best, answer["probabilities"][best]

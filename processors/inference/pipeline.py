@@ -14,7 +14,7 @@ from jev_dataset.io.outputs import PathLike
 from jev_dataset.io.reading import parse_objects
 from jev_dataset.records.questions import Question
 from jev_dataset.records.schema import to_tables
-from jev_dataset.records.values import Json
+from jev_dataset.records.values import MAX_OPTIONS, Json
 
 from .. import ragged
 from ..backbones.files import find_file, hub_options
@@ -39,14 +39,24 @@ if find_spec("transformers.decision"):
     from transformers.decision import DecisionConfig
     from transformers.decision.modeling_utils import DecisionMixin
 
-    class _Prompts(DecisionConfig):
+    class Prompts(DecisionConfig):
         """Stands in for the chat template: a request becomes the very sequences that training saw."""
 
         processor: JevProcessor
 
+        @classmethod
+        def uncapped(cls, model: str) -> "Prompts":
+            """The server takes as many options as there are labels. It sends this to the model's process with each
+            request, so the processor is loaded there."""
+            prompts = cls(labels=dict.fromkeys(("choice", "score"), ["A"] * MAX_OPTIONS))
+            prompts.model = model
+            return prompts
+
         def prepare_inputs(
             self, request: Json, tokenizer: PreTrainedTokenizerBase
         ) -> list[tuple[dict[str, Any], list[_Question]]]:
+            if not hasattr(self, "processor"):
+                self.processor = JevProcessor.from_pretrained(self.model)
             request = json.loads(request) if isinstance(request, str) else request
             (table,) = to_tables(parse_objects([request], "request"))
             sequences = self.processor.encode_batch(table)
@@ -79,12 +89,12 @@ if find_spec("transformers.decision"):
                     "Predictor.from_pretrained(ADAPTER).save_pretrained(DIR)"
                 )
             model = super().from_pretrained(name, *args, **options)
-            model.decision_config = _Prompts()
+            model.decision_config = Prompts()
             model.decision_config.processor = JevProcessor.from_pretrained(name, **hub_options(**options))
             return model
 
-        def decide(self, decision_config: _Prompts, table: pa.Table, **_: Any) -> list[torch.Tensor]:
-            if decision_config is not self.decision_config:
+        def decide(self, decision_config: Prompts, table: pa.Table, **_: Any) -> list[torch.Tensor]:
+            if not isinstance(decision_config, Prompts):
                 raise ValueError("this model has its own token layout and temperature, so it takes no decision_config")
             predictor = Predictor(self, decision_config.processor)
             (found,) = predictor.stream_logits([table])

@@ -2,21 +2,27 @@
 
 import itertools
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, overload
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import torch
 from datasets import Dataset, IterableDataset
 
-from jev_dataset.errors import warn
+from jev_dataset.errors import JevError, show, warn
 from jev_dataset.io.outputs import PathLike
-from jev_dataset.io.reading import parse_objects
+from jev_dataset.io.reading import Entry, parse_objects
+from jev_dataset.io.skips import Skips
 from jev_dataset.io.sources import Token
+from jev_dataset.loading import Reader
 from jev_dataset.records.questions import Question
+from jev_dataset.records.record import Record, id_of
 from jev_dataset.records.schema import FEATURES, Split, in_parts, to_tables
-from jev_dataset.records.values import Json
+from jev_dataset.records.values import Json, JsonObject
+from jev_dataset.tables.asking import Known
 
 from .. import ragged
 from ..backbones.files import find_file, hub_options
@@ -33,7 +39,9 @@ from ..modeling.adapters import load_model
 from ..modeling.model import PackedDecisionModel
 from .answers import Response, temper, to_answer
 from .modes import answering
+from .questions import Memory
 from .remembering import Remembering
+from .tabular import AnswerColumns
 
 Records = Split | Iterable[Json]
 _RECORDS = 256
@@ -61,13 +69,6 @@ def _finite(logits: np.ndarray) -> np.ndarray:
     return logits
 
 
-def _tables(records: Records) -> Iterator[pa.Table]:
-    """Small tables, from a loaded data set or stream, or from records in any dialect."""
-    if isinstance(records, Dataset | IterableDataset) and records.features == FEATURES:
-        return in_parts(records.with_format("arrow").iter(_RECORDS))
-    return to_tables(parse_objects(records))
-
-
 class Predictor:
     """Answers records, with the packing, the attention and the tokens that training used.
 
@@ -75,10 +76,15 @@ class Predictor:
         model: A `PackedDecisionModel`, with or without an adapter. Its config's temperatures are applied.
         budget: Tokens in one forward pass. The default suits the model's device.
 
+    A model from `train` remembers its `questions`, so a request may be a text or `{"state": ...}` alone. If it has
+    thresholds, each answer also says whether it `needs_review`.
+
     >>> predict = processors.Predictor.from_pretrained(model)
     >>> response = predict({"state": "I am furious.", "questions": {"angry": {"type": "noul"}}})
     >>> 0 <= response["answers"]["angry"]["noul"] <= 1
     True
+    >>> list(predict("I am furious.")["answers"])
+    ['team', 'angry', 'urgency']
     """
 
     def __init__(self, model: PackedDecisionModel, processor: JevProcessor, budget: int | None = None) -> None:
@@ -86,6 +92,12 @@ class Predictor:
         self.model, self.processor, self.budget = model, processor, budget
         self.name = os.path.basename(os.path.normpath(model.name_or_path or "jev_packed"))
         self._remembering = Remembering(model, processor, budget) if model.reads_texts_apart else None
+        self.memory = Memory()
+
+    @property
+    def questions(self) -> JsonObject | None:
+        """The questions that the model was trained on, if they were a stable set."""
+        return self.memory.known.questions
 
     @classmethod
     def from_pretrained(
@@ -102,22 +114,27 @@ class Predictor:
             raise ValueError(f"cannot use the device {device!r}: {error}") from None
         hub = hub_options(**options)
         limits = {key: options.pop(key) for key in _LIMITS if key in options}
-        if not find_file(name, JevProcessor.file_name, **hub) and is_sentence_encoder(name, **hub):
+        as_encoder = options.pop("as_encoder", False)  # any backbone, of which only the vectors are wanted
+        if as_encoder or (not find_file(name, JevProcessor.file_name, **hub) and is_sentence_encoder(name, **hub)):
             processor = JevProcessor.from_backbone(name, option_layout=BiEncoder.name, **hub, **limits)
             model = PackedDecisionModel.from_backbone(name, processor, **options)
-            warn(
-                f"{name} is an untrained sentence encoder, so it answers zero-shot: its probabilities are "
-                "uncalibrated, and its answers to nouls and scores are poor."
-            )
+            if not as_encoder:
+                warn(
+                    f"{name} is an untrained sentence encoder, so it answers zero-shot: its probabilities are "
+                    "uncalibrated, and its answers to nouls and scores are poor."
+                )
         else:
             processor = JevProcessor.from_pretrained(name, **hub, **limits)
             model = load_model(name, processor, **options)
         model.name_or_path = os.fspath(name)
-        return cls(model.to(place), processor, budget)
+        predictor = cls(model.to(place), processor, budget)
+        predictor.memory = Memory.read(name, **hub)
+        return predictor
 
     def save_pretrained(self, directory: str | os.PathLike[str]) -> None:
         self.model.save_pretrained(directory)
         self.processor.save_pretrained(directory)
+        self.memory.save(directory)
 
     def _run(self, sequences: pa.Table, reverse: bool) -> np.ndarray:
         """The logits of sequences, in the order of their options."""
@@ -146,6 +163,8 @@ class Predictor:
         first_questions = ragged.offsets_of(columns.question_counts)[record_of]
         answered = np.zeros(len(columns.kinds), bool)
         answered[np.repeat(first_questions, ragged.lengths_of(numbers)) + ragged.values_of(numbers)] = True
+        if not self.model.config.learnt_pairs:  # a table of learnt options gives a more exact warning
+            self.memory.warn_of_new(columns)
         values = np.zeros(columns.option_counts.sum())
         with answering(self.model):
             if self._remembering:  # where the order of options cannot matter
@@ -175,42 +194,112 @@ class Predictor:
         every = self._shares(found.values, found.columns.option_counts, found.columns.kinds)
         return [shares if kept else None for shares, kept in zip(every, found.answered.tolist())]
 
-    def _response(self, asked: Iterable[tuple[Question, list[float] | None]], tokens: int) -> Response:
-        answers = {question.name: to_answer(question, shares) for question, shares in asked if shares}
-        return {"model": self.name, "answers": answers, "usage": {"input_tokens": tokens, "output_tokens": 0}}
+    def _response(
+        self, asked: Iterable[tuple[Question, list[float] | None]], tokens: int, extra: str | None
+    ) -> Response:
+        answers, thresholds = {}, self.model.config.thresholds
+        for question, shares in asked:
+            if shares:
+                answers[question.name] = to_answer(question, shares)
+            if shares and thresholds:
+                lowest = thresholds["questions"].get(question.name)
+                answers[question.name]["needs_review"] = lowest is None or max(shares) < lowest
+        response = Response(model=self.name, answers=answers, usage={"input_tokens": tokens, "output_tokens": 0})
+        if (own_id := id_of(extra)) is not None:
+            response["id"] = own_id
+        return response
 
     def responses(self, found: Logits) -> Iterator[Response]:
         which, questions = found.columns.asked()
         asked = zip(map(questions.__getitem__, which.tolist()), self.probabilities(found))
-        for count, tokens in zip(found.columns.question_counts.tolist(), found.tokens.tolist()):
-            yield self._response(itertools.islice(asked, count), tokens)
+        counts, extras = found.columns.question_counts.tolist(), found.columns.table["extra"].to_pylist()
+        for count, tokens, extra in zip(counts, found.tokens.tolist(), extras):
+            yield self._response(itertools.islice(asked, count), tokens, extra)
+
+    def _ask(self, record: JsonObject) -> JsonObject:
+        if not (self.questions or record.get("questions")) and record.get("state") is not None:
+            raise JevError("no questions", "this model has no fixed questions of its own, so a request must bring some")
+        return self.memory.known.ask(record)
+
+    def _tables(self, records: Records) -> Iterator[pa.Table]:
+        """Small tables, from a loaded data set or stream, from records in any dialect, or from texts."""
+        if isinstance(records, Dataset | IterableDataset) and records.features == FEATURES:
+            return in_parts(records.with_format("arrow").iter(_RECORDS))
+        requests = ({"state": each} if isinstance(each, str) else each for each in records)
+        return to_tables(parse_objects(requests, asking=self._ask))
+
+    def in_place(self, entries: Iterable[Entry]) -> Iterator[Response]:
+        """A response for every entry. A bad one gets no answer, and `skipped` says why."""
+        waiting: deque[Entry] = deque()
+
+        def good() -> Iterator[tuple[Record, int]]:
+            for entry in entries:
+                waiting.append(entry)
+                if not isinstance(entry.result, JevError) or entry.result.fatal:
+                    yield entry.record, len(entry.text)
+
+        def skipped() -> Iterator[Response]:
+            while waiting and isinstance(error := waiting[0].result, JevError):
+                waiting.popleft()
+                yield {**self._response((), 0, None), "skipped": f"{error.cause}: {error.detail}"}
+
+        for found in self.stream_logits(to_tables(good())):
+            for response in self.responses(found):
+                yield from skipped()
+                asked = waiting.popleft().record.questions
+                if missing := [each.name for each in asked if each.name not in response["answers"]]:
+                    response["skipped"] = f"question does not fit, even alone: {show(missing)}"
+                yield response
+        yield from skipped()
+
+    def _frame(self, frame: pd.DataFrame) -> pd.DataFrame:
+        reader = Reader(frame)
+        reader.known, reader.labels, skips = self.memory.known, "ignored", Skips()
+        responses = list(self.in_place(skips.noting(reader.scan()["train"]))) if len(frame) else []
+        skips.warn()
+        names = dict.fromkeys(name for response in responses for name in response["answers"]) or self.questions or {}
+        added = AnswerColumns(list(map(str, frame.columns)), names, any("skipped" in each for each in responses))
+        answers = pd.DataFrame(list(map(added.cells, responses)), frame.index, added.names)
+        return pd.concat([frame, answers], axis=1)
 
     def _quickly(self, request: Mapping[str, Json]) -> Response | None:
         """A bi-encoder needs no table for one request, unless something in it must be cut and counted."""
         if not self._remembering:
             return None
-        ((record, _),) = parse_objects([dict(request)])
+        ((record, _),) = parse_objects([dict(request)], asking=self._ask)
         with answering(self.model):
             if (found := self._remembering.request(record)) is None:
                 return None
         logits, ready, tokens = found
-        return self._response(zip(record.questions, self._shares(_finite(logits), ready.counts, ready.kinds)), tokens)
+        return self._response(
+            zip(record.questions, self._shares(_finite(logits), ready.counts, ready.kinds)), tokens, record.extra
+        )
 
     def stream(self, records: Records) -> Iterator[Response]:
         """One response a record, in order and in bounded memory."""
-        for found in self.stream_logits(_tables(records)):
+        for found in self.stream_logits(self._tables(records)):
             yield from self.responses(found)
 
     @overload
-    def __call__(self, records: Mapping[str, Json]) -> Response: ...  # type: ignore[overload-overlap]
+    def __call__(self, records: str | Mapping[str, Json]) -> Response: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, records: pd.DataFrame) -> pd.DataFrame: ...  # type: ignore[overload-overlap]
     @overload
     def __call__(self, records: Records) -> list[Response]: ...
 
-    def __call__(self, records: Mapping[str, Json] | Records) -> Response | list[Response]:
-        """The response to one record; for a list or a data set of records, a list of responses."""
-        if not isinstance(records, Mapping):
+    def __call__(
+        self, records: str | Mapping[str, Json] | pd.DataFrame | Records
+    ) -> Response | list[Response] | pd.DataFrame:
+        """The response to one record or text; for a list or a data set of them, a list of responses.
+
+        A DataFrame comes back with the answers as new columns. A row that cannot be read stays, with the reason.
+        """
+        if isinstance(records, pd.DataFrame):
+            return self._frame(records)
+        if not isinstance(records, str | Mapping):
             return list(self.stream(records))
-        return self._quickly(records) or list(self.stream([records]))[0]
+        request = {"state": records} if isinstance(records, str) else records
+        return self._quickly(request) or list(self.stream([request]))[0]
 
 
 Model = PathLike | Predictor
@@ -226,6 +315,7 @@ def open_model(
     dtype: str | torch.dtype | None = None,
     attn_implementation: str | None = None,
     token: Token = None,
+    as_encoder: bool = False,
     **limits: int | str,
 ) -> Predictor:
     """The predictor for a folder or a Hub id. These are keywords of every function that takes a `model`."""
@@ -234,14 +324,31 @@ def open_model(
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     given = {
         name: value
-        for name, value in {**loading, **limits, "attn_implementation": attn_implementation}.items()
+        for name, value in {
+            **loading,
+            **limits,
+            "attn_implementation": attn_implementation,
+            "as_encoder": as_encoder,
+        }.items()
         if value
     }
     if not isinstance(model, Predictor):
         return Predictor.from_pretrained(model, device, token_budget, **given)
     if unused := sorted({*given, *["device"] * bool(device)} - {"token"}):
         raise ValueError(f"{', '.join(unused)} cannot apply to a Predictor that is already loaded")
-    return Predictor(model.model, model.processor, token_budget) if token_budget else model
+    if not token_budget:
+        return model
+    other = Predictor(model.model, model.processor, token_budget)
+    other.memory = model.memory
+    return other
+
+
+def known_to(model: Model, **options: Any) -> Known:
+    """A model's questions and table settings, without loading its weights."""
+    if isinstance(model, Predictor):
+        return model.memory.known
+    is_model = "://" not in os.fspath(model) and not os.path.isfile(model)
+    return Memory.read(model, **hub_options(**options)).known if is_model else Known()
 
 
 def path_of(model: Model | None) -> str | None:

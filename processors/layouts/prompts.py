@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from tokenizers.normalizers import Lowercase, Normalizer, Prepend
+
 from jev_dataset.records.values import Json
 
 from .rendering import render
@@ -17,6 +19,10 @@ class Prompt:
 
     def state(self, value: Json) -> str:
         return render(value)
+
+    def normalizers(self) -> list[Normalizer]:
+        """What `state` does to a text, for a tokenizer file that must do it alone."""
+        return []
 
     def instructions(self, value: Json) -> str:
         return render(value)
@@ -50,6 +56,9 @@ class SentencePrompt(Prompt):
 
     def state(self, value: Json) -> str:
         return self._cased(self.state_prefix + render(value))
+
+    def normalizers(self) -> list[Normalizer]:
+        return [Prepend(self.state_prefix)] * bool(self.state_prefix) + [Lowercase()] * self.lower_case
 
     def instructions(self, value: Json) -> str:
         return "" if value is None else self._prefixed(render(value))

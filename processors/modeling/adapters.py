@@ -96,7 +96,8 @@ def load_model(name: str | os.PathLike[str], processor: JevProcessor, **options:
         model.head.set_table(keys, torch.zeros(len(keys), model.head.size + 1))
         model.config.learnt_pairs = len(keys)
     merged = PeftModel.from_pretrained(model, os.path.dirname(weights)).merge_and_unload()
-    merged.config.temperatures = json.loads(Path(own_config).read_bytes()).get("temperatures", {}) if own_config else {}
+    saved = json.loads(Path(own_config).read_bytes()) if own_config else {}
+    merged.config.temperatures, merged.config.thresholds = saved.get("temperatures", {}), saved.get("thresholds")
     vars(merged).pop("peft_config", None)
     freeze_pooler(merged.requires_grad_().backbone)
     return merged.eval()

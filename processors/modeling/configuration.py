@@ -23,6 +23,13 @@ class RemoteCode(TypedDict):
     code_revision: str | None
 
 
+class Thresholds(TypedDict):
+    """A question's threshold is None if none could be guaranteed, so that all its answers need review."""
+
+    error_rate: float
+    questions: dict[str, float | None]
+
+
 def is_temperature(value: float) -> bool:
     return isinstance(value, Real) and 0 < value < math.inf
 
@@ -42,6 +49,7 @@ class PackedDecisionConfig(PreTrainedConfig):
         text_config: The backbone's config. That of a backbone with remote code stays a dict until it is trusted.
         pointer_size: The width of the head's keys and queries.
         temperatures: By question type. `Predictor` divides the logits by them.
+        thresholds: An error rate, and for each question the lowest top probability that needs no review.
         remote_code: The `name` and `revision` of the repository that holds the backbone's code, if it needs any.
         pooling, learnt_pairs: Of a bi-encoder: how a text becomes a vector, and how many options its table holds.
     """
@@ -59,6 +67,7 @@ class PackedDecisionConfig(PreTrainedConfig):
         format_version: int = 1,
         pooling: PoolingConfig | None = None,
         learnt_pairs: int = 0,
+        thresholds: Thresholds | None = None,
         **kwargs: Any,
     ) -> None:
         if format_version not in range(1, MODEL_VERSION + 1):
@@ -74,7 +83,7 @@ class PackedDecisionConfig(PreTrainedConfig):
         self.text_config = copy.deepcopy(text_config)
         self.pointer_size, self.temperatures = pointer_size, temperatures or {}
         self.remote_code, self.format_version = remote_code, MODEL_VERSION if pooling else format_version
-        self.pooling, self.learnt_pairs = pooling, learnt_pairs
+        self.pooling, self.learnt_pairs, self.thresholds = pooling, learnt_pairs, thresholds
         super().__init__(**kwargs)
 
     def to_dict(self) -> dict[str, Any]:

@@ -205,7 +205,7 @@ class PackedDecisionModel(PreTrainedModel):
         if self.training and labels is not None and self._unlabelled_batches is not None:
             self._check_labels(labels)
         if self.training and torch.is_grad_enabled() and self.config.temperatures:
-            self.config.temperatures = {}
+            self.config.temperatures, self.config.thresholds = {}, None
             warn("Training changes the weights, so the model's temperatures were dropped. Calibrate it afterwards.")
 
     def save_pretrained(self, directory: PathLike, *args: Any, **options: Any) -> None:

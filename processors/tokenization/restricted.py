@@ -124,6 +124,10 @@ class RestrictedBPETokenizer(PreTrainedTokenizer):
     def get_vocab(self) -> dict[str, int]:
         return {**self._ids, **self.added_tokens_encoder}
 
+    def base_and_table(self) -> tuple[Tokenizer, np.ndarray]:
+        """The base tokenizer, and for each of its ids the one that it has here."""
+        return self._base, self._local
+
     def _added_words(self) -> bool:
         return not all(token.special for token in self._added_tokens_decoder.values())
 

@@ -12,12 +12,13 @@ from jev_dataset.example import example_records
 
 from ..encoding.frequencies import Frequencies, save_frequencies
 from ..evaluation.calibration import fit_temperatures, warn_of_collapse
-from ..evaluation.card import RunRecord, store_run, store_temperatures
+from ..evaluation.card import RunRecord, store_calibration, store_run
 from ..evaluation.evaluate import Evaluation
 from ..evaluation.metrics import Outcomes
 from ..evaluation.scored import Scored
 from ..evaluation.scoring import score_model
 from ..evaluation.summary import SummaryOptions, summarise
+from ..evaluation.thresholds import fit_thresholds
 from ..inference.predictor import Predictor
 from .data import RunData
 from .folder import FROZEN, STAGING, move_in
@@ -34,6 +35,7 @@ class _Scores(NamedTuple):
     brier: float = float("nan")
     split: str | None = None
     answers: tuple[Scored, Scored] | None = None
+    validation: Scored | None = None
 
 
 def _has_diverged(folder: Path) -> bool:
@@ -63,7 +65,9 @@ def _score(predictor: Predictor, recipe: Recipe, data: RunData, frequencies: Fre
     if answers := _answers(predictor, data, "validation", frequencies):
         temperatures = fit_temperatures(answers[0])
         tempered = answers[0].tempered(temperatures)
-        found = _Scores(temperatures, float(Outcomes(tempered).brier.mean()), "validation", (tempered, answers[1]))
+        found = _Scores(
+            temperatures, float(Outcomes(tempered).brier.mean()), "validation", (tempered, answers[1]), tempered
+        )
     split = recipe.eval_split or "test"
     if split != "validation" and (answers := _answers(predictor, data, split, frequencies)):
         found = found._replace(split=split, answers=(answers[0].tempered(found.temperatures), answers[1]))
@@ -107,6 +111,10 @@ def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord) -> Ru
         warn(f"Fine-tuning diverged, so the frozen head was kept. Try a lower {setting('learning_rate')}.")
         staged = (folder / FROZEN).rename(staged / FROZEN)
         record["frozen"] = {"kept": True, "frozen": None, "tuned": None}
+    memory = data.memory()
+    record["questions"] = list(memory.known.questions or ()) or None
+    for place in filter(Path.exists, (staged, folder / FROZEN)):
+        memory.save(place)
     _place(staged, folder, record, frequencies)
     try:
         predictor, scores = _choose(folder, recipe, data, record, frequencies)
@@ -115,12 +123,17 @@ def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord) -> Ru
         raise
     run, predictor.name = Run(recipe.arguments.output_dir, predictor, None, record), folder.resolve().name
     record["temperatures"] = predictor.model.config.temperatures = scores.temperatures
+    options = SummaryOptions() if recipe.error_rate is None else SummaryOptions(recipe.error_rate)
+    if scores.validation and (recipe.error_rate is not None or data.table):
+        predictor.model.config.thresholds, run.safe = fit_thresholds(scores.validation, options.error_rate)
+    elif recipe.error_rate is not None:
+        warn("No thresholds were stored, for want of a labelled validation split.")
     if scores.answers and scores.split:
-        summary, title = summarise(*scores.answers, SummaryOptions()), f"{predictor.name} on the {scores.split} split"
+        summary, title = summarise(*scores.answers, options), f"{predictor.name} on the {scores.split} split"
         record["split"], record["metrics"] = scores.split, summary
         run.evaluation = Evaluation(title, summary, scores.answers[0], data.records(scores.split))
         warn_of_collapse(*scores.answers)
     if recipe.example:
         run.example = predictor({**example_records()["test"][0], "state": EXAMPLE_MESSAGE})
-    store_temperatures(folder, predictor.model.config, scores.temperatures, record)
+    store_calibration(folder, predictor.model.config, scores.temperatures, predictor.model.config.thresholds, record)
     return run

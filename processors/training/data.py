@@ -11,10 +11,12 @@ import pyarrow as pa
 from datasets import Dataset, IterableDataset
 
 from jev_dataset import JevError
+from jev_dataset.analysis.splits import hold_out_rows
 from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting
 from jev_dataset.loading import Reader, rereadable
 from jev_dataset.records.schema import Split
+from jev_dataset.tables.settings import TableSettings
 
 from .. import ragged
 from ..backbones.files import public_name
@@ -23,6 +25,7 @@ from ..encoding.folders import EncodedFolder, is_encoded
 from ..encoding.frequencies import Frequencies, count_labels
 from ..encoding.jev import JevProcessor
 from ..encoding.stats import TokenStats
+from ..inference.questions import Memory
 from ..layouts.markers import CHOICE
 from .defaults import default_budget, text_budget
 from .few import FEW_SEQUENCES, with_options_as_states
@@ -32,6 +35,7 @@ from .streams import by_reader, endless, share_of
 _SAMPLE = 1024
 _LARGE = 50 << 20  # bytes that take long enough to read to deserve a bar
 _STREAM_LABELS = 20_000
+_HELD_OUT_SHARE, _HELD_OUT_ROWS = 0.15, 5000  # for each of validation and test
 
 
 def _append_teacher_mix(table: pa.Table, alpha: float) -> pa.Table:
@@ -59,7 +63,24 @@ class LoadedSource:
 
     @cached_property
     def splits(self) -> Mapping[str, Split]:
-        return {} if self.stored else self.reader.load(streaming=self.recipe.streaming)
+        if not self._held_out:
+            return {} if self.stored else self.reader.load(streaming=self.recipe.streaming)
+        parts = {split: self.reader.stored("train").select(rows) for split, rows in self._held_out.items()}
+        return parts | ({"train": parts["train"].to_iterable_dataset()} if self.recipe.streaming else {})
+
+    @cached_property
+    def _held_out(self) -> dict[str, list[int]]:
+        """The rows of each split, if the source is one table that is large enough to spare some."""
+        if self.stored or self.reader.table is None or self.reader.splits != ["train"]:
+            return {}
+        records = self.reader.stored("train")
+        rows = hold_out_rows(records, min(_HELD_OUT_SHARE, _HELD_OUT_ROWS / len(records)), 0)
+        if not all(rows.values()):
+            return {}
+        if self.recipe.arguments.process_index == 0:
+            sizes = f"{len(rows['validation']):,} to calibrate on and {len(rows['test']):,} to score on"
+            note(f"Of the {len(records):,} rows of {self.name}, some are held out: {sizes}.")
+        return rows
 
     @property
     def is_large(self) -> bool:
@@ -80,9 +101,13 @@ class LoadedSource:
         if (records := self.records(split)) is None:
             return None
         with self.reader.locating():
-            return processor.encode_dataset(datasets.DatasetDict({split: records}), num_proc=self.reader.num_proc)[
-                split
-            ]
+            try:
+                alone = datasets.DatasetDict({split: records})
+                return processor.encode_dataset(alone, num_proc=self.reader.num_proc)[split]
+            except JevError as error:
+                if self._held_out and error.record is not None:
+                    error.split, error.record = "train", self._held_out[split][error.record]
+                raise
 
     def stream(self, processor: JevProcessor, reader: int, readers: int) -> IterableDataset:
         """One reader's training sequences. Records are shared out before they are encoded."""
@@ -119,6 +144,22 @@ class RunData:
     def records(self, split: str) -> Dataset | None:
         found = [records for source in self.sources if (records := source.records(split)) is not None]
         return datasets.concatenate_datasets(found) if found else None
+
+    @property
+    def table(self) -> TableSettings | None:
+        """How the first source was read, if it is a table."""
+        first = self.sources[0]
+        return first.reader.conversion.settled if not first.stored and first.reader.conversion else None
+
+    def memory(self) -> Memory:
+        """An encoded folder keeps no training records, so its validation split stands in."""
+        found = (source.records("validation") if source.stored else source.splits["train"] for source in self.sources)
+        most = _STREAM_LABELS if self.recipe.streaming else None
+        memory = Memory.of([each for each in found if each is not None], self.table, most)
+        if self.recipe.init_from and memory.wordings:
+            earlier = Memory.read(self.recipe.init_from, **self.recipe.hub).wordings
+            memory.wordings = earlier and earlier | memory.wordings
+        return memory
 
     def source_names(self, split: str) -> np.ndarray:
         """For each of `records(split)`, the name that it goes by if it has no source of its own."""

@@ -16,9 +16,9 @@ from ..batching.collator import JevCollator
 from ..batching.packing import as_one_pack
 from ..encoding.jev import JevProcessor
 from ..layouts.markers import CHOICE
+from ..modeling.biencoder.logistic import Problem, best_scale, fit_lines
 from ..modeling.biencoder.texts import Asked, find_asked
 from ..modeling.model import PackedDecisionModel
-from .logistic import Problem, best_scale, fit_lines
 
 _SEQUENCES, _OPTIONS = 50_000, 8_000_000  # the sample ends at whichever comes first
 _MOST_PAIRS = 8192

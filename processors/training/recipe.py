@@ -18,6 +18,7 @@ from jev_dataset.loading import READING, Data
 from ..backbones.files import hub_options
 from ..encoding.choice import TINY
 from ..encoding.settings import Settings
+from ..evaluation.thresholds import check_error_rate
 from ..modeling.trainer import HIGHER_IS_BETTER, LOWER_IS_BETTER, best_metric, point_downwards, refuse_label_smoothing
 
 _EXAMPLE_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
@@ -74,6 +75,8 @@ class Recipe:
     drop_tokens: float | None = None
     head_learning_rate: float | None = None
     eval_split: str | None = None
+    error_rate: float | None = None
+    early_stopping: int | None = None
 
     @property
     def start(self) -> str:
@@ -102,6 +105,9 @@ class Recipe:
             raise ValueError(f"{setting('streaming')} needs {setting('max_steps')}, since a stream has no length")
         if self.init_from and self.tokenizer:
             raise ValueError(f"{setting('init_from')} brings its own tokenizer, so it takes no {setting('tokenizer')}")
+        if self.early_stopping is not None and self.early_stopping < 1:
+            raise ValueError(f"{setting('early_stopping')} must be at least 1, not {self.early_stopping}")
+        check_error_rate(self.error_rate or 0)
         self._check_arguments()
 
     def _check_arguments(self) -> None:
@@ -140,6 +146,17 @@ def _arguments(args: TrainingArguments | None, packing: bool, **given: Any) -> T
     return TrainingArguments(**{**_ARGUMENTS, **sizes, **given, **device})
 
 
+def _for_early_stopping(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Validate after each epoch, or twenty times in a run of `max_steps`. Trainer must save whenever it validates."""
+    steps = given.get("max_steps", -1)
+    strategy = given.get("eval_strategy", "no")
+    strategy = strategy if strategy != "no" else "steps" if steps > 0 or given.get("eval_steps") else "epoch"
+    every = given.get("eval_steps") or (max(1, steps // 20) if steps > 0 else 0.05)
+    timing = {"eval_steps": every, "save_steps": every} if strategy == "steps" else {}
+    best = {"load_best_model_at_end": True, "metric_for_best_model": given.get("metric_for_best_model") or "nll"}
+    return {"eval_strategy": strategy, "save_strategy": strategy, **timing, **best}
+
+
 def make_recipe(
     data: Data | None,
     source: Sequence[Data | Mapping[str, Data | float]],
@@ -173,7 +190,8 @@ def make_recipe(
     if unknown := settings.keys() - {*own, *trainer, *reading, *encoding, *loading}:
         raise TypeError(f"train() got an unexpected keyword argument {min(unknown)!r}")
     given = frozenset(trainer if args is None else _field_names(TrainingArguments))
-    arguments = _arguments(args, own.get("packing", True), **trainer)
+    stopping = _for_early_stopping(vars(args) if args else trainer) if own.get("early_stopping") else {}
+    arguments = _arguments(args, own.get("packing", True), **{**trainer, **stopping})
     recipe = Recipe(sources, arguments, given, reading, encoding, loading, bool(source), **own)
     recipe.check()
     point_downwards(recipe.arguments, quietly="greater_is_better" not in given)

@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from jev_dataset.display.results import Block, Cell, Line, Result, Table
+from jev_dataset.display.results import Block, Cell, Line, Result, Table, paragraph
 
 from ..evaluation.card import BesideFrozen, RunRecord
 from ..evaluation.evaluate import Evaluation
 from ..evaluation.metrics import HEADINGS, headline
-from ..evaluation.wording import beside_baseline
+from ..evaluation.thresholds import Safe
+from ..evaluation.wording import beside_baseline, stored_thresholds
 from ..inference.answers import Response
 from ..inference.predictor import Predictor
 
@@ -38,6 +39,7 @@ class Run(Result):
         evaluation: Its metrics on the test split, or else the validation split; None if neither has labels.
         record: The run's settings and figures, as in `jev_run.json`.
         example: On the example data, the response to a new message.
+        safe: Each question's stored `threshold`, and its `coverage` on the validation split.
     """
 
     output_dir: str
@@ -45,9 +47,11 @@ class Run(Result):
     evaluation: Evaluation | None
     record: RunRecord
     example: Response | None = None
+    safe: dict[str, Safe] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
-        return {**self.record, "output_dir": self.output_dir, **({"example": self.example} if self.example else {})}
+        found = {**self.record, "output_dir": self.output_dir, "thresholds": self.predictor.model.config.thresholds}
+        return {**found, **({"example": self.example} if self.example else {})}
 
     def _blocks(self) -> Iterator[Block]:
         if metrics := self.record["metrics"]:
@@ -61,6 +65,8 @@ class Run(Result):
             yield from _beside_frozen(beside)
         if temperatures := self.record["temperatures"]:
             yield Line(f"Temperature {temperatures['choice']:.3f}, fitted on the validation split.")
+        if thresholds := self.predictor.model.config.thresholds:
+            yield paragraph(stored_thresholds(thresholds["error_rate"], self.safe))
         if self.example:
             yield Line(f"The example's data is synthetic. Asked about a new message, {EXAMPLE_MESSAGE!r}:")
             rounded = json.loads(json.dumps(self.example["answers"]), parse_float=lambda text: round(float(text), 3))

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 
+from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting, warn
 from jev_dataset.io.outputs import PathLike, writing
 from jev_dataset.loading import Data
@@ -47,6 +48,7 @@ def _record(recipe: Recipe, data: RunData, start: Start) -> RunRecord:
         split=None,
         metrics=None,
         frozen=None,
+        questions=None,
     )
 
 
@@ -69,6 +71,8 @@ def _fine_tune(trainer: Trainer, recipe: Recipe, data: RunData, staging: Path, r
         trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
     trainer.save_model(str(staging))
     trainer.accelerator.wait_for_everyone()
+    if recipe.early_stopping and output.global_step < trainer.state.max_steps and arguments.process_index == 0:
+        note(f"Stopped early at step {output.global_step:,}, and kept the best checkpoint.")
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     record["steps"], record["epochs"] = output.global_step, trainer.state.epoch
     record["learning_rate"], record["seconds"] = arguments.learning_rate, output.metrics["train_runtime"]
@@ -91,6 +95,8 @@ def _fit(recipe: Recipe, data: RunData, callbacks: Sequence[TrainerCallback], fo
         if not (recipe.freeze_backbone or recipe.init_from):
             start.model.head.table.data *= SOFTENING
             callbacks = [*callbacks, Sharpening()] if data.has_few_choices else callbacks
+    if recipe.early_stopping:
+        callbacks = [*callbacks, EarlyStoppingCallback(recipe.early_stopping)]
     trainer = build_trainer(recipe, data, start, callbacks)
     try:
         _fine_tune(trainer, recipe, data, folder / STAGING, record)
@@ -124,7 +130,8 @@ def train(
     """Train a decision model, fit a temperature on the validation split, and score it on the test split.
 
     Args:
-        data: Records with a train split, or the folder that `encode` wrote.
+        data: Records with a train split, a table with `questions=`, or the folder that `encode` wrote. Of a single
+            table, a part is held out to calibrate and score on.
         backbone: A Hub id, a folder, or "tiny". To go on from a trained model, give `init_from` in its place.
         source: More sources. Each is data, or a dict with `data`, and optionally `weight` and `teacher_mix`.
         args: Used as they are, so none of our defaults for the rate, the epochs or the batch size applies.

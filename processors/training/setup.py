@@ -74,7 +74,7 @@ def _model(recipe: Recipe, processor: JevProcessor) -> PackedDecisionModel:
             note(
                 "The old temperature does not suit new weights. It is dropped, and fitted again on a validation split."
             )
-        model.name_or_path, model.config.temperatures = recipe.init_from, {}
+        model.name_or_path, model.config.temperatures, model.config.thresholds = recipe.init_from, {}, None
     elif recipe.backbone == TINY:
         own = {key: value for key, value in recipe.loading.items() if key not in HUB_OPTIONS}
         model = PackedDecisionModel.from_backbone(tiny_backbone(processor, **own), processor)

@@ -49,7 +49,10 @@ class Pooling(nn.Module):
         """`hidden` is `[tokens, H]`, text after text. The result is `[texts, size]`."""
         of_state, of_other = self.settings["skipped"]
         skipped = torch.minimum(torch.where(is_state, of_state, of_other), sizes - 1)
-        vectors = torch.cat([_pooled(mode, hidden.float(), sizes, skipped) for mode in self.settings["modes"]], 1)
+        pooled = [_pooled(mode, hidden.float(), sizes, skipped) for mode in self.settings["modes"]]
+        return self.project(torch.cat(pooled, 1))
+
+    def project(self, vectors: torch.Tensor) -> torch.Tensor:
         for number, layer in enumerate(self.settings["layers"]):
             if layer["kind"] == "dense":
                 weight, bias = (self.get_buffer(f"{name}_{number}").float() for name in ("weight", "bias"))

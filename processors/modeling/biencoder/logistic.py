@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from .. import ragged
+from ... import ragged
 
 _STRENGTHS = (0.05, 0.5, 5.0)  # of the L2 penalty, for vectors whose variance sums to 1
 _BIAS_PENALTY = 0.01

@@ -1,0 +1,52 @@
+"""Precision, recall and F1 for each option of a question."""
+
+from collections import Counter
+from typing import TypedDict
+
+import numpy as np
+
+from .. import ragged
+from .metrics import Outcomes
+from .scored import Scored
+
+Confusion = Counter[tuple[str, str]]  # how often each pair of the right and the given option came up
+
+
+class OptionMetrics(TypedDict):
+    precision: float
+    recall: float
+    f1: float
+    support: int
+
+
+def confusions(scored: Scored, outcomes: Outcomes) -> dict[str, Confusion]:
+    """By question."""
+    found: dict[str, Confusion] = {}
+    if scored.names is not None:
+        starts = ragged.offsets_of(scored.counts)[:-1]
+        right, given = scored.names[starts + outcomes.expected], scored.names[starts + outcomes.predicted]
+        for (question, *pair), count in Counter(zip(scored.tags["question"], right, given)).items():
+            found.setdefault(question, Counter())[pair[0], pair[1]] = count
+    return found
+
+
+def by_option(confusion: Confusion) -> dict[str, OptionMetrics]:
+    """For each option that was right or was given. A share of nothing counts as 0."""
+    right, given = Counter[str](), Counter[str]()
+    for (one, other), count in confusion.items():
+        right[one] += count
+        given[other] += count
+    return {
+        name: {
+            "precision": confusion[name, name] / max(1, given[name]),
+            "recall": confusion[name, name] / max(1, right[name]),
+            "f1": 2 * confusion[name, name] / (right[name] + given[name]),
+            "support": right[name],
+        }
+        for name in sorted(right | given)
+    }
+
+
+def macro_f1(found: dict[str, Confusion]) -> float:
+    """The mean over each question's options, and then over the questions."""
+    return float(np.mean([np.mean([each["f1"] for each in by_option(one).values()]) for one in found.values()]))

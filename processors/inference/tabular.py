@@ -1,0 +1,42 @@
+"""Answers as columns beside a table's own."""
+
+from collections.abc import Collection, Iterable
+
+from jev_dataset.display.terminal import note
+from jev_dataset.errors import show
+from jev_dataset.records.values import JsonObject
+
+from .answers import Response, best_of
+
+_ENDINGS = ("", "_probability", "_needs_review")
+
+
+class AnswerColumns:
+    """For each question its answer, probability and need of review; and the reason, if any row was skipped.
+
+    A name that the table has, in any letter case, is never used.
+    """
+
+    def __init__(self, own: Collection[str], questions: Iterable[str], has_skips: bool) -> None:
+        taken = {name.casefold() for name in own}
+
+        def free(name: str, endings: Collection[str]) -> list[str]:
+            while any((name + ending).casefold() in taken for ending in endings):
+                name += "_predicted"
+            taken.update((name + ending).casefold() for ending in endings)
+            return [name + ending for ending in endings]
+
+        self._of = {question: free(question, _ENDINGS) for question in questions}
+        self._skipped = free("skipped", [""]) if has_skips else []
+        self.names = [*(name for names in self._of.values() for name in names), *self._skipped]
+        if moved := [names[0] for question, names in self._of.items() if names[0] != question]:
+            note(f"The table has columns of the questions' names, so the answers are in {show(moved)}.")
+
+    def cells(self, response: Response) -> JsonObject:
+        found: JsonObject = dict.fromkeys(self._skipped, response.get("skipped"))
+        for question, names in self._of.items():
+            if answer := response["answers"].get(question):
+                found.update(zip(names, (*best_of(answer), answer.get("needs_review"))))
+            elif "skipped" in response:
+                found[names[-1]] = True
+        return found
