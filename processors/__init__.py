@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .inference.serving import serve as serve
     from .modeling.adapters import add_lora as add_lora
     from .modeling.check import check_backbone as check_backbone
+    from .modeling.importing import import_checkpoint as import_checkpoint
     from .modeling.model import PackedDecisionModel as PackedDecisionModel
     from .tokenization.byte import ByteTokenizer as ByteTokenizer
     from .tokenization.restricted import RestrictedBPETokenizer as RestrictedBPETokenizer
@@ -49,6 +50,7 @@ _HOMES = {
     "evaluate": "evaluation.evaluate",
     "export": "inference.onnx.export",
     "fit_head": "training.frozen",
+    "import_checkpoint": "modeling.importing",
     "label": "inference.labelling",
     "pack": "batching.packing",
     "predict": "inference.predict",

@@ -96,7 +96,7 @@ class Table:
 
     def as_stored(self) -> Iterator[tuple[int, Mapping[str, Any]]]:
         """Each row with its line, and with cells of the types that the table holds."""
-        missing = list(self.wanted.needed)
+        missing = [] if self.wanted.as_typed else list(self.wanted.needed)
         for line, row in self._numbered():
             if not isinstance(row, Mapping):
                 problem = row if isinstance(row, JevError) else JevError("row is not an object", show(row))

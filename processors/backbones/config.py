@@ -72,6 +72,15 @@ def why_no_mask(config: PreTrainedConfig) -> str | None:
     return None
 
 
+def is_hybrid(config: PreTrainedConfig) -> bool:
+    """Full attention beside delta-rule or convolution layers. Mamba's layers do not go on from a cache rightly."""
+    kinds = set(layer_types(config) or [])
+    has_mamba = any(re.search("d_state|state_size", key) for key in config.to_dict())
+    return (
+        bool(kinds - {"full_attention"}) and kinds <= {"full_attention", "linear_attention", "conv"} and not has_mamba
+    )
+
+
 def position_offset(backbone: PreTrainedModel) -> int:
     """RoBERTa and its kin keep the first rows of their position table for padding."""
     for name, module in backbone.named_modules():

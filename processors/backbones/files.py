@@ -9,6 +9,7 @@ from transformers.utils import cached_file
 
 from jev_dataset.io.outputs import PathLike
 
+HEAD_FILES = {"Kev": "head.pt", "K2-Type": "pointer_head.safetensors"}
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
 
 
@@ -48,3 +49,10 @@ def commit_of(name: PathLike, **options: Any) -> str | None:
 def public_name(name: str) -> str:
     """For a file that may be published: of a local path, only the last part."""
     return os.path.basename(os.path.abspath(name)) if os.path.exists(name) or os.path.isabs(name) else name
+
+
+def refuse_unimported(name: str | os.PathLike[str], **hub: Any) -> None:
+    for family, file in HEAD_FILES.items():
+        if find_file(name, file, **hub):
+            advice = f"make a model of it with `jev-dataset import {name} -o DIR`, or `processors.import_checkpoint`"
+            raise FileNotFoundError(f"{name} looks like a {family} checkpoint; {advice}")

@@ -12,10 +12,10 @@ from . import flags
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a folder, a Hub id, or a file with one System One response for each record")
+    add("model", metavar="MODEL", help="a folder, a Hub id, a chat model, a server's URL, or a file of responses")
     add("data", metavar="DATA", help=flags.DATA_HELP)
     add("--error-rate", type=flags.share, metavar="RATE", help="among automated answers (default: 0.05)")
-    add("--compare", metavar="OTHER", help="a second model or file, for a paired interval of the difference")
+    add("--compare", metavar="OTHER", help="a second MODEL, for a paired interval of the difference")
     add("--report", metavar="HTML", help="write a page with plots, confusion tables and the most confident mistakes")
     add("--resamples", type=int, metavar="N", help="bootstrap samples (default: 200; 0 for no intervals)")
     add(
@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, help="default: 0")
     flags.add_json(parser)
     flags.add_predictor(parser)
+    flags.add_server(parser)
     flags.add_reading(parser, "the only one, or test")
 
 

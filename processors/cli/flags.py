@@ -98,5 +98,11 @@ def add_predictor(parser: argparse.ArgumentParser) -> None:
     _add_limits(parser.add_argument_group("encoding", "A trained model's own settings take the place of the defaults."))
 
 
+def add_server(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("asking a server", "Its key is read from TYPESAFE_API_KEY.")
+    group.add_argument("--server-model", metavar="NAME", help="the model to ask for (default: the server's own)")
+    group.add_argument("--concurrency", type=positive, metavar="N", help="requests at a time (default: 4)")
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")

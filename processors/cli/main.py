@@ -7,13 +7,14 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from keyword import iskeyword
 from typing import Any
 
 from . import flags, train
 
 COMMANDS = (
     "validate", "stats", "show", "convert", "split", "push", "encode",
-    "check-backbone", "train", "predict", "evaluate", "calibrate", "label", "review", "export", "serve",
+    "check-backbone", "train", "predict", "evaluate", "calibrate", "label", "review", "export", "serve", "import",
 )  # fmt: skip
 
 
@@ -23,7 +24,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name in COMMANDS:
-        module = import_module(f".{name.replace('-', '_')}", __package__)
+        module = import_module(f".{name.replace('-', '_')}" + "_" * iskeyword(name), __package__)
         about = module.__doc__ or ""
         command = commands.add_parser(name, help=about.splitlines()[0], description=about, allow_abbrev=False)
         module.add_arguments(command)

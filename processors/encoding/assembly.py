@@ -57,7 +57,9 @@ class Assembly:
         self.record_of = ragged.owners(columns.question_counts)
         self.opening = 1 if bos is None else 2
 
-        self.state_sizes = self.opening + np.minimum(self.lengths[self.states], settings.max_state)
+        self.state_sizes = self.opening + np.minimum(
+            self.lengths[self.states], settings.max_state - prompt.marker_in_limit
+        )
         self.option_sizes = 2 + np.minimum(self.lengths[self.options], settings.max_option)
         frame = 2 + self.whole_lengths[self.instructions]
         self.question_sizes = frame + ragged.sums(self.option_sizes, columns.option_counts)

@@ -13,7 +13,7 @@ from jev_dataset.records.schema import in_parts
 from jev_dataset.records.values import JsonObject
 
 from ..backbones.config import describe
-from ..backbones.files import HUB_OPTIONS
+from ..backbones.files import HUB_OPTIONS, find_file, refuse_unimported
 from ..backbones.sentences import SentenceEncoder, read_sentence_encoder
 from ..layouts.markers import Frame, Markers
 from ..layouts.options import LAYOUTS, Isolated, Layout, Sequential
@@ -119,6 +119,8 @@ class JevProcessor(MappedProcessor):
         `revision` and `trust_remote_code`.
         """
         hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+        if find_file(name, "config.json", **hub) is None:
+            refuse_unimported(name, **hub)
         two_way, takes_mask, limit = describe(os.fspath(name), **hub)
         defaults: dict[str, Any] = {
             "max_positions": limit,

@@ -16,7 +16,7 @@ from jev_dataset.io.outputs import writing
 from jev_dataset.records.schema import Splits
 from jev_dataset.records.values import JsonObject
 
-from ..backbones.files import check_reachable, find_file
+from ..backbones.files import check_reachable, find_file, refuse_unimported
 from ..tokenization import byte, restricted  # noqa: F401  (they register with AutoTokenizer)
 from ..tokenization.plain import PlainText
 from .columns import RecordBatch
@@ -107,6 +107,7 @@ class MappedProcessor:
         path = find_file(name, cls.file_name, **hub)
         if path is None:
             check_reachable(name, cls.file_name, **hub)
+            refuse_unimported(name, **hub)
             raise FileNotFoundError(f"{name} has no {cls.file_name}; was it saved with its {cls.__name__}?")
         saved = json.loads(Path(path).read_bytes())
         if (version := saved.pop("format_version", None)) not in (ENCODING_VERSION, PROMPTED_VERSION):

@@ -5,25 +5,28 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from datasets import Dataset
 
 from jev_dataset.display.results import Block, Line, Result, Table, paragraph
-from jev_dataset.errors import setting
+from jev_dataset.errors import setting, warn
 from jev_dataset.io.outputs import PathLike, staged_file
 from jev_dataset.loading import Data, Reader
 from jev_dataset.tables.asking import Known
 
 from ..backbones.files import find_file
 from ..encoding.frequencies import FREQUENCIES_FILE, Frequencies, count_labels, read_frequencies
-from ..inference.predictor import Model, Predictor, known_to, open_model, path_of
+from ..inference.predictor import Model, Predictor, known_to, path_of
+from ..inference.teachers.base import Teacher
+from ..inference.teachers.choice import is_url, open_any
 from . import wording
 from .bootstrap import Difference, paired
 from .calibration import warn_of_collapse
 from .metrics import Outcomes
 from .report import to_html
 from .scored import Scored
-from .scoring import Reordered, order_sensitivity, score_model, score_responses
+from .scoring import Reordered, order_sensitivity, score_model, score_responses, score_teacher
 from .summary import Summary, SummaryOptions, groups_of, summarise
 
 _SHOWN = 8
@@ -120,7 +123,7 @@ class Evaluation(Result):
 
 def _frequencies(model: Model, reader: Reader, records: Dataset, **options: Any) -> tuple[Frequencies, str]:
     place = model.model.name_or_path if isinstance(model, Predictor) else os.fspath(model)
-    has_files = os.path.isdir(place) or not (isinstance(model, Predictor) or os.path.isfile(place))
+    has_files = os.path.isdir(place) or not (isinstance(model, Predictor) or os.path.isfile(place) or is_url(place))
     if has_files and (stored := find_file(place, FREQUENCIES_FILE, **options)):
         return read_frequencies(stored), "the model's training data"
     if reader.split != "train" and "train" in reader.splits:
@@ -133,13 +136,28 @@ def _score(
 ) -> tuple[Scored, Scored, Predictor | None]:
     if (path := path_of(model)) and os.path.isfile(path):
         return *score_responses(path, records, frequencies), None
-    predictor = open_model(model, **options)
+    if isinstance(predictor := open_any(model, **options), Teacher):
+        return *score_teacher(predictor, records, frequencies), None
     scored, baseline = score_model(predictor, records, frequencies)
     return scored.tempered(predictor.model.config.temperatures), baseline, predictor
 
 
 def _name(model: Model) -> str:
-    return model.name if isinstance(model, Predictor) else os.path.basename(os.path.abspath(model))
+    if isinstance(model, Predictor):
+        return model.name
+    return os.fspath(model) if is_url(os.fspath(model)) else os.path.basename(os.path.abspath(model))
+
+
+def _in_common(first: Scored, second: Scored) -> tuple[Scored, Scored]:
+    """The questions that both answered."""
+    names = np.unique(np.concatenate([first.tags["question"], second.tags["question"]]), return_inverse=True)[1]
+    keys = np.concatenate([first.records, second.records]) * len(names) + names
+    _, one, other = np.intersect1d(keys[: len(first)], keys[len(first) :], return_indices=True)
+    if not len(one):
+        raise ValueError("the two did not answer the same questions, so they cannot be paired")
+    if len(one) < max(len(first), len(second)):
+        warn(f"The comparison is on the {len(one):,} questions that both answered.")
+    return first.select(one), second.select(other)
 
 
 def evaluate(
@@ -158,7 +176,8 @@ def evaluate(
     """Score a model overall and by group, beside the label-frequency baseline, and find a threshold.
 
     Args:
-        model: A folder, a Hub id, a `Predictor`, or a file with one System One response for each record.
+        model: A folder, a Hub id, a `Predictor`, a file with one System One response for each record, or any teacher
+            that `label` takes.
         error_rate: The share of automated answers that may be wrong.
         compare: A second model or file, for a paired interval of the difference.
         report: An HTML file to write, with plots, confusion tables and the most confident mistakes.
@@ -190,13 +209,15 @@ def evaluate(
     if predictor and reorder > 0:
         found.reordered = order_sensitivity(predictor, records, reorder, seed)
     if compare and other:
-        if len(other) != len(scored) or (other.tags["question"] != scored.tags["question"]).any():
-            raise ValueError("the two did not answer the same questions, so they cannot be paired")
-        found.difference = paired(Outcomes(scored), Outcomes(other), scored.records, error_rate, resamples, seed)
-        for name, at in groups_of(scored.tags["question"]).items():
-            pair = Outcomes(scored.select(at)), Outcomes(other.select(at))
-            found.differences[name] = paired(*pair, scored.records[at], error_rate, resamples, seed)
-        found.compared_with = path_of(compare) or _name(compare)
+        both = _in_common(scored, other)
+
+        def difference(at: np.ndarray) -> Difference:
+            one, two = (each.select(at) for each in both)
+            return paired(Outcomes(one), Outcomes(two), one.records, error_rate, resamples, seed)
+
+        found.difference = difference(np.arange(len(both[0])))
+        found.differences = {name: difference(at) for name, at in groups_of(both[0].tags["question"]).items()}
+        found.compared_with = _name(compare)
     warn_of_collapse(scored, baseline)
     if report:
         with staged_file(report) as path:

@@ -1,5 +1,6 @@
 """Puts a model's answers, or saved responses, beside the gold labels of a data set."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypedDict
@@ -16,7 +17,7 @@ from jev_dataset.io.dialects.side_maps import answer_distribution
 from jev_dataset.io.files import read_items
 from jev_dataset.records.labels import distribution
 from jev_dataset.records.questions import Question, canonical_question
-from jev_dataset.records.record import source_of
+from jev_dataset.records.record import Record, source_of
 from jev_dataset.records.schema import in_parts
 from jev_dataset.records.values import Json
 
@@ -24,6 +25,7 @@ from .. import ragged
 from ..encoding.columns import Columns, distinct
 from ..encoding.frequencies import Frequencies
 from ..inference.predictor import Predictor
+from ..inference.teachers.base import Teacher
 from ..layouts.markers import SCORE
 from .scored import Scored
 
@@ -86,6 +88,23 @@ def score_model(
         log_probs = ragged.log_softmax(found.values, columns.option_counts)
         pairs.append(_beside_baseline(columns, log_probs, frequencies, first, found.answered))
         first += len(columns.table)
+    return _joined(pairs)
+
+
+def score_teacher(teacher: Teacher, data: Dataset, frequencies: Frequencies) -> tuple[Scored, Scored]:
+    """As `score_model`, for a server or a chat model. Only records that have a label are asked."""
+    pairs, first = [], 0
+    for table in progress(_tables(data), "Asking", -(-len(data) // _RECORDS), "batches"):
+        columns = Columns(table)
+        is_asked = ragged.sums(ragged.sums(columns.gold, columns.option_counts), columns.question_counts) > 0
+        records = map(Record, columns.states, columns.stored_questions(), itertools.repeat(None))
+        given = iter(teacher.shares(list(itertools.compress(records, is_asked))))
+        shares = [next(given) if asked else None for asked in np.repeat(is_asked, columns.question_counts)]
+        flat = np.concatenate([each or [1.0] * count for each, count in zip(shares, columns.option_counts)])
+        with np.errstate(divide="ignore"):
+            pairs.append(_beside_baseline(columns, np.log(flat), frequencies, first, np.array(list(map(bool, shares)))))
+        first += len(table)
+    teacher.report("which are not scored")
     return _joined(pairs)
 
 

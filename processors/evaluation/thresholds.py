@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.special import bdtr
-from scipy.stats import nbinom
 
 from jev_dataset.errors import setting
 
@@ -41,7 +40,11 @@ def _sequence(answers: int, rate: float) -> np.ndarray:
     """
     allowed = np.arange(int(answers * rate) + 1)
     allowed = allowed[:: 1 + len(allowed) // _MOST_TESTS]
-    sizes = (nbinom.ppf(1 - DOUBT, allowed + 1, rate) + allowed + 1).astype(np.int64)
+    failing, sizes = allowed, np.full(len(allowed), answers)
+    for _ in range(answers.bit_length()):
+        middle = (failing + sizes + 1) // 2
+        passes = bdtr(allowed, middle, rate) <= DOUBT
+        failing, sizes = np.where(passes, failing, middle), np.where(passes, middle, sizes)
     first = max(0, int(((sizes <= answers / 4) & (allowed <= _FIRST_MISTAKES)).sum()) - 1)
     return np.append(sizes[first:][sizes[first:] < answers], answers)
 

@@ -3,6 +3,7 @@
 import itertools
 import os
 import tempfile
+import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -24,7 +25,9 @@ from jev_dataset.records.schema import to_table
 from jev_dataset.records.values import JsonObject, encode, loads
 
 from ..encoding.stats import TokenStats
-from .predictor import Model, Predictor, open_model, path_of
+from .predictor import Model, Predictor, known_to, path_of
+from .teachers.base import Teacher
+from .teachers.choice import open_any
 
 _BATCH, _BATCH_CHARACTERS = 64, 16 << 20
 
@@ -37,12 +40,16 @@ class _Batch(TypedDict):
 
 @dataclass(repr=False)
 class Labelled(Result):
-    """`resumed` counts the records that an earlier run had done, and `replaced` the questions that had a teacher."""
+    """`resumed` counts the records that an earlier run had done, and `replaced` the questions that had a teacher.
+
+    `failed` counts the records that a server or a chat model did not answer.
+    """
 
     output: str
     records: int = 0
     resumed: int = 0
     replaced: int = 0
+    failed: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -50,6 +57,8 @@ class Labelled(Result):
     def _blocks(self) -> Iterator[Block]:
         earlier = f", {self.resumed:,} of them from an earlier run" if self.resumed else ""
         yield Line(f"Wrote {self.records:,} model-labelled records to {self.output}{earlier}.")
+        if self.failed:
+            yield Line(f"{self.failed:,} of them got no teacher. The same job again asks only for those.")
 
 
 def _as_written(entry: Entry) -> dict[str, Any]:
@@ -58,13 +67,19 @@ def _as_written(entry: Entry) -> dict[str, Any]:
         written = loads(entry.text)
     except ValueError:  # several lines of the rows dialect
         written = {}
-    fits = isinstance(written.get("questions"), dict) and not isinstance(written.get("answers"), dict)
+    asked = written.get("questions")
+    fits = isinstance(asked, dict) and list(asked) == [question.name for question in entry.record.questions]
+    fits = fits and all("type" in each for each in asked.values()) and not isinstance(written.get("answers"), dict)
     return written if fits else entry.record.canonical()
 
 
-def _labelled(predictor: Predictor, batch: list[Entry], first: int) -> _Batch:
-    found = predictor.logits(to_table([entry.record for entry in batch]), first)
-    probabilities, records, replaced = iter(predictor.probabilities(found)), [], 0
+def _labelled(model: Predictor | Teacher, batch: list[Entry], first: int) -> _Batch:
+    given, stats, records, replaced = [entry.record for entry in batch], TokenStats(), [], 0
+    if isinstance(model, Teacher):
+        probabilities = iter(model.shares(given))
+    else:
+        found = model.logits(to_table(given), first)
+        probabilities, stats = iter(model.probabilities(found)), found.stats
     for entry in batch:
         records.append(_as_written(entry))
         for question, shares in zip(entry.record.questions, probabilities):
@@ -72,7 +87,7 @@ def _labelled(predictor: Predictor, batch: list[Entry], first: int) -> _Batch:
                 replaced += question.teacher is not None
                 teacher = {"noul": shares[-1], "score": shares, "choice": dict(zip(question.options, shares))}
                 records[-1]["questions"][question.name]["teacher"] = teacher[question.type]
-    return {"records": records, "replaced": replaced, "stats": vars(found.stats)}
+    return {"records": records, "replaced": replaced, "stats": vars(stats)}
 
 
 def _next_batch(entries: Iterator[Entry]) -> list[Entry]:
@@ -116,13 +131,19 @@ def _write_output(journal: BinaryIO, output: Path) -> None:
                 write_entries(read_entries(read_items(file), str(output)), path)
 
 
-def _label_into(predictor: Predictor, entries: Iterator[Entry], output: PathLike) -> Labelled:
-    """Finished batches go to a hidden journal beside `output`, which itself appears only at the end."""
+def _label_into(predictor: Predictor | Teacher, entries: Iterator[Entry], output: PathLike) -> Labelled:
+    """Finished batches go to a hidden journal beside `output`, which itself appears only at the end.
+
+    An outside model keeps each reply in a file of its own, so its batches are put together anew from those.
+    """
     target = Path(output)
     target.parent.mkdir(parents=True, exist_ok=True)
     path = target.with_name(f".{target.name}.journal")
-    model, stats, counts = _model_key(predictor), TokenStats(), Labelled(os.fspath(output))
+    stats, counts, replies = TokenStats(), Labelled(os.fspath(output)), target.with_name(f".{target.name}.replies")
+    model = _model_key(predictor) if isinstance(predictor, Predictor) else uuid.uuid4().hex
     with FileLock(f"{path}.lock", timeout=0), open(path, "r+b" if path.exists() else "w+b") as journal:
+        if isinstance(predictor, Teacher):
+            predictor.remember_in(replies)
         while batch := _next_batch(entries):
             key = digest(encode([model, [(entry.text, entry.result) for entry in batch]]))
             if done := _finished(journal, key):
@@ -135,7 +156,14 @@ def _label_into(predictor: Predictor, entries: Iterator[Entry], output: PathLike
             counts.replaced += done["replaced"]
             stats += TokenStats(**done["stats"])
         journal.truncate()
+        if isinstance(predictor, Teacher):
+            counts.failed, counts.resumed = predictor.failed, predictor.recalled
+            predictor.report("which are kept without a teacher")
         _write_output(journal, target)
+    if isinstance(predictor, Teacher):
+        predictor.remember_in("")
+    if not counts.failed:
+        replies.unlink(missing_ok=True)
     os.remove(path)
     Path(f"{path}.lock").unlink(missing_ok=True)
     if stats.losses():
@@ -151,9 +179,11 @@ def label(
     """Write a model's probabilities into records as their `teacher`. All else stays as it is.
 
     Args:
+        teacher: One of our models, a sentence encoder, a chat model, or the URL of a System One server.
         output: A .jsonl, .jsonl.gz or .parquet file. After a kill, the same call goes on where it stopped.
         split: By default the only one, or train. Of a dict of splits, all are labelled unless there is an `output`.
-        options: For reading the data, and for loading the model.
+        options: For reading the data, and for loading the model. A server takes `server_model` and `concurrency`,
+            and its key from the environment variable TYPESAFE_API_KEY.
 
     Returns:
         The records, as a `Dataset` or for a dict of splits a `DatasetDict`; or, with `output`, what was written.
@@ -163,13 +193,14 @@ def label(
     ['billing', 'shipping', 'account', 'software']
     """
     reader = Reader.taking(data, split, options)
+    reader.known, reader.labels = known_to(teacher, **options), "optional"
     if output:
         check_target(os.fspath(output))
         reader.protect(output, path_of(teacher))
     whole = isinstance(data, Mapping) and "state" not in data and not split and not output
     if not whole:
         reader.choose("train")
-    predictor, labelled = open_model(teacher, **options), DatasetDict()
+    predictor, labelled = open_any(teacher, **options), DatasetDict()
     for name, entries in reader.good().items():
         with reader.locating(), tempfile.TemporaryDirectory() as scratch:
             written = _label_into(predictor, progress(entries, "Labelling"), output or Path(scratch, "records.jsonl"))

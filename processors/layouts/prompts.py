@@ -1,12 +1,16 @@
 """A prompt decides what a model reads: which tokens are the markers, whether bos comes first, and every word."""
 
+import re
 from dataclasses import dataclass
 
-from tokenizers.normalizers import Lowercase, Normalizer, Prepend
+from tokenizers import Regex
+from tokenizers.normalizers import Lowercase, Normalizer, Prepend, Replace
 
 from jev_dataset.records.values import Json
 
-from .rendering import render
+from .rendering import render, render_as_kev
+
+_NAME = "[A-Za-z0-9_]+"
 
 
 class Prompt:
@@ -15,6 +19,7 @@ class Prompt:
     name = "k2-type"
     marker_tokens = tuple(f"reserved_special_token_{number}" for number in range(100, 105))
     starts_with_bos = True
+    marker_in_limit = False  # whether `max_state` counts the state's marker
     state_prefix = ""  # survives any cut of the state
 
     def state(self, value: Json) -> str:
@@ -69,5 +74,32 @@ class SentencePrompt(Prompt):
         return self._prefixed(super().option(kind, name, description))
 
 
+class KevPrompt(Prompt):
+    """Kev's markers are tokens that Qwen already has, and a text that spells such a token has its bars broken."""
+
+    name = "kev"
+    marker_tokens = ("<|fim_prefix|>", "<|fim_middle|>", "<|box_start|>", "<|box_end|>", "<|fim_suffix|>")
+    starts_with_bos, marker_in_limit = False, True
+
+    def _broken(self, text: str) -> str:
+        return re.sub(rf"<\|({_NAME})\|>", "<\u00a6\\1\u00a6>", text)
+
+    def state(self, value: Json) -> str:
+        return self._broken(render_as_kev(value))
+
+    def normalizers(self) -> list[Normalizer]:
+        opening, closing = rf"<\|(?={_NAME}\|>)", rf"<\u00a6{_NAME}\K\|>"
+        return [Replace(Regex(opening), "<\u00a6"), Replace(Regex(closing), "\u00a6>")]
+
+    def instructions(self, value: Json) -> str:
+        return self.state(value)
+
+    def option(self, kind: str, name: str, description: Json) -> str:
+        if kind == "score":
+            return self.state(description)
+        shown = {"false": "no", "true": "yes"}[name] if kind == "noul" else name
+        return self._broken(shown if description in (None, "") else f"{shown}: {render_as_kev(description)}")
+
+
 DEFAULT_PROMPT = Prompt()
-PROMPTS = {prompt.name: prompt for prompt in (Prompt, SentencePrompt)}
+PROMPTS = {prompt.name: prompt for prompt in (Prompt, SentencePrompt, KevPrompt)}

@@ -20,11 +20,11 @@ from ..layouts.markers import Frame, Markers
 from ..layouts.options import Sequential
 from ..layouts.spans import find_spans
 from .attention.dense import additive
-from .attention.paths import Flex, Mask, Padded, Path, PerQuestion, Tiles
+from .attention.paths import Flex, Mask, Padded, Path, PerQuestion, SharedState, Tiles
 
 TOLERANCE = 1e-4
 _WINDOW = 4
-_STATE, _QUESTIONS = 7, (5, 7)  # token counts, for each of the probe's two records
+_LONGER, _STATE, _QUESTIONS = 10, 7, (5, 7)  # token counts: of the two states, and of the questions behind each
 
 
 class Verdict(NamedTuple):
@@ -105,26 +105,27 @@ def _version_advice(config: PreTrainedConfig) -> str:
 def _tokens(backbone: PreTrainedModel, seed: int) -> torch.Tensor:
     size = backbone.get_input_embeddings().weight.shape[0]
     usable = np.setdiff1d(np.arange(size // 8, size // 2), [getattr(backbone.config, "pad_token_id", None) or 0])
-    drawn = np.random.default_rng(seed).choice(usable, (2, 2 * (_STATE + sum(_QUESTIONS))))
+    drawn = np.random.default_rng(seed).choice(usable, (2, _LONGER + _STATE + 2 * sum(_QUESTIONS)))
     return torch.from_numpy(drawn).to(backbone.device)
 
 
 def _layout() -> dict[str, np.ndarray]:
-    markers, record = Markers(*range(1, 6)), [1] + [0] * (_STATE - 1)
+    """Two records. The first state is longer, so that a path that pads states must pad the second."""
+    markers, asked = Markers(*range(1, 6)), []
     for size in _QUESTIONS:
-        record += [markers.question, markers.option, *[0] * (size - 4), markers.end_option, markers.decide]
-    ids = np.array(record * 2)
+        asked += [markers.question, markers.option, *[0] * (size - 4), markers.end_option, markers.decide]
+    ids = np.array([token for size in (_LONGER, _STATE) for token in (1, *[0] * (size - 1), *asked)])
     arrays = Sequential(Frame()).arrange(ids, find_spans(ids, markers, False), np.zeros(4, np.int8)).arrays
     del arrays["input_ids"]
     return arrays
 
 
-def _alone(backbone: PreTrainedModel, ids: torch.Tensor, path: Path) -> torch.Tensor:
+def _alone(backbone: PreTrainedModel, ids: torch.Tensor, path: Path, state: int = _STATE) -> torch.Tensor:
     """The backbone's own run of one state and one question. An encoder's state must not see the question."""
     if not path.two_way:
         return backbone(input_ids=ids[None])[0][0]
     step = torch.arange(len(ids), device=ids.device)
-    mask: Any = additive(((step[:, None] >= _STATE) | (step < _STATE))[None, None], torch.float32)
+    mask: Any = additive(((step[:, None] >= state) | (step < state))[None, None], torch.float32)
     if backbones.window_of(backbone.config):
         far = (step[:, None] - step).abs() > backbone.config.sliding_window - (not path.inclusive_window)
         local = mask.masked_fill(far, torch.finfo(torch.float32).min)
@@ -146,13 +147,15 @@ def _measure(backbone: PreTrainedModel, path: Path) -> tuple[float, float]:
     ids = _tokens(backbone, 0)
     arrays = {name: torch.from_numpy(values).to(ids.device).expand_as(ids) for name, values in _layout().items()}
     seen = structure_of(**arrays, two_way=path.two_way)
-    half, last = ids.shape[1] // 2, _QUESTIONS[-1]
+    half, last = _LONGER + sum(_QUESTIONS), _QUESTIONS[-1]
     state, question = slice(half, half + _STATE), slice(-last, None)
     packed = path.hidden_states(backbone, ids, seen)[-1]
     errors = [_encoder_error(backbone, path)] if path.two_way else []
-    for row, own_state, own in [(1, state, question), (0, slice(_STATE), slice(_STATE, _STATE + _QUESTIONS[0]))]:
-        alone = _alone(backbone, torch.cat([ids[row, own_state], ids[row, own]]), path)
-        errors.append(_gap(packed[row, own], alone[_STATE:]))
+    for row, own_state, own in [(1, state, question), (0, slice(_LONGER), slice(_LONGER, _LONGER + _QUESTIONS[0]))]:
+        alone = _alone(
+            backbone, torch.cat([ids[row, own_state], ids[row, own]]), path, size := len(ids[row, own_state])
+        )
+        errors.append(_gap(packed[row, own], alone[size:]))
     changed = _tokens(backbone, 1)
     changed[1, state], changed[1, question] = ids[1, state], ids[1, question]
     return max(errors), _gap(path.hidden_states(backbone, changed, seen)[-1][1, question], packed[1, question])
@@ -209,7 +212,8 @@ def _candidates(backbone: PreTrainedModel, implementation: str, texts_apart: boo
         return [*packed, Padded(two_way)]
     if edges:  # encoders differ on whether a window's edge is inside it
         return [kind(two_way, offset, edge) for kind in kinds if kind is not PerQuestion for edge in edges]
-    return [kind(two_way, offset) for kind in kinds]
+    shared = [SharedState(False, always=True)] * (not two_way and backbones.is_hybrid(backbone.config))
+    return [*shared, *(kind(two_way, offset) for kind in kinds)]
 
 
 def choose_path(backbone: PreTrainedModel, texts_apart: bool = False) -> Verdict:
@@ -249,7 +253,7 @@ def _choose_path(backbone: PreTrainedModel, texts_apart: bool) -> Verdict:
             if max(error, 10 * leak) > TOLERANCE:
                 rejected.append(f"{path.name}: error {error:.1e}, leak {leak:.1e}")
             elif asked != Flex.implementation:
-                return Verdict(path, error, leak, rejected)
+                return Verdict(SharedState(False) if isinstance(path, SharedState) else path, error, leak, rejected)
             elif path.follows_any_mask:
                 config._attn_implementation = asked
                 return Verdict(Flex(**vars(path)), error, leak, rejected)

@@ -174,17 +174,23 @@ class RunData:
         return total
 
     def _check_targets(self, loaded: LoadedSource, sequences: Split) -> None:
+        def has(column: str) -> bool:
+            most = _STREAM_LABELS // _SAMPLE if self.recipe.streaming else None
+            tables = itertools.islice(sequences.with_format("arrow").iter(_SAMPLE), most)
+            return any(ragged.values_of(table[column]).any() for table in tables)
+
         taught = loaded.source.teacher_mix is not None or self.recipe.teacher_mix is not None
-        most = _STREAM_LABELS // _SAMPLE if self.recipe.streaming else None
-        tables = itertools.islice(sequences.with_format("arrow").iter(_SAMPLE), most)
-        columns = ("gold", "teacher") if taught else ("gold",)
-        if not any(ragged.values_of(table[name]).any() for table in tables for name in columns):
-            hint = " or a teacher" if taught else f"; a teacher needs {setting('teacher_mix')}"
-            raise JevError("nothing to train on", f"no question has a label or a soft{hint}", loaded.name)
+        if not has("gold"):
+            if not has("teacher"):
+                raise JevError("nothing to train on", "no question has a label, a soft or a teacher", loaded.name)
+            if not taught:
+                taught, self.recipe.teacher_mix = True, 1.0  # a question with no label then trains on its teacher
+                note(f"No question in {loaded.name} has a label, so the model learns from their teacher.")
         if isinstance(sequences, Dataset) and not taught and self.recipe.arguments.process_index == 0:
             stats = TokenStats.of(sequences)
             if bare := stats.questions - stats.loss_valid_tokens:
-                note(f"{bare:,} of the {stats.questions:,} training questions in {loaded.name} have no label.")
+                hint = f" {setting('teacher_mix', '1')} trains on their teachers." * has("teacher")
+                note(f"{bare:,} of the {stats.questions:,} training questions in {loaded.name} have no label.{hint}")
 
     def _taught(self, parts: list[Split]) -> list[Split]:
         if all(source.teacher_mix is None for source in self.recipe.sources):

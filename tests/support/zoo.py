@@ -62,9 +62,9 @@ ZOO = {
         "tiles",
     ),
     "gpt_oss": ({**_MIXED, "initializer_range": 0.08, "num_local_experts": 2, "num_experts_per_tok": 1}, "mask"),
-    "qwen3_5_text": (_LINEAR, "rows"),
-    "qwen3_next": ({**_LINEAR, **_EXPERTS, "shared_expert_intermediate_size": 16}, "rows"),
-    "lfm2": ({**_GQA, "layer_types": ["conv", "full_attention"]}, "rows"),
+    "qwen3_5_text": (_LINEAR, "shared"),
+    "qwen3_next": ({**_LINEAR, **_EXPERTS, "shared_expert_intermediate_size": 16}, "shared"),
+    "lfm2": ({**_GQA, "layer_types": ["conv", "full_attention"]}, "shared"),
     "jamba": (
         {
             **_GQA,

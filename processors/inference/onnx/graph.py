@@ -29,7 +29,8 @@ def _pooled(mode: str, hidden: torch.Tensor, counted: torch.Tensor) -> torch.Ten
         weights = counted * (running == (1 if mode == "cls" else running[:, -1:]))
     elif mode == "weightedmean":
         weights = counted * torch.ones_like(counted).cumsum(1)
-    return (hidden * weights).sum(1) / (weights.sum(1).sqrt() if mode == "mean_sqrt_len_tokens" else weights.sum(1))
+    total = weights.sum(1).clamp(min=1)
+    return (hidden * weights).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
 
 
 class Graph(nn.Module):
@@ -106,6 +107,7 @@ class BiEncoded(Graph):
 
     def __init__(self, model: PackedDecisionModel, batch: Mapping[str, torch.Tensor], cut: Cut) -> None:
         super().__init__(model, batch, cut)
+        self.filler = cut.filler
         asked = find_asked(*(batch[name] for name in ("input_ids", "position_ids", "roles", "option_index")))
         lines, _ = model.text_reader().lines(asked, model.head.look_up(asked), asked.states[:0])
         self.lines = lines.values[lines.own].T.contiguous()
@@ -114,6 +116,13 @@ class BiEncoded(Graph):
         self.shared = self._on_grid(is_shared[None]) & self.real if len(lines.shared) else None
 
     def _logits(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        if self.filler is not None:  # with no frame, an empty text is read as one such token
+            input_ids, attention_mask = pad(input_ids, (0, 1), value=self.filler), pad(attention_mask, (0, 1))
+            first = input_ids[:, :1].masked_fill(attention_mask[:, :1] == 0, self.filler)
+            input_ids, attention_mask = (
+                torch.cat([first, input_ids[:, 1:]], 1),
+                pad(attention_mask[:, 1:], (1, 0), value=1),
+            )
         hidden = run_backbone(self.backbone, False, input_ids=input_ids, attention_mask=attention_mask)[-1]
         pooling, size = self.head.pooling, attention_mask.sum(1, keepdim=True)
         skipped = (size - 1).clamp(max=pooling.settings["skipped"][0])

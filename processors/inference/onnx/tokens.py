@@ -19,6 +19,7 @@ class Cut(NamedTuple):
     limit: int
     side: str | None
     front: int
+    filler: int | None
 
 
 def _frame(processor: JevProcessor) -> tuple[list[int], list[int]]:
@@ -29,11 +30,13 @@ def _frame(processor: JevProcessor) -> tuple[list[int], list[int]]:
 
 
 def cut_of(processor: JevProcessor) -> Cut:
-    (before, after), size = _frame(processor), processor.settings.max_state
+    (before, after), size = _frame(processor), processor.settings.max_state - processor.prompt.marker_in_limit
     prefix = int(processor.plain([processor.prompt.state_prefix.rstrip()])[1][0])
     front = max(min(prefix, size), {"tail": size, "head": 0, "middle": (size + 1) // 2}[processor.settings.truncate])
     side = "right" if front == size else None if front else "left"
-    return Cut(len(before) + size + len(after), side, len(before) + front)
+    return Cut(
+        len(before) + size + len(after), side, len(before) + front, None if before or after else processor.frame.filler
+    )
 
 
 def _without_control_tokens(backend: Tokenizer) -> Tokenizer:

@@ -16,9 +16,9 @@ from ...layouts.rule import Structure
 from . import tiles
 from .dense import additive, as_boolean
 from .flex import block_mask
-from .per_question import run_per_question
+from .per_question import Layers, Piece, Placed, find_questions, put_together, run_per_question
+from .recurrent import SharedStates, worth_sharing
 
-Layers = tuple[torch.Tensor, ...]  # hidden states, each [B, L, H]; the backbone's output is the last
 Reaches = dict[str, int | None]
 Read = tuple[np.ndarray, torch.Tensor]  # which texts, and their hidden states end to end as [tokens, H]
 _PACK_MULTIPLE = 16  # in training; 16-bit kernels are built anew for each length
@@ -171,20 +171,61 @@ class Flex(Path):
         return run_backbone(backbone, every_layer, input_ids=input_ids, **self._inputs(structure, reaches, masks))
 
 
+def _is_sharded(backbone: PreTrainedModel) -> bool:
+    return any(hasattr(module, "unshard") for module in backbone.modules())
+
+
 class PerQuestion(Path):
     name, description = "rows", "each question on its own, behind a copy of the state"
     isolates_options = False
 
-    def _run(
-        self, backbone: PreTrainedModel, input_ids: torch.Tensor, structure: Structure[torch.Tensor], every_layer: bool
-    ) -> Layers:
+    def _pieces(
+        self,
+        backbone: PreTrainedModel,
+        input_ids: torch.Tensor,
+        structure: Structure[torch.Tensor],
+        every_layer: bool,
+        questions: list[Placed],
+    ) -> Iterator[Piece]:
         def run(ids: torch.Tensor, mask: torch.Tensor) -> Layers:
             mask = additive(mask, embedding_of(backbone).dtype) if self.two_way else mask
             return run_backbone(backbone, every_layer, input_ids=ids, attention_mask=mask)
 
         recompute = backbone.training and torch.is_grad_enabled()
-        sharded = any(hasattr(module, "unshard") for module in backbone.modules())
-        return run_per_question(run, input_ids, structure, self.two_way, recompute, sharded)
+        return run_per_question(run, input_ids, structure, questions, self.two_way, recompute, _is_sharded(backbone))
+
+    def _run(
+        self, backbone: PreTrainedModel, input_ids: torch.Tensor, structure: Structure[torch.Tensor], every_layer: bool
+    ) -> Layers:
+        return put_together(
+            self._pieces(backbone, input_ids, structure, every_layer, find_questions(structure)), input_ids
+        )
+
+
+@dataclass(frozen=True)
+class SharedState(PerQuestion):
+    """A record with little to share, or any on a sharded backbone, runs as on `rows`. `always` is for the probe."""
+
+    name: ClassVar[str] = "shared"
+    description: ClassVar[str] = "each state once, and its questions from a copy of its recurrent cache"
+
+    always: bool = False
+
+    def _pieces(
+        self,
+        backbone: PreTrainedModel,
+        input_ids: torch.Tensor,
+        structure: Structure[torch.Tensor],
+        every_layer: bool,
+        questions: list[Placed],
+    ) -> Iterator[Piece]:
+        shared, alone = (questions, []) if self.always else worth_sharing(questions, input_ids.device)
+        if _is_sharded(backbone):
+            shared, alone = [], questions
+        recompute = backbone.training and torch.is_grad_enabled()
+        yield from SharedStates(backbone, input_ids, every_layer, recompute).pieces(shared)
+        if alone or not shared:
+            yield from super()._pieces(backbone, input_ids, structure, every_layer, alone)
 
 
 class Padded(PerQuestion):

@@ -1,0 +1,163 @@
+"""The rule for hybrids: a state is read once into a cache, and each question goes on from its own copy of that.
+
+States are padded on the left. Padding on the right would decay the recurrent state and fill the convolution's window.
+"""
+
+import copy
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+from transformers import Cache, DynamicCache, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from .per_question import CHUNK_TOKENS, Layers, Piece, Placed, call_cost, in_groups
+
+_CACHE_SHARE, _RECURRENT_TOKENS = 8, 64  # a copied cache weighs an eighth of its state's tokens, and so many more
+
+
+class _Assigning:
+    """For a cache's linear-attention layer. The stock one writes in place, which autograd cannot go back through."""
+
+    conv_states: dict[int, torch.Tensor]
+    recurrent_states: dict[int, torch.Tensor]
+    conv_kernel_size: dict[int, int]
+    is_recurrent_states_initialized: dict[int, bool]
+    record_past, recurrent_states_to_keep = True, 0
+
+    def update_conv_state(
+        self, conv_states: torch.Tensor, state_idx: int = 0, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
+        whole = super().update_conv_state(conv_states, state_idx, *args, **kwargs)  # type: ignore[misc]
+        self.conv_states[state_idx] = whole[..., -self.conv_kernel_size[state_idx] :].clone()
+        return whole
+
+    def update_recurrent_state(self, recurrent_states: torch.Tensor, state_idx: int = 0, **_: Any) -> torch.Tensor:
+        self.recurrent_states[state_idx], self.is_recurrent_states_initialized[state_idx] = recurrent_states, True
+        return recurrent_states
+
+
+_ASSIGNING: dict[type, type] = {}
+
+
+def _new_cache(backbone: PreTrainedModel) -> Cache:
+    cache = DynamicCache(config=backbone.config)
+    for layer in cache.layers:
+        if hasattr(layer, "update_recurrent_state"):
+            if (stock := type(layer)) not in _ASSIGNING:
+                _ASSIGNING[stock] = type(stock.__name__, (_Assigning, stock), {})
+            layer.__class__, layer.record_past = _ASSIGNING[stock], True
+    return cache
+
+
+def _fork(cache: Cache) -> Cache:
+    """A cache that shares this one's tensors, and can go on without changing it. Only counters change in place."""
+    fork = copy.copy(cache)
+    fork.layers = list(map(copy.copy, cache.layers))
+    for layer in fork.layers:
+        for name, value in list(vars(layer).items()):
+            if isinstance(value, dict):
+                setattr(layer, name, dict(value))
+            elif isinstance(value, torch.Tensor) and not value.dim():
+                setattr(layer, name, value.clone())
+    return fork
+
+
+def _replayable(forward: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    """One layer under checkpointing. Its second run gets the cache as it was before the first."""
+    name = next(name for name, value in kwargs.items() if isinstance(value, Cache))
+    waiting = [kwargs.pop(name)]
+    before = _fork(waiting[0])
+
+    def run(*inputs: torch.Tensor) -> torch.Tensor:
+        return forward(*inputs, **kwargs, **{name: waiting.pop() if waiting else _fork(before)})
+
+    return checkpoint(run, *args, use_reentrant=False)
+
+
+@contextmanager
+def _keeping_caches(backbone: PreTrainedModel) -> Iterator[None]:
+    """Stock gradient checkpointing drops the cache, so that no question would see its state. Ours takes its place."""
+    checked = [each for each in backbone.modules() if each.training and getattr(each, "gradient_checkpointing", False)]
+    layers = {each: vars(each).get("forward") for each in checked if isinstance(each, GradientCheckpointingLayer)}
+    for module in checked:
+        module.gradient_checkpointing = False
+    for layer in layers:
+        layer.forward = partial(_replayable, layer.forward)
+    try:
+        yield
+    finally:
+        for module in checked:
+            module.gradient_checkpointing = True
+        for layer, own in layers.items():
+            del layer.forward
+            vars(layer).update({"forward": own} if own else {})
+
+
+def worth_sharing(questions: list[Placed], device: torch.device) -> tuple[list[Placed], list[Placed]]:
+    """The questions whose state is quicker to read once, and those that are quicker behind copies of it."""
+    counts: dict[tuple[int, int], int] = defaultdict(int)
+    for question in questions:
+        counts[question.row, question.state] += 1
+    saved = {each: (counts[each.row, each.state] - 1) * each.state_size for each in questions}
+    shared = [each for each in questions if saved[each] > 8 * counts[each.row, each.state]]
+    if sum({(each.row, each.state): saved[each] for each in shared}.values()) <= call_cost(device):
+        return [], questions
+    chosen = set(shared)
+    return shared, [each for each in questions if each not in chosen]
+
+
+class SharedStates:
+    """Runs some questions of one batch."""
+
+    def __init__(self, backbone: PreTrainedModel, input_ids: torch.Tensor, every_layer: bool, recompute: bool) -> None:
+        self.backbone, self.ids, self.every_layer, self.recompute = backbone, input_ids, every_layer, recompute
+        parameters = inspect.signature(type(backbone).forward).parameters
+        self.cache_name = "cache" if "cache" in parameters else "past_key_values"
+
+    def _run(self, cache: Cache, places: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor) -> Layers:
+        inputs = {"attention_mask": mask.long(), "position_ids": positions, self.cache_name: cache, "use_cache": True}
+        with _keeping_caches(self.backbone):
+            output = self.backbone(self.ids.flatten()[places], **inputs, output_hidden_states=self.every_layer)
+        return (*(output.hidden_states[:-1] if self.every_layer else ()), output[0])
+
+    def _behind(self, cache: Cache, owners: torch.Tensor, *inputs: torch.Tensor) -> Layers:
+        own = _fork(cache)
+        own.reorder_cache(owners)
+        return self._run(own, *inputs)
+
+    def _group(self, records: list[list[Placed]]) -> Iterator[Piece]:
+        device, width, row_size = self.ids.device, records[0][0].state_size, self.ids.shape[1]
+        described = [(first.row * row_size + first.state, first.state_size) for first, *_ in records]
+        starts, sizes = torch.tensor(described, device=device).T[:, :, None]
+        positions = torch.arange(width, device=device) - (width - sizes)
+        seen, positions, cache = positions >= 0, positions.clamp(min=0), _new_cache(self.backbone)
+        hidden = self._run(cache, starts + positions, seen, positions)
+        yield (starts + positions)[seen], [layer[seen] for layer in hidden]
+
+        asked = [(q.stop - q.start, q.row * row_size + q.start, at) for at, own in enumerate(records) for q in own]
+        asked.sort(reverse=True)
+        extra = width // _CACHE_SHARE + _RECURRENT_TOKENS
+        for chunk in in_groups([size for size, _, _ in asked], extra, call_cost(device)):
+            lengths, firsts, owners = torch.tensor(asked[chunk], device=device).T
+            step = torch.arange(asked[chunk][0][0], device=device)
+            real, step = step < lengths[:, None], torch.minimum(step, lengths[:, None] - 1)
+            places, mask = firsts[:, None] + step, torch.cat([seen[owners], real], 1)
+            run = partial(self._behind, cache, owners, places, mask, sizes[owners] + step)
+            hidden = checkpoint(run, use_reentrant=False) if self.recompute else run()
+            yield places[real], [layer[real] for layer in hidden]
+
+    def pieces(self, questions: list[Placed]) -> Iterator[Piece]:
+        by_state = defaultdict(list)
+        for question in questions:
+            by_state[question.row, question.state].append(question)
+        weight = sum(each.stop - each.start + each.state_size // _CACHE_SHARE + _RECURRENT_TOKENS for each in questions)
+        self.recompute &= weight > CHUNK_TOKENS
+        records = sorted(by_state.values(), key=lambda own: -own[0].state_size)
+        for group in in_groups([own[0].state_size for own in records], 0, 2 * call_cost(self.ids.device)):
+            yield from self._group(records[group])
