@@ -137,7 +137,7 @@ class Reader:
             return replace(own, state=self.state or own.state) if own and (self.state or self._has_table) else None
         if not self.given.state and not (own and self._has_table):
             return None
-        return self.known.completed(replace(self.given, state=self.given.state or (own and own.state)))
+        return self.known.completed(replace(self.given, state=self.given.state or (own.state if own else None)))
 
     @cached_property
     def conversion(self) -> Conversion | None:
@@ -241,7 +241,7 @@ class Reader:
     def load(
         self, split: str | None = None, streaming: bool = False, cache_dir: str | None = None
     ) -> DatasetDict | IterableDatasetDict:
-        wanted, loaded = self._wanted(split), {}
+        wanted, loaded = self._wanted(split), dict[str, Split]()
         self.survey()
         if files := {name: self.files[name] for name in wanted if name in self.files and not self._is_rewritten(name)}:
             loaded |= datasets.load_dataset(

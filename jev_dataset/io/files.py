@@ -152,8 +152,9 @@ def from_objects(values: Iterable[Json]) -> Iterator[Item]:
         stored = isinstance(value, Mapping) and "jev_format" in value and not isinstance(value.get("questions"), dict)
         try:
             if stored and isinstance(value, Mapping):
-                asked, value = value["questions"], to_record(value)
-                if len(value["questions"]) < len(asked):
+                asked: Any = value["questions"]
+                value = record = to_record(value)
+                if len(record["questions"]) < len(asked):
                     raise JevError("question asked twice", show([question["name"] for question in asked]))
             check_record(value)
             yield _item(number, dumps(value))._replace(canonical=stored)

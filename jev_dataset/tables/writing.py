@@ -24,7 +24,7 @@ Rows = Callable[[], Iterator[Mapping[str, Any]]]  # it may be called more than o
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _SIGNED = re.compile(r"\s*[+-][0-9.,]*([eE][+-]?[0-9]+)?%?\s*")
 _EXCEL_ROWS, _EXCEL_COLUMNS, _EXCEL_TEXT = 1 << 20, 1 << 14, 32_767
-_ARROW = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), datetime.date: pa.date32()}
+_ARROW: dict[type, pa.DataType] = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), datetime.date: pa.date32()}
 
 
 def _text(cell: Any) -> str:

@@ -25,7 +25,7 @@ _PRIOR_SCALE = 6.0  # from the cosine with an option's text to a logit
 @torch.no_grad()
 def _read(model: PackedDecisionModel, processor: JevProcessor, data: Dataset) -> tuple[Problem, Scored, torch.Tensor]:
     """The labelled questions as a problem; the same with no answers yet; and what each pair's text means, as a line."""
-    reader, meanings, vectors, parts, first = model.text_reader(), {}, [], [], 0
+    reader, meanings, vectors, parts, first = model.text_reader(), dict[int, torch.Tensor](), [], [], 0
     for table in progress(in_parts(data.with_format("arrow").iter(_RECORDS)), "Reading", unit="batches"):
         assembly = processor.assemble(table)
         batch, columns = JevCollator(processor)([as_one_pack(assembly.table(processor.features))]), assembly.columns

@@ -79,7 +79,7 @@ def _bi_encoder(backbone: PathLike, **options: Any) -> Predictor:
 
 def _suspects(predictor: Predictor, records: Dataset) -> list[_Found]:
     """A large data set is reviewed in random blocks, so that memory stays flat."""
-    found, reviewed = [], 0
+    found, reviewed = list[_Found](), 0
     for block in np.array_split(np.random.default_rng(0).permutation(len(records)), -(-len(records) // _BLOCK)):
         numbers = np.sort(block)
         scored = held_out_answers(predictor.model, predictor.processor, records.select(numbers))
@@ -176,4 +176,4 @@ def review(
         with staged_file(output) as path, json_writer(path) as write:
             for row in rows:
                 write(row)
-    return Review(title, rows, output and os.fspath(output))
+    return Review(title, rows, os.fspath(output) if output else None)

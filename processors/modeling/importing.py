@@ -161,7 +161,7 @@ def import_checkpoint(source: PathLike, output: PathLike, *, base: PathLike | No
         raise ValueError(f"a {family} checkpoint has whole weights, so it takes no {setting('base')}")
     with staged_folder(output) as folder:
         if family == "Kev":
-            parts = _kev(name, head_file, base and os.fspath(base), **options)
+            parts = _kev(name, head_file, os.fspath(base) if base else None, **options)
         else:
             parts = _k2_type(name, head_file, **options)
         model, temperatures = parts.model, dict.fromkeys(KINDS, parts.temperature)

@@ -42,7 +42,7 @@ def test_packed_equals_asked_alone(name, attention):
     plain.config._attn_implementation = "eager" if name != "falcon/alibi" else plain.config._attn_implementation
     check(model, plain, processor)
     isolated = JevProcessor(make_tokenizer(), option_layout="isolated", two_way=processor.two_way)
-    if expected == "rows":
+    if expected in ("rows", "shared"):
         with pytest.raises(UnsupportedBackbone, match="cannot isolate options"):
             logits_of(model, isolated, RECORDS)
     else:
@@ -185,7 +185,7 @@ def test_remote_code_runs_only_on_request(tmp_path):
 
 def test_check_backbone(cli, tmp_path):
     found = cli("check-backbone", save_backbone("lfm2", tmp_path), "--json").json
-    assert found["path"] == "rows"
+    assert found["path"] == "shared"
     assert max(found["error"], found["leak"]) < 1e-5
     assert "conv" in cli("check-backbone", tmp_path).out
 

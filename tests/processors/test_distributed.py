@@ -107,7 +107,10 @@ def assert_like_one_process(cli, train, folder):
 def test_ddp_under_torchrun_and_accelerate(cli, tmp_path, train):
     stream = [*train, *RESUMABLE, "--streaming"]
     apart = bi_encoder(tmp_path, "bert")
+    long = write(tmp_path / "long.jsonl", make_records(6, state_words=(20, 40)))
+    hybrid = ["train", long, "--backbone", save_backbone("qwen3_5_text", tmp_path / "hybrid"), *BY_RECORD]
     first = [
+        [*hybrid, "-o", "shared", "--gradient-checkpointing"],
         [*apart, "-o", "apart"],
         [*train, "-o", "ddp", *BY_RECORD, *EVALUATED],
         [*train, "-o", "whole", *RESUMABLE],
@@ -128,6 +131,8 @@ def test_ddp_under_torchrun_and_accelerate(cli, tmp_path, train):
     assert torch.equal(weights("killed"), weights("whole"))
     assert torch.equal(weights("stream-resumed"), weights("stream"))
     assert_like_one_process(cli, train, "ddp")
+    cli(*hybrid, "-o", "shared-alone", "--gradient-accumulation-steps", 2)
+    torch.testing.assert_close(weights("shared"), weights("shared-alone"), atol=1e-4, rtol=0)
     cli(*apart, "-o", "apart-alone", "--gradient-accumulation-steps", 2)
     torch.testing.assert_close(weights("apart"), weights("apart-alone"), atol=1e-4, rtol=0)
 

@@ -87,7 +87,7 @@ def test_a_rate_limit_is_waited_out(server, cli):
 
 def test_nothing_is_paid_twice_and_the_key_is_nowhere(server, cli):
     path = records(10)
-    server.fault = lambda request: 401 * (request["state"] == "s5")
+    server.fault = lambda request: 401 * (request["state"] >= "s5")
     stopped = cli("label", server.url, path, "-o", "out.jsonl", status=1)
     assert "refused the key" in stopped.err and not Path("out.jsonl").exists()
     server.fault = lambda request: 500 * (request["state"] == "s7")

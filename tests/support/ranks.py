@@ -14,6 +14,7 @@ from transformers import Trainer
 from processors import JevProcessor
 from processors.cli.main import main
 from processors.modeling.attention import per_question as rows
+from processors.modeling.attention import recurrent
 
 encode_batch, training_step = JevProcessor.encode_batch, Trainer.training_step
 
@@ -35,6 +36,7 @@ if __name__ == "__main__":
     calls = json.loads(os.environ["CALLS"])
     JevProcessor.encode_batch, Trainer.training_step = counting, dying
     rows.CHUNK_TOKENS = 60  # so that ranks need different numbers of chunks
+    recurrent.call_cost = lambda device: 0  # so that even short states are shared
     while calls:
         assert main(calls[0]) == 0
         calls.pop(0)

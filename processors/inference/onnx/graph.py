@@ -79,12 +79,12 @@ class SharedState(Graph):
     def __init__(self, model: PackedDecisionModel, batch: Mapping[str, torch.Tensor], cut: Cut) -> None:
         super().__init__(model, batch, cut)
         self.path = Mask(**vars(model.verdict.path))
-        rule = [batch[name] for name in ("part_start", "last_viewer", "decide_index", "position_ids")]
+        rule = {name: batch[name] for name in ("part_start", "last_viewer", "decide_index", "position_ids")}
         asked = batch["decide_index"][0] != torch.arange(len(self.is_option))
         asked |= batch["question_types"][0] >= 0
         self.ids, self.positions = batch["input_ids"][:, asked], batch["position_ids"][:, asked]
         self.positions = self.positions - self.positions[0, 0]
-        self.among = dense_mask(structure_of(*rule, two_way=self.path.two_way))[0, 0][asked][:, asked]
+        self.among = dense_mask(structure_of(**rule, two_way=self.path.two_way))[0, 0][asked][:, asked]
         place = asked.cumsum(0) - 1
         self.options, self.decides = place[self.is_option], place[batch["decide_index"][0][self.is_option]]
 

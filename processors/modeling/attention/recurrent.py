@@ -4,6 +4,7 @@ States are padded on the left. Padding on the right would decay the recurrent st
 """
 
 import copy
+import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -42,16 +43,17 @@ class _Assigning:
         return recurrent_states
 
 
-_ASSIGNING: dict[type, type] = {}
+@functools.cache
+def _assigning(stock: type) -> Any:
+    return type(stock.__name__, (_Assigning, stock), {})
 
 
 def _new_cache(backbone: PreTrainedModel) -> Cache:
     cache = DynamicCache(config=backbone.config)
-    for layer in cache.layers:
-        if hasattr(layer, "update_recurrent_state"):
-            if (stock := type(layer)) not in _ASSIGNING:
-                _ASSIGNING[stock] = type(stock.__name__, (_Assigning, stock), {})
-            layer.__class__, layer.record_past = _ASSIGNING[stock], True
+    for place, stock in enumerate(cache.layers):
+        if hasattr(stock, "update_recurrent_state"):
+            cache.layers[place] = object.__new__(_assigning(stock.__class__))
+            vars(cache.layers[place]).update(vars(stock), record_past=True)
     return cache
 
 
@@ -68,14 +70,20 @@ def _fork(cache: Cache) -> Cache:
     return fork
 
 
-def _replayable(forward: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+def _replayable(
+    layer: GradientCheckpointingLayer, forward: Callable[..., torch.Tensor], *args: Any, **kwargs: Any
+) -> torch.Tensor:
     """One layer under checkpointing. Its second run gets the cache as it was before the first."""
     name = next(name for name, value in kwargs.items() if isinstance(value, Cache))
     waiting = [kwargs.pop(name)]
     before = _fork(waiting[0])
 
     def run(*inputs: torch.Tensor) -> torch.Tensor:
-        return forward(*inputs, **kwargs, **{name: waiting.pop() if waiting else _fork(before)})
+        was_on, layer.gradient_checkpointing = layer.gradient_checkpointing, False
+        try:
+            return forward(*inputs, **kwargs, **{name: waiting.pop() if waiting else _fork(before)})
+        finally:
+            layer.gradient_checkpointing = was_on
 
     return checkpoint(run, *args, use_reentrant=False)
 
@@ -88,7 +96,7 @@ def _keeping_caches(backbone: PreTrainedModel) -> Iterator[None]:
     for module in checked:
         module.gradient_checkpointing = False
     for layer in layers:
-        layer.forward = partial(_replayable, layer.forward)
+        layer.forward = partial(_replayable, layer, layer.forward)
     try:
         yield
     finally:
