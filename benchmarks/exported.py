@@ -40,9 +40,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         ways = {"isolated": isolated, "bi-encoder": ours}
         ways |= {"onnx": as_onnx(f"{folder}/a", False), "int8": as_onnx(f"{folder}/b", True)}
-        rounds = [
-            [timed(lambda way: list(map(way, records[at::100])), way)[1] for way in ways.values()] for at in range(6)
-        ]
+        rounds = [[timed(list, map(way, records[at::100]))[1] for way in ways.values()] for at in range(6)]
     for name, seconds in zip(ways, total := np.mean(rounds[1:], 0) / len(records[::100])):
         inputs.report(way=name, ms=1000 * seconds, times_quicker=total[0] / seconds)
 

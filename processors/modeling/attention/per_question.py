@@ -56,7 +56,7 @@ def in_groups(sizes: list[int], extra: int = 0, call_cost: int = CHUNK_TOKENS) -
 
 def call_cost(device: torch.device) -> int:
     """About how many tokens take as long as one more call of the backbone."""
-    return 96 if device.type == "cpu" else 2048
+    return min(256, 24 * torch.get_num_threads()) if device.type == "cpu" else 2048
 
 
 def _chunks(

@@ -6,6 +6,7 @@ States are padded on the left. Padding on the right would decay the recurrent st
 import copy
 import functools
 import inspect
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -113,7 +114,7 @@ def worth_sharing(questions: list[Placed], device: torch.device) -> tuple[list[P
     for question in questions:
         counts[question.row, question.state] += 1
     saved = {each: (counts[each.row, each.state] - 1) * each.state_size for each in questions}
-    shared = [each for each in questions if saved[each] > 8 * counts[each.row, each.state]]
+    shared = [each for each in questions if saved[each] > 12 * counts[each.row, each.state]]
     if sum({(each.row, each.state): saved[each] for each in shared}.values()) <= call_cost(device):
         return [], questions
     chosen = set(shared)
@@ -129,7 +130,14 @@ class SharedStates:
         self.cache_name = "cache" if "cache" in parameters else "past_key_values"
 
     def _run(self, cache: Cache, places: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor) -> Layers:
-        inputs = {"attention_mask": mask.long(), "position_ids": positions, self.cache_name: cache, "use_cache": True}
+        inputs: dict[str, Any] = {
+            "attention_mask": mask.long(),
+            "position_ids": positions,
+            self.cache_name: cache,
+            "use_cache": True,
+        }
+        if places.device.type == "cpu":  # the delta rule in torch would pad a short question to its chunk of 64
+            inputs["chunk_size"] = math.ceil(places.shape[1] / math.ceil(places.shape[1] / 64))
         with _keeping_caches(self.backbone):
             output = self.backbone(self.ids.flatten()[places], **inputs, output_hidden_states=self.every_layer)
         return (*(output.hidden_states[:-1] if self.every_layer else ()), output[0])
