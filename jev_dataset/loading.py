@@ -127,7 +127,7 @@ class Reader:
 
     @cached_property
     def _has_table(self) -> bool:
-        return any(is_table(part, self.known.table) for part in self.parts.values())
+        return any(is_table(part, self.known) for part in self.parts.values())
 
     @cached_property
     def table(self) -> TableSettings | None:
@@ -159,7 +159,7 @@ class Reader:
     def survey(self) -> None:
         """Take a table's first pass now. One that nothing describes is refused, with a file to start from."""
         if self.conversion is None and self._has_table:
-            part = next(part for part in self.parts.values() if is_table(part, self.known.table))
+            part = next(part for part in self.parts.values() if is_table(part, self.known))
             if self.given is None or any(map(is_sheet, part.files)):
                 raise needs_questions(part.files[0] if part.files else part.rows)
 

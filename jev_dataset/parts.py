@@ -11,13 +11,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from .errors import JevError
+from .io.dialects.side_maps import SIDE_MAPS
 from .io.files import read_items
 from .io.names import is_sheet
 from .io.sources import Token, resolve
+from .tables.asking import Known
 from .tables.cells import roots_of
-from .tables.settings import TableSettings
 
 _OF_RECORDS = {"state", "questions", "request"}
+_OF_DIALECTS = {"request", "question", "type", *SIDE_MAPS}
 _TRIED = 20
 
 
@@ -80,7 +82,7 @@ def _columns(path: str) -> set[str] | None:
         return columns
 
 
-def is_table(part: Part, known: TableSettings | None) -> bool:
+def is_table(part: Part, known: Known) -> bool:
     """Whether a part is an ordinary table: it has none of a record's own fields, or the columns of a known table."""
     if any(map(is_sheet, part.files)):
         return True
@@ -93,6 +95,9 @@ def is_table(part: Part, known: TableSettings | None) -> bool:
         columns = _columns(part.files[0]) if is_local else None
     if not columns or "questions" in columns:
         return False
-    paths = known.state_columns if known else []
+    is_columnar = isinstance(part.rows, pd.DataFrame) or any(path.lower().endswith(".parquet") for path in part.files)
+    if known.questions and is_columnar and not known.table and columns.isdisjoint(_OF_DIALECTS):
+        return True
+    paths = known.table.state_columns if known.table else []
     has_known = all(any(root in columns for root, _ in roots_of(path)) for path in paths)
     return _OF_RECORDS.isdisjoint(columns) or (has_known and paths not in ([], ["state"]))

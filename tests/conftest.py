@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -28,6 +29,10 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("quick"), max_examples=3000)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each run collects garbage several times, which would go through all that torch and transformers hold
 
 
 class Result:

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 
-from processors import ByteTokenizer, CompletionProcessor, JevProcessor, Predictor, RestrictedBPETokenizer
+from processors import ByteTokenizer, CompletionProcessor, JevProcessor, Predictor, RestrictedBPETokenizer, evaluate
 from processors.encoding.folders import EncodedFolder
 
 from .support.oracle import encode
@@ -59,3 +59,11 @@ def test_only_a_bi_encoder_is_written_as_version_2(version, tmp_path):
     Predictor.from_pretrained(FIXTURES / f"v{version}" / "model").save_pretrained(tmp_path)
     for name in ("config.json", "jev_processor.json"):
         assert json.loads((tmp_path / name).read_text())["format_version"] == version
+
+
+def test_a_models_questions(tmp_path):
+    model = shutil.copytree(V1 / "model", tmp_path / "model")
+    shutil.copy(FIXTURES / "v2" / "questions" / "jev_questions.json", model)
+    (tmp_path / "t.csv").write_text('text,desk\n"Late,0\nNo cash,1\n')
+    found = evaluate(model, tmp_path / "t.csv", resamples=0).summary["by"]["question"]["team"]["options"]
+    assert {name: each["support"] for name, each in found.items()} == {"bank": 1, "post": 1}

@@ -127,17 +127,16 @@ class Doubts:
     def problems(self) -> list[JevError]:
         return [JevError(each.cause, self._detail(each), *each[3:]) for each in self.found.values()]
 
-    def warn(self, of_some_unlabelled: bool = False) -> None:
-        """Partly labelled data is common. Unless asked, its count is given only beside a suspect field."""
-        unlabelled = self.found.get((UNLABELLED, ""))
-        says_count = of_some_unlabelled or any(cause == UNREAD for cause, _ in self.found)
+    def warn(self, of_unlabelled: bool = False) -> None:
+        """Loading unlabelled records is common. Unless asked, their count is given only beside a suspect field."""
+        says_count = of_unlabelled or any(cause == UNREAD for cause, _ in self.found)
         for problem in self.problems():
-            if problem.cause != UNLABELLED or says_count or (unlabelled and unlabelled.times == self.questions):
+            if says_count or problem.cause != UNLABELLED:
                 warn(str(problem))
 
-    def watching(self, entries: Iterable[Entry], of_some_unlabelled: bool = False) -> Iterator[Entry]:
+    def watching(self, entries: Iterable[Entry], of_unlabelled: bool = False) -> Iterator[Entry]:
         """The same entries, which must be good ones, and the warnings at their end."""
         for entry in entries:
             self.add(entry.record, entry.file, entry.line)
             yield entry
-        self.warn(of_some_unlabelled)
+        self.warn(of_unlabelled)

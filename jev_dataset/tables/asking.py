@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..errors import JevError, setting
 from ..io.dialects import shapes
@@ -45,7 +46,8 @@ class Known:
         """A model that was trained on records reads a table with a `state` column, and a column for each question."""
         if self.table or not self.questions:
             return self.table
-        return TableSettings("state", self.questions)
+        asked: dict[str, Any] = self.questions
+        return TableSettings("state", {name: {"instructions": "", **question} for name, question in asked.items()})
 
     def completed(self, given: TableSettings) -> TableSettings:
         """The user's settings, where a question without options takes the model's."""

@@ -140,7 +140,8 @@ def _csv_header(head: list[str], wanted: Wanted, path: str, quoting: Any) -> _He
         candidates += sorted(parted, key=lambda header: -len(header.names))
     if names := wanted.format.header:
         fitting = Counter(header.delimiter for header in candidates if len(header.names) == len(names))
-        candidates = [_Header(0, list(names), max(marks, key=fitting.__getitem__))]
+        own = [header for header in candidates if header.line == 1 and wanted.needed]  # a later file may have one
+        candidates = [*own, _Header(0, list(names), max(marks, key=fitting.__getitem__))]
     return _find_header(candidates, wanted, path)
 
 

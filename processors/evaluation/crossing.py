@@ -7,12 +7,14 @@ import torch
 from datasets import Dataset
 
 from jev_dataset.display.terminal import progress
+from jev_dataset.errors import warn
 from jev_dataset.records.schema import in_parts
 
 from .. import ragged
 from ..batching.collator import JevCollator
 from ..batching.packing import as_one_pack
 from ..encoding.jev import JevProcessor
+from ..encoding.stats import TokenStats
 from ..modeling.biencoder.logistic import Problem, fit_lines
 from ..modeling.biencoder.texts import find_asked
 from ..modeling.model import PackedDecisionModel
@@ -26,9 +28,11 @@ _PRIOR_SCALE = 6.0  # from the cosine with an option's text to a logit
 def _read(model: PackedDecisionModel, processor: JevProcessor, data: Dataset) -> tuple[Problem, Scored, torch.Tensor]:
     """The labelled questions as a problem; the same with no answers yet; and what each pair's text means, as a line."""
     reader, meanings, vectors, parts, first = model.text_reader(), dict[int, torch.Tensor](), [], [], 0
+    stats = TokenStats()
     for table in progress(in_parts(data.with_format("arrow").iter(_RECORDS)), "Reading", unit="batches"):
         assembly = processor.assemble(table)
-        batch, columns = JevCollator(processor)([as_one_pack(assembly.table(processor.features))]), assembly.columns
+        sequences, columns = assembly.table(processor.features), assembly.columns
+        batch, stats = JevCollator(processor)([as_one_pack(sequences)]), stats + TokenStats.of(sequences)
         asked = find_asked(*(batch[name] for name in ("input_ids", "position_ids", "roles", "option_index")))
         keys, options = np.unique(asked.pairs, return_index=True)
         new = options[[key not in meanings for key in keys.tolist()]]
@@ -44,6 +48,8 @@ def _read(model: PackedDecisionModel, processor: JevProcessor, data: Dataset) ->
         records = first + ragged.owners(columns.question_counts)
         parts.append(Scored(columns.gold * 0, columns.gold, asked.counts, asked.kinds, records, tags, asked.pairs))
         first += len(table)
+    if stats.losses():
+        warn(stats.losses())
     scored = Scored.join(parts).labelled()
     _, which, counts = np.unique(np.asarray(scored.names), return_inverse=True, return_counts=True)
     is_common = (counts >= _FOLDS) & (np.argsort(np.argsort(-counts, kind="stable")) < _MOST_PAIRS)

@@ -10,7 +10,7 @@ import pandas as pd
 from datasets import Dataset
 
 from jev_dataset.display.results import Block, Line, Result, Table, paragraph
-from jev_dataset.errors import setting, warn
+from jev_dataset.errors import warn
 from jev_dataset.io.outputs import PathLike, staged_file
 from jev_dataset.loading import Data, Reader
 from jev_dataset.tables.asking import Known
@@ -118,7 +118,7 @@ class Evaluation(Result):
         if self.reordered and self.reordered["changed"]:
             changed = f"{self.reordered['changed']:,} of {self.reordered['questions']:,}"
             notes.append(f"Reversing the options changed {changed} answers ({self.reordered['rate']:.1%}).")
-        yield paragraph(" ".join([*notes, f"The JSON form and {setting('report')} have the rest."]))
+        yield paragraph(" ".join([*notes, "The JSON form and the HTML report have the rest."]))
 
 
 def _frequencies(model: Model, reader: Reader, records: Dataset, **options: Any) -> tuple[Frequencies, str]:

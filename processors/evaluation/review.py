@@ -74,7 +74,7 @@ def _bi_encoder(backbone: PathLike, **options: Any) -> Predictor:
     if find_file(backbone, JevProcessor.file_name, **options):
         advice = f"give the encoder that it started from, or {setting('model')} to rank unlabelled records"
         raise ValueError(f"{backbone} is a trained model, which may have learnt the wrong labels; {advice}")
-    return open_model(backbone, as_encoder=True, **options)
+    return open_model(backbone, as_encoder=True, **{**options, "on_overflow": "raise"})
 
 
 def _suspects(predictor: Predictor, records: Dataset) -> list[_Found]:

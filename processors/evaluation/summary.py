@@ -46,7 +46,7 @@ class Summary(Group):
     by: dict[str, dict[str, Group]]
 
 
-def _group(scored: Scored, baseline: Scored, options: SummaryOptions, with_options: bool = False) -> Group:
+def _group(scored: Scored, baseline: Scored, options: SummaryOptions) -> Group:
     outcomes = Outcomes(scored)
     safe, pairs = safe_threshold(outcomes, options.error_rate), confusions(scored, outcomes)
     group: Group = {
@@ -58,7 +58,7 @@ def _group(scored: Scored, baseline: Scored, options: SummaryOptions, with_optio
         "intervals": bootstrap.intervals(outcomes, scored.records, options.error_rate, options.resamples, options.seed),
         "baseline": Outcomes(baseline).summary(options.error_rate),
     }
-    if with_options and len(pairs) == 1:
+    if len(pairs) == 1:
         group["options"] = by_option(*pairs.values())
     return group
 
@@ -84,12 +84,20 @@ def summarise(scored: Scored, baseline: Scored, options: SummaryOptions) -> Summ
             for bits, members in groups_of(np.log2(np.maximum(scored.tags["length"], 32)).astype(int) + 1).items()
         },
     }
+    known: dict[bytes, Group] = {}
+
+    def group(chosen: np.ndarray, with_options: bool = False) -> Group:
+        """A question, its type and its number of options often select the same answers."""
+        if (key := chosen.tobytes()) not in known:
+            known[key] = _group(scored.select(chosen), baseline.select(chosen), options)
+        found = known[key].copy()
+        if not with_options:
+            found.pop("options", None)
+        return found
+
     by = {
-        name: {
-            str(key): _group(scored.select(chosen), baseline.select(chosen), options, name == "question")
-            for key, chosen in groups.items()
-        }
+        name: {str(key): group(chosen, name == "question") for key, chosen in groups.items()}
         for name, groups in groupings.items()
     }
     records = len(np.unique(scored.records))
-    return {**_group(scored, baseline, options), "records": records, "error_rate": options.error_rate, "by": by}
+    return {**group(np.arange(len(scored))), "records": records, "error_rate": options.error_rate, "by": by}

@@ -20,16 +20,20 @@ from ..encoding.columns import Columns
 
 QUESTIONS_FILE = "jev_questions.json"
 _VERSION, _RECORDS, _FEW, _WARNINGS = 1, 1000, 1024, 5
-Wording = tuple[str, str | None]  # a question's type, and its instructions as JSON text
+Wording = tuple[str, str]  # a question's type, and its instructions as JSON text
 
 
 def _bare(question: Question) -> Question:
     return question._replace(label=None, soft=None, teacher=None, extra=None)
 
 
+def _wording(question: Question) -> Wording:
+    return question.type, question.instructions or '""'
+
+
 def _meaning(question: Question) -> tuple[Wording, list[tuple[str, str | None]]]:
     """The order of a choice's options does not make it another question."""
-    return (question.type, question.instructions), sorted(zip(question.options, question.descriptions))
+    return _wording(question), sorted(zip(question.options, question.descriptions))
 
 
 @dataclass
@@ -50,7 +54,7 @@ class Memory:
                 which, questions = Columns(part).asked()
                 asked += len(which)
                 for question in questions:
-                    wordings.add((question.type, question.instructions))
+                    wordings.add(_wording(question))
                     is_stable = is_stable and _meaning(by_name.setdefault(question.name, question)) == _meaning(
                         question
                     )
@@ -74,7 +78,7 @@ class Memory:
         return cls(known, saved["wordings"] and {(kind, text) for kind, text in saved["wordings"]})
 
     def save(self, folder: PathLike) -> None:
-        table, wordings = self.known.table, self.wordings and sorted(self.wordings, key=str)
+        table, wordings = self.known.table, self.wordings and sorted(self.wordings)
         saved = {"questions": self.known.questions, "table": table and table.to_dict(), "wordings": wordings}
         if any(saved.values()):
             text = json.dumps({"format_version": _VERSION, **saved}, indent=2, ensure_ascii=False)
@@ -84,7 +88,7 @@ class Memory:
         if self.wordings is None or len(self._warned) >= _WARNINGS:
             return
         for question in columns.asked()[1]:
-            wording = question.type, question.instructions
+            wording = _wording(question)
             if wording not in self.wordings and wording not in self._warned and len(self._warned) < _WARNINGS:
                 self._warned.add(wording)
                 warn(

@@ -15,14 +15,14 @@ from ..encoding.jev import JevProcessor
 
 
 def _check(model: str) -> None:
-    if not (find_spec("transformers.decision") and find_spec("fastapi") and find_spec("uvicorn")):
-        raise OSError("serving needs transformers 5.27 or later, with its extra: pip install 'transformers[serving]'")
     if find_file(model, JevProcessor.file_name) is None:
         check_reachable(model, JevProcessor.file_name)
         raise FileNotFoundError(f"{model} has no {JevProcessor.file_name}, so it is not a trained decision model")
     if find_file(model, "adapter_config.json"):
         advice = "merge it with Predictor.from_pretrained(ADAPTER).save_pretrained(DIR)"
         raise ValueError(f"the server cannot load an adapter; {advice}")
+    if not (find_spec("transformers.decision") and find_spec("fastapi") and find_spec("uvicorn")):
+        raise OSError("serving needs transformers 5.27 or later, with its extra: pip install 'transformers[serving]'")
 
 
 def serve(
@@ -30,7 +30,11 @@ def serve(
 ) -> None:
     """Answer System One requests at `/v1/systemone`, until the process is stopped.
 
-    >>> processors.serve(model, port=8000)  # doctest: +SKIP
+    >>> try:
+    ...     processors.serve("data", port=8000)
+    ... except FileNotFoundError as error:
+    ...     print(error)
+    data has no jev_processor.json, so it is not a trained decision model
     """
     _check(name := os.fspath(model))
     options = {"host": host, "port": port, "device": device, "trust_remote_code": trust_remote_code}

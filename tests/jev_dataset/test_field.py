@@ -89,7 +89,7 @@ def test_questions_in_a_file_of_their_own(tmp_path):
         ({**BARE, "judged": {"team": "help"}}, "looks like labels: 'judged'.*`expected`"),
         ({**BARE, "meta": {"dept": "help"}}, "'meta.dept'"),
         ({"state": "Hi", "questions": {"team": {**TEAM, "pick": "help"}}}, "'pick'.*rename it to `label`"),
-        (BARE, "questions without a label: 2 of 2"),
+        ({**BARE, "truth": 1}, "questions without a label: 2 of 2"),
         (record(images=["a.png"]), "'images' is in 2 of the records"),
         ({"state": "Hi", "questions": {"q": {"type": "choice", "criteria": ["a"], "label": "a"}}}, "'q'.*one option"),
     ],

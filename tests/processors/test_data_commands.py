@@ -54,6 +54,7 @@ def test_validate_warns(cli):
         group["cause"]: [(place["file"], place["line"]) for place in group["places"]] for group in found["warnings"]
     } == {
         "duplicate JSON key": [("test.jsonl", 1)],
+        "questions without a label": [("test.jsonl", 1)],
         "repeated id": [("train.jsonl", 2)],
         "repeated state with conflicting labels": [("train.jsonl", 2)],
         "state shared between splits": [("test.jsonl", 1)],

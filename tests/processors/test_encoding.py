@@ -286,3 +286,14 @@ def test_an_edit_inside_map_is_seen():
         return BYTES(batch)
 
     assert list(jev_dataset.load([noul()])["train"].map(edited, batched=True)) == list(encode(BYTES, [noul("other")]))
+
+
+def test_text_that_the_tokenizer_cannot_read_is_counted():
+    words = Tokenizer(models.WordLevel({"[UNK]": 0, "late": 1}, "[UNK]"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    processor = JevProcessor(PreTrainedTokenizerFast(tokenizer_object=words, unk_token="[UNK]"))
+    asked = {"q": {"type": "choice", "instructions": "late", "criteria": ["\u90ae", "\u94f6", "late", "late \u94f6"]}}
+    with pytest.warns(UserWarning, match="5 tokens became its unknown token, and 2 options read the same"):
+        stats = TokenStats.of(encode(processor, [{"state": "\u5305 \u88f9 late", "questions": asked}]))
+    assert (stats.unknown_tokens, stats.unreadable_states, stats.unreadable_options) == (5, 1, 2)
+    assert not TokenStats(processed=1000, num_tokens=20_000, unknown_tokens=3).losses()

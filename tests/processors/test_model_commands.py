@@ -85,7 +85,7 @@ def test_evaluate_a_model_and_its_saved_responses(cli, trained, data):
     assert saved["baseline"] == pytest.approx(found["baseline"])
     assert saved["difference"]["intervals"]["nll"] == pytest.approx([0, 0], abs=1e-5)
     assert (
-        "top probability is at least"
+        "The safe threshold is"
         in cli("evaluate", "saved.jsonl", data, "--compare", "saved.jsonl", "--error-rate", 0.2).out
     )
 

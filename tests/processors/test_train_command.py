@@ -112,7 +112,7 @@ def test_continuing_from_a_model_and_from_an_adapter(cli, trained):
 
 def test_bad_input_gets_a_message(cli, backbone):
     train = ["train", "--backbone", backbone, "-o", "out"]
-    assert "nothing to train on" in cli(*train, write("bare.jsonl", [noul(label=None, teacher=1)]), status=1).err
+    assert "nothing to train on" in cli(*train, write("bare.jsonl", [noul(label=None)]), status=1).err
     Path("long.jsonl").write_text("# note\n" + "\n".join(json.dumps(record) for record in (noul(), TICKET)))
     assert (
         "long.jsonl, line 3, question 'team': question does not fit"

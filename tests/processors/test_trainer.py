@@ -176,3 +176,10 @@ def test_a_copy_of_an_adapter_saves_its_own_weights(tmp_path):
     torch.nn.utils.vector_to_parameters(torch.full_like(weights(other), 7), other.parameters())
     other.save_pretrained(tmp_path)
     assert all((tensor == 7).all() for tensor in load_file(tmp_path / "adapter_model.safetensors").values())
+
+
+def test_training_on_no_label_is_not_quiet():
+    model, processor = build()
+    batch = JevCollator(processor)(list(encode(processor, [noul(label=None)])))
+    with pytest.warns(UserWarning, match="nothing is learnt"):
+        assert model.train()(**batch).loss == 0

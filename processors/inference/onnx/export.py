@@ -230,7 +230,7 @@ def export(
         data: Check on its first 1,000 states too. By default only texts made from the questions' words are used.
         options: For loading the model.
 
-    >>> processors.export(model, "onnx").columns  # doctest: +SKIP
+    >>> processors.export(model, "onnx").columns
     9
     """
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
