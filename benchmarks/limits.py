@@ -1,4 +1,4 @@
-"""How quickly input over each limit is refused, under a memory cap of 2 GB."""
+"""How quickly input over each limit is refused, and what input just below one costs, under a memory cap of 2 GB."""
 
 import gzip
 import json
@@ -42,8 +42,28 @@ def cases():
     yield "5 million rows of one record", gzip.compress(row * 100_000) * 50, "too many questions"
 
 
+def large_inputs():
+    """(what it is, the file's text, the job)."""
+    model = Path(__file__).parents[1] / "tests/fixtures/v1/model"
+
+    def line(size):
+        return json.dumps({"state": "word " * (size // 5), "questions": {"q": {"type": "noul", "label": True}}})
+
+    yield "predict on a 63 MiB record", line(63 << 20), f"list(processors.predict({str(model)!r}, path))"
+    evaluate = f"processors.evaluate({str(model)!r}, path, max_state=256)"
+    yield "evaluate on 96 records of 1 MB", "\n".join(line(10**6 + 5 * n) for n in range(96)), evaluate
+    array = f"[{','.join([line(17 << 20), *[line(20)] * 130_000])}]"
+    yield "load an array of one 17 MiB record and 130,000 small ones", array, "jev_dataset.load(path)"
+
+
 def main():
     inputs.one_core()
+    for name, text, job in large_inputs():
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "data.json")).write_text(text)
+            setup = f"import jev_dataset, processors; path = {str(path)!r}; " + "processors.Predictor" * ("proc" in job)
+            _, cpu, peak = measure(setup, job, 2 << 30, HF_DATASETS_CACHE=folder)
+            inputs.report(input=name, cpu_s=cpu, peak_mb=peak)
     for name, content, cause in cases():
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "data.jsonl")

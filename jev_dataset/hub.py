@@ -20,7 +20,7 @@ from .io.outputs import PathLike, staged_folder
 from .io.reading import Entry
 from .io.sources import Token
 from .io.writing import record_writer
-from .loading import Data, Reader
+from .reader import Data, Reader
 from .records.record import FORMAT_VERSION, Record
 
 SHARD_BYTES = 500 << 20

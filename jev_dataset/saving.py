@@ -9,7 +9,7 @@ from .display.terminal import progress
 from .errors import setting
 from .io.outputs import PathLike, staged_file
 from .io.writing import check_target, write_entries
-from .loading import Data, Reader
+from .reader import Data, Reader
 
 
 def save(

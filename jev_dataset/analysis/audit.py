@@ -17,7 +17,7 @@ from ..errors import JevError, setting, show, warn
 from ..io.doubts import Doubts
 from ..io.outputs import PathLike, staged_file
 from ..io.reading import Entry
-from ..loading import Data, Reader
+from ..reader import Data, Reader
 from ..records.questions import Question
 from ..records.record import Record, digest, state_digest
 from ..records.values import encode, loads, rounding

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from ..display.results import Block, Cell, Line, Result, Table
 from ..display.terminal import progress
-from ..loading import Data, Reader
+from ..reader import Data, Reader
 from ..records.questions import KINDS, Question
 from ..records.record import Record, source_of
 

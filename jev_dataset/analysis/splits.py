@@ -16,7 +16,7 @@ from ..errors import JevError, JevWarning, setting, show, warn
 from ..io.outputs import PathLike, staged_folder
 from ..io.reading import Entry
 from ..io.writing import record_writer
-from ..loading import Data, Reader, rereadable
+from ..reader import Data, Reader, rereadable
 from ..records.record import Record, digest, source_of, state_digest
 from ..records.values import encode, loads
 

@@ -11,7 +11,7 @@ from jev_dataset.display.results import Block, Line, Result
 from jev_dataset.errors import JevError, setting
 from jev_dataset.io.outputs import PathLike
 from jev_dataset.io.reading import Entry
-from jev_dataset.loading import Data, Reader, rereadable
+from jev_dataset.reader import Data, Reader, rereadable
 from jev_dataset.records.schema import to_table
 
 from ..encoding.choice import TINY, processor_for

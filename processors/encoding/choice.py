@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from jev_dataset.errors import setting
 from jev_dataset.io.outputs import PathLike
-from jev_dataset.loading import Reader
+from jev_dataset.reader import Reader
 
 from ..backbones.files import HUB_OPTIONS, find_file, hub_options
 from ..layouts.options import Isolated

@@ -17,7 +17,7 @@ from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting
 from jev_dataset.io.digests import files_digest
 from jev_dataset.io.outputs import PathLike, refuse_overwrite, staged_folder
-from jev_dataset.loading import Data, Reader, rereadable
+from jev_dataset.reader import Data, Reader, rereadable
 from jev_dataset.records.values import JsonObject
 
 from .choice import processor_for

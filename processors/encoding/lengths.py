@@ -12,7 +12,7 @@ from jev_dataset import JevError
 from jev_dataset.analysis.census import Counts, take_census
 from jev_dataset.display.results import Block, Cell, Result, Table
 from jev_dataset.errors import warn
-from jev_dataset.loading import Data, Reader, rereadable
+from jev_dataset.reader import Data, Reader, rereadable
 from jev_dataset.records.schema import to_table
 from jev_dataset.tables.sheets import Wanted
 from jev_dataset.tables.sources import Table as Rows

@@ -10,13 +10,13 @@ import numpy as np
 
 from jev_dataset.display.results import Block, Line, Result, Table, paragraph
 from jev_dataset.errors import setting, warn
-from jev_dataset.loading import Data, Reader
+from jev_dataset.reader import Data, Reader
 from jev_dataset.records.questions import KINDS
 
 from .. import ragged
 from ..encoding.frequencies import count_labels
 from ..encoding.jev import JevProcessor
-from ..inference.predictor import Model, known_to, open_model, path_of
+from ..inference.opening import Model, known_to, open_model, path_of
 from ..modeling.configuration import Thresholds, is_temperature
 from .card import store_calibration
 from .metrics import Metrics, Outcomes

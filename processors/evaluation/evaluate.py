@@ -12,12 +12,13 @@ from datasets import Dataset
 from jev_dataset.display.results import Block, Line, Result, Table, paragraph
 from jev_dataset.errors import warn
 from jev_dataset.io.outputs import PathLike, staged_file
-from jev_dataset.loading import Data, Reader
+from jev_dataset.reader import Data, Reader
 from jev_dataset.tables.asking import Known
 
 from ..backbones.files import find_file
 from ..encoding.frequencies import FREQUENCIES_FILE, Frequencies, count_labels, read_frequencies
-from ..inference.predictor import Model, Predictor, known_to, path_of
+from ..inference.opening import Model, known_to, path_of
+from ..inference.predictor import Predictor
 from ..inference.teachers.base import Teacher
 from ..inference.teachers.choice import is_url, open_any
 from . import wording

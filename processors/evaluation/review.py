@@ -14,7 +14,7 @@ from jev_dataset.display.terminal import progress
 from jev_dataset.errors import JevError, setting, warn
 from jev_dataset.io.outputs import PathLike, staged_file
 from jev_dataset.io.writing import json_writer
-from jev_dataset.loading import Data, Reader
+from jev_dataset.reader import Data, Reader
 from jev_dataset.records.questions import Question
 from jev_dataset.records.record import id_of, state_digest
 from jev_dataset.records.schema import in_parts
@@ -26,7 +26,8 @@ from ..backbones.files import find_file
 from ..encoding.frequencies import count_labels
 from ..encoding.jev import JevProcessor
 from ..inference.answers import temper
-from ..inference.predictor import Model, Predictor, known_to, open_model, path_of
+from ..inference.opening import Model, known_to, open_model, path_of
+from ..inference.predictor import Predictor
 from ..layouts.rendering import render
 from .crossing import held_out_answers
 from .metrics import Outcomes

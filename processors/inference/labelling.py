@@ -19,13 +19,15 @@ from jev_dataset.io.files import read_items
 from jev_dataset.io.outputs import PathLike, staged_file
 from jev_dataset.io.reading import Entry, read_entries
 from jev_dataset.io.writing import check_target, json_writer, write_entries
-from jev_dataset.loading import Data, Reader, load
+from jev_dataset.loading import load
+from jev_dataset.reader import Data, Reader
 from jev_dataset.records.record import digest
 from jev_dataset.records.schema import to_table
 from jev_dataset.records.values import JsonObject, encode, loads
 
 from ..encoding.stats import TokenStats
-from .predictor import Model, Predictor, known_to, path_of
+from .opening import Model, known_to, path_of
+from .predictor import Predictor
 from .teachers.base import Teacher
 from .teachers.choice import open_any
 

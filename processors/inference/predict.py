@@ -12,7 +12,7 @@ from jev_dataset.io.outputs import PathLike, staged_file, writing
 from jev_dataset.io.reading import valid
 from jev_dataset.io.skips import Skips
 from jev_dataset.io.writing import json_writer
-from jev_dataset.loading import Data, Reader, rereadable
+from jev_dataset.reader import Data, Reader, rereadable
 from jev_dataset.records.schema import to_tables
 from jev_dataset.records.values import encode, loads
 from jev_dataset.tables.sources import Table
@@ -20,7 +20,8 @@ from jev_dataset.tables.writing import is_table_name, write_table
 
 from ..layouts.rendering import render
 from .answers import Response
-from .predictor import Model, Predictor, known_to, open_model, path_of
+from .opening import Model, known_to, open_model, path_of
+from .predictor import Predictor
 from .tabular import AnswerColumns
 
 _RECORDS = 128

@@ -13,16 +13,13 @@ import torch
 from datasets import Dataset, IterableDataset
 
 from jev_dataset.errors import JevError, show, warn
-from jev_dataset.io.outputs import PathLike
 from jev_dataset.io.reading import Entry, parse_objects
 from jev_dataset.io.skips import Skips
-from jev_dataset.io.sources import Token
-from jev_dataset.loading import Reader
+from jev_dataset.reader import Reader
 from jev_dataset.records.questions import Question
 from jev_dataset.records.record import Record, id_of
 from jev_dataset.records.schema import FEATURES, Split, in_parts, to_tables
 from jev_dataset.records.values import Json, JsonObject
-from jev_dataset.tables.asking import Known
 
 from .. import ragged
 from ..backbones.files import find_file, hub_options
@@ -45,7 +42,7 @@ from .tabular import AnswerColumns
 
 Records = Split | Iterable[Json]
 _RECORDS = 256
-_LIMITS = ("max_len", "max_state", "max_option", "truncate", "on_overflow")
+LIMITS = ("max_len", "max_state", "max_option", "truncate", "on_overflow")
 
 
 class Logits(NamedTuple):
@@ -113,7 +110,7 @@ class Predictor:
         except (RuntimeError, AssertionError) as error:
             raise ValueError(f"cannot use the device {device!r}: {error}") from None
         hub = hub_options(**options)
-        limits = {key: options.pop(key) for key in _LIMITS if key in options}
+        limits = {key: options.pop(key) for key in LIMITS if key in options}
         as_encoder = options.pop("as_encoder", False)  # any backbone, of which only the vectors are wanted
         if as_encoder or (not find_file(name, JevProcessor.file_name, **hub) and is_sentence_encoder(name, **hub)):
             processor = JevProcessor.from_backbone(name, option_layout=BiEncoder.name, **hub, **limits)
@@ -300,57 +297,3 @@ class Predictor:
             return list(self.stream(records))
         request = {"state": records} if isinstance(records, str) else records
         return self._quickly(request) or list(self.stream([request]))[0]
-
-
-Model = PathLike | Predictor
-
-
-def open_model(
-    model: Model,
-    *,
-    device: str | None = None,
-    token_budget: int | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool | None = None,
-    dtype: str | torch.dtype | None = None,
-    attn_implementation: str | None = None,
-    token: Token = None,
-    as_encoder: bool = False,
-    **limits: int | str,
-) -> Predictor:
-    """The predictor for a folder or a Hub id. These are keywords of every function that takes a `model`."""
-    loading = {"revision": revision, "trust_remote_code": trust_remote_code, "dtype": dtype, "token": token}
-    if unknown := limits.keys() - set(_LIMITS):
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    given = {
-        name: value
-        for name, value in {
-            **loading,
-            **limits,
-            "attn_implementation": attn_implementation,
-            "as_encoder": as_encoder,
-        }.items()
-        if value
-    }
-    if not isinstance(model, Predictor):
-        return Predictor.from_pretrained(model, device, token_budget, **given)
-    if unused := sorted({*given, *["device"] * bool(device)} - {"token"}):
-        raise ValueError(f"{', '.join(unused)} cannot apply to a Predictor that is already loaded")
-    if not token_budget:
-        return model
-    other = Predictor(model.model, model.processor, token_budget)
-    other.memory = model.memory
-    return other
-
-
-def known_to(model: Model, **options: Any) -> Known:
-    """A model's questions and table settings, without loading its weights."""
-    if isinstance(model, Predictor):
-        return model.memory.known
-    is_model = "://" not in os.fspath(model) and not os.path.isfile(model)
-    return Memory.read(model, **hub_options(**options)).known if is_model else Known()
-
-
-def path_of(model: Model | None) -> str | None:
-    """Where a model's files are; None for a predictor in memory."""
-    return None if model is None or isinstance(model, Predictor) else os.fspath(model)

@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models
 from transformers import TokenizersBackend
 
-from jev_dataset.loading import Data
+from jev_dataset.reader import Data
 
 from .texts import questions_of, register
 

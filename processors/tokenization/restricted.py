@@ -12,7 +12,7 @@ import numpy as np
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizer, PreTrainedTokenizerBase
 
-from jev_dataset.loading import Data
+from jev_dataset.reader import Data
 
 from .plain import PlainText, flatten
 from .texts import register, texts_of

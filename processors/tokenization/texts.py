@@ -6,7 +6,7 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedConfig
 
 from jev_dataset import load
-from jev_dataset.loading import Data
+from jev_dataset.reader import Data
 from jev_dataset.records.schema import FEATURES
 from jev_dataset.records.values import loads
 

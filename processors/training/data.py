@@ -14,7 +14,7 @@ from jev_dataset import JevError
 from jev_dataset.analysis.splits import hold_out_rows
 from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting
-from jev_dataset.loading import Reader, rereadable
+from jev_dataset.reader import Reader, rereadable
 from jev_dataset.records.schema import Split
 from jev_dataset.tables.settings import TableSettings
 

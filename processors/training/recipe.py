@@ -13,7 +13,7 @@ from transformers import TrainingArguments
 
 from jev_dataset.errors import setting
 from jev_dataset.example import example_records
-from jev_dataset.loading import READING, Data
+from jev_dataset.reader import READING, Data
 
 from ..backbones.files import hub_options
 from ..encoding.choice import TINY

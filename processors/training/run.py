@@ -14,7 +14,7 @@ from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, Traini
 from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting, warn
 from jev_dataset.io.outputs import PathLike, writing
-from jev_dataset.loading import Data
+from jev_dataset.reader import Data
 
 from ..evaluation.card import RunRecord
 from .checkpoints import Identity, find_checkpoint, load_renamed, stored_identity

@@ -24,7 +24,7 @@ from jev_dataset.display.terminal import note
 from jev_dataset.errors import JevWarning, setting, warn
 from jev_dataset.io.outputs import PathLike, staged_folder
 from jev_dataset.io.reading import parse_objects
-from jev_dataset.loading import Data, Reader
+from jev_dataset.reader import Data, Reader
 from jev_dataset.records.record import Record
 from jev_dataset.records.schema import to_table
 from jev_dataset.records.values import dumps, loads
@@ -39,7 +39,8 @@ from ...batching.packing import as_one_pack
 from ...encoding.stats import TokenStats
 from ...layouts.rendering import render
 from ..modes import answering
-from ..predictor import Model, Predictor, open_model
+from ..opening import Model, open_model
+from ..predictor import Predictor
 from .graph import BiEncoded, Graph, SharedState
 from .tokens import cut_of, standalone_tokenizer
 

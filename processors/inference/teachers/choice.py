@@ -5,7 +5,8 @@ from typing import Any
 from ...backbones.files import find_file, hub_options, refuse_unimported
 from ...backbones.sentences import is_sentence_encoder
 from ...encoding.jev import JevProcessor
-from ..predictor import Model, Predictor, open_model, path_of
+from ..opening import Model, open_model, path_of
+from ..predictor import Predictor
 from .base import Teacher
 from .chat import ChatTeacher
 from .server import ServerTeacher
