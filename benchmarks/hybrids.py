@@ -33,7 +33,7 @@ def long_state(records, tokenizer):
 
 def main():
     parser = inputs.parser(__doc__, reference=None)
-    parser.add_argument("--records", type=int, default=12)
+    parser.add_argument("--records", type=int, default=6, help="of jevbench")
     args = parser.parse_args()
     inputs.one_core()
     warnings.simplefilter("ignore")
@@ -69,7 +69,7 @@ def main():
         tokens = sum(question.length for question in asked) / sum(batch["input_ids"].numel() for batch in batches)
         for training in (False, True):
             seconds = dict.fromkeys(paths, 0.0)
-            for batch in batches:
+            for batch in batches * (1 if training or len(batches) > 1 else 3):
                 for path, model._verdict in paths.items():
                     seconds[path] += timed(step, batch, training)[1]
             gain = seconds["rows"] / seconds["shared"]

@@ -17,7 +17,8 @@ from .support.records import ROOT
 # A package imports only from itself and from those before it.
 LAYERS = {
     "jev_dataset": [
-        "errors", "display", "records", "io example", "builder tables", "parts", "reader", "analysis loading saving", "hub",
+        "errors", "display", "records", "io example", "builder tables", "parts", "reader",
+        "analysis loading saving", "hub",
     ],
     "processors": [
         "ragged backbones", "layouts", "tokenization", "encoding", "batching", "modeling", "inference", "evaluation",
