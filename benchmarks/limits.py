@@ -49,7 +49,7 @@ def large_inputs():
     def line(size):
         return json.dumps({"state": "word " * (size // 5), "questions": {"q": {"type": "noul", "label": True}}})
 
-    yield "predict on a 63 MiB record", line(63 << 20), f"list(processors.predict({str(model)!r}, path))"
+    yield "predict on a 63 MiB record", line(63 << 20), f"list(processors.predict({str(model)!r}, path, max_state=256))"
     evaluate = f"processors.evaluate({str(model)!r}, path, max_state=256)"
     yield "evaluate on 96 records of 1 MB", "\n".join(line(10**6 + 5 * n) for n in range(96)), evaluate
     array = f"[{','.join([line(17 << 20), *[line(20)] * 130_000])}]"

@@ -3,6 +3,7 @@
 `CALLS` is a JSON list of argument lists. With `DIE_AT`, every rank of the last one is killed at that step.
 """
 
+import gc
 import json
 import os
 import signal
@@ -37,6 +38,7 @@ if __name__ == "__main__":
     JevProcessor.encode_batch, Trainer.training_step = counting, dying
     rows.CHUNK_TOKENS = 60  # so that ranks need different numbers of chunks
     recurrent.call_cost = lambda device: 0  # so that even short states are shared
+    gc.freeze()
     while calls:
         assert main(calls[0]) == 0
         calls.pop(0)
