@@ -120,14 +120,18 @@ class Jev(datasets.ArrowBasedBuilder):
         return splits
 
     def _from_entries(self, entries: Iterator[Entry], notes: _Notes, has_lines: bool) -> Iterator[pa.Table]:
-        entries = noting_changes(entries)
+        entries, taken = noting_changes(entries), list[Entry]()
 
-        def watched() -> Iterator[tuple[Record, int]]:
+        def records() -> Iterator[tuple[Record, int]]:
             for entry in notes.skips.filter(entries) if self.config.on_error == "skip" else entries:
-                notes.doubts.add(record := entry.record, entry.file, entry.line if has_lines else None)
-                yield record, len(entry.text)
+                taken.append(entry)
+                yield entry.record, len(entry.text)
 
-        return to_tables(watched())
+        for table in to_tables(records()):
+            for entry in () if notes.doubts.passes(table) else taken:
+                notes.doubts.add(entry.record, entry.file, entry.line if has_lines else None)
+            taken.clear()
+            yield table
 
     def _from_columns(self, parquet: pq.ParquetFile, name: str, notes: _Notes) -> Iterator[pa.Table]:
         check, before = ColumnCheck(), 0

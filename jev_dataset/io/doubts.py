@@ -3,7 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..errors import JevError, show, warn
 from ..records.labels import as_text, distribution, position
@@ -111,6 +114,17 @@ class Doubts:
             for question in questions:
                 if question.type == "choice" and len(question.options) == 1:
                     self.note(Doubt(ONE_OPTION, question.name, 1, file, line, question.name))
+
+    def passes(self, table: pa.Table) -> bool:
+        """Count a table's questions, and say True, if none of its records could raise a doubt. It is far quicker."""
+        asked: Any = table["questions"].combine_chunks().flatten()
+        label, soft, teacher = (asked.field(name).is_null() for name in ("label", "soft", "teacher"))
+        has_bare = pc.any(pc.and_(pc.and_(label, soft), teacher)).as_py()
+        has_media = pc.any(pc.match_substring_regex(table["extra"], _MEDIA.pattern)).as_py()
+        if has_bare or has_media or pc.min(pc.list_value_length(asked.field("options"))).as_py() == 1:
+            return False
+        self.questions += len(asked)
+        return True
 
     def _detail(self, doubt: Doubt) -> str:
         if doubt.cause == UNLABELLED:

@@ -8,6 +8,7 @@ from typing import Any
 
 import datasets
 import pyarrow as pa
+from datasets.fingerprint import Hasher
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from jev_dataset import JevError
@@ -50,6 +51,13 @@ class MappedProcessor:
         state = {name: value for name, value in sorted(vars(self).items()) if name not in ("_plain", "_has_warned")}
         return {**state, "version": ENCODING_VERSION}
 
+    def _fingerprint(self, data: datasets.Dataset, *arguments: Any) -> str:
+        """`map` would pickle a tokenizer's merges one by one in Python, which takes over a second for each split."""
+        state = self.__getstate__()
+        if backend := getattr(self.tokenizer, "backend_tokenizer", None):
+            state["tokenizer"] = backend.to_str(), self.tokenizer.all_special_ids, self.tokenizer.unk_token_id
+        return Hasher.hash([data._fingerprint, type(self).__name__, self.features, state, arguments])
+
     def _encode_and_warn(self, batch: RecordBatch, indices: list[int] | None = None) -> pa.Table:
         table = self.encode_batch(batch, indices)
         if not self._has_warned and (losses := TokenStats.of(table).losses()):
@@ -77,6 +85,7 @@ class MappedProcessor:
             return data.map(self._encode_and_warn, batch_size=batch_size or 1000, **fixed).with_format(None)
         batch_size = batch_size or max(1, min(1000, _BATCH_BYTES * data.data.num_rows // (data.data.nbytes + 1)))
         options = {"desc": "Encoding", "remove_columns": data.column_names, **options}
+        options.setdefault("new_fingerprint", self._fingerprint(data, batch_size, options))
         with writing(os.path.dirname(data.cache_files[0]["filename"]) if data.cache_files else "the encoded data"):
             return data.map(self.encode_batch, batch_size=batch_size, **fixed, **options).with_format(None)
 
