@@ -117,7 +117,7 @@ class Doubts:
 
     def passes(self, table: pa.Table) -> bool:
         """Count a table's questions, and say True, if none of its records could raise a doubt. It is far quicker."""
-        asked: Any = table["questions"].combine_chunks().flatten()
+        asked: Any = pc.list_flatten(table["questions"].combine_chunks())
         label, soft, teacher = (asked.field(name).is_null() for name in ("label", "soft", "teacher"))
         has_bare = pc.any(pc.and_(pc.and_(label, soft), teacher)).as_py()
         has_media = pc.any(pc.match_substring_regex(table["extra"], _MEDIA.pattern)).as_py()
