@@ -190,7 +190,7 @@ class PackedDecisionModel(PreTrainedModel):
 
     def _check_labels(self, labels: torch.Tensor) -> None:
         """Looking at the labels waits for the device, so it stops at the first one."""
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or labels.is_meta:
             return
         self._unlabelled_batches = None if (labels != IGNORE).any() else (self._unlabelled_batches or 0) + 1
         if self._unlabelled_batches in (1, 100):

@@ -15,8 +15,8 @@ from jev_dataset import JevWarning
 from jev_dataset.example import example_records
 from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone, fit_head, pack
 from processors.modeling import arithmetic
+from processors.modeling.biencoder import logistic
 from processors.modeling.biencoder.texts import find_asked
-from processors.training import logistic
 
 from ..support.oracle import assert_close, encode, gradients, logits_of, option_logits
 from ..support.records import make_records

@@ -70,7 +70,10 @@ def test_memory_stays_bounded_with_many_questions():
 def test_a_short_state_stays_on_rows():
     model, processor = build("lfm2")
     batch = JevCollator(processor)(list(encode(processor, make_records(1, state_words=(2, 3)))))
-    assert len(tokens_read(model, batch)[1]) == 1
+    cached = []
+    model.backbone.register_forward_pre_hook(lambda _, __, given: cached.append(given["use_cache"]), with_kwargs=True)
+    model(**batch)
+    assert cached and not any(cached)
 
 
 def test_the_probe_refuses_mamba_layers_by_itself(monkeypatch):
