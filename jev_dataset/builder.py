@@ -142,9 +142,10 @@ class Jev(datasets.ArrowBasedBuilder):
                     items = (item._replace(line=before + item.line) for item in rows)
                     yield from self._from_entries(read_entries(items, name), notes, True)
                 else:
-                    for line, record in enumerate(records, before + 1):
+                    table = pa.Table.from_batches([batch]).cast(SCHEMA)
+                    for line, record in () if notes.doubts.passes(table) else enumerate(records, before + 1):
                         notes.doubts.add(record, name, line)
-                    yield pa.Table.from_batches([batch]).cast(SCHEMA)
+                    yield table
                 before += len(batch)
         except JevError:
             raise

@@ -172,3 +172,8 @@ def canonical_question(stored: Question) -> JsonObject:
         if not same and (field in rebuilt or field in question):
             question[field] = value
     return question
+
+
+def bare_question(stored: Question) -> JsonObject:
+    """Only what is asked: the canonical question with no label, teacher or other field."""
+    return canonical_question(stored._replace(label=None, soft=None, teacher=None, extra=None))

@@ -9,7 +9,7 @@ from typing import Any
 
 from jev_dataset.errors import show, warn
 from jev_dataset.io.outputs import PathLike
-from jev_dataset.records.questions import Question, canonical_question
+from jev_dataset.records.questions import Question, bare_question
 from jev_dataset.records.schema import Split, in_parts
 from jev_dataset.records.values import JsonObject
 from jev_dataset.tables.asking import Known
@@ -21,10 +21,6 @@ from ..encoding.columns import Columns
 QUESTIONS_FILE = "jev_questions.json"
 _VERSION, _RECORDS, _FEW, _WARNINGS = 1, 1000, 1024, 5
 Wording = tuple[str, str]  # a question's type, and its instructions as JSON text
-
-
-def _bare(question: Question) -> Question:
-    return question._replace(label=None, soft=None, teacher=None, extra=None)
 
 
 def _wording(question: Question) -> Wording:
@@ -63,7 +59,7 @@ class Memory:
                     return cls(Known(None, table))
         if not asked or (table is None and asked < 2 * len(wordings)):
             return cls(Known(None, table))
-        stable: JsonObject = {name: canonical_question(_bare(question)) for name, question in by_name.items()}
+        stable: JsonObject = {name: bare_question(question) for name, question in by_name.items()}
         return cls(Known(stable if is_stable else None, table), wordings)
 
     @classmethod

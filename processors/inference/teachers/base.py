@@ -12,7 +12,7 @@ from jev_dataset.errors import JevError, show, warn
 from jev_dataset.io.dialects.side_maps import answer_distribution
 from jev_dataset.io.digests import digest_of
 from jev_dataset.records.labels import distribution
-from jev_dataset.records.questions import Question, canonical_question
+from jev_dataset.records.questions import Question, bare_question
 from jev_dataset.records.record import Record
 from jev_dataset.records.values import Json, JsonObject, encode, loads
 
@@ -30,16 +30,11 @@ class TooManyQuestions(Refused):
     pass
 
 
-def _asked(question: Question) -> JsonObject:
-    """No label or other field of ours leaves the machine."""
-    return canonical_question(question._replace(label=None, soft=None, teacher=None, extra=None))
-
-
 def _shares(question: Question, answer: Json) -> Shares:
     if not isinstance(answer, dict):
         raise Refused(f"no answer to {show(question.name)}")
     try:
-        given = answer_distribution(_asked(question), answer)
+        given = answer_distribution(bare_question(question), answer)
         weights = distribution(question.type, given, question.options, "probabilities")
     except JevError as error:
         raise Refused(str(error.at(question=question.name))) from None
@@ -74,7 +69,7 @@ class Teacher(ABC):
         while missing:
             part = dict(list(missing.items())[: self.most_questions])
             try:
-                answers = self._ask(state, {question.name: _asked(question) for question in part.values()})
+                answers = self._ask(state, {question.name: bare_question(question) for question in part.values()})
             except TooManyQuestions:
                 if len(part) == 1:
                     raise
