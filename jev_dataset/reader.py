@@ -25,7 +25,7 @@ from .io.files import Item, from_batches, from_objects, read_items
 from .io.names import is_sheet
 from .io.outputs import PathLike, refuse_overwrite
 from .io.reading import Asking, Entry, check_dialect, noting_changes, read_entries, valid
-from .io.skips import check_on_error, good_entries
+from .io.skips import Skips, check_on_error, good_entries
 from .io.sources import Token, display_name, is_hub_id
 from .io.storing import store
 from .parts import Part, is_table, parts_of
@@ -219,6 +219,15 @@ class Reader:
     def good(self) -> dict[str, Iterator[Entry]]:
         """As `scan`, but a bad record is raised, or skipped on request."""
         return {split: self._good(split, True) for split in self._wanted()}
+
+    def in_place(self, split: str) -> Iterator[Entry]:
+        """As `good`, with the same warnings, but a skipped record keeps its place among the entries."""
+        if self.on_error == "skip":
+            skips = Skips()
+            yield from self.doubts().watching(skips.noting(noting_changes(self._entries(split))), True)
+            skips.warn()
+        else:
+            yield from self._good(split, True)
 
     def _is_rewritten(self, split: str) -> bool:
         """Whether the split's records are more than what its files hold."""

@@ -149,8 +149,9 @@ class Doubts:
                 warn(str(problem))
 
     def watching(self, entries: Iterable[Entry], of_unlabelled: bool = False) -> Iterator[Entry]:
-        """The same entries, which must be good ones, and the warnings at their end."""
+        """The same entries, and the warnings about the good ones at their end."""
         for entry in entries:
-            self.add(entry.record, entry.file, entry.line)
+            if not isinstance(entry.result, JevError):
+                self.add(entry.record, entry.file, entry.line)
             yield entry
         self.warn(of_unlabelled)

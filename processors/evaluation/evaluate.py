@@ -75,15 +75,19 @@ class Evaluation(Result):
         index = pd.MultiIndex.from_tuples(rows, names=["by", "group"])
         return pd.DataFrame(list(rows.values()), index, [*self.summary["baseline"], *_SAFE])
 
-    def _compared(self) -> list[Table]:
-        if not self.difference:
-            return []
-        tables = [Table(f"Minus {self.compared_with}, paired", *wording.differences(self.difference))]
-        by_question = Table("The difference by question", *wording.differences_by_question(self.differences))
-        return tables + [by_question] * (len(self.differences) > 1)
+    def _compared(self, most: int | None = None) -> Iterator[Table]:
+        if self.difference:
+            yield Table(f"Minus {self.compared_with}, paired", *wording.differences(self.difference))
+        shown, title = self.differences, "The difference by question"
+        if most and len(shown) > most:
+            largest = sorted(shown, key=lambda name: -abs(self.differences[name].values["accuracy"]))[:most]
+            title = f"The {most} of {len(shown):,} questions that differ most"
+            shown = {name: shown[name] for name in largest}
+        if len(shown) > 1:
+            yield Table(title, *wording.differences_by_question(shown))
 
     def to_html(self, whole_page: bool = True) -> str:
-        return to_html(self.title, self.summary, self._scored, self._records, self._compared(), whole_page)
+        return to_html(self.title, self.summary, self._scored, self._records, list(self._compared()), whole_page)
 
     def _repr_html_(self) -> str:
         return self.to_html(whole_page=False)
@@ -114,7 +118,7 @@ class Evaluation(Result):
         yield Line("")
         yield Table(f"{summary['questions']:,} questions in {summary['records']:,} records", *wording.overall(summary))
         yield from self._details()
-        yield from (table._replace(rows=table.rows[:_SHOWN]) for table in self._compared())
+        yield from self._compared(_SHOWN)
         notes = [f"The baseline's label frequencies are from {self.baseline_from}."]
         if self.reordered and self.reordered["changed"]:
             changed = f"{self.reordered['changed']:,} of {self.reordered['questions']:,}"

@@ -1,10 +1,12 @@
 """An evaluation as one HTML page, with no script and nothing to fetch. `report.html.jinja` lays it out."""
 
+from collections.abc import Collection
 from functools import cache
 from typing import NamedTuple
 
 import jinja2
 import numpy as np
+import pyarrow.compute as pc
 from datasets import Dataset
 
 from jev_dataset.display.results import Table
@@ -68,10 +70,32 @@ def _risk(outcomes: Outcomes, error_rate: float) -> Curve:
     return Curve(np.stack([coverage, risk], 1)[shown].tolist(), top, (error_rate, error_rate), [3] * (len(shown) == 1))
 
 
-def _matrix(question: str, counts: Confusion) -> Matrix:
-    names = sorted({name for pair in counts for name in pair})
+def _level(number: int, description: str | None) -> str:
+    return f"{number}: {render(loads(description or 'null'))}"
+
+
+def _levels(data: Dataset, questions: Collection[str]) -> dict[str, dict[str, str]]:
+    """Each level's number and text, for those of the questions that are scores with the same levels throughout."""
+    seen: dict[str, set[tuple[str | None, ...]]] = {}
+    for table in data.with_format("arrow").iter(1000):
+        asked = table["questions"].combine_chunks().flatten()
+        scores = asked.filter(pc.equal(asked.field("type"), "score"))
+        for name, levels in zip(scores.field("name").to_pylist(), scores.field("descriptions").to_pylist()):
+            if name in questions and len(seen.setdefault(name, set())) < 2:
+                seen[name].add(tuple(levels))
+    return {
+        name: {str(number): _level(number, text) for number, text in enumerate(levels)}
+        for name, (levels, *others) in seen.items()
+        if not others
+    }
+
+
+def _matrix(question: str, counts: Confusion, levels: dict[str, str]) -> Matrix:
+    used = {name for pair in counts for name in pair}
+    names = [name for name in levels if name in used] + sorted(used - levels.keys())
     rows = [[counts[right, given] for given in names] for right in names]
-    return Matrix(question, names, rows, [[count / max(1, sum(row)) for count in row] for row in rows])
+    shades = [[count / max(1, sum(row)) for count in row] for row in rows]
+    return Matrix(question, [levels.get(name, name) for name in names], rows, shades)
 
 
 def _most_confused(question: str, counts: Confusion) -> Table:
@@ -86,9 +110,7 @@ def _mistakes(scored: Scored, outcomes: Outcomes, data: Dataset) -> Table:
         record = data[number]
         question = next(each for each in record["questions"] if each["name"] == name)
         right, given = (
-            f"{pick}: {render(loads(question['descriptions'][pick] or 'null'))}"
-            if question["type"] == "score"
-            else question["options"][pick]
+            _level(pick, question["descriptions"][pick]) if question["type"] == "score" else question["options"][pick]
             for pick in (outcomes.expected[index], outcomes.predicted[index])
         )
         state, own_id = render(loads(record["state"])), id_of(record["extra"])
@@ -109,6 +131,7 @@ def to_html(
         name: len({each for pair in counts for each in pair}) <= _CONFUSION_SIDE for name, counts in shown.items()
     }
     options = {name: group["options"] for name, group in questions.items() if "options" in group and name in shown}
+    levels = _levels(data, shown)
     return _template().render(
         whole_page=whole_page,
         title=title,
@@ -121,7 +144,7 @@ def to_html(
         reliability=_reliability(outcomes),
         risk=_risk(outcomes, summary["error_rate"]),
         mistakes=_mistakes(scored, outcomes, data),
-        matrices=[_matrix(name, counts) for name, counts in shown.items() if is_small[name]],
+        matrices=[_matrix(name, counts, levels.get(name, {})) for name, counts in shown.items() if is_small[name]],
         confused=[_most_confused(name, counts) for name, counts in shown.items() if not is_small[name]],
         confusions_of=len(shown) if len(shown) < len(every) else None,
         options=[Table(name, *wording.by_option(each)) for name, each in options.items()],

@@ -10,7 +10,6 @@ from jev_dataset.display.terminal import note, progress
 from jev_dataset.errors import JevError, setting
 from jev_dataset.io.outputs import PathLike, staged_file, writing
 from jev_dataset.io.reading import valid
-from jev_dataset.io.skips import Skips
 from jev_dataset.io.writing import json_writer
 from jev_dataset.reader import Data, Reader, rereadable
 from jev_dataset.records.schema import to_tables
@@ -29,12 +28,8 @@ _RECORDS = 128
 
 def _responses(predictor: Predictor, reader: Reader, split: str, in_place: bool) -> Iterator[Response]:
     with reader.locating():
-        if in_place and reader.on_error == "skip":
-            skips = Skips()
-            yield from predictor.in_place(skips.noting(reader.scan()[split]))
-            skips.warn()
-        elif in_place:
-            yield from predictor.in_place(reader.good()[split])
+        if in_place:
+            yield from predictor.in_place(reader.in_place(split))
         else:
             tables = to_tables(valid(reader.good()[split]))
             small = (table.slice(start, _RECORDS) for table in tables for start in range(0, len(table), _RECORDS))

@@ -14,7 +14,6 @@ from datasets import Dataset, IterableDataset
 
 from jev_dataset.errors import JevError, show, warn
 from jev_dataset.io.reading import Entry, parse_objects
-from jev_dataset.io.skips import Skips
 from jev_dataset.reader import Reader
 from jev_dataset.records.questions import Question
 from jev_dataset.records.record import Record, id_of
@@ -250,10 +249,9 @@ class Predictor:
         yield from skipped()
 
     def _frame(self, frame: pd.DataFrame) -> pd.DataFrame:
-        reader = Reader(frame)
-        reader.known, reader.labels, skips = self.memory.known, "ignored", Skips()
-        responses = list(self.in_place(skips.noting(reader.scan()["train"]))) if len(frame) else []
-        skips.warn()
+        reader = Reader(frame, on_error="skip")
+        reader.known, reader.labels = self.memory.known, "ignored"
+        responses = list(self.in_place(reader.in_place("train"))) if len(frame) else []
         names = dict.fromkeys(name for response in responses for name in response["answers"]) or self.questions or {}
         added = AnswerColumns(list(map(str, frame.columns)), names, any("skipped" in each for each in responses))
         answers = pd.DataFrame(list(map(added.cells, responses)), frame.index, added.names)

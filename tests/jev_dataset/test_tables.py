@@ -1,6 +1,7 @@
 import gzip
 import json
 import warnings
+import zipfile
 
 import datasets
 import numpy as np
@@ -296,6 +297,18 @@ def test_a_workbook_reads_like_its_csv_export(tmp_path):
     (tmp_path / "broken.ods").write_text(CSV)
     with pytest.raises(JevError, match="broken.ods: unreadable file"):
         records(tmp_path / "broken.ods")
+
+
+def test_an_open_document_sheet_reads_as_its_csv(tmp_path):
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+    rows = [["id", "text", "Team", "angry", "stars"], ["007", "NA", "post", "yes", 1], ["008", "é", "bank", "no", 3]]
+    body = "".join(f"<table:table-row>{''.join(map(cell.format, row))}</table:table-row>" for row in rows)
+    with zipfile.ZipFile(tmp_path / "one.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        book.writestr("content.xml", f'<table:table table:name="March">{body}</table:table>')
+    (tmp_path / "one.csv").write_text("".join(",".join(map(str, row)) + "\n" for row in rows), encoding="utf-8")
+    assert records(tmp_path / "one.ods") == records(tmp_path / "one.csv") != []
 
 
 SETTINGS = {"state": "text", "questions": {**QUESTIONS, "stars": {"type": "score", "instructions": "Stars?"}}}

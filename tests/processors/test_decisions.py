@@ -110,6 +110,13 @@ def test_a_table_in_and_a_table_out(name, router, cli):
     assert skipped["angry_needs_review"] in (True, "true") and 0.5 <= float(last["angry_probability"]) <= 1
 
 
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_a_table_out_warns_of_what_was_not_read(on_error, trained, cli):
+    Path("in.jsonl").write_text('{"state": "Hi", "image": "a.png", "id": 1, "id": 2, "size": 1e-400}\n')
+    said = cli("predict", trained, "in.jsonl", "-o", "out.csv", "--on-error", on_error).err
+    assert all(words in " ".join(said.split()) for words in ("other media are not read", "given twice", "1e-400"))
+
+
 def test_types_survive_and_responses_carry_ids(router, trained, data, cli):
     frame = tickets(2).drop(columns=["team", "angry"]).assign(n=[1, 2], day=datetime.date(2026, 1, 2))
     frame.to_parquet("in.parquet")

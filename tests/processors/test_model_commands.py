@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
@@ -124,6 +125,27 @@ def test_the_report_is_self_contained_and_text_stays_text(cli):
     assert tags.count("svg") == 2
     assert not {"script", "src", "href"} & set(tags)
     assert texts.count(hostile) >= 6
+
+
+def test_the_report_names_levels_that_every_record_shares(cli):
+    def record(levels):
+        asked = {"same": ["low", "high"], "own": levels}
+        return {"state": "s", "questions": {k: {"type": "score", "criteria": v, "label": 0} for k, v in asked.items()}}
+
+    write("data.jsonl", [record(["cold", "hot"]), record(["dry", "wet"])])
+    write("r.jsonl", [{"answers": dict.fromkeys(("same", "own"), {"probabilities": {"0": 0.2, "1": 0.8}})}] * 2)
+    cli("evaluate", "r.jsonl", "data.jsonl", "--report", "report.html")
+    page = Path("report.html").read_text()
+    assert "<th>0: low</th><th>1: high</th>" in page and "<th>0</th><th>1</th>" in page
+
+
+def test_a_long_comparison_shows_the_questions_that_differ_most(cli):
+    names = [f"question{number}" for number in range(10)]
+    write("data.jsonl", [{"state": "s", "questions": dict.fromkeys(names, noul(label=True)["questions"]["q"])}])
+    for file, last in (("a.jsonl", 0.9), ("b.jsonl", 0.1)):
+        write(file, [{"answers": dict.fromkeys(names, {"noul": 0.9}) | {names[-1]: {"noul": last}}}])
+    printed = cli("evaluate", "a.jsonl", "data.jsonl", "--compare", "b.jsonl").out
+    assert re.findall(r"question\d", printed.split("The 8 of 10 questions that differ most")[1])[0] == names[-1]
 
 
 def test_calibrate_stores_what_predictor_applies(cli, trained):
