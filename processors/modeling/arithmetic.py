@@ -22,8 +22,14 @@ class Linear(nn.Linear):
         return torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")
 
 
+def _gains_from_onednn() -> bool:
+    """On Intel's CPUs, the default kernel is the quicker one. Older releases of torch cannot name the CPU."""
+    intel = "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    return not intel and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def use_quickest_fp32(backbone: nn.Module) -> None:
-    if torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512":
+    if _gains_from_onednn():
         for layer in backbone.modules():
             if type(layer) is nn.Linear and min(layer.weight.shape) >= _WORTHWHILE:
                 layer.__class__ = Linear

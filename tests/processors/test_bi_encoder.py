@@ -246,7 +246,9 @@ def test_dropping_tokens_touches_only_the_states(encoder):
     assert ((thin["roles"] == 1) & (thin["position_ids"] == 2)).sum() == 49
 
 
-def test_the_quick_kernel_gives_the_plain_ones_result():
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_the_quick_kernel_gives_the_plain_ones_result(monkeypatch):
+    monkeypatch.setattr(arithmetic, "_gains_from_onednn", lambda: True)
     torch.manual_seed(0)
     layer, inputs = torch.nn.Linear(256, 300), torch.randn(3, 256, 5).transpose(1, 2)
     wanted = layer(inputs)
@@ -255,4 +257,4 @@ def test_the_quick_kernel_gives_the_plain_ones_result():
     with torch.no_grad():
         layer.weight.zero_()
         assert_close(copied(inputs), wanted, 1e-5)
-    assert copied(inputs).requires_grad
+    assert type(copied) is arithmetic.Linear and copied(inputs).requires_grad
