@@ -5,6 +5,7 @@ pass (see `passes`), which is the unit of `passes` in the output.
 """
 
 import gzip
+import importlib
 import itertools
 import json
 import tempfile
@@ -182,8 +183,8 @@ def main():
     parser.add_argument("--methods", nargs="+", choices=every, default=["regression", "setfit", "frozen", "default"])
     args = parser.parse_args()
     inputs.one_core()
-    from processors import train  # noqa: F401  (imports are not timed)
-
+    for name in ("processors.training.run", "sklearn.linear_model", *{"setfit"}.intersection(args.methods)):
+        importlib.import_module(name)  # imports are not timed
     from .passes import PlainEncoder, timed
 
     for row in args.rows:

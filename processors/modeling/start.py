@@ -13,20 +13,26 @@ from .biencoder.head import SimilarityHead
 from .biencoder.pooling import PoolingConfig
 from .head import PointerHead
 
+# What a decoder's markers start as, in the order of `Markers`. After a comma, it still has the option in mind.
+_PUNCTUATION = ("\n", "\n", "\n", ",", ":")
 _KEY_SIZE = 0.7  # the root mean square of the head's keys and queries at the start
 
 
 @torch.no_grad()
 def start_markers(backbone: PreTrainedModel, processor: JevProcessor) -> None:
-    """Make room for the markers, and spread new ones as widely as real tokens are, so that they can be told apart."""
+    """Make room for the markers. New ones are spread as widely as real tokens are, or start near a decoder's
+    punctuation: at a token that it has never seen, a decoder's hidden state says little of the text before it.
+    """
     known = backbone.get_input_embeddings().weight.shape[0]
     if processor.vocab_size > known:
         backbone.resize_token_embeddings(processor.vocab_size, mean_resizing=False)
     weight = backbone.get_input_embeddings().weight
     spread, centre = torch.std_mean(weight[: known : 1 + known // 8192].float(), dim=0)
-    for marker in processor.markers:
+    for marker, text in zip(processor.markers, _PUNCTUATION, strict=True):
         if marker in processor.new_markers or marker >= known:
-            weight[marker] = centre + spread * torch.randn_like(centre)
+            noise, ids = spread * torch.randn_like(centre), processor.plain([text])[0]
+            is_familiar = not processor.two_way and len(ids) and ids[-1] != processor.plain.unknown_id
+            weight[marker] = weight[ids[-1]] + noise / 20 if is_familiar else centre + noise
     opener = processor.tokenizer.cls_token_id
     if processor.bos_token_id is None and opener is not None and processor.markers.state in processor.new_markers:
         weight[processor.markers.state] = weight[opener]  # BERT has only ever seen [CLS] in the first position

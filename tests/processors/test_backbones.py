@@ -150,6 +150,15 @@ def test_sixteen_bit_weights_are_probed_in_fp32_and_keep_an_fp32_head(backbone, 
         assert option_logits(each, JevCollator(processor)(list(encode(processor, RECORDS)))).dtype == torch.float32
 
 
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_only_a_decoders_markers_start_near_its_punctuation(name):
+    processor = JevProcessor(make_tokenizer())
+    weight = PackedDecisionModel.from_backbone(make_backbone(name), processor).get_input_embeddings().weight
+    markers, punctuation = weight[list(processor.markers)], weight[processor.plain(list("\n\n\n,:"))[0].tolist()]
+    assert (torch.cosine_similarity(markers, punctuation) > 0.9).tolist() == [name == "llama"] * 5
+    assert len(markers.unique(dim=0)) == 5
+
+
 def test_a_sixteen_bit_checkpoint_trains_in_fp32_by_default(tmp_path):
     make_backbone("llama").bfloat16().save_pretrained(tmp_path)
     assert PackedDecisionModel.from_backbone(tmp_path, JevProcessor(make_tokenizer())).backbone.dtype == torch.float32
