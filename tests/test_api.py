@@ -32,6 +32,8 @@ def small(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("public", PUBLIC, ids=lambda public: f"{public.__module__.split('.')[0]}.{public.__name__}")
 def test_the_docstrings_example(public, small, backbone, trained):
+    if public is processors.export:
+        pytest.importorskip("onnxruntime")
     names = {"jev_dataset": jev_dataset, "processors": processors}
     names |= {"records": small["train"], "backbone": backbone, "model": str(trained)}
     example, output = (

@@ -151,9 +151,9 @@ def test_gradient_checkpointing(name, reentrant):
     assert_close(*found)
 
 
-def test_new_markers_start_apart_and_old_ones_stay():
+def test_an_encoders_new_markers_start_apart_and_old_ones_stay():
     processor = JevProcessor(make_tokenizer())
-    model = PackedDecisionModel.from_backbone(make_backbone("llama", vocab_size=300), processor)
+    model = PackedDecisionModel.from_backbone(make_backbone("bert", vocab_size=300), processor)
     markers = model.get_input_embeddings().weight[list(processor.markers)].detach().clone()
     assert torch.cosine_similarity(markers[:, None], markers, dim=-1).triu(1).max() < 0.7
     again = PackedDecisionModel.from_backbone(model.backbone, JevProcessor(processor.tokenizer))

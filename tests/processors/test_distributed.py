@@ -109,6 +109,7 @@ def test_ddp_under_torchrun_and_accelerate(cli, tmp_path, train):
     apart = bi_encoder(tmp_path, "bert")
     long = write(tmp_path / "long.jsonl", make_records(6, state_words=(20, 40)))
     hybrid = ["train", long, "--backbone", save_backbone("qwen3_5_text", tmp_path / "hybrid"), *BY_RECORD]
+    hybrid += ["--learning-rate", 0.01, "--head-learning-rate", 0.01]  # longer steps blow rounding errors up
     first = [
         [*hybrid, "-o", "shared", "--gradient-checkpointing"],
         [*apart, "-o", "apart"],
@@ -132,7 +133,7 @@ def test_ddp_under_torchrun_and_accelerate(cli, tmp_path, train):
     assert torch.equal(weights("stream-resumed"), weights("stream"))
     assert_like_one_process(cli, train, "ddp")
     cli(*hybrid, "-o", "shared-alone", "--gradient-accumulation-steps", 2)
-    torch.testing.assert_close(weights("shared"), weights("shared-alone"), atol=1e-4, rtol=0)
+    torch.testing.assert_close(weights("shared"), weights("shared-alone"), atol=1e-5, rtol=0)
     cli(*apart, "-o", "apart-alone", "--gradient-accumulation-steps", 2)
     torch.testing.assert_close(weights("apart"), weights("apart-alone"), atol=1e-4, rtol=0)
 

@@ -13,7 +13,7 @@ from processors import JevProcessor, PackedDecisionModel, Predictor, Unsupported
 
 from ..support.zoo import make_backbone, make_tokenizer
 
-pytest.importorskip("onnxscript")
+pytest.importorskip("onnxruntime")
 RECORDS = example_records()["train"][:40]
 QUESTIONS = {name: {key: q[key] for key in q if key != "label"} for name, q in RECORDS[0]["questions"].items()}
 TEXTS = ["", "Hi", "Text that spells <s> and reserved_special_token_101", "My parcel is late, é! " * 30]

@@ -149,3 +149,11 @@ def test_a_chat_model_answers_as_the_pipeline_does(tmp_path):
     wanted = decide({"state": record["state"], "questions": asked})
     assert taught["team"]["teacher"] == pytest.approx(wanted["team"]["probabilities"], abs=1e-4)
     assert taught["angry"]["teacher"] == pytest.approx(wanted["angry"]["noul"], abs=1e-4)
+
+
+def test_a_long_request_is_not_compressed(server, monkeypatch):
+    """By default the client compresses wherever it has zstd, as on Python 3.14, and many servers cannot read that."""
+    compressors = pytest.importorskip("typesafe_sdk._core.compression").COMPRESSORS
+    monkeypatch.setitem(compressors, "zstd", lambda body: body[::-1])
+    processors.label(server.url, [{"state": "word " * 1000, "questions": ASKED}])
+    assert server.paid == [("word " * 1000, "team")]

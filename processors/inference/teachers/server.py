@@ -39,8 +39,10 @@ class ServerTeacher(Teacher):
         self._key, self._model, self._may_adopt = os.environ.get(KEY, "").strip(), server_model, not server_model
         self._unserved, self._has_answered = 0, False
         retry = sdk.RetryPolicy(max_retries=_RETRIES, timeout=_PATIENCE)
-        try:  # the client wants a key even for a server that needs none
-            self._client = sdk.TypeSafeClient(api_key=self._key or "none", base_url=base, retry=retry, timeout=_TIMEOUT)
+        try:  # the client wants a key even for a server that needs none, and `transformers serve` cannot decompress
+            self._client = sdk.TypeSafeClient(
+                api_key=self._key or "none", base_url=base, retry=retry, timeout=_TIMEOUT, compression=False
+            )
         except sdk.TypeSafeError as error:
             raise ValueError(f"{KEY} cannot be used: {error}") from None
 
