@@ -25,14 +25,12 @@ def main():
     states = [render(record["state"]) for record in records]
     predict, plain = Predictor.from_pretrained(args.model), PlainEncoder(args.backbone)
     predict(records[0]), predict(records[:64]), plain(states[:64])
-    for kernel, enabled in [("as it runs", True), ("without oneDNN", False)]:
-        torch.backends.mkldnn.enabled = enabled
-        single = [(timed(predict, record)[1], timed(plain, [state])[1]) for record, state in zip(records[:300], states)]
-        ours, theirs = torch.tensor(single).mean(0).tolist()
-        print(f"{kernel}: one request {1000 * ours:.1f} ms, {ours / theirs:.2f} times the encoder's")
-        rounds = [(timed(predict, records)[1], timed(plain, states)[1]) for _ in range(2)]
-        ours, theirs = torch.tensor(rounds).mean(0).tolist()
-        print(f"{kernel}: {len(records) / ours:.0f} records a second, {theirs / ours:.2f} times the encoder's rate")
+    single = [(timed(predict, record)[1], timed(plain, [state])[1]) for record, state in zip(records[:300], states)]
+    ours, theirs = torch.tensor(single).mean(0).tolist()
+    print(f"one request: {1000 * ours:.1f} ms, {ours / theirs:.2f} times the encoder's")
+    rounds = [(timed(predict, records)[1], timed(plain, states)[1]) for _ in range(3)]
+    ours, theirs = torch.tensor(rounds).mean(0).tolist()
+    print(f"a batch: {len(records) / ours:.0f} records a second, {theirs / ours:.2f} times the encoder's rate")
 
 
 if __name__ == "__main__":
