@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jinja2
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
@@ -79,7 +80,7 @@ def _levels(data: Dataset, questions: Collection[str]) -> dict[str, dict[str, st
     seen: dict[str, set[tuple[str | None, ...]]] = {}
     for table in data.with_format("arrow").iter(1000):
         asked = table["questions"].combine_chunks().flatten()
-        scores = asked.filter(pc.equal(asked.field("type"), "score"))
+        scores = asked.filter(pc.equal(asked.field("type"), pa.scalar("score")))
         for name, levels in zip(scores.field("name").to_pylist(), scores.field("descriptions").to_pylist()):
             if name in questions and len(seen.setdefault(name, set())) < 2:
                 seen[name].add(tuple(levels))

@@ -24,7 +24,7 @@ class Linear(nn.Linear):
 
 def _gains_from_onednn() -> bool:
     """On Intel's CPUs, the default kernel is the quicker one. Older releases of torch cannot name the CPU."""
-    intel = "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    intel = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
     return not intel and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 

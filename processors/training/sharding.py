@@ -25,6 +25,12 @@ def resuming_on_cpu_ranks(arguments: TrainingArguments) -> Iterator[None]:
         torch.serialization._package_registry[:] = before
 
 
+def _gather(module: torch.nn.Module, _: object) -> None:
+    """torch 2.9 forgets to gather a layer that it recomputes for one of several forward passes."""
+    if callable(unshard := getattr(module, "unshard", None)):
+        unshard()
+
+
 def adjust_fsdp(trainer: Trainer) -> None:
     state = trainer.accelerator.state
     if trainer.args.fsdp and not trainer.is_fsdp_enabled and state.num_processes > 1 and state.device.type == "cpu":
@@ -34,7 +40,11 @@ def adjust_fsdp(trainer: Trainer) -> None:
             state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
         state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
         trainer.is_fsdp_enabled = True
-    policy = state.fsdp_plugin.mixed_precision_policy if trainer.is_fsdp_enabled else None
+    if not trainer.is_fsdp_enabled:
+        return
+    for module in trainer.model.modules():  # accelerate has yet to choose which of them it shards
+        module.register_forward_pre_hook(_gather)
+    policy = state.fsdp_plugin.mixed_precision_policy
     if policy is not None and hasattr(policy, "cast_forward_inputs"):
         # Mixed precision would round the targets to 16 bits on their way in, and the logits on their way out.
         state.fsdp_plugin.mixed_precision_policy = dataclasses.replace(

@@ -60,7 +60,8 @@ class Graph(nn.Module):
 
     def _shortened(self, ids: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """A tokenizer can cut only one end. This drops the tokens behind the first `front` that pass the limit."""
-        place, size = torch.arange(ids.shape[1])[: self.cut.limit], mask.sum(1, keepdim=True)
+        # A slice would not do: torch 2.9 leaves it out of the graph if the example is shorter than the limit.
+        place, size = torch.arange(torch.sym_min(ids.shape[1], self.cut.limit)), mask.sum(1, keepdim=True)
         taken = place + (place >= self.cut.front) * (size - self.cut.limit).clamp(min=0)
         return ids.gather(1, taken), mask.gather(1, taken)
 
