@@ -20,8 +20,8 @@ def main(results, output):
         metric = "accuracy" if runs.accuracy.notna().any() else "f1"
         for method, found in runs.groupby("method"):
             label, colour, marker = METHODS[method]
-            axis.scatter(found.seconds / 60, found[metric], color=colour, marker=marker, label=label, alpha=0.85)
-        axis.set(title=row, xlabel="CPU minutes", ylabel=metric, xlim=0)
+            axis.scatter(found.passes, found[metric], color=colour, marker=marker, label=label, alpha=0.85)
+        axis.set(title=row, xlabel="CPU time, in passes", ylabel=metric, xlim=0)
         axis.margins(0.15)
         axis.spines[["top", "right"]].set_visible(False)
     legend = {label: handle for axis in axes for handle, label in zip(*axis.get_legend_handles_labels())}
