@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from processors.decisions.thresholds import safe_threshold
 from processors.evaluation.metrics import Outcomes
 from processors.evaluation.scored import Scored
-from processors.evaluation.thresholds import safe_threshold
 
 from . import inputs
 
@@ -30,7 +30,12 @@ def main():
         possible, found = (np.cumsum(1 - population) / np.arange(1, len(population) + 1) <= 0.05).mean(), []
         for _ in range(2000):
             scored = outcomes(confidence := draw(rng, 1000), rng.random(1000) < confidence)
-            found.append([scored.summary(0.05)["threshold"] or 2, safe_threshold(scored, 0.05).threshold or 2])
+            found.append(
+                [
+                    scored.summary(0.05)["threshold"] or 2,
+                    safe_threshold(scored.confidence, scored.correct, 0.05).threshold or 2,
+                ]
+            )
         best, safe = np.searchsorted(-population, -np.array(found).T, "right") / len(population)
         misses = {"best_misses": (best > possible).mean(), "safe_misses": (safe > possible).mean()}
         inputs.report(confidence=name, possible=possible, **misses, safe_keeps=safe.mean() / possible)

@@ -117,9 +117,10 @@ class Race:
         ]
 
     def train(self, name, pool, count):
+        from processors.training.defaults import default_budget
+
         from processors import pack
         from processors.batching.bins import fullness
-        from processors.training.defaults import default_budget
 
         records, lengths = pool[:count], [stats["num_tokens"] for stats in self.encode(pool)["stats"]]
         budgets = {device: default_budget(lengths[:1024], None, device == "cpu") for device in ("cpu", "gpu")}

@@ -25,11 +25,11 @@ if TYPE_CHECKING:
     from .inference.serving import serve as serve
     from .modeling.adapters import add_lora as add_lora
     from .modeling.check import check_backbone as check_backbone
+    from .modeling.fitting import fit_head as fit_head
     from .modeling.importing import import_checkpoint as import_checkpoint
     from .modeling.model import PackedDecisionModel as PackedDecisionModel
     from .tokenization.byte import ByteTokenizer as ByteTokenizer
     from .tokenization.restricted import RestrictedBPETokenizer as RestrictedBPETokenizer
-    from .training.frozen import fit_head as fit_head
     from .training.run import train as train
 
 _HOMES = {
@@ -49,7 +49,7 @@ _HOMES = {
     "encode": "encoding.folders",
     "evaluate": "evaluation.evaluate",
     "export": "inference.onnx.export",
-    "fit_head": "training.frozen",
+    "fit_head": "modeling.fitting",
     "import_checkpoint": "modeling.importing",
     "label": "inference.labelling",
     "pack": "batching.packing",

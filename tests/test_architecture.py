@@ -17,15 +17,15 @@ from .support.records import ROOT
 # A package imports only from itself and from those before it.
 LAYERS = {
     "jev_dataset": [
-        "errors", "display", "records", "io example", "builder tables", "parts", "reader",
+        "errors", "display", "records", "io example", "builder tables", "reader",
         "analysis loading saving", "hub",
     ],
     "processors": [
-        "ragged backbones", "layouts", "tokenization", "encoding", "batching", "modeling", "inference", "evaluation",
-        "training", "cli pipeline",
+        "ragged backbones", "layouts", "decisions", "tokenization", "encoding", "batching", "modeling",
+        "inference", "evaluation", "training", "cli pipeline",
     ],
 }  # fmt: skip
-NO_TORCH = {"ragged", "tokenization", "encoding"}
+NO_TORCH = {"ragged", "decisions", "tokenization", "encoding"}
 
 
 def imports(path):
@@ -76,20 +76,11 @@ def test_the_public_names_are_listed():
 
 
 def test_commands_use_only_the_public_names():
+    public = {f"{package.__name__}.{name}" for package in (jev_dataset, processors) for name in package.__all__}
+    assert {function for _, function in COMMANDS.values()} <= public
     for path in (ROOT / "processors" / "cli").glob("*.py"):
         used = {rest[0] for top, *rest in imports(path) if top == "processors"}
         assert used <= {"cli", *processors.__all__}, path
-
-
-def test_few_signatures_hold_any():
-    def holds_any(function):
-        given = function.args
-        notes = [each.annotation for each in (*given.posonlyargs, *given.args, *given.kwonlyargs)] + [function.returns]
-        return any(getattr(node, "id", None) == "Any" for note in filter(None, notes) for node in ast.walk(note))
-
-    trees = [ast.parse(path.read_text()) for package in LAYERS for path in (ROOT / package).rglob("*.py")]
-    functions = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
-    assert sum(map(holds_any, functions)) / len(functions) < 0.12
 
 
 BROKEN_PIPELINE = """

@@ -8,17 +8,19 @@ from .support import interface
 from .support.processes import python
 from .support.records import FIXTURES
 
-RELEASED = json.loads((FIXTURES / "interface" / "v1.json").read_text())
+RELEASES = [json.loads(path.read_text()) for path in sorted((FIXTURES / "interface").iterdir())]
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
 def released(part):
-    return {key.partition("/")[2]: value for key, value in RELEASED.items() if key.startswith(f"{part}/")}
+    return [
+        (key.partition("/")[2], value) for each in RELEASES for key, value in each.items() if key.startswith(f"{part}/")
+    ]
 
 
 def test_every_call_still_fits():
     present = interface.signatures()
-    for name, before in released("signatures").items():
+    for name, before in released("signatures"):
         now = present[name]
         positional = [parameter for parameter in before if parameter[1] in POSITIONAL]
         assert now[: len(positional)] == positional, name
@@ -29,14 +31,14 @@ def test_every_call_still_fits():
 
 def test_every_flag_is_still_there():
     present = interface.flags()
-    for command, before in released("flags").items():
+    for command, before in released("flags"):
         assert set(before) - set(present[command]) == set(), command
 
 
 def test_every_json_key_is_still_printed(backbone, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     present = interface.json_keys(backbone)
-    for command, before in released("json").items():
+    for command, before in released("json"):
         assert set(before) - set(present[command]) == set(), command
 
 

@@ -30,7 +30,7 @@ def jev_questions(questions: Questions) -> JsonObject:
 
 
 @dataclass(frozen=True)
-class Known:
+class DefaultQuestions:
     """What a model knows of its data: its questions if they are a stable set, and how its table was read."""
 
     questions: JsonObject | None = None

@@ -10,6 +10,7 @@ from transformers.utils import cached_file
 from jev_dataset.io.outputs import PathLike
 
 HEAD_FILES = {"Kev": "head.pt", "K2-Type": "pointer_head.safetensors"}
+LOADING = ("revision", "trust_remote_code", "dtype", "attn_implementation", "token")  # keywords of our functions
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
 
 

@@ -53,10 +53,6 @@ class SentenceEncoder:
     width: int | None = None
 
 
-def is_sentence_encoder(name: PathLike, **hub: Any) -> bool:
-    return find_file(name, "modules.json", **hub) is not None
-
-
 def _read(name: PathLike, file: str, **hub: Any) -> Any:
     path = find_file(name, file, **hub)
     return json.loads(Path(path).read_bytes()) if path else {}

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import PreTrainedModel as Model
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from jev_dataset.errors import setting
 
@@ -87,33 +88,18 @@ class JevCollator(TrainerCallback):
         self._epoch.fill_(epoch)
 
     def on_init_end(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        model: PreTrainedModel = None,
-        **_: Any,
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Model = None, **_: Any
     ) -> None:
         self._model = model
 
     def on_epoch_begin(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        model: PreTrainedModel = None,
-        **_: Any,
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Model = None, **_: Any
     ) -> None:
         self.set_epoch(int(state.epoch or 0))
         self._model = model.train()
 
     def on_evaluate(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        model: PreTrainedModel = None,
-        **_: Any,
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Model = None, **_: Any
     ) -> None:
         if 0 < state.global_step < state.max_steps:
             model.train()  # Trainer does this too, but only after it has fetched the next batches
@@ -194,7 +180,7 @@ class JevCollator(TrainerCallback):
             )
         ids = [np.asarray(row["input_ids"], np.int64) for row in rows]
         epoch = int(self._epoch)
-        # Without an epoch, the company that a sequence keeps is what changes from one pass to the next.
+        # With no epoch, seed from the batch's tokens.
         salt = epoch if epoch >= 0 else zlib.crc32(np.concatenate(ids).tobytes())
         arrays = [self._arrays(row, tokens, salt) for row, tokens in zip(rows, ids)]
         width = -(-max(len(row["input_ids"]) for row in arrays) // self.pad_to_multiple_of) * self.pad_to_multiple_of

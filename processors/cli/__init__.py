@@ -1,1 +1,1 @@
-"""The `jev-dataset` command, one module a subcommand."""
+"""The `jev-dataset` command."""

@@ -1,18 +1,12 @@
 """Flags that several commands share. Nothing heavy is imported here, so that `--help` is quick."""
 
 import argparse
-from typing import IO, Any, Protocol
+from typing import Any
 
 DIALECTS = ("jev", "kev", "gold", "expected", "answers", "rows")
 DATA_HELP = "records or a table: a file, a glob, a folder of splits, or a Hub id"
 READING = ("split", "dialect", "on_error", "config", "data_revision", "questions", "state")
 LAYOUTS = ("sequential", "isolated", "bi-encoder")
-
-
-class Printable(Protocol):
-    def write_json(self, file: IO[str]) -> None: ...
-
-    def show(self) -> None: ...
 
 
 def positive(text: str) -> int:

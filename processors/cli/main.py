@@ -1,21 +1,38 @@
 """The entry point: picks a command, and turns bad input into a message."""
 
 import argparse
+import inspect
 import io
+import json
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from importlib import import_module
-from keyword import iskeyword
 from typing import Any
 
-from . import flags, train
+from . import flags, models, records, train
 
-COMMANDS = (
-    "validate", "stats", "show", "convert", "split", "push", "encode",
-    "check-backbone", "train", "predict", "evaluate", "calibrate", "label", "review", "export", "serve", "import",
-)  # fmt: skip
+# Each command's flags, and the public function that takes them as its keywords.
+COMMANDS = {
+    "validate": (records.validate, "jev_dataset.validate"),
+    "stats": (records.stats, "processors.stats"),
+    "show": (records.show, "processors.show"),
+    "convert": (records.convert, "jev_dataset.save"),
+    "split": (records.split, "jev_dataset.split"),
+    "push": (records.push, "jev_dataset.push"),
+    "encode": (records.encode, "processors.encode"),
+    "check-backbone": (models.check_backbone, "processors.check_backbone"),
+    "train": (train.train, "processors.train"),
+    "predict": (models.predict, "processors.predict"),
+    "evaluate": (models.evaluate, "processors.evaluate"),
+    "calibrate": (models.calibrate, "processors.calibrate"),
+    "label": (models.label, "processors.label"),
+    "review": (models.review, "processors.review"),
+    "export": (models.export, "processors.export"),
+    "serve": (models.serve, "processors.serve"),
+    "import": (models.import_, "processors.import_checkpoint"),
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -23,12 +40,9 @@ def _parser() -> argparse.ArgumentParser:
         prog="jev-dataset", description="Audit jev records, and train decision models on them."
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name in COMMANDS:
-        module = import_module(f".{name.replace('-', '_')}" + "_" * iskeyword(name), __package__)
-        about = module.__doc__ or ""
-        command = commands.add_parser(name, help=about.splitlines()[0], description=about, allow_abbrev=False)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+    for name, (add_flags, _) in COMMANDS.items():
+        about = inspect.getdoc(add_flags) or ""
+        add_flags(commands.add_parser(name, help=about.partition("\n")[0], description=about, allow_abbrev=False))
     return parser
 
 
@@ -42,15 +56,20 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     _report("warning", message)
 
 
-def _run(run: Callable[..., flags.Printable | None], json: bool = False, **options: Any) -> int:
+def _run(command: str, options: dict[str, Any]) -> int:
     from jev_dataset.errors import naming_flags
 
+    as_json, (package, _, name) = options.pop("json", False), COMMANDS[command][1].partition(".")
+    if command == "stats" and not ("backbone" in options or options["completions"]):  # no need to wait for transformers
+        package, options = "jev_dataset", {key: options[key] for key in options if key in ("data", *flags.READING)}
     with warnings.catch_warnings(), naming_flags():
         warnings.showwarning = _show_warning
-        result = run(**options)
-        if result is not None and json:
+        result = getattr(import_module(package), name)(**options)
+        if isinstance(result, Iterator):
+            sys.stdout.writelines(json.dumps(response) + "\n" for response in result)
+        elif result is not None and as_json:
             result.write_json(sys.stdout)
-        elif result is not None:
+        elif result is not None and command != "predict":  # whose standard output is for responses alone
             result.show()
     return 0 if getattr(result, "ok", True) else 1
 
@@ -66,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown and command != "train":
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
-        return _run(train.run, **train.parse(argv[1:])) if command == "train" else _run(**options)
+        return _run(command, train.parse(argv[1:]) if command == "train" else options)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -1,9 +1,4 @@
-"""Train a decision model.
-
-It fits a temperature on the validation split, and closes with a table for the test split, or else the validation
-split. Every flag of transformers' TrainingArguments works too, such as --bf16, --max-steps or
---resume-from-checkpoint (which also takes "last"). With packing, a batch size counts packs.
-"""
+"""The flags of `train`, beside those of `TrainingArguments`."""
 
 import argparse
 from typing import Any
@@ -21,7 +16,13 @@ def _source(text: str) -> dict[str, str | float]:
     return {"data": text, **source}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def train(parser: argparse.ArgumentParser) -> None:
+    """Train a decision model.
+
+    It fits a temperature on the validation split, and closes with a table for the test split, or else the validation
+    split. Every flag of transformers' TrainingArguments works too, such as --bf16, --max-steps or
+    --resume-from-checkpoint (which also takes "last"). With packing, a batch size counts packs.
+    """
     add = parser.add_argument
     add("data", nargs="?", metavar="DATA", help=f"{flags.DATA_HELP}; or the output of `encode`")
     add(
@@ -35,13 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backbone", metavar="NAME", help="a Hub id or a folder, or `tiny` for a small decoder from scratch")
     add("--init-from", metavar="MODEL", help="continue from a trained decision model")
     add("--output-dir", "--output_dir", "-o", metavar="DIR", help="where the model goes")
-    add(
-        "--num-train-epochs",
-        "--num_train_epochs",
-        type=float,
-        metavar="N",
-        help="default: 1 to 8, more for less data",
-    )
+    add("--num-train-epochs", "--num_train_epochs", type=float, metavar="N", help="default: 1 to 8, more for less data")
     add(
         "--learning-rate",
         "--learning_rate",
@@ -86,16 +81,10 @@ def parse(argv: list[str]) -> dict[str, Any]:
         allow_abbrev=False,
         usage=argparse.SUPPRESS,
     )
-    add_arguments(parser)
+    train(parser)
     for action in parser._actions:
         action.default = None
     given = flags.given(parser.parse_args(argv))
     if given.get("example", False) == ("data" in given or "source" in given):
         parser.error("give DATA, or --example")
     return given
-
-
-def run(**options: Any) -> flags.Printable | None:
-    from .. import train
-
-    return train(**options)

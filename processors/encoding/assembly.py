@@ -11,8 +11,8 @@ from jev_dataset.errors import setting, show
 from jev_dataset.records.values import loads
 
 from .. import ragged
+from ..layouts.base import Layout
 from ..layouts.markers import Markers
-from ..layouts.options import Layout
 from ..layouts.prompts import Prompt
 from ..tokenization.plain import PlainText
 from .columns import Columns
@@ -82,14 +82,9 @@ class Assembly:
         if state + size > self.settings.max_len:
             limit = f"the limit of {self.settings.max_len:,}; raise {setting('max_len')}"
             need = f"{size:,} tokens behind a state of {state:,} pass {limit}"
-        elif self.layout.reads_texts_apart:
-            need = (
-                f"a text of {self.positions[question]:,} tokens passes the backbone's {self.settings.max_positions:,}"
-            )
-            need += "; shorten the instructions"
         else:
-            limit = f"the backbone's {self.settings.max_positions:,}; isolate the options"
-            need = f"{self.positions[question] - state:,} positions behind a state of {state:,} pass {limit}"
+            limit = f"the backbone's {self.settings.max_positions:,}; {self.layout.too_long_advice}"
+            need = f"{self.positions[question]:,} positions, with a state of {state:,}, pass {limit}"
         extra = loads(self.columns.table["extra"][record].as_py() or "{}")
         place = f"the record with state {show(self.texts[self.states[record]])}"
         if first_record is not None:

@@ -9,8 +9,9 @@ from jev_dataset.errors import setting
 from jev_dataset.io.outputs import PathLike
 from jev_dataset.reader import Reader
 
-from ..backbones.files import HUB_OPTIONS, find_file, hub_options
-from ..layouts.options import Isolated
+from ..backbones.files import HUB_OPTIONS, hub_options
+from ..backbones.kinds import Kind, kind_of
+from ..layouts.base import Isolated
 from ..tokenization.byte import ByteTokenizer
 from ..tokenization.restricted import RestrictedBPETokenizer
 from .jev import JevProcessor
@@ -48,7 +49,7 @@ def processor_for(
             raise ValueError(
                 f"{setting('tokenizer')} goes with {setting('backbone', TINY)}; a pretrained backbone needs its own"
             )
-        if find_file(backbone, JevProcessor.file_name, **options):
+        if kind_of(backbone, **options) is Kind.DECISION_MODEL:
             return JevProcessor.from_pretrained(backbone, **options)
         return JevProcessor.from_backbone(backbone, **options)
     chosen = _small_tokenizer(tokenizer or "bytes", fitted_on, **hub_options(**options))

@@ -64,7 +64,8 @@ class Columns:
     def stored_questions(self) -> list[list[Question]]:
         return [[Question(**each) for each in asked or []] for asked in self.table["questions"].to_pylist()]
 
-    def asked(self) -> tuple[np.ndarray, list[Question]]:
+    @cached_property
+    def distinct_questions(self) -> tuple[np.ndarray, list[Question]]:
         """For each question, an index into the distinct ones. Those differ in what they ask, whatever their labels."""
         join: Any = pc.binary_join_element_wise  # its stub takes no plain separator
         mark = pa.scalar(b"\xff")  # no UTF-8 text holds it

@@ -14,18 +14,16 @@ from jev_dataset.records.values import JsonObject
 
 from ..backbones.config import describe
 from ..backbones.files import HUB_OPTIONS, find_file, refuse_unimported
-from ..backbones.sentences import SentenceEncoder, read_sentence_encoder
-from ..layouts.markers import Frame, Markers
-from ..layouts.options import LAYOUTS, Isolated, Layout, Sequential
-from ..layouts.prompts import PROMPTS, Prompt, SentencePrompt
+from ..backbones.kinds import PROCESSOR_FILE
+from ..layouts.base import MAX_OPTION, MAX_STATE, Isolated, Layout, Sequential
+from ..layouts.markers import Markers
+from ..layouts.options import LAYOUTS
+from ..layouts.prompts import PROMPTS, Prompt
 from ..tokenization.plain import PlainText
 from .assembly import Assembly, sequence_features
 from .columns import Columns, RecordBatch, as_table
 from .mapped import MappedProcessor, load_tokenizer
 from .settings import PROMPTED_VERSION, Settings
-
-_MAX_STATE, _MAX_OPTION = 3072, 128
-_UNLIMITED = 1 << 20  # where texts are read apart, a long sequence costs no attention
 
 
 def _add_markers(tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> tuple[Markers, list[int]]:
@@ -36,24 +34,6 @@ def _add_markers(tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> tuple[Ma
         tokenizer.add_tokens(missing, special_tokens=True)
     markers = Markers(*tokenizer.convert_tokens_to_ids(list(prompt.marker_tokens)))
     return markers, tokenizer.convert_tokens_to_ids(missing)
-
-
-def _frame(tokenizer: PreTrainedTokenizerBase) -> Frame:
-    bare, framed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
-    start = next(at for at in range(len(framed)) if framed[at : at + len(bare)] == bare)
-    return Frame(tuple(framed[:start]), tuple(framed[start + len(bare) :]), tokenizer.pad_token_id or 0)
-
-
-def _as_sentences(encoder: SentenceEncoder, tokenizer: PreTrainedTokenizerBase, limit: int | None) -> dict[str, Any]:
-    """The settings under which each text gets the tokens that sentence-transformers would give it."""
-    length = min(encoder.length or tokenizer.model_max_length, limit or _MAX_STATE)
-    room = length - _frame(tokenizer).size
-    return {
-        "max_len": _UNLIMITED,
-        "max_state": room,
-        "max_option": min(room, _MAX_OPTION),
-        "prompt": SentencePrompt(*encoder.prefixes, encoder.lower_case),
-    }
 
 
 class JevProcessor(MappedProcessor):
@@ -86,14 +66,14 @@ class JevProcessor(MappedProcessor):
     [0, 2, 1]
     """
 
-    file_name = "jev_processor.json"
+    file_name = PROCESSOR_FILE
 
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
         max_len: int = 4096,
-        max_state: int = _MAX_STATE,
-        max_option: int = _MAX_OPTION,
+        max_state: int = MAX_STATE,
+        max_option: int = MAX_OPTION,
         option_layout: str = "sequential",
         *,
         max_positions: int | None = None,
@@ -103,12 +83,12 @@ class JevProcessor(MappedProcessor):
         prompt: Prompt | None = None,
     ) -> None:
         self.settings = Settings(max_len, max_state, max_option, max_positions, option_layout, truncate, on_overflow)
-        self.prompt, self.two_way = prompt or LAYOUTS[option_layout].prompt(), two_way
         self.tokenizer = copy.deepcopy(tokenizer)
+        self.layout = LAYOUTS[option_layout](self.tokenizer, prompt)
+        self.prompt, self.two_way = self.layout.prompt, two_way
         self.markers, self.new_markers = _add_markers(self.tokenizer, self.prompt)
         self.bos_token_id: int | None = self.tokenizer.bos_token_id if self.prompt.starts_with_bos else None
         self.pad_token_id = self.tokenizer.pad_token_id or 0  # nothing attends to padding, so any id serves
-        self.frame = _frame(self.tokenizer) if LAYOUTS[option_layout].reads_texts_apart else Frame()
 
     @classmethod
     def from_backbone(cls, name: str | os.PathLike[str], **options: Any) -> "JevProcessor":
@@ -122,18 +102,11 @@ class JevProcessor(MappedProcessor):
         if find_file(name, "config.json", **hub) is None:
             refuse_unimported(name, **hub)
         two_way, takes_mask, limit = describe(os.fspath(name), **hub)
-        defaults: dict[str, Any] = {
-            "max_positions": limit,
-            "two_way": two_way,
-            "option_layout": (Isolated if two_way and takes_mask else Sequential).name,
-        }
-        if limit is not None:
-            defaults["max_state"] = min(_MAX_STATE, limit * 3 // 4)
+        layout = options.setdefault("option_layout", (Isolated if two_way and takes_mask else Sequential).name)
         tokenizer = options.pop("tokenizer", None)
         tokenizer = load_tokenizer(name, **hub) if tokenizer is None else tokenizer
-        if LAYOUTS.get(options.get("option_layout", ""), Layout).reads_texts_apart:
-            defaults |= _as_sentences(read_sentence_encoder(name, **hub), tokenizer, limit)
-        return cls(tokenizer, **{**defaults, **options})
+        defaults = LAYOUTS.get(layout, Layout).settings_for(os.fspath(name), tokenizer, limit, **hub)
+        return cls(tokenizer, **{"max_positions": limit, "two_way": two_way, **defaults, **options})
 
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], **options: Any) -> "JevProcessor":
@@ -177,14 +150,10 @@ class JevProcessor(MappedProcessor):
         return self.settings.option_layout
 
     @property
-    def layout(self) -> Layout:
-        return LAYOUTS[self.option_layout](self.frame)
-
-    @property
     def embeddings_needed(self) -> int:
-        """How many rows of the backbone's embedding table are read. A bi-encoder reads no marker."""
+        """How many rows of the backbone's embedding table are read."""
         size = self.vocab_size
-        while self.layout.reads_texts_apart and size - 1 in self.markers:
+        while not self.layout.reads_markers and size - 1 in self.markers:
             size -= 1
         return size
 

@@ -14,15 +14,16 @@ from jev_dataset.reader import Data, Reader
 from jev_dataset.records.questions import KINDS
 
 from .. import ragged
+from ..backbones.kinds import Kind, kind_of
+from ..decisions.policy import Thresholds, is_temperature
+from ..decisions.thresholds import Safe, check_error_rate, safe_threshold
 from ..encoding.frequencies import count_labels
 from ..encoding.jev import JevProcessor
-from ..inference.opening import Model, known_to, open_model, path_of
-from ..modeling.configuration import Thresholds, is_temperature
+from ..inference.opening import Model, defaults_of, open_model, path_of
 from .card import store_calibration
 from .metrics import Metrics, Outcomes
 from .scored import Scored
 from .scoring import score_model
-from .thresholds import Safe, check_error_rate, fit_thresholds
 from .wording import stored_thresholds
 
 LOWEST, HIGHEST = 0.05, 20.0
@@ -51,6 +52,16 @@ def fit_temperatures(untempered: Scored, by_type: bool = False) -> dict[str, flo
     for kind in np.unique(untempered.kinds) if by_type else ():
         temperatures[KINDS[kind]] = _fit(untempered.select(untempered.kinds == kind))
     return temperatures
+
+
+def fit_thresholds(tempered: Scored, rate: float) -> tuple[Thresholds, dict[str, Safe]]:
+    """Each question's threshold, as a model stores them and with their coverage."""
+    each = Outcomes(tempered)
+    found = {
+        name: safe_threshold(each.confidence[at], each.correct[at], rate)
+        for name, at in tempered.by("question").items()
+    }
+    return {"error_rate": rate, "questions": {name: safe.threshold for name, safe in found.items()}}, found
 
 
 def warn_of_collapse(scored: Scored, baseline: Scored) -> None:
@@ -111,11 +122,11 @@ def calibrate(
     folder, reader = path_of(model), Reader.taking(data, split, options)
     if folder is not None and not os.path.isdir(folder):
         raise FileNotFoundError(f"{folder}: no such folder; download a model from the Hub before calibrating it")
-    if folder is not None and not Path(folder, JevProcessor.file_name).exists():
+    if folder is not None and kind_of(folder) is not Kind.DECISION_MODEL:
         advice = f"`train` with {setting('freeze_backbone')} makes a calibrated model from an encoder"
         raise FileNotFoundError(f"{folder} has no {JevProcessor.file_name}, so it is not a decision model; {advice}")
     check_error_rate(error_rate or 0)
-    reader.known = known_to(model, **options)
+    reader.defaults = defaults_of(model, **options)
     records = reader.stored(reader.choose("validation"))
     if reader.split == "test":
         warn("Fitting on the test split makes its figures too good.")

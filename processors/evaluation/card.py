@@ -13,7 +13,7 @@ from jev_dataset.io.outputs import staged_file, writing
 from jev_dataset.records.values import JsonObject
 
 from ..backbones.files import public_name
-from ..modeling.configuration import Thresholds
+from ..decisions.policy import Thresholds
 from .metrics import Metrics
 from .summary import Summary
 from .wording import beside_baseline

@@ -13,14 +13,15 @@ from jev_dataset.display.results import Block, Line, Result, Table, paragraph
 from jev_dataset.errors import warn
 from jev_dataset.io.outputs import PathLike, staged_file
 from jev_dataset.reader import Data, Reader
-from jev_dataset.tables.asking import Known
+from jev_dataset.tables.asking import DefaultQuestions
 
 from ..backbones.files import find_file
+from ..backbones.kinds import Kind, kind_of
 from ..encoding.frequencies import FREQUENCIES_FILE, Frequencies, count_labels, read_frequencies
-from ..inference.opening import Model, known_to, path_of
+from ..inference.opening import Model, defaults_of, path_of
 from ..inference.predictor import Predictor
-from ..inference.teachers.base import Teacher
-from ..inference.teachers.choice import is_url, open_any
+from ..inference.teachers.base import LocalTeacher
+from ..inference.teachers.choice import open_teacher
 from . import wording
 from .bootstrap import Difference, paired
 from .calibration import warn_of_collapse
@@ -128,7 +129,9 @@ class Evaluation(Result):
 
 def _frequencies(model: Model, reader: Reader, records: Dataset, **options: Any) -> tuple[Frequencies, str]:
     place = model.model.name_or_path if isinstance(model, Predictor) else os.fspath(model)
-    has_files = os.path.isdir(place) or not (isinstance(model, Predictor) or os.path.isfile(place) or is_url(place))
+    has_files = (
+        os.path.isdir(place) if isinstance(model, Predictor) else kind_of(place, **options) is Kind.DECISION_MODEL
+    )
     if has_files and (stored := find_file(place, FREQUENCIES_FILE, **options)):
         return read_frequencies(stored), "the model's training data"
     if reader.split != "train" and "train" in reader.splits:
@@ -141,16 +144,16 @@ def _score(
 ) -> tuple[Scored, Scored, Predictor | None]:
     if (path := path_of(model)) and os.path.isfile(path):
         return *score_responses(path, records, frequencies), None
-    if isinstance(predictor := open_any(model, **options), Teacher):
-        return *score_teacher(predictor, records, frequencies), None
-    scored, baseline = score_model(predictor, records, frequencies)
-    return scored.tempered(predictor.model.config.temperatures), baseline, predictor
+    if not isinstance(teacher := open_teacher(model, **options), LocalTeacher):
+        return *score_teacher(teacher, records, frequencies), None
+    scored, baseline = score_model(teacher.predictor, records, frequencies)
+    return scored.tempered(teacher.predictor.policy.temperatures), baseline, teacher.predictor
 
 
 def _name(model: Model) -> str:
     if isinstance(model, Predictor):
         return model.name
-    return os.fspath(model) if is_url(os.fspath(model)) else os.path.basename(os.path.abspath(model))
+    return os.fspath(model) if "://" in os.fspath(model) else os.path.basename(os.path.abspath(model))
 
 
 def _in_common(first: Scored, second: Scored) -> tuple[Scored, Scored]:
@@ -196,8 +199,9 @@ def evaluate(
     (48, ['angry', 'team', 'urgency'])
     """
     reader, settings = Reader.taking(data, split, options), SummaryOptions(error_rate, resamples, seed)
-    reader.known = next(
-        (known for each in (model, compare) if each and (known := known_to(each, **options)).questions), Known()
+    reader.defaults = next(
+        (known for each in (model, compare) if each and (known := defaults_of(each, **options)).questions),
+        DefaultQuestions(),
     )
     if report:
         reader.protect(report, path_of(model), path_of(compare))

@@ -13,7 +13,7 @@ from jev_dataset.errors import setting
 
 from .. import ragged
 from ..layouts.markers import NOUL, SCORE
-from ..modeling.trainer import best_metric, calling_trainer, point_downwards
+from ..modeling.trainer import best_metric, calling_trainer, set_metric_direction
 from .scored import Scored
 
 BINS = 15
@@ -127,7 +127,7 @@ def compute_metrics(prediction: EvalPrediction) -> dict[str, float]:
     found = headline(Outcomes(scored).summary())
     del found["coverage"]
     if trainer := calling_trainer():
-        point_downwards(trainer.args)
+        set_metric_direction(trainer.args)
         if (wanted := best_metric(trainer.args)) in METRICS and wanted not in found:
             name = setting("metric_for_best_model")
             raise ValueError(f"{name} cannot be {wanted}: these questions give only {', '.join(found)}")

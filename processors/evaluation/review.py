@@ -22,14 +22,12 @@ from jev_dataset.records.values import JsonObject, loads
 from jev_dataset.tables.writing import is_table_name, write_table
 
 from .. import ragged
-from ..backbones.files import find_file
+from ..backbones.kinds import Kind, kind_of
 from ..encoding.frequencies import count_labels
-from ..encoding.jev import JevProcessor
-from ..inference.answers import temper
-from ..inference.opening import Model, known_to, open_model, path_of
+from ..inference.opening import Model, defaults_of, open_model, path_of
 from ..inference.predictor import Predictor
 from ..layouts.rendering import render
-from .crossing import held_out_answers
+from .cross_validation import frozen_encoder, out_of_fold
 from .metrics import Outcomes
 
 _COLUMNS = ["id", "text", "question", "label", "suggestion", "probability"]
@@ -71,21 +69,17 @@ class Review(Result):
             yield Line(f"Wrote them to {self.output}")
 
 
-def _bi_encoder(backbone: PathLike, **options: Any) -> Predictor:
-    if find_file(backbone, JevProcessor.file_name, **options):
+def _suspects(backbone: str, records: Dataset, **options: Any) -> list[_Found]:
+    """A large data set is reviewed in random blocks, so that memory stays flat."""
+    if kind_of(backbone, **options) is Kind.DECISION_MODEL:
         advice = f"give the encoder that it started from, or {setting('model')} to rank unlabelled records"
         raise ValueError(f"{backbone} is a trained model, which may have learnt the wrong labels; {advice}")
-    return open_model(backbone, as_encoder=True, **{**options, "on_overflow": "raise"})
-
-
-def _suspects(predictor: Predictor, records: Dataset) -> list[_Found]:
-    """A large data set is reviewed in random blocks, so that memory stays flat."""
+    encoder = frozen_encoder(backbone, **options)
     found, reviewed = list[_Found](), 0
     for block in np.array_split(np.random.default_rng(0).permutation(len(records)), -(-len(records) // _BLOCK)):
         numbers = np.sort(block)
-        scored = held_out_answers(predictor.model, predictor.processor, records.select(numbers))
-        reviewed += len(scored)
-        if len(scored):
+        if scored := out_of_fold(encoder, records.select(numbers)):
+            reviewed += len(scored)
             outcomes, belief = Outcomes(scored), ragged.sums(np.exp(scored.log_probs) * scored.gold, scored.counts)
             columns = belief, numbers[scored.records], scored.tags["place"], outcomes.predicted, outcomes.confidence
             found += map(_Found, *(column[~outcomes.correct].tolist() for column in columns))
@@ -102,7 +96,7 @@ def _uncertain(predictor: Predictor, records: Dataset) -> list[_Found]:
     tables = progress(in_parts(records.with_format("arrow").iter(_RECORDS)), "Answering", unit="batches")
     for logits in predictor.stream_logits(tables):
         columns, counts = logits.columns, logits.columns.option_counts
-        shares = np.exp(temper(logits.values, counts, columns.kinds, predictor.model.config.temperatures))
+        shares = np.exp(predictor.policy.log_probs(logits.values, counts, columns.kinds))
         best, top = ragged.argmaxima(shares, counts), ragged.maxima(shares, counts)
         shares[ragged.offsets_of(counts)[:-1] + best] = 0
         owners, states = ragged.owners(columns.question_counts), list(map(state_digest, columns.states))
@@ -156,7 +150,7 @@ def review(
         raise ValueError(f"give either {setting('backbone')}, to find wrong labels, or {setting('model')}")
     reader, as_table = Reader.taking(data, split, options), output and is_table_name(output)
     if model is not None:
-        reader.known, reader.labels = known_to(model, **options), "optional"
+        reader.defaults, reader.labels = defaults_of(model, **options), "optional"
     if output:
         reader.protect(output, path_of(model or backbone))
     records = reader.stored(reader.choose("train"))
@@ -164,10 +158,7 @@ def review(
         if model is not None:
             title, found = "records to label, most useful first", _uncertain(open_model(model, **options), records)
         else:
-            title, found = (
-                "labels to check, least likely first",
-                _suspects(_bi_encoder(str(backbone), **options), records),
-            )
+            title, found = "labels to check, least likely first", _suspects(str(backbone), records, **options)
     if len(found) > limit:
         warn(f"Only the first {limit:,} of {len(found):,} rows are kept; raise {setting('limit')} for more.")
     rows = [_row(each, records) for each in sorted(found)[:limit]]

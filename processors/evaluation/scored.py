@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import ragged
-from ..inference.answers import temper
+from ..decisions.policy import Policy
 
 
 def members_of(values: np.ndarray) -> dict[Any, np.ndarray]:
@@ -63,7 +63,7 @@ class Scored:
         return self.select(self.is_labelled)
 
     def tempered(self, temperatures: dict[str, float]) -> "Scored":
-        return replace(self, log_probs=temper(self.log_probs, self.counts, self.kinds, temperatures))
+        return replace(self, log_probs=Policy(temperatures).log_probs(self.log_probs, self.counts, self.kinds))
 
     @classmethod
     def join(cls, parts: Sequence["Scored"]) -> "Scored":

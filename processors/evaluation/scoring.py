@@ -84,7 +84,7 @@ def score_model(
     for found in predictor.stream_logits(progress(_tables(data), label, -(-len(data) // _RECORDS), "batches")):
         columns = found.columns
         if not first:
-            predictor.memory.warn_of_fewer_options(columns)
+            predictor.question_set.warn_of_fewer_options(columns)
         log_probs = ragged.log_softmax(found.values, columns.option_counts)
         pairs.append(_beside_baseline(columns, log_probs, frequencies, first, found.answered))
         first += len(columns.table)
@@ -98,7 +98,7 @@ def score_teacher(teacher: Teacher, data: Dataset, frequencies: Frequencies) -> 
         columns = Columns(table)
         is_asked = ragged.sums(ragged.sums(columns.gold, columns.option_counts), columns.question_counts) > 0
         records = map(Record, columns.states, columns.stored_questions(), itertools.repeat(None))
-        given = iter(teacher.shares(list(itertools.compress(records, is_asked))))
+        given = iter(teacher.shares(list(itertools.compress(records, is_asked)))[0])
         shares = [next(given) if asked else None for asked in np.repeat(is_asked, columns.question_counts)]
         flat = np.concatenate([each or [1.0] * count for each, count in zip(shares, columns.option_counts)])
         with np.errstate(divide="ignore"):

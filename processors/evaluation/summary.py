@@ -8,11 +8,11 @@ import numpy as np
 
 from jev_dataset.records.questions import KINDS
 
+from ..decisions.thresholds import check_error_rate, safe_threshold
 from . import bootstrap
 from .metrics import Metrics, Outcomes
 from .options import OptionMetrics, by_option, confusions, macro_f1
 from .scored import Scored, members_of
-from .thresholds import check_error_rate, safe_threshold
 
 _MOST_GROUPS = 200
 
@@ -48,7 +48,10 @@ class Summary(Group):
 
 def _group(scored: Scored, baseline: Scored, options: SummaryOptions) -> Group:
     outcomes = Outcomes(scored)
-    safe, pairs = safe_threshold(outcomes, options.error_rate), confusions(scored, outcomes)
+    safe, pairs = (
+        safe_threshold(outcomes.confidence, outcomes.correct, options.error_rate),
+        confusions(scored, outcomes),
+    )
     group: Group = {
         **outcomes.summary(options.error_rate),
         "macro_f1": macro_f1(pairs),

@@ -6,11 +6,11 @@ import numpy as np
 
 from jev_dataset.errors import show
 
+from ..decisions.thresholds import Safe
 from .bootstrap import Difference, Intervals
 from .metrics import HEADINGS, headline
 from .options import OptionMetrics
 from .summary import Group, Summary
-from .thresholds import Safe
 
 Cells = tuple[list[str], list[list[str]]]  # a header, and rows
 

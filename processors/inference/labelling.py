@@ -3,7 +3,6 @@
 import itertools
 import os
 import tempfile
-import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -22,14 +21,12 @@ from jev_dataset.io.writing import check_target, json_writer, write_entries
 from jev_dataset.loading import load
 from jev_dataset.reader import Data, Reader
 from jev_dataset.records.record import digest
-from jev_dataset.records.schema import to_table
 from jev_dataset.records.values import JsonObject, encode, loads
 
 from ..encoding.stats import TokenStats
-from .opening import Model, known_to, path_of
-from .predictor import Predictor
+from .opening import Model, defaults_of, path_of
 from .teachers.base import Teacher
-from .teachers.choice import open_any
+from .teachers.choice import open_teacher
 
 _BATCH, _BATCH_CHARACTERS = 64, 16 << 20
 
@@ -75,20 +72,16 @@ def _as_written(entry: Entry) -> dict[str, Any]:
     return written if fits else entry.record.canonical()
 
 
-def _labelled(model: Predictor | Teacher, batch: list[Entry], first: int) -> _Batch:
-    given, stats, records, replaced = [entry.record for entry in batch], TokenStats(), [], 0
-    if isinstance(model, Teacher):
-        probabilities = iter(model.shares(given))
-    else:
-        found = model.logits(to_table(given), first)
-        probabilities, stats = iter(model.probabilities(found)), found.stats
+def _labelled(teacher: Teacher, batch: list[Entry], first: int) -> _Batch:
+    found, stats = teacher.shares([entry.record for entry in batch], first)
+    probabilities, records, replaced = iter(found), [], 0
     for entry in batch:
         records.append(_as_written(entry))
         for question, shares in zip(entry.record.questions, probabilities):
             if shares is not None:
                 replaced += question.teacher is not None
-                teacher = {"noul": shares[-1], "score": shares, "choice": dict(zip(question.options, shares))}
-                records[-1]["questions"][question.name]["teacher"] = teacher[question.type]
+                spelled = {"noul": shares[-1], "score": shares, "choice": dict(zip(question.options, shares))}
+                records[-1]["questions"][question.name]["teacher"] = spelled[question.type]
     return {"records": records, "replaced": replaced, "stats": vars(stats)}
 
 
@@ -99,15 +92,6 @@ def _next_batch(entries: Iterator[Entry]) -> list[Entry]:
         if (size := size + len(entry.text)) >= _BATCH_CHARACTERS:
             break
     return batch
-
-
-def _model_key(predictor: Predictor) -> int:
-    """Changes with the head, the temperatures, the settings, and a sample of every weight."""
-    weights = [
-        tensor.flatten()[:: 1 + tensor.numel() // 64].float().tolist()
-        for tensor in predictor.model.state_dict().values()
-    ]
-    return digest(encode([weights, predictor.model.config.temperatures, vars(predictor.processor.settings)]))
 
 
 def _finished(journal: BinaryIO, key: int) -> _Batch | None:
@@ -133,37 +117,30 @@ def _write_output(journal: BinaryIO, output: Path) -> None:
                 write_entries(read_entries(read_items(file), str(output)), path)
 
 
-def _label_into(predictor: Predictor | Teacher, entries: Iterator[Entry], output: PathLike) -> Labelled:
-    """Finished batches go to a hidden journal beside `output`, which itself appears only at the end.
-
-    An outside model keeps each reply in a file of its own, so its batches are put together anew from those.
-    """
+def _label_into(teacher: Teacher, entries: Iterator[Entry], output: PathLike) -> Labelled:
+    """Finished batches go to a hidden journal beside `output`, which itself appears only at the end."""
     target = Path(output)
     target.parent.mkdir(parents=True, exist_ok=True)
     path = target.with_name(f".{target.name}.journal")
     stats, counts, replies = TokenStats(), Labelled(os.fspath(output)), target.with_name(f".{target.name}.replies")
-    model = _model_key(predictor) if isinstance(predictor, Predictor) else uuid.uuid4().hex
     with FileLock(f"{path}.lock", timeout=0), open(path, "r+b" if path.exists() else "w+b") as journal:
-        if isinstance(predictor, Teacher):
-            predictor.remember_in(replies)
+        teacher.store_replies_in(replies)
         while batch := _next_batch(entries):
-            key = digest(encode([model, [(entry.text, entry.result) for entry in batch]]))
+            key = digest(encode([teacher.key, [(entry.text, entry.result) for entry in batch]]))
             if done := _finished(journal, key):
                 counts.resumed += len(batch)
             else:
-                done = _labelled(predictor, batch, counts.records)
+                done = _labelled(teacher, batch, counts.records)
                 journal.write(b"%d %s\n" % (key, encode(done)))
                 journal.flush()
             counts.records += len(batch)
             counts.replaced += done["replaced"]
             stats += TokenStats(**done["stats"])
         journal.truncate()
-        if isinstance(predictor, Teacher):
-            counts.failed, counts.resumed = predictor.failed, predictor.recalled
-            predictor.report("which are kept without a teacher")
+        counts.failed, counts.resumed = teacher.failed, counts.resumed + teacher.recalled
+        teacher.report("which are kept without a teacher")
         _write_output(journal, target)
-    if isinstance(predictor, Teacher):
-        predictor.remember_in("")
+    teacher.store_replies_in("")
     if not counts.failed:
         replies.unlink(missing_ok=True)
     os.remove(path)
@@ -195,17 +172,17 @@ def label(
     ['billing', 'shipping', 'account', 'software']
     """
     reader = Reader.taking(data, split, options)
-    reader.known, reader.labels = known_to(teacher, **options), "optional"
+    reader.defaults, reader.labels = defaults_of(teacher, **options), "optional"
     if output:
         check_target(os.fspath(output))
         reader.protect(output, path_of(teacher))
     whole = isinstance(data, Mapping) and "state" not in data and not split and not output
     if not whole:
         reader.choose("train")
-    predictor, labelled = open_any(teacher, **options), DatasetDict()
+    opened, labelled = open_teacher(teacher, **options), DatasetDict()
     for name, entries in reader.good().items():
         with reader.locating(), tempfile.TemporaryDirectory() as scratch:
-            written = _label_into(predictor, progress(entries, "Labelling"), output or Path(scratch, "records.jsonl"))
+            written = _label_into(opened, progress(entries, "Labelling"), output or Path(scratch, "records.jsonl"))
             if output:
                 return written
             labelled[name] = load(written.output, split="train", dialect=reader.dialect)

@@ -3,46 +3,24 @@
 import os
 from typing import Any
 
-import torch
-
 from jev_dataset.io.outputs import PathLike
-from jev_dataset.io.sources import Token
-from jev_dataset.tables.asking import Known
+from jev_dataset.tables.asking import DefaultQuestions
 
-from ..backbones.files import hub_options
+from ..backbones.files import LOADING, hub_options
+from ..backbones.kinds import Kind, kind_of
+from ..encoding.questions import QuestionSet
 from .predictor import LIMITS, Predictor
-from .questions import Memory
 
 Model = PathLike | Predictor
 
 
 def open_model(
-    model: Model,
-    *,
-    device: str | None = None,
-    token_budget: int | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool | None = None,
-    dtype: str | torch.dtype | None = None,
-    attn_implementation: str | None = None,
-    token: Token = None,
-    as_encoder: bool = False,
-    **limits: int | str,
+    model: Model, *, device: str | None = None, token_budget: int | None = None, **options: Any
 ) -> Predictor:
     """The predictor for a folder or a Hub id. These are keywords of every function that takes a `model`."""
-    loading = {"revision": revision, "trust_remote_code": trust_remote_code, "dtype": dtype, "token": token}
-    if unknown := limits.keys() - set(LIMITS):
+    if unknown := options.keys() - {*LIMITS, *LOADING}:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    given = {
-        name: value
-        for name, value in {
-            **loading,
-            **limits,
-            "attn_implementation": attn_implementation,
-            "as_encoder": as_encoder,
-        }.items()
-        if value
-    }
+    given = {name: value for name, value in options.items() if value}
     if not isinstance(model, Predictor):
         return Predictor.from_pretrained(model, device, token_budget, **given)
     if unused := sorted({*given, *["device"] * bool(device)} - {"token"}):
@@ -50,16 +28,16 @@ def open_model(
     if not token_budget:
         return model
     other = Predictor(model.model, model.processor, token_budget)
-    other.memory = model.memory
+    other.question_set = model.question_set
     return other
 
 
-def known_to(model: Model, **options: Any) -> Known:
+def defaults_of(model: Model, **options: Any) -> DefaultQuestions:
     """A model's questions and table settings, without loading its weights."""
     if isinstance(model, Predictor):
-        return model.memory.known
-    is_model = "://" not in os.fspath(model) and not os.path.isfile(model)
-    return Memory.read(model, **hub_options(**options)).known if is_model else Known()
+        return model.question_set.defaults
+    is_model = kind_of(model, **options) is Kind.DECISION_MODEL
+    return QuestionSet.read(model, **hub_options(**options)).defaults if is_model else DefaultQuestions()
 
 
 def path_of(model: Model | None) -> str | None:

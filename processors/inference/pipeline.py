@@ -18,10 +18,10 @@ from jev_dataset.records.values import MAX_OPTIONS, Json
 
 from .. import ragged
 from ..backbones.files import find_file, hub_options
+from ..decisions.answers import Answer, to_answer
 from ..encoding.jev import JevProcessor
 from ..modeling.configuration import PackedDecisionConfig
 from ..modeling.model import PackedDecisionModel
-from .answers import Answer, to_answer
 from .predictor import Predictor
 
 

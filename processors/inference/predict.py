@@ -17,9 +17,9 @@ from jev_dataset.records.values import encode, loads
 from jev_dataset.tables.sources import Table
 from jev_dataset.tables.writing import is_table_name, write_table
 
+from ..decisions.answers import Response
 from ..layouts.rendering import render
-from .answers import Response
-from .opening import Model, known_to, open_model, path_of
+from .opening import Model, defaults_of, open_model, path_of
 from .predictor import Predictor
 from .tabular import AnswerColumns
 
@@ -86,7 +86,7 @@ def predict(
     """
     as_table = bool(output and is_table_name(output))
     reader = Reader.taking(rereadable(data) if as_table else data, split, options)
-    reader.known, reader.labels = known_to(model, **options), "ignored"
+    reader.defaults, reader.labels = defaults_of(model, **options), "ignored"
     if output:
         reader.protect(output, path_of(model))
     split = reader.choose("test")
@@ -96,7 +96,7 @@ def predict(
     if not output:
         return responses
     if as_table:
-        if not predictor.model.config.thresholds:
+        if not predictor.policy.thresholds:
             note(f"The model has no thresholds to mark rows by. `calibrate` with {setting('error_rate')} adds them.")
         return Written(
             {split: _write_table(progress(responses, "Answering"), reader, split, output)}, os.fspath(output)

@@ -4,7 +4,7 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 import numpy as np
 import pandas as pd
@@ -15,28 +15,23 @@ from datasets import Dataset, IterableDataset
 from jev_dataset.errors import JevError, show, warn
 from jev_dataset.io.reading import Entry, parse_objects
 from jev_dataset.reader import Reader
-from jev_dataset.records.questions import Question
 from jev_dataset.records.record import Record, id_of
 from jev_dataset.records.schema import FEATURES, Split, in_parts, to_tables
 from jev_dataset.records.values import Json, JsonObject
 
 from .. import ragged
-from ..backbones.files import find_file, hub_options
-from ..backbones.sentences import is_sentence_encoder
-from ..batching import options as option_orders
-from ..batching.bins import fill_bins
-from ..batching.collator import JevCollator
-from ..batching.packing import as_one_pack, join_sequences
-from ..encoding.columns import Columns
+from ..backbones.files import hub_options
+from ..backbones.kinds import Kind, kind_of
+from ..decisions.answers import Answer, Response
+from ..decisions.policy import Policy
 from ..encoding.jev import JevProcessor
+from ..encoding.questions import QuestionSet
 from ..encoding.stats import TokenStats
-from ..layouts.options import BiEncoder
 from ..modeling.adapters import load_model
 from ..modeling.model import PackedDecisionModel
-from .answers import Response, temper, to_answer
-from .modes import answering
-from .questions import Memory
-from .remembering import Remembering
+from .scorers.base import Logits
+from .scorers.cached import CachedScorer
+from .scorers.packed import PackedScorer
 from .tabular import AnswerColumns
 
 Records = Split | Iterable[Json]
@@ -44,25 +39,14 @@ _RECORDS = 256
 LIMITS = ("max_len", "max_state", "max_option", "truncate", "on_overflow")
 
 
-class Logits(NamedTuple):
-    """One table's raw logits, one an option. `answered` is False for a question that the processor skipped."""
-
-    columns: Columns
-    values: np.ndarray
-    answered: np.ndarray
-    tokens: np.ndarray
-    stats: TokenStats
+_SCORERS = {"similarity": CachedScorer}  # by readout; any other is scored as it was trained
 
 
-class _Reversing(JevCollator):
-    def _order(self, counts: np.ndarray, kinds: np.ndarray, targets: np.ndarray, entropy: list[int]) -> np.ndarray:
-        return option_orders.reversed_order(counts, kinds)
-
-
-def _finite(logits: np.ndarray) -> np.ndarray:
-    if not np.isfinite(logits).all():
-        raise ValueError("the model gave logits that are not finite; its training may have diverged")
-    return logits
+def device_of(device: str | None) -> torch.device:
+    try:
+        return torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"cannot use the device {device!r}: {error}") from None
 
 
 class Predictor:
@@ -87,13 +71,17 @@ class Predictor:
         model.check_processor(processor)
         self.model, self.processor, self.budget = model, processor, budget
         self.name = os.path.basename(os.path.normpath(model.name_or_path or "jev_packed"))
-        self._remembering = Remembering(model, processor, budget) if model.reads_texts_apart else None
-        self.memory = Memory()
+        self.scorer = _SCORERS.get(model.config.readout, PackedScorer)(model, processor, budget)
+        self.question_set = QuestionSet()
+
+    @property
+    def policy(self) -> Policy:
+        return self.model.policy
 
     @property
     def questions(self) -> JsonObject | None:
         """The questions that the model was trained on, if they were a stable set."""
-        return self.memory.known.questions
+        return self.question_set.defaults.questions
 
     @classmethod
     def from_pretrained(
@@ -104,72 +92,38 @@ class Predictor:
         A sentence-transformers encoder gives a bi-encoder that answers zero-shot. `max_len`, `max_state`, `max_option`,
         `truncate` and `on_overflow` override the saved processor's settings.
         """
-        try:
-            place = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
-        except (RuntimeError, AssertionError) as error:
-            raise ValueError(f"cannot use the device {device!r}: {error}") from None
+        place = device_of(device)
         hub = hub_options(**options)
         limits = {key: options.pop(key) for key in LIMITS if key in options}
-        as_encoder = options.pop("as_encoder", False)  # any backbone, of which only the vectors are wanted
-        if as_encoder or (not find_file(name, JevProcessor.file_name, **hub) and is_sentence_encoder(name, **hub)):
-            processor = JevProcessor.from_backbone(name, option_layout=BiEncoder.name, **hub, **limits)
+        if kind_of(name, **hub) is Kind.SENTENCE_ENCODER:
+            processor = JevProcessor.from_backbone(name, option_layout="bi-encoder", **hub, **limits)
             model = PackedDecisionModel.from_backbone(name, processor, **options)
-            if not as_encoder:
-                warn(
-                    f"{name} is an untrained sentence encoder, so it answers zero-shot: its probabilities are "
-                    "uncalibrated, and its answers to nouls and scores are poor."
-                )
+            warn(
+                f"{name} is an untrained sentence encoder, so it answers zero-shot: its probabilities are "
+                "uncalibrated, and its answers to nouls and scores are poor."
+            )
         else:
             processor = JevProcessor.from_pretrained(name, **hub, **limits)
             model = load_model(name, processor, **options)
         model.name_or_path = os.fspath(name)
         predictor = cls(model.to(place), processor, budget)
-        predictor.memory = Memory.read(name, **hub)
+        predictor.question_set = QuestionSet.read(name, **hub)
         return predictor
 
     def save_pretrained(self, directory: str | os.PathLike[str]) -> None:
         self.model.save_pretrained(directory)
         self.processor.save_pretrained(directory)
-        self.memory.save(directory)
+        self.question_set.save(directory)
 
-    def _run(self, sequences: pa.Table, reverse: bool) -> np.ndarray:
-        """The logits of sequences, in the order of their options."""
-        device, static = self.model.device, self.model.verdict.path.needs_static_shapes
-        budget = self.budget or self.model.default_budget
-        collator = (_Reversing if reverse else JevCollator)(self.processor, pad_to_multiple_of=budget if static else 1)
-        counts = ragged.lengths_of(sequences["gold"])
-        starts, logits = ragged.offsets_of(counts), np.zeros(counts.sum())
-        bins = fill_bins(ragged.lengths_of(sequences["input_ids"]).tolist(), budget)
-        packed = join_sequences(sequences, bins)
-        for index, members in enumerate(bins):
-            batch = collator([as_one_pack(packed.slice(index, 1))])
-            del batch["labels"], batch["targets"]
-            found = self.model(**{name: values.to(device) for name, values in batch.items()}).logits.cpu()
-            shown = batch["option_index"] >= 0
-            places = ragged.ranges(starts[members], counts[members])
-            logits[places[batch["option_index"][shown].numpy()]] = found[shown].numpy()
-        return logits
+    def _checked(self, found: Logits) -> Logits:
+        if not np.isfinite(found.values).all():
+            raise ValueError("the model gave logits that are not finite; its training may have diverged")
+        self.question_set.warn_of_new(found.columns, found.untrained)
+        return found
 
     def logits(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:
         """The raw logits for a table of records. `reverse` shows choices' and nouls' options last to first."""
-        assembly = self.processor.assemble(table)
-        sequences, columns = assembly.table(self.processor.features, first_record), assembly.columns
-        stats, numbers = sequences.flatten(), sequences["question_ids"]
-        record_of = np.cumsum(stats["stats.processed"].to_numpy()) - 1
-        first_questions = ragged.offsets_of(columns.question_counts)[record_of]
-        answered = np.zeros(len(columns.kinds), bool)
-        answered[np.repeat(first_questions, ragged.lengths_of(numbers)) + ragged.values_of(numbers)] = True
-        if not self.model.config.learnt_pairs:  # a table of learnt options gives a more exact warning
-            self.memory.warn_of_new(columns)
-        values = np.zeros(columns.option_counts.sum())
-        with answering(self.model):
-            if self._remembering:  # where the order of options cannot matter
-                found = self._remembering.logits(sequences, columns, answered)
-            else:
-                found = self._run(sequences, reverse)
-        values[np.repeat(answered, columns.option_counts)] = _finite(found)
-        tokens = np.bincount(record_of, stats["stats.num_tokens"].to_numpy()).astype(np.int64)
-        return Logits(columns, values, answered, tokens, TokenStats.of(sequences))
+        return self._checked(self.scorer.score(table, first_record, reverse))
 
     def stream_logits(self, tables: Iterable[pa.Table]) -> Iterator[Logits]:
         """`logits` for each table, with one warning at the end that totals whatever did not fit."""
@@ -181,41 +135,33 @@ class Predictor:
         if stats.losses():
             warn(stats.losses())
 
-    def _shares(self, logits: np.ndarray, counts: np.ndarray, kinds: np.ndarray) -> list[list[float]]:
-        flat = np.exp(temper(logits, counts, kinds, self.model.config.temperatures)).tolist()
-        return [flat[start:stop] for start, stop in itertools.pairwise(ragged.offsets_of(counts).tolist())]
-
     def probabilities(self, found: Logits) -> list[list[float] | None]:
         """Each question's calibrated probabilities; None if it was skipped."""
-        every = self._shares(found.values, found.columns.option_counts, found.columns.kinds)
-        return [shares if kept else None for shares, kept in zip(every, found.answered.tolist())]
+        counts = found.columns.option_counts
+        flat = np.exp(self.policy.log_probs(found.values, counts, found.columns.kinds)).tolist()
+        spans = zip(itertools.pairwise(ragged.offsets_of(counts).tolist()), found.answered.tolist())
+        return [flat[start:stop] if kept else None for (start, stop), kept in spans]
 
-    def _response(
-        self, asked: Iterable[tuple[Question, list[float] | None]], tokens: int, extra: str | None
-    ) -> Response:
-        answers, thresholds = {}, self.model.config.thresholds
-        for question, shares in asked:
-            if shares:
-                answers[question.name] = to_answer(question, shares)
-            if shares and thresholds:
-                lowest = thresholds["questions"].get(question.name)
-                answers[question.name]["needs_review"] = lowest is None or max(shares) < lowest
+    def _response(self, answers: dict[str, Answer], tokens: int, extra: str | None) -> Response:
         response = Response(model=self.name, answers=answers, usage={"input_tokens": tokens, "output_tokens": 0})
         if (own_id := id_of(extra)) is not None:
             response["id"] = own_id
         return response
 
-    def responses(self, found: Logits) -> Iterator[Response]:
-        which, questions = found.columns.asked()
+    def _responses(self, found: Logits, extras: list[Any]) -> Iterator[Response]:
+        (which, questions), policy = found.columns.distinct_questions, self.policy
         asked = zip(map(questions.__getitem__, which.tolist()), self.probabilities(found))
-        counts, extras = found.columns.question_counts.tolist(), found.columns.table["extra"].to_pylist()
-        for count, tokens, extra in zip(counts, found.tokens.tolist(), extras):
-            yield self._response(itertools.islice(asked, count), tokens, extra)
+        for count, tokens, extra in zip(found.columns.question_counts.tolist(), found.tokens.tolist(), extras):
+            own = itertools.islice(asked, count)
+            yield self._response({each.name: policy.answer(each, p) for each, p in own if p}, tokens, extra)
+
+    def responses(self, found: Logits) -> Iterator[Response]:
+        return self._responses(found, found.columns.table["extra"].to_pylist())
 
     def _ask(self, record: JsonObject) -> JsonObject:
         if not (self.questions or record.get("questions")) and record.get("state") is not None:
             raise JevError("no questions", "this model has no fixed questions of its own, so a request must bring some")
-        return self.memory.known.ask(record)
+        return self.question_set.defaults.ask(record)
 
     def _tables(self, records: Records) -> Iterator[pa.Table]:
         """Small tables, from a loaded data set or stream, from records in any dialect, or from texts."""
@@ -237,7 +183,7 @@ class Predictor:
         def skipped() -> Iterator[Response]:
             while waiting and isinstance(error := waiting[0].result, JevError):
                 waiting.popleft()
-                yield {**self._response((), 0, None), "skipped": f"{error.cause}: {error.detail}"}
+                yield {**self._response({}, 0, None), "skipped": f"{error.cause}: {error.detail}"}
 
         for found in self.stream_logits(to_tables(good())):
             for response in self.responses(found):
@@ -250,25 +196,12 @@ class Predictor:
 
     def _frame(self, frame: pd.DataFrame) -> pd.DataFrame:
         reader = Reader(frame, on_error="skip")
-        reader.known, reader.labels = self.memory.known, "ignored"
+        reader.defaults, reader.labels = self.question_set.defaults, "ignored"
         responses = list(self.in_place(reader.in_place("train"))) if len(frame) else []
         names = dict.fromkeys(name for response in responses for name in response["answers"]) or self.questions or {}
         added = AnswerColumns(list(map(str, frame.columns)), names, any("skipped" in each for each in responses))
         answers = pd.DataFrame(list(map(added.cells, responses)), frame.index, added.names)
         return pd.concat([frame, answers], axis=1)
-
-    def _quickly(self, request: Mapping[str, Json]) -> Response | None:
-        """A bi-encoder needs no table for one request, unless something in it must be cut and counted."""
-        if not self._remembering:
-            return None
-        ((record, _),) = parse_objects([dict(request)], asking=self._ask)
-        with answering(self.model):
-            if (found := self._remembering.request(record)) is None:
-                return None
-        logits, ready, tokens = found
-        return self._response(
-            zip(record.questions, self._shares(_finite(logits), ready.counts, ready.kinds)), tokens, record.extra
-        )
 
     def stream(self, records: Records) -> Iterator[Response]:
         """One response a record, in order and in bounded memory."""
@@ -294,4 +227,7 @@ class Predictor:
         if not isinstance(records, str | Mapping):
             return list(self.stream(records))
         request = {"state": records} if isinstance(records, str) else records
-        return self._quickly(request) or list(self.stream([request]))[0]
+        ((record, size),) = parse_objects([dict(request)], asking=self._ask)
+        if (found := self.scorer.score_one(record)) is None:
+            (found,) = self.stream_logits(to_tables([(record, size)]))
+        return next(self._responses(self._checked(found), [record.extra]))

@@ -11,11 +11,12 @@ from importlib.util import find_spec
 from jev_dataset.io.outputs import PathLike
 
 from ..backbones.files import check_reachable, find_file
+from ..backbones.kinds import Kind, kind_of
 from ..encoding.jev import JevProcessor
 
 
 def _check(model: str) -> None:
-    if find_file(model, JevProcessor.file_name) is None:
+    if kind_of(model) is not Kind.DECISION_MODEL:
         check_reachable(model, JevProcessor.file_name)
         raise FileNotFoundError(f"{model} has no {JevProcessor.file_name}, so it is not a trained decision model")
     if find_file(model, "adapter_config.json"):

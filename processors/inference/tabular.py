@@ -6,7 +6,7 @@ from jev_dataset.display.terminal import note
 from jev_dataset.errors import show
 from jev_dataset.records.values import JsonObject
 
-from .answers import Response, best_of
+from ..decisions.answers import Response, best_of
 
 _ENDINGS = ("", "_probability", "_needs_review")
 

@@ -1,8 +1,11 @@
 """The five tokens that give a sequence its structure, and the numbers of the question types."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from jev_dataset.records.questions import KINDS
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 CHOICE, SCORE, NOUL = map(KINDS.index, ("choice", "score", "noul"))
 IGNORE = -100
@@ -25,6 +28,12 @@ class Frame(NamedTuple):
     before: tuple[int, ...] = ()
     after: tuple[int, ...] = ()
     filler: int = 0
+
+    @classmethod
+    def of(cls, tokenizer: "PreTrainedTokenizerBase") -> "Frame":
+        bare, framed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+        start = next(at for at in range(len(framed)) if framed[at : at + len(bare)] == bare)
+        return cls(tuple(framed[:start]), tuple(framed[start + len(bare) :]), tokenizer.pad_token_id or 0)
 
     @property
     def size(self) -> int:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # PEFT refuses these inside a Mamba mixer, whose kernels read the weights without calling the layer.
 _READ_DIRECTLY = ("out_proj", "dt_proj")
+_HEAD = "base_model.model.head."
 
 
 def _save_adapter(adapted: "PeftModel", save_directory: str, *args: Any, **options: Any) -> None:
@@ -59,7 +60,7 @@ def add_lora(
         "target_modules": list(targets),
         "fan_in_fan_out": any(isinstance(module, Conv1D) for module in targets.values()),
         "modules_to_save": ["head"],
-        "trainable_token_indices": None if model.reads_texts_apart else {embedding: list(processor.markers)},
+        "trainable_token_indices": {embedding: list(processor.markers)} if processor.layout.reads_markers else None,
     }
     if os.path.isdir(model.name_or_path):
         model.name_or_path = model.config.name_or_path = os.path.abspath(model.name_or_path)
@@ -90,11 +91,9 @@ def load_model(name: str | os.PathLike[str], processor: JevProcessor, **options:
         model = load_model(base, processor, **options)
     else:
         model = PackedDecisionModel.from_backbone(base, processor, **options)
-    if model.reads_texts_apart:  # the adapter's head has a table of its own size
-        with safe_open(weights, "pt") as stored:
-            keys = stored.get_tensor("base_model.model.head.keys")[1:].numpy()
-        model.head.set_table(keys, torch.zeros(len(keys), model.head.size + 1))
-        model.config.learnt_pairs = len(keys)
+    with safe_open(weights, "pt") as file:
+        names = [name for name in file.keys() if name.startswith(_HEAD)]  # noqa: SIM118  (it is no mapping)
+        model.head.make_room(model.config, {name.removeprefix(_HEAD): file.get_tensor(name) for name in names})
     merged = PeftModel.from_pretrained(model, os.path.dirname(weights)).merge_and_unload()
     saved = json.loads(Path(own_config).read_bytes()) if own_config else {}
     merged.config.temperatures, merged.config.thresholds = saved.get("temperatures", {}), saved.get("thresholds")

@@ -1,8 +1,6 @@
 """The config of a `PackedDecisionModel`."""
 
 import copy
-import math
-from numbers import Real
 from typing import Any, TypedDict
 
 from transformers import AutoConfig, PreTrainedConfig
@@ -10,9 +8,10 @@ from transformers import AutoConfig, PreTrainedConfig
 from jev_dataset.records.values import JsonObject
 
 from ..backbones.files import public_name
+from ..decisions.policy import Thresholds
 from .biencoder.pooling import PoolingConfig
 
-MODEL_VERSION = 2  # only a bi-encoder needs it, so other models are still written as version 1
+MODEL_VERSION = 2  # the newest; a model is written as the oldest version that can hold it
 
 
 class RemoteCode(TypedDict):
@@ -21,25 +20,6 @@ class RemoteCode(TypedDict):
     name: str
     revision: str | None
     code_revision: str | None
-
-
-class Thresholds(TypedDict):
-    """A question's threshold is None if none could be guaranteed, so that all its answers need review."""
-
-    error_rate: float
-    questions: dict[str, float | None]
-
-
-def is_temperature(value: float) -> bool:
-    return isinstance(value, Real) and 0 < value < math.inf
-
-
-def check_temperatures(temperatures: dict[str, float]) -> None:
-    for kind, value in temperatures.items():
-        if not is_temperature(value):
-            raise ValueError(
-                f"the model's temperature for {kind} is {value!r}, and must be a number above 0; calibrate it"
-            )
 
 
 class PackedDecisionConfig(PreTrainedConfig):
@@ -51,7 +31,8 @@ class PackedDecisionConfig(PreTrainedConfig):
         temperatures: By question type. `Predictor` divides the logits by them.
         thresholds: An error rate, and for each question the lowest top probability that needs no review.
         remote_code: The `name` and `revision` of the repository that holds the backbone's code, if it needs any.
-        pooling, learnt_pairs: Of a bi-encoder: how a text becomes a vector, and how many options its table holds.
+        readout: The name of the model's readout. Older folders have none, and only one of theirs has a `pooling`.
+        pooling, learnt_pairs: How a text becomes a vector, and how many options the readout's table holds.
     """
 
     model_type = "jev_packed"
@@ -68,6 +49,7 @@ class PackedDecisionConfig(PreTrainedConfig):
         pooling: PoolingConfig | None = None,
         learnt_pairs: int = 0,
         thresholds: Thresholds | None = None,
+        readout: str | None = None,
         **kwargs: Any,
     ) -> None:
         if format_version not in range(1, MODEL_VERSION + 1):
@@ -82,7 +64,8 @@ class PackedDecisionConfig(PreTrainedConfig):
                 text_config = AutoConfig.for_model(**text_config)
         self.text_config = copy.deepcopy(text_config)
         self.pointer_size, self.temperatures = pointer_size, temperatures or {}
-        self.remote_code, self.format_version = remote_code, MODEL_VERSION if pooling else format_version
+        self.remote_code, self.format_version = remote_code, format_version
+        self.readout = readout or ("similarity" if pooling else "pointer")
         self.pooling, self.learnt_pairs, self.thresholds = pooling, learnt_pairs, thresholds
         super().__init__(**kwargs)
 

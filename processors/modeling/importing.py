@@ -18,12 +18,13 @@ from jev_dataset.io.outputs import PathLike, staged_folder
 from jev_dataset.records.questions import KINDS
 
 from ..backbones.files import HEAD_FILES, check_reachable, find_file, hub_options
+from ..decisions.policy import check_temperatures
 from ..encoding.jev import JevProcessor
 from ..layouts.prompts import KevPrompt
-from .configuration import check_temperatures
-from .head import PointerHead
+from .configuration import PackedDecisionConfig
 from .loading import freeze_pooler
 from .model import PackedDecisionModel
+from .readouts.pointer import Pointer
 
 _NAMES = (("q", "k"), ("query", "key"), ("q_proj", "k_proj"))
 _QUESTION_ROOM, _UNCUT = 1024, 1 << 16
@@ -51,14 +52,14 @@ class Imported(Result):
         yield paragraph(f"Wrote the {self.family} checkpoint to {self.output}. It runs on the {self.path} path.")
 
 
-def _pointer_head(tensors: Mapping[str, torch.Tensor], hidden_size: int, size: int | None) -> PointerHead:
+def _pointer_head(tensors: Mapping[str, torch.Tensor], hidden_size: int, size: int | None) -> Pointer:
     """Only names that say which projection is which will do: both have one shape, and a swap would not show."""
     found = {name: list(getattr(tensor, "shape", ())) for name, tensor in tensors.items()}
     for query, key in _NAMES:
         width = size or (found.get(f"{query}.weight") or [0])[0]
         weights = {f"{name}.weight": [width, hidden_size] for name in (query, key)}
         if found in (weights, weights | {f"{name}.bias": [width] for name in (query, key)}):
-            head = PointerHead(hidden_size, width)
+            head = Pointer(PackedDecisionConfig(pointer_size=width), hidden_size)
             for layer, name in ((head.query, query), (head.key, key)):
                 bias = tensors.get(f"{name}.bias", torch.zeros(width))
                 layer.load_state_dict({"weight": tensors[f"{name}.weight"], "bias": bias})

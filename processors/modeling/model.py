@@ -14,21 +14,19 @@ from jev_dataset.io.outputs import PathLike
 from ..backbones import config as backbones
 from ..backbones.config import UnsupportedBackbone
 from ..backbones.files import commit_of, hub_options
-from ..backbones.sentences import SentenceEncoder, read_sentence_encoder
-from ..batching.structure import dense_mask, structure_of
+from ..batching.structure import structure_of
+from ..decisions.policy import Policy
 from ..encoding.jev import JevProcessor
 from ..layouts.markers import IGNORE
+from ..layouts.options import LAYOUTS
 from .arithmetic import use_quickest_fp32
-from .attention.dense import as_boolean
 from .attention.paths import embedding_of
-from .biencoder.head import SimilarityHead
-from .biencoder.reading import TextReader
-from .biencoder.texts import find_asked
 from .configuration import PackedDecisionConfig
-from .head import PointerHead, summed_loss
 from .loading import empty_backbone, freeze_pooler, load_backbone, resolve_remote_config, share_weights_like
-from .probe import Verdict, choose_path
-from .start import pooling_of, start_head, start_markers, start_similarity
+from .loss import summed_loss
+from .probe import Verdict
+from .readouts import READOUTS
+from .readouts.base import Batch
 from .trainer import calling_trainer, refuse_label_smoothing
 
 _CPU_TOKENS, _DEVICE_TOKENS = 1024, 16384
@@ -86,15 +84,10 @@ class PackedDecisionModel(PreTrainedModel):
         config.text_config = backbone.config
         self.backbone = backbone
         hidden_size = getattr(backbone.config, "word_embed_proj_dim", None) or backbone.config.hidden_size
-        self.head: Any = (  # an adapter wraps it
-            SimilarityHead(hidden_size, config.pooling, config.learnt_pairs)
-            if config.pooling
-            else PointerHead(hidden_size, config.pointer_size)
-        )
+        self.head: Any = READOUTS[config.readout](config, hidden_size)  # an adapter wraps it
         self.max_positions = backbones.position_limit(backbone.config, backbones.position_offset(backbone))
         self._verdict: Verdict | None = None
         self._unlabelled_batches: int | None = 0
-        self.training_passes = 0  # tells a predictor of updates that leave no trace, such as a fused optimizer's
         self.revision: str | None = None  # the Hub commit that the weights came from
         for name in _PLACEMENT:
             if hasattr(backbone, name):
@@ -103,29 +96,35 @@ class PackedDecisionModel(PreTrainedModel):
 
     @property
     def reads_texts_apart(self) -> bool:
-        """Whether this is a bi-encoder."""
-        return self.config.pooling is not None
+        return hasattr(self.head, "reader")
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(self.config.temperatures, self.config.thresholds)
+
+    @policy.setter
+    def policy(self, policy: Policy) -> None:
+        self.config.temperatures, self.config.thresholds = policy.temperatures, policy.thresholds
 
     @property
     def default_budget(self) -> int:
         """The tokens that suit one forward pass on the model's device."""
         return _CPU_TOKENS if embedding_of(self.backbone).device.type == "cpu" else _DEVICE_TOKENS
 
-    def text_reader(self, budget: int | None = None, memory: dict[int, torch.Tensor] | None = None) -> TextReader:
-        sharded = hasattr(self, "unshard")
-        budget = None if sharded else budget or self.default_budget
-        return TextReader(self.backbone, self.verdict.path, self.head, budget, memory)
+    def text_reader(self, budget: int | None = None, memory: dict[int, torch.Tensor] | None = None) -> Any:
+        """For a readout that reads each text on its own. `memory` is a cache of the texts' vectors."""
+        return self.head.reader(self.backbone, self.verdict.path, self.head, budget or self.default_budget, memory)
 
     @property
     def verdict(self) -> Verdict:
         """The path that this backbone runs on, and the errors that the probe measured."""
         if self._verdict is None:
-            self._verdict = choose_path(self.backbone, self.reads_texts_apart)
+            self._verdict = self.head.probe(self.backbone)
         return self._verdict
 
     def set_attn_implementation(self, attn_implementation: str, *args: Any, **kwargs: Any) -> None:
         self.backbone.set_attn_implementation(attn_implementation, *args, **kwargs)
-        self._verdict = choose_path(self.backbone, self.reads_texts_apart)
+        self._verdict = self.head.probe(self.backbone)
 
     def get_input_embeddings(self) -> torch.nn.Embedding:
         return self.backbone.get_input_embeddings()
@@ -142,28 +141,20 @@ class PackedDecisionModel(PreTrainedModel):
                 and `dtype`. Weights are fp32 unless `dtype` says otherwise.
         """
         name = os.fspath(backbone) if isinstance(backbone, str | os.PathLike) else backbone.name_or_path
-        is_named, apart = isinstance(backbone, str | os.PathLike), processor.layout.reads_texts_apart
+        is_named, readout = isinstance(backbone, str | os.PathLike), READOUTS[processor.layout.readout]
         backbone, remote_code = load_backbone(backbone, **options)
-        verdict, hub = choose_path(backbone, apart), hub_options(**options)
+        verdict, hub = readout.probe(backbone), hub_options(**options)
         if processor.layout.isolates_options and not verdict.path.isolates_options:
             raise UnsupportedBackbone(
                 f"{backbone.config.model_type} runs each question on its own, which cannot isolate options; "
                 f"use {setting('option_layout', 'sequential')}"
             )
         processor.two_way = verdict.path.two_way
-        config = PackedDecisionConfig(remote_code=remote_code)
-        if apart:
-            encoder = read_sentence_encoder(name, **hub) if name else SentenceEncoder()
-            config = PackedDecisionConfig(remote_code=remote_code, pooling=pooling_of(encoder, processor))
-        else:
-            start_markers(backbone, processor)
+        own = {"format_version": readout.format_version, **readout.prepare(backbone, processor, name, **hub)}
         for module in backbone.modules():
             module._is_hf_initialized = True
-        model = cls(config, backbone)
-        if apart:
-            start_similarity(model.head, name, **hub)
-        else:
-            start_head(model.head, backbone.eval(), processor)
+        model = cls(PackedDecisionConfig(remote_code=remote_code, readout=processor.layout.readout, **own), backbone)
+        model.head.initialize(backbone.eval(), processor, name, **hub)
         model.head.to(backbone.device)
         model._verdict, model.revision = verdict, commit_of(name, **hub) if name and is_named else None
         model.name_or_path = model.config.name_or_path = name
@@ -177,14 +168,14 @@ class PackedDecisionModel(PreTrainedModel):
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         freeze_pooler(model.backbone)
         model.revision = commit_of(name, **options)
-        model._verdict = choose_path(model.backbone, model.reads_texts_apart)
+        model._verdict = model.head.probe(model.backbone)
         return loaded
 
     def check_processor(self, processor: JevProcessor) -> None:
-        if processor.layout.reads_texts_apart != self.reads_texts_apart:
-            kind = "a bi-encoder" if self.reads_texts_apart else "not a bi-encoder"
+        if processor.layout.readout != self.config.readout:
+            own = " or ".join(name for name, layout in LAYOUTS.items() if layout.readout == self.config.readout)
             layout = setting("option_layout", processor.option_layout)
-            raise ValueError(f"this model is {kind}, so it cannot take {layout}; a model keeps its kind of head")
+            raise ValueError(f"this model is a {own} model, so it cannot take {layout}; a model keeps its kind of head")
         if processor.embeddings_needed > len(self.get_input_embeddings().weight):
             raise ValueError("this processor has tokens that the model lacks; use the one that it was trained with")
 
@@ -205,7 +196,7 @@ class PackedDecisionModel(PreTrainedModel):
         if self.training and labels is not None and self._unlabelled_batches is not None:
             self._check_labels(labels)
         if self.training and torch.is_grad_enabled() and self.config.temperatures:
-            self.config.temperatures, self.config.thresholds = {}, None
+            self.policy = Policy()
             warn("Training changes the weights, so the model's temperatures were dropped. Calibrate it afterwards.")
 
     def save_pretrained(self, directory: PathLike, *args: Any, **options: Any) -> None:
@@ -258,32 +249,25 @@ class PackedDecisionModel(PreTrainedModel):
         self._check_positions(position_ids)
         structure = structure_of(part_start, last_viewer, decide_index, position_ids, path.two_way)
         is_option = option_index >= 0
-        if (roles is not None) != self.reads_texts_apart:
-            raise ValueError(
-                "of this model and this processor, only one is a bi-encoder; use the model's own processor"
-            )
+        tensors = {"input_ids": input_ids, "position_ids": position_ids, "decide_index": decide_index, "roles": roles}
+        tensors |= {"option_index": option_index, "question_types": question_types, **kwargs}
+        added = {name for readout in READOUTS.values() for name in readout.inputs if tensors.get(name) is not None}
+        if added != set(self.head.inputs):
+            raise ValueError(f"this batch is not for the {self.config.readout} readout; use the model's own processor")
         if not path.isolates_options and (is_option & (last_viewer != decide_index)).any():
             raise UnsupportedBackbone("this backbone cannot isolate options; use option_layout='sequential'")
         every_layer = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
-        if roles is None:
-            layers = path.hidden_states(self.backbone, input_ids, structure, attention_mask, every_layer)
-            logits = self.head(layers[-1], decide_index, is_option)
-        elif every_layer:
-            raise ValueError("a bi-encoder has no hidden states for a batch, since it reads a repeated text only once")
-        elif attention_mask is not None and not torch.equal(as_boolean(attention_mask), dense_mask(structure)):
-            raise ValueError("a bi-encoder reads each text on its own, and cannot follow a mask of your own")
-        else:
-            self.training_passes += torch.is_grad_enabled()
-            found = self.text_reader().logits(find_asked(input_ids, position_ids, roles, option_index))
-            logits, layers = found.new_zeros(input_ids.shape).masked_scatter(is_option, found), ()
+        budget = None if hasattr(self, "unshard") else self.default_budget  # every rank makes as many calls
+        given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        scores = self.head(self.backbone, path, Batch(given, structure, attention_mask, every_layer, budget))
         loss = None
         if labels is not None and targets is not None:
             count = (labels != IGNORE).sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch)
             counted = targets * (labels.gather(1, decide_index) != IGNORE)
-            loss = summed_loss(logits, counted, is_option, decide_index) / count.clamp(min=1)
+            loss = summed_loss(scores.logits, counted, is_option, decide_index) / count.clamp(min=1)
         option_question = decide_index.masked_fill(~is_option, IGNORE)
-        hidden = layers if every_layer else None
-        return DecisionOutput(loss, logits, option_question, targets, augmented, hidden, question_types)
+        hidden = scores.hidden_states if every_layer else None
+        return DecisionOutput(loss, scores.logits, option_question, targets, augmented, hidden, question_types)
 
 
 AutoConfig.register(PackedDecisionConfig.model_type, PackedDecisionConfig, exist_ok=True)

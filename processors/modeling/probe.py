@@ -16,11 +16,11 @@ from jev_dataset.errors import setting
 from ..backbones import config as backbones
 from ..backbones.config import UnsupportedBackbone
 from ..batching.structure import structure_of
-from ..layouts.markers import Frame, Markers
-from ..layouts.options import Sequential
+from ..layouts.base import Sequential
+from ..layouts.markers import Markers
 from ..layouts.spans import find_spans
 from .attention.dense import additive
-from .attention.paths import Flex, Mask, Padded, Path, PerQuestion, SharedState, Tiles
+from .attention.paths import Flex, Mask, Padded, Path, PerQuestion, SharedCache, Tiles
 
 TOLERANCE = 1e-4
 _WINDOW = 4
@@ -115,7 +115,7 @@ def _layout() -> dict[str, np.ndarray]:
     for size in _QUESTIONS:
         asked += [markers.question, markers.option, *[0] * (size - 4), markers.end_option, markers.decide]
     ids = np.array([token for size in (_LONGER, _STATE) for token in (1, *[0] * (size - 1), *asked)])
-    arrays = Sequential(Frame()).arrange(ids, find_spans(ids, markers, False), np.zeros(4, np.int8)).arrays
+    arrays = Sequential().arrange(ids, find_spans(ids, markers, False), np.zeros(4, np.int8)).arrays
     del arrays["input_ids"]
     return arrays
 
@@ -212,7 +212,7 @@ def _candidates(backbone: PreTrainedModel, implementation: str, texts_apart: boo
         return [*packed, Padded(two_way)]
     if edges:  # encoders differ on whether a window's edge is inside it
         return [kind(two_way, offset, edge) for kind in kinds if kind is not PerQuestion for edge in edges]
-    shared = [SharedState(False, always=True)] * (not two_way and backbones.is_hybrid(backbone.config))
+    shared = [SharedCache(False, always=True)] * (not two_way and backbones.is_hybrid(backbone.config))
     return [*shared, *(kind(two_way, offset) for kind in kinds)]
 
 
@@ -233,7 +233,9 @@ def _choose_path(backbone: PreTrainedModel, texts_apart: bool) -> Verdict:
             f"{asked} cannot take the mask that isolates questions; use sdpa, eager or flex_attention"
         )
     if texts_apart and asked == Flex.implementation:
-        raise UnsupportedBackbone("the bi-encoder's batches have no static shape for flex_attention; use sdpa or eager")
+        raise UnsupportedBackbone(
+            "texts that are read apart have no static shape for flex_attention; use sdpa or eager"
+        )
     if asked == "sdpa" and getattr(config, "attn_logit_softcapping", None):
         asked = "eager"  # sdpa has no score cap, and some releases of transformers drop it without a word
     # Flex takes the dense mask's place, so the dense mask is probed, which needs no compiler and no accelerator.
@@ -253,7 +255,7 @@ def _choose_path(backbone: PreTrainedModel, texts_apart: bool) -> Verdict:
             if max(error, 10 * leak) > TOLERANCE:
                 rejected.append(f"{path.name}: error {error:.1e}, leak {leak:.1e}")
             elif asked != Flex.implementation:
-                return Verdict(SharedState(False) if isinstance(path, SharedState) else path, error, leak, rejected)
+                return Verdict(SharedCache(False) if isinstance(path, SharedCache) else path, error, leak, rejected)
             elif path.follows_any_mask:
                 config._attn_implementation = asked
                 return Verdict(Flex(**vars(path)), error, leak, rejected)

@@ -30,7 +30,7 @@ def best_metric(arguments: TrainingArguments) -> str:
     return (arguments.metric_for_best_model or "").rpartition("_")[2]
 
 
-def point_downwards(arguments: TrainingArguments, quietly: bool = False) -> None:
+def set_metric_direction(arguments: TrainingArguments, quietly: bool = False) -> None:
     """`TrainingArguments` takes any metric whose name does not end in "loss" for one to maximise."""
     if best_metric(arguments) in LOWER_IS_BETTER and arguments.greater_is_better:
         arguments.greater_is_better = False

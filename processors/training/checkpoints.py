@@ -14,15 +14,11 @@ from jev_dataset.records.values import JsonObject
 from ..backbones.files import public_name
 from ..encoding.jev import JevProcessor
 from ..modeling.model import PackedDecisionModel
-from .data import RunData
-from .recipe import Recipe
+from .plans import Plan
 
 _FILE = "jev_checkpoint.json"
 # The length of a run and its output folder are not among these.
-_OF_RECIPE = (
-    "streaming packing shuffle_options teacher_mix max_options lora_rank freeze_backbone dropout drop_tokens "
-    "head_learning_rate"
-)
+_OF_RECIPE = "streaming packing shuffle_options max_options lora_rank freeze_backbone dropout head_learning_rate"
 _OF_ARGUMENTS = (
     "seed data_seed learning_rate weight_decay optim lr_scheduler_type adam_beta1 adam_beta2 max_grad_norm "
     "per_device_train_batch_size gradient_accumulation_steps world_size"
@@ -55,7 +51,8 @@ def stored_layout(checkpoint: Path | None) -> dict[str, str]:
 
 
 class Identity(TrainerCallback):
-    def __init__(self, recipe: Recipe, data: RunData, processor: JevProcessor) -> None:
+    def __init__(self, plan: Plan) -> None:
+        recipe, data, processor = plan.recipe, plan.data, plan.processor
         found: JsonObject = {
             "format_version": 1,
             "data": [[each.digest(), each.source.weight, each.source.teacher_mix] for each in data.sources],
@@ -64,7 +61,9 @@ class Identity(TrainerCallback):
             "token_budget": data.budget,
             **asdict(processor.settings),
             **{name: getattr(recipe, name) for name in _OF_RECIPE.split()},
-            **{name: getattr(recipe.arguments, name) for name in _OF_ARGUMENTS.split()},
+            "teacher_mix": data.teacher_mix,
+            "drop_tokens": plan.drop_tokens,
+            **{name: getattr(plan.arguments, name) for name in _OF_ARGUMENTS.split()},
         }
         self._text = json.dumps(found, indent=2) + "\n"
 

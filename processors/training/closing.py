@@ -11,14 +11,13 @@ from jev_dataset.errors import JevError, setting, warn
 from jev_dataset.example import example_records
 
 from ..encoding.frequencies import Frequencies, save_frequencies
-from ..evaluation.calibration import fit_temperatures, warn_of_collapse
+from ..evaluation.calibration import fit_temperatures, fit_thresholds, warn_of_collapse
 from ..evaluation.card import RunRecord, store_calibration, store_run
 from ..evaluation.evaluate import Evaluation
 from ..evaluation.metrics import Outcomes
 from ..evaluation.scored import Scored
 from ..evaluation.scoring import score_model
 from ..evaluation.summary import SummaryOptions, summarise
-from ..evaluation.thresholds import fit_thresholds
 from ..inference.predictor import Predictor
 from .data import RunData
 from .folder import FROZEN, STAGING, move_in
@@ -111,10 +110,10 @@ def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord) -> Ru
         warn(f"Fine-tuning diverged, so the frozen head was kept. Try a lower {setting('learning_rate')}.")
         staged = (folder / FROZEN).rename(staged / FROZEN)
         record["frozen"] = {"kept": True, "frozen": None, "tuned": None}
-    memory = data.memory()
-    record["questions"] = list(memory.known.questions or ()) or None
+    questions = data.question_set()
+    record["questions"] = list(questions.defaults.questions or ()) or None
     for place in filter(Path.exists, (staged, folder / FROZEN)):
-        memory.save(place)
+        questions.save(place)
     _place(staged, folder, record, frequencies)
     try:
         predictor, scores = _choose(folder, recipe, data, record, frequencies)

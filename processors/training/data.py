@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 
 import datasets
@@ -24,14 +24,13 @@ from ..batching.packing import pack, shown_lengths
 from ..encoding.folders import EncodedFolder, is_encoded
 from ..encoding.frequencies import Frequencies, count_labels
 from ..encoding.jev import JevProcessor
+from ..encoding.questions import QuestionSet
 from ..encoding.stats import TokenStats
-from ..inference.questions import Memory
 from ..layouts.markers import CHOICE
-from .defaults import default_budget, text_budget
-from .few import FEW_SEQUENCES, with_options_as_states
 from .recipe import Recipe, Source
 from .streams import by_reader, endless, share_of
 
+Budget = Callable[[pa.Table, np.ndarray], int]  # from a sample of sequences, and their lengths
 _SAMPLE = 1024
 _LARGE = 50 << 20  # bytes that take long enough to read to deserve a bar
 _STREAM_LABELS = 20_000
@@ -138,8 +137,7 @@ class RunData:
         self.sources = [LoadedSource(source, recipe) for source in recipe.sources]
         self.budget = recipe.token_budget
         self.sequence_count: int | None = None  # in an epoch; a stream has none
-        self.only_choices = self.has_few_choices = False
-        self.ceiling = 2048  # the tokens that the device takes in a step
+        self.only_choices, self.teacher_mix = False, recipe.teacher_mix
 
     def records(self, split: str) -> Dataset | None:
         found = [records for source in self.sources if (records := source.records(split)) is not None]
@@ -151,15 +149,15 @@ class RunData:
         first = self.sources[0]
         return first.reader.conversion.settled if not first.stored and first.reader.conversion else None
 
-    def memory(self) -> Memory:
+    def question_set(self) -> QuestionSet:
         """An encoded folder keeps no training records, so its validation split stands in."""
         found = (source.records("validation") if source.stored else source.splits["train"] for source in self.sources)
         most = _STREAM_LABELS if self.recipe.streaming else None
-        memory = Memory.of([each for each in found if each is not None], self.table, most)
-        if self.recipe.init_from and memory.wordings:
-            earlier = Memory.read(self.recipe.init_from, **self.recipe.hub).wordings
-            memory.wordings = earlier and earlier | memory.wordings
-        return memory
+        questions = QuestionSet.of([each for each in found if each is not None], self.table, most)
+        if self.recipe.init_from and questions.wordings:
+            earlier = QuestionSet.read(self.recipe.init_from, **self.recipe.hub).wordings
+            questions.wordings = earlier and earlier | questions.wordings
+        return questions
 
     def source_names(self, split: str) -> np.ndarray:
         """For each of `records(split)`, the name that it goes by if it has no source of its own."""
@@ -179,12 +177,12 @@ class RunData:
             tables = itertools.islice(sequences.with_format("arrow").iter(_SAMPLE), most)
             return any(ragged.values_of(table[column]).any() for table in tables)
 
-        taught = loaded.source.teacher_mix is not None or self.recipe.teacher_mix is not None
+        taught = loaded.source.teacher_mix is not None or self.teacher_mix is not None
         if not has("gold"):
             if not has("teacher"):
                 raise JevError("nothing to train on", "no question has a label, a soft or a teacher", loaded.name)
             if not taught:
-                taught, self.recipe.teacher_mix = True, 1.0  # a question with no label then trains on its teacher
+                taught, self.teacher_mix = True, 1.0  # a question with no label then trains on its teacher
                 note(f"No question in {loaded.name} has a label, so the model learns from their teacher.")
         if isinstance(sequences, Dataset) and not taught and self.recipe.arguments.process_index == 0:
             stats = TokenStats.of(sequences)
@@ -211,22 +209,14 @@ class RunData:
         shares = (weights / weights.sum()).tolist()
         return datasets.interleave_datasets(parts, shares, seed, stopping_strategy="all_exhausted")
 
-    def _packed(self, sequences: Split, processor: JevProcessor) -> Split:
+    def _packed(self, sequences: Split, processor: JevProcessor, default: Budget) -> Split:
         recipe = self.recipe
         if not recipe.packing:
             return sequences
         if self.budget is None:
             sample = next(iter(sequences.with_format("arrow").iter(_SAMPLE)))
             lengths = shown_lengths(sample, processor.markers, processor.bos_token_id is not None, recipe.max_options)
-            if processor.layout.reads_texts_apart:
-                state_mean = np.mean(
-                    [np.argmax(ids == processor.markers.question) + 1 for ids in sample["input_ids"].to_numpy()]
-                )
-                self.budget = text_budget(
-                    lengths.mean(), float(state_mean), self.sequence_count, self.ceiling, self.only_choices
-                )
-            else:
-                self.budget = default_budget(lengths.tolist(), self.sequence_count, self.ceiling)
+            self.budget = default(sample, lengths)
         return pack(sequences, processor, self.budget, recipe.max_options)
 
     def training_sequences(self, processor: JevProcessor) -> Split:
@@ -246,20 +236,17 @@ class RunData:
             )
         mixed = self._mixed(parts)
         self.sequence_count = len(mixed)
-        self.has_few_choices = processor.layout.reads_texts_apart and self.only_choices and len(mixed) <= FEW_SEQUENCES
-        if self.has_few_choices and not self.recipe.freeze_backbone:
-            return with_options_as_states(mixed, processor).shuffle(seed=self.recipe.arguments.seed)
         return mixed
 
-    def for_training(self, processor: JevProcessor, sequences: Split) -> Split:
+    def for_training(self, processor: JevProcessor, sequences: Split, default: Budget) -> Split:
         arguments = self.recipe.arguments
         if not self.recipe.streaming:
-            return self._packed(sequences, processor)
+            return self._packed(sequences, processor, default)
         readers = arguments.world_size * max(1, arguments.dataloader_num_workers)
 
         def build(reader: int) -> IterableDataset:
             shares = [source.stream(processor, reader, readers) for source in self.sources]
-            return self._packed(self._mixed(shares), processor)
+            return self._packed(self._mixed(shares), processor, default)
 
         return by_reader(build, readers)
 

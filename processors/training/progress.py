@@ -18,7 +18,7 @@ def is_verbose(arguments: TrainingArguments) -> bool:
 
 
 @contextlib.contextmanager
-def calm(arguments: TrainingArguments, large_data: bool) -> Iterator[None]:
+def quiet_libraries(arguments: TrainingArguments, large_data: bool) -> Iterator[None]:
     """Sets the libraries' bars for a run, and restores them. Those of `datasets` stay where reading takes long."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Trainer prints its logs

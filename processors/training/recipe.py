@@ -5,7 +5,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,14 +15,19 @@ from jev_dataset.errors import setting
 from jev_dataset.example import example_records
 from jev_dataset.reader import READING, Data
 
-from ..backbones.files import hub_options
+from ..backbones.files import LOADING, hub_options
+from ..decisions.thresholds import check_error_rate
 from ..encoding.choice import TINY
 from ..encoding.settings import Settings
-from ..evaluation.thresholds import check_error_rate
-from ..modeling.trainer import HIGHER_IS_BETTER, LOWER_IS_BETTER, best_metric, point_downwards, refuse_label_smoothing
+from ..modeling.trainer import (
+    HIGHER_IS_BETTER,
+    LOWER_IS_BETTER,
+    best_metric,
+    refuse_label_smoothing,
+    set_metric_direction,
+)
 
 _EXAMPLE_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
-_LOADING = ("revision", "trust_remote_code", "dtype", "attn_implementation", "token")
 _ARGUMENTS = {
     "warmup_steps": 0.1,
     "logging_steps": 20,
@@ -42,23 +47,10 @@ class Source:
     teacher_mix: float | None = None
 
 
-@dataclass
-class Recipe:
-    """A run's settings. None asks for a default.
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """The keywords of `train` that are its own. None asks for a default."""
 
-    Attributes:
-        given: The fields of `arguments` that the user chose, and which no default may replace.
-        reading, encoding, loading: The keywords for `Reader`, for the processor and for the backbone.
-        names_sources: A record that has no source takes its source's name.
-    """
-
-    sources: list[Source]
-    arguments: TrainingArguments
-    given: frozenset[str] = frozenset()
-    reading: dict[str, Any] = field(default_factory=dict)
-    encoding: dict[str, Any] = field(default_factory=dict)
-    loading: dict[str, Any] = field(default_factory=dict)
-    names_sources: bool = False
     example: bool = False
     backbone: str | None = None
     init_from: str | None = None
@@ -77,6 +69,25 @@ class Recipe:
     eval_split: str | None = None
     error_rate: float | None = None
     early_stopping: int | None = None
+
+
+@dataclass(frozen=True)
+class Recipe(RunOptions):
+    """What the user asked for. It never changes: a `Plan` holds the defaults that fill its gaps.
+
+    Attributes:
+        given: The fields of `arguments` that the user chose, and which no default may replace.
+        reading, encoding, loading: The keywords for `Reader`, for the processor and for the backbone.
+        names_sources: A record that has no source takes its source's name.
+    """
+
+    sources: list[Source]
+    arguments: TrainingArguments
+    given: frozenset[str]
+    reading: dict[str, Any]
+    encoding: dict[str, Any]
+    loading: dict[str, Any]
+    names_sources: bool
 
     @property
     def start(self) -> str:
@@ -185,8 +196,8 @@ def make_recipe(
     def group(names: Sequence[str]) -> dict[str, Any]:
         return {name: settings[name] for name in names if name in settings}
 
-    own, trainer = group(_field_names(Recipe)[7:]), group(_field_names(TrainingArguments))
-    reading, encoding, loading = group(READING), group(_field_names(Settings)), group(_LOADING)
+    own, trainer = group(_field_names(RunOptions)), group(_field_names(TrainingArguments))
+    reading, encoding, loading = group(READING), group(_field_names(Settings)), group(LOADING)
     if unknown := settings.keys() - {*own, *trainer, *reading, *encoding, *loading}:
         raise TypeError(f"train() got an unexpected keyword argument {min(unknown)!r}")
     given = frozenset(trainer if args is None else _field_names(TrainingArguments))
@@ -194,5 +205,5 @@ def make_recipe(
     arguments = _arguments(args, own.get("packing", True), **{**trainer, **stopping})
     recipe = Recipe(sources, arguments, given, reading, encoding, loading, bool(source), **own)
     recipe.check()
-    point_downwards(recipe.arguments, quietly="greater_is_better" not in given)
+    set_metric_direction(recipe.arguments, quietly="greater_is_better" not in given)
     return recipe

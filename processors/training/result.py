@@ -7,12 +7,12 @@ from typing import Any
 
 from jev_dataset.display.results import Block, Cell, Line, Result, Table, paragraph
 
+from ..decisions.answers import Response
+from ..decisions.thresholds import Safe
 from ..evaluation.card import BesideFrozen, RunRecord
 from ..evaluation.evaluate import Evaluation
 from ..evaluation.metrics import HEADINGS, headline
-from ..evaluation.thresholds import Safe
 from ..evaluation.wording import beside_baseline, stored_thresholds
-from ..inference.answers import Response
 from ..inference.predictor import Predictor
 
 EXAMPLE_MESSAGE = "I am really annoyed! You billed me twice. Please fix this right now."

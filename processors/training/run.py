@@ -20,24 +20,22 @@ from ..evaluation.card import RunRecord
 from .checkpoints import Identity, find_checkpoint, load_renamed, stored_identity
 from .closing import finish
 from .data import RunData
-from .defaults import SOFTENING
-from .few import Sharpening
 from .folder import FROZEN, STAGING, claimed
-from .progress import calm
+from .plans import Plan
+from .progress import quiet_libraries
 from .publishing import Publisher
 from .recipe import Recipe, make_recipe
 from .result import Run
-from .setup import Start, build_trainer, make_start
-from .sharding import resuming_on_cpu_ranks
+from .setup import build_trainer, start_run
 
 _EARLY_STEPS, _SMALLEST_BUDGET = 100, 128
 
 
-def _record(recipe: Recipe, data: RunData, start: Start) -> RunRecord:
+def _record(plan: Plan) -> RunRecord:
     return RunRecord(
-        backbone=recipe.start,
-        data=[source.name for source in data.sources],
-        processor=asdict(start.processor.settings),
+        backbone=plan.recipe.start,
+        data=[source.name for source in plan.data.sources],
+        processor=asdict(plan.processor.settings),
         steps=0,
         epochs=0.0,
         learning_rate=0.0,
@@ -52,21 +50,14 @@ def _record(recipe: Recipe, data: RunData, start: Start) -> RunRecord:
     )
 
 
-def _save(start: Start, folder: Path, arguments: TrainingArguments) -> None:
-    if arguments.should_save:
-        start.model.save_pretrained(folder)
-        start.processor.save_pretrained(folder)
-
-
-def _fine_tune(trainer: Trainer, recipe: Recipe, data: RunData, staging: Path, record: RunRecord) -> None:
+def _fine_tune(trainer: Trainer, plan: Plan, staging: Path, record: RunRecord) -> None:
     """Train, save the model into `staging`, and note the run's figures in `record`."""
-    arguments, checkpoint = recipe.arguments, find_checkpoint(recipe.arguments)
-    trainer.add_callback(identity := Identity(recipe, data, trainer.processing_class))
+    recipe, data, arguments, checkpoint = plan.recipe, plan.data, plan.arguments, find_checkpoint(plan.arguments)
+    trainer.add_callback(identity := Identity(plan))
     if checkpoint:
         identity.check(checkpoint)
         load_renamed(trainer.model, checkpoint, **recipe.reloading)
-    with resuming_on_cpu_ranks(arguments):
-        output = trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    output = trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     if trainer.is_fsdp_enabled:
         trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
     trainer.save_model(str(staging))
@@ -83,23 +74,24 @@ def _fine_tune(trainer: Trainer, recipe: Recipe, data: RunData, staging: Path, r
 def _fit(recipe: Recipe, data: RunData, callbacks: Sequence[TrainerCallback], folder: Path) -> RunRecord | None:
     """Stage the trained model and any frozen fit. None asks for another try, with fewer tokens in a pack."""
     arguments, began = recipe.arguments, time.monotonic()
-    start = make_start(recipe, data)
-    record = _record(recipe, data, start)
-    asks_for_steps = arguments.max_steps > 0 or "num_train_epochs" in recipe.given
-    if recipe.freeze_backbone and start.fit and start.fit.covered == 1 and not asks_for_steps:
-        _save(start, folder / STAGING, arguments)
+    plan, model = start_run(recipe, data)
+    record = _record(plan)
+
+    def save(name: str) -> None:
+        if arguments.should_save:
+            model.save_pretrained(folder / name)
+            plan.processor.save_pretrained(folder / name)
+
+    if not plan.needs_trainer:
+        save(STAGING)
         record["seconds"] = time.monotonic() - began
         return record
-    if start.fit and start.fit.pairs:
-        _save(start, folder / FROZEN, arguments)
-        if not (recipe.freeze_backbone or recipe.init_from):
-            start.model.head.table.data *= SOFTENING
-            callbacks = [*callbacks, Sharpening()] if data.has_few_choices else callbacks
+    callbacks = [*callbacks, *plan.before_trainer(model, lambda: save(FROZEN))]
     if recipe.early_stopping:
         callbacks = [*callbacks, EarlyStoppingCallback(recipe.early_stopping)]
-    trainer = build_trainer(recipe, data, start, callbacks)
+    trainer = build_trainer(plan, model, callbacks)
     try:
-        _fine_tune(trainer, recipe, data, folder / STAGING, record)
+        _fine_tune(trainer, plan, folder / STAGING, record)
     except torch.OutOfMemoryError as error:
         may_change = recipe.token_budget is None and arguments.world_size == 1 and not find_checkpoint(arguments)
         if not (may_change and trainer.state.global_step < _EARLY_STEPS and (data.budget or 0) >= 2 * _SMALLEST_BUDGET):
@@ -151,7 +143,7 @@ def train(
     with claimed(recipe) as folder:
         run_data, publisher, record = RunData(recipe), Publisher(recipe), None
         run_data.budget = recipe.token_budget or stored_identity(find_checkpoint(arguments)).get("token_budget")
-        with calm(arguments, any(each.is_large for each in run_data.sources)), writing(folder):
+        with quiet_libraries(arguments, any(each.is_large for each in run_data.sources)), writing(folder):
             while record is None:
                 record = _fit(recipe, run_data, [*callbacks, publisher], folder)
                 _release_memory()

@@ -1,7 +1,7 @@
 """Builds a run's processor, model and stock `Trainer`."""
 
-from collections.abc import Sequence, Sized
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
@@ -12,6 +12,7 @@ from jev_dataset.records.schema import Split
 
 from ..backbones.files import HUB_OPTIONS
 from ..batching.collator import JevCollator
+from ..decisions.policy import Policy
 from ..encoding.choice import TINY, processor_for
 from ..encoding.jev import JevProcessor
 from ..evaluation.metrics import compute_metrics
@@ -20,20 +21,12 @@ from ..modeling.arithmetic import has_quick_bf16
 from ..modeling.model import PackedDecisionModel
 from .checkpoints import find_checkpoint, stored_layout
 from .data import RunData
-from .defaults import default_epochs, default_learning_rate, text_epochs
-from .few import DROP_TOKENS
-from .frozen import HeadFit, fit_head
-from .layout import choose_layout
 from .memory import tokens_that_fit
+from .plans import PLANS, Plan, choose_layout
 from .progress import ProgressBar, is_verbose
 from .recipe import Recipe
 from .sharding import adjust_fsdp
 from .tiny import tiny_backbone
-
-
-def _chose(recipe: Recipe, what: str, name: str) -> None:
-    if recipe.arguments.process_index == 0:
-        note(f"{what} ({setting(name)}).")
 
 
 def _processor(recipe: Recipe, data: RunData) -> JevProcessor:
@@ -55,7 +48,8 @@ def _processor(recipe: Recipe, data: RunData) -> JevProcessor:
     layout, reason = choose_layout(recipe, [source.sample() for source in data.sources])
     options |= {"option_layout": layout} if layout else {}
     processor = processor_for(recipe.start, readers, recipe.tokenizer, **recipe.hub, **options)
-    _chose(recipe, f"The layout is {processor.option_layout}, since {reason}", "option_layout")
+    if recipe.arguments.process_index == 0:
+        note(f"The layout is {processor.option_layout}, since {reason} ({setting('option_layout')}).")
     return processor
 
 
@@ -74,7 +68,7 @@ def _model(recipe: Recipe, processor: JevProcessor) -> PackedDecisionModel:
             note(
                 "The old temperature does not suit new weights. It is dropped, and fitted again on a validation split."
             )
-        model.name_or_path, model.config.temperatures, model.config.thresholds = recipe.init_from, {}, None
+        model.name_or_path, model.policy = recipe.init_from, Policy()
     elif recipe.backbone == TINY:
         own = {key: value for key, value in recipe.loading.items() if key not in HUB_OPTIONS}
         model = PackedDecisionModel.from_backbone(tiny_backbone(processor, **own), processor)
@@ -85,27 +79,14 @@ def _model(recipe: Recipe, processor: JevProcessor) -> PackedDecisionModel:
     return model
 
 
-def _choose_arithmetic(recipe: Recipe, model: PackedDecisionModel) -> None:
-    arguments = recipe.arguments
+def _choose_arithmetic(plan: Plan, model: PackedDecisionModel) -> None:
+    arguments, recipe = plan.arguments, plan.recipe
     is_open = not {"bf16", "fp16"} & recipe.given and arguments.mixed_precision == "no" and not arguments.fsdp
     on_cpu = arguments.device.type == "cpu" and has_quick_bf16(model.config.text_config.hidden_size)
     on_gpu = arguments.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if is_open and (on_cpu or on_gpu):
         arguments.bf16, arguments.mixed_precision = True, "bf16"
-        _chose(
-            recipe, "Training multiplies in bf16, which this device does natively; the weights stay as they are", "bf16"
-        )
-
-
-def _fit_frozen(recipe: Recipe, model: PackedDecisionModel, processor: JevProcessor, sequences: Split) -> HeadFit:
-    device = recipe.arguments.device
-    if recipe.arguments.process_index == 0:
-        note("Fitting the head on the frozen encoder, which takes one pass over the states.")
-    with torch.autocast(device.type, torch.bfloat16, enabled=recipe.arguments.bf16):
-        fit = fit_head(model.to(device), processor, sequences, recipe.teacher_mix)
-    if recipe.freeze_backbone and fit.pairs and isinstance(sequences, Sized) and fit.sequences < len(sequences):
-        warn(f"The head was fitted on a sample of {fit.sequences:,} of the {len(sequences):,} training sequences.")
-    return fit
+        plan.say("Training multiplies in bf16, which this device does natively; the weights stay as they are", "bf16")
 
 
 def _trainable(recipe: Recipe, model: PackedDecisionModel, processor: JevProcessor) -> PackedDecisionModel:
@@ -115,8 +96,6 @@ def _trainable(recipe: Recipe, model: PackedDecisionModel, processor: JevProcess
         model.backbone.requires_grad_(False)
     elif model.backbone.dtype != torch.float32:
         warn(f"Small updates are lost in 16-bit weights. Use {setting('bf16')}, which keeps fp32 master weights.")
-    if model.reads_texts_apart and recipe.backbone != TINY:
-        model.get_input_embeddings().requires_grad_(False)  # there is no marker to learn, and they are half the work
     return model
 
 
@@ -140,28 +119,28 @@ def _optimizer(
     return kind, options
 
 
-def _settle(recipe: Recipe, data: RunData, model: PackedDecisionModel, packs: Split) -> float:
+def _settle(plan: Plan, model: PackedDecisionModel, packs: Split) -> float:
     """Fill in the arguments that the user left open, and say what was chosen. Returns the head's learning rate."""
-    arguments = recipe.arguments
+    arguments, recipe, data = plan.arguments, plan.recipe, plan.data
     if recipe.packing and recipe.token_budget is None:
-        _chose(recipe, f"A pack holds up to {data.budget:,} tokens", "token_budget")
+        plan.say(f"A pack holds up to {data.budget:,} tokens", "token_budget")
     if "num_train_epochs" not in recipe.given and arguments.max_steps < 1:
         packs_a_step = arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
-        epochs = default_epochs(recipe, len(packs) / packs_a_step)
-        if model.reads_texts_apart and data.sequence_count:
-            epochs = text_epochs(data.sequence_count)
-        arguments.num_train_epochs = epochs
-        _chose(recipe, f"Training for {epochs} epoch{'s' * (epochs > 1)}", "num_train_epochs")
+        arguments.num_train_epochs = epochs = plan.epochs(len(packs) / packs_a_step)
+        plan.say(f"Training for {epochs} epoch{'s' * (epochs > 1)}", "num_train_epochs")
     if "learning_rate" not in recipe.given:
-        arguments.learning_rate = default_learning_rate(recipe, model.config.text_config, model.reads_texts_apart)
-        _chose(recipe, f"The backbone's learning rate is {arguments.learning_rate:.2g}", "learning_rate")
+        arguments.learning_rate = (
+            1e-3
+            if recipe.backbone == TINY
+            else 3e-4
+            if recipe.lora_rank
+            else plan.learning_rate(model.config.text_config)
+        )
+        plan.say(f"The backbone's learning rate is {arguments.learning_rate:.2g}", "learning_rate")
     head_rate = recipe.head_learning_rate
     if head_rate is None:
         head_rate = 10 * min(arguments.learning_rate, 1e-4)
-        _chose(recipe, f"The head's learning rate is {head_rate:.2g}", "head_learning_rate")
-    if recipe.drop_tokens is None and data.has_few_choices and not recipe.freeze_backbone:
-        recipe.drop_tokens = DROP_TOKENS
-        _chose(recipe, f"Each step leaves out {DROP_TOKENS:.0%} of the states' tokens", "drop_tokens")
+        plan.say(f"The head's learning rate is {head_rate:.2g}", "head_learning_rate")
     arguments.accelerator_config.dispatch_batches = False  # each rank has packs of its own lengths
     if arguments.device.type == "cuda" and arguments.dataloader_pin_memory:
         arguments.accelerator_config.non_blocking = True
@@ -175,41 +154,32 @@ def _show_one_bar(trainer: Trainer, recipe: Recipe) -> None:
     trainer.add_callback(ProgressBar(hidden="disable_tqdm" in recipe.given and recipe.arguments.disable_tqdm))
 
 
-class Start(NamedTuple):
-    """A run before its first step. `fit` is that of a bi-encoder's frozen head."""
-
-    model: PackedDecisionModel
-    processor: JevProcessor
-    sequences: Split
-    fit: HeadFit | None
-
-
-def make_start(recipe: Recipe, data: RunData) -> Start:
+def start_run(recipe: Recipe, data: RunData) -> tuple[Plan, PackedDecisionModel]:
     with recipe.arguments.main_process_first(desc="encoding"):  # the other ranks then find the sequences in the cache
         processor = _processor(recipe, data)
         set_seed(recipe.arguments.seed)
         model = _model(recipe, processor)
-        sequences = data.training_sequences(processor)
+        plan = PLANS.get(model.config.readout, Plan)(recipe, data, processor)
         data.check_held_out(processor)
-    _choose_arithmetic(recipe, model)
-    fit = _fit_frozen(recipe, model, processor, sequences) if model.reads_texts_apart else None
-    return Start(_trainable(recipe, model, processor), processor, sequences, fit)
+    _choose_arithmetic(plan, model)
+    plan.before_adapter(model)
+    return plan, _trainable(recipe, model, processor)
 
 
-def build_trainer(recipe: Recipe, data: RunData, start: Start, callbacks: Sequence[TrainerCallback]) -> Trainer:
-    arguments, model, processor = recipe.arguments, start.model, start.processor
-    data.ceiling = tokens_that_fit(model, arguments)
+def build_trainer(plan: Plan, model: PackedDecisionModel, callbacks: Sequence[TrainerCallback]) -> Trainer:
+    arguments, recipe, data, processor = plan.arguments, plan.recipe, plan.data, plan.processor
+    plan.ceiling = tokens_that_fit(model, arguments)
     with arguments.main_process_first(desc="packing"):
-        packs = data.for_training(processor, start.sequences)
+        packs = data.for_training(processor, plan.sequences, plan.budget)
         validation = None if arguments.eval_strategy == "no" else data.for_validation(processor)
-    head_rate = _settle(recipe, data, model, packs)
+    head_rate = _settle(plan, model, packs)
     static = arguments.torch_compile or model.verdict.path.needs_static_shapes
     collator = JevCollator(
         processor,
-        recipe.shuffle_options and not model.reads_texts_apart,
-        recipe.teacher_mix,
+        recipe.shuffle_options and plan.shuffles_options,
+        data.teacher_mix,
         max_options=recipe.max_options,
-        drop_tokens=recipe.drop_tokens or 0.0,
+        drop_tokens=plan.drop_tokens or 0.0,
         pad_to_multiple_of=(data.budget or 128) if static else 1,
         seed=arguments.seed,
     )

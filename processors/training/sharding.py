@@ -1,28 +1,11 @@
-"""What Trainer and accelerate need to run several ranks rightly, on CPUs too."""
+"""What FSDP2 needs to run our model rightly."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
 
 import torch
-from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer
 
-
-@contextlib.contextmanager
-def resuming_on_cpu_ranks(arguments: TrainingArguments) -> Iterator[None]:
-    """transformers 5.17 loads a CPU rank's optimizer onto the device "cpu:0", which `torch.load` does not know."""
-    if not (arguments.resume_from_checkpoint and arguments.world_size > 1 and arguments.device.type == "cpu"):
-        yield
-        return
-    before = list(torch.serialization._package_registry)
-    torch.serialization.register_package(
-        99, lambda _: None, lambda storage, tag: storage if tag.startswith("cpu:") else None
-    )
-    try:
-        yield
-    finally:
-        torch.serialization._package_registry[:] = before
+from jev_dataset.errors import setting, warn
 
 
 def _gather(module: torch.nn.Module, _: object) -> None:
@@ -33,13 +16,8 @@ def _gather(module: torch.nn.Module, _: object) -> None:
 
 def adjust_fsdp(trainer: Trainer) -> None:
     state = trainer.accelerator.state
-    if trainer.args.fsdp and not trainer.is_fsdp_enabled and state.num_processes > 1 and state.device.type == "cpu":
-        # torch shards on CPUs too, but there accelerate would run DDP instead, without a word.
-        state.fsdp_plugin = FullyShardedDataParallelPlugin(**trainer.args.fsdp_plugin_args)
-        if state.mixed_precision != "no":
-            state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
-        state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
-        trainer.is_fsdp_enabled = True
+    if trainer.args.fsdp and not trainer.is_fsdp_enabled and trainer.args.process_index == 0:
+        warn(f"accelerate shards only across several GPUs, so {setting('fsdp')} has no effect here.")
     if not trainer.is_fsdp_enabled:
         return
     for module in trainer.model.modules():  # accelerate has yet to choose which of them it shards

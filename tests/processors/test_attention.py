@@ -1,6 +1,7 @@
 """Every way of running the rule agrees with the dense mask, and packing changes nothing."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from processors.batching.structure import dense_mask, structure_of
 from processors.modeling.attention import flex, tiles
 from processors.modeling.attention import per_question as rows
 from processors.modeling.attention.dense import additive
+from processors.modeling.readouts.base import Batch
 
 from ..support.oracle import assert_close, build, encode, gradients, logits_of, option_logits
 from ..support.records import TICKET, make_records
@@ -191,6 +193,6 @@ def test_the_static_head_of_accelerators_equals_the_cpus(monkeypatch):
     hidden, found = torch.randn(*batch["labels"].shape, 32, requires_grad=True), []
     for static in (False, True):
         monkeypatch.setattr(torch.compiler, "is_compiling", lambda static=static: static)
-        logits = model.head(hidden, batch["decide_index"], batch["option_index"] >= 0)
+        logits = model.head(None, SimpleNamespace(hidden_states=lambda *_: [hidden]), Batch(batch, *[None] * 4)).logits
         found.append(torch.cat([logits.flatten(), torch.autograd.grad(logits.square().sum(), hidden)[0].flatten()]))
     assert_close(*found)

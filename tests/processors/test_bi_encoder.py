@@ -16,7 +16,7 @@ from jev_dataset.example import example_records
 from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone, fit_head, pack
 from processors.modeling import arithmetic
 from processors.modeling.biencoder import logistic
-from processors.modeling.biencoder.texts import find_asked
+from processors.modeling.biencoder.texts import parse_batch
 
 from ..support.oracle import assert_close, encode, gradients, logits_of, option_logits
 from ..support.records import make_records
@@ -75,7 +75,7 @@ def test_untrained_vectors_are_those_of_sentence_transformers(settings, tmp_path
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore", JevWarning)  # of the cut
         batch = JevCollator(predictor.processor)(list(encode(predictor.processor, [choice(t, TEXTS) for t in TEXTS])))
-        asked = find_asked(*(batch[name] for name in ("input_ids", "position_ids", "roles", "option_index")))
+        asked = parse_batch(batch)
         texts, chosen = asked.texts, np.concatenate([asked.states, asked.options[:3]])
         found = predictor.model.text_reader().embed(texts.tokens(chosen), texts.sizes[chosen], texts.is_state[chosen])
         answers = torch.tensor([list(shares(predictor, choice(text, TEXTS)).values()) for text in TEXTS])
@@ -223,7 +223,7 @@ def regression(noise, seed=0):
 def test_the_frozen_fit_is_scikit_learns_with_a_penalty_that_suits_the_noise(noise, strength, monkeypatch):
     monkeypatch.setattr(logistic, "_CHUNK", 200)
     problem = regression(noise)
-    lines = logistic.fit_lines(problem, torch.zeros(3, 31))
+    lines = logistic.fit_weights(problem, torch.zeros(3, 31))
     oracle = LogisticRegression(C=1 / strength, tol=1e-8, max_iter=999)
     oracle.fit(problem.vectors, problem.targets.reshape(-1, 3).argmax(1))
     found = (problem.vectors @ lines[:, :-1].T + lines[:, -1]).softmax(1)
@@ -250,11 +250,11 @@ def test_dropping_tokens_touches_only_the_states(encoder):
 def test_the_quick_kernel_gives_the_plain_ones_result(monkeypatch):
     monkeypatch.setattr(arithmetic, "_gains_from_onednn", lambda: True)
     torch.manual_seed(0)
-    layer, inputs = torch.nn.Linear(256, 300), torch.randn(3, 256, 5).transpose(1, 2)
+    layer, inputs = torch.nn.Sequential(torch.nn.Linear(256, 300)), torch.randn(3, 256, 5).transpose(1, 2)
     wanted = layer(inputs)
     arithmetic.use_quickest_fp32(layer)
     copied = copy.deepcopy(layer)
     with torch.no_grad():
-        layer.weight.zero_()
+        layer[0].weight.zero_()
         assert_close(copied(inputs), wanted, 1e-5)
-    assert type(copied) is arithmetic.Linear and copied(inputs).requires_grad
+    assert type(copied[0]) is arithmetic.Linear and copied(inputs).requires_grad

@@ -10,7 +10,9 @@ from safetensors.torch import load_file
 import processors
 from jev_dataset.example import example_records
 from processors import Predictor
-from processors.training import few, frozen, setup
+from processors.modeling.biencoder import frozen
+from processors.training import setup
+from processors.training.plans import few_shot
 
 from ..support.oracle import encode
 from ..support.records import write
@@ -144,9 +146,9 @@ def test_few_labels_get_each_options_text_as_an_example(encoder):
     team = records[0]["questions"]["team"]
     texts = {name: processor.prompt.option("choice", name, about) for name, about in team["criteria"].items()}
     wanted = encode(processor, [{"state": texts[name], "questions": {"q": {**team, "label": name}}} for name in texts])
-    found = few.with_options_as_states(encode(processor, records), processor)
+    found = few_shot.with_options_as_states(encode(processor, records), processor)
     assert all(found[8:][name] == wanted[:][name] for name in ("input_ids", "gold", "question_types"))
-    assert len(few.with_options_as_states(encode(processor, records[:7]), processor)) == 7
+    assert len(few_shot.with_options_as_states(encode(processor, records[:7]), processor)) == 7
 
 
 def test_with_few_labels_the_confidence_comes_back(encoder, tmp_path):

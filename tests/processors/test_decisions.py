@@ -19,9 +19,9 @@ import processors
 from jev_dataset import JevError, JevWarning
 from jev_dataset.example import example_records
 from processors import Predictor
+from processors.decisions.thresholds import safe_threshold
 from processors.evaluation.metrics import Outcomes
 from processors.evaluation.scored import Scored
-from processors.evaluation.thresholds import safe_threshold
 
 from ..support.records import write
 
@@ -149,7 +149,7 @@ def test_the_safe_threshold_keeps_its_promise(overconfidence):
     covered = []
     for _ in range(400):
         confidence, error = draw(1000)
-        threshold = safe_threshold(outcomes(confidence, rng.random(1000) > error), 0.05).threshold
+        threshold = safe_threshold(confidence, rng.random(1000) > error, 0.05).threshold
         covered.append(0 if threshold is None else (population >= threshold).mean())
     assert (np.array(covered) > best).sum() <= binom.ppf(0.95, 400, 0.05)
     assert np.mean(covered) >= 0.75 * best
@@ -157,7 +157,7 @@ def test_the_safe_threshold_keeps_its_promise(overconfidence):
 
 def test_too_little_data_says_how_much_would_do():
     def safe(count, right=True):
-        return safe_threshold(outcomes(np.linspace(0.6, 0.99, count), np.full(count, right)), 0.05)
+        return safe_threshold(np.linspace(0.6, 0.99, count), np.full(count, right), 0.05)
 
     assert safe(59).coverage == 1 and safe(58).threshold is None
     assert 59 <= safe(20).needed <= 66 and safe(200, False).needed is None

@@ -23,7 +23,7 @@ def predictor(name, **settings):
     processor = JevProcessor(make_tokenizer(), max_state=24, **settings)
     model = PackedDecisionModel.from_backbone(make_backbone(name, num_hidden_layers=2), processor)
     model.config.temperatures = {"choice": 0.3, "noul": 2.0}
-    if model.reads_texts_apart:
+    if model.config.readout == "similarity":
         processors.fit_head(model, processor, processor.encode_dataset(jev_dataset.load(RECORDS, split="train")))
     return Predictor(model, processor)
 

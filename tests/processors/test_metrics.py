@@ -8,11 +8,11 @@ from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
 from jev_dataset.records.questions import Question
+from processors.decisions.answers import to_answer
 from processors.evaluation import bootstrap
 from processors.evaluation.calibration import fit_temperatures
 from processors.evaluation.metrics import Outcomes
 from processors.evaluation.scored import Scored
-from processors.inference.answers import to_answer
 from processors.layouts.markers import CHOICE, NOUL, SCORE
 
 

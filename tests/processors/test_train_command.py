@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import jev_dataset
 from processors import JevProcessor, Predictor
 from processors.training.data import RunData
+from processors.training.plans import Plan
 from processors.training.recipe import make_recipe
 
 from ..support.records import TICKET, make_records, noul, write
@@ -28,8 +29,8 @@ def same_weights(one, other):
 
 def training_data(sources, folder, **settings):
     recipe = make_recipe(None, sources, None, backbone="tiny", output_dir=folder, max_steps=1, seed=0, **settings)
-    data, processor = RunData(recipe), JevProcessor(make_tokenizer())
-    return data.for_training(processor, data.training_sequences(processor))
+    plan = Plan(recipe, RunData(recipe), JevProcessor(make_tokenizer()))
+    return plan.data.for_training(plan.processor, plan.sequences, plan.budget)
 
 
 def test_a_run_learns_calibrates_and_leaves_a_card(trained):

@@ -136,7 +136,7 @@ def test_mixed_precision_keeps_fp32_weights_and_logits(tmp_path):
     model, processor = build()
     before, kinds = weights(model), []
     model.backbone.layers[0].mlp.register_forward_hook(lambda _, __, output: kinds.append(output.dtype))
-    model.head.register_forward_hook(lambda _, __, output: kinds.append(output.dtype))
+    model.head.register_forward_hook(lambda _, __, output: kinds.append(output.logits.dtype))
     trainer_for(model, processor, tmp_path, bf16=True, max_steps=1).train()
     assert kinds == [torch.bfloat16, torch.float32]
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}

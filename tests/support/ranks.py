@@ -9,6 +9,8 @@ import os
 import signal
 from pathlib import Path
 
+import torch
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from accelerate.state import AcceleratorState
 from transformers import Trainer
 
@@ -16,6 +18,7 @@ from processors import JevProcessor
 from processors.cli.main import main
 from processors.modeling.attention import per_question as rows
 from processors.modeling.attention import recurrent
+from processors.training import setup, sharding
 
 encode_batch, training_step = JevProcessor.encode_batch, Trainer.training_step
 
@@ -33,7 +36,22 @@ def dying(self, *args):
     return training_step(self, *args)
 
 
+def shard_on_cpus(trainer):
+    """torch shards on CPUs too, but there accelerate would run DDP instead."""
+    state = trainer.accelerator.state
+    if trainer.args.fsdp:
+        state.fsdp_plugin = FullyShardedDataParallelPlugin(**trainer.args.fsdp_plugin_args)
+        if state.mixed_precision != "no":
+            state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
+        state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+        trainer.is_fsdp_enabled = True
+    sharding.adjust_fsdp(trainer)
+
+
 if __name__ == "__main__":
+    setup.adjust_fsdp = shard_on_cpus
+    # transformers 5.17 loads a CPU rank's optimizer onto the device "cpu:0", which `torch.load` does not know.
+    torch.serialization.register_package(99, lambda _: None, lambda data, tag: data if tag[:4] == "cpu:" else None)
     calls = json.loads(os.environ["CALLS"])
     JevProcessor.encode_batch, Trainer.training_step = counting, dying
     rows.CHUNK_TOKENS = 60  # so that ranks need different numbers of chunks

@@ -28,7 +28,7 @@ from jev_dataset.reader import Data, Reader
 from jev_dataset.records.record import Record
 from jev_dataset.records.schema import to_table
 from jev_dataset.records.values import dumps, loads
-from jev_dataset.tables.asking import Known, jev_questions
+from jev_dataset.tables.asking import DefaultQuestions, jev_questions
 from jev_dataset.tables.convert import questions_alone
 from jev_dataset.tables.settings import Questions, settings_of
 
@@ -41,7 +41,7 @@ from ...layouts.rendering import render
 from ..modes import answering
 from ..opening import Model, open_model
 from ..predictor import Predictor
-from .graph import BiEncoded, Graph, SharedState
+from .graph import GRAPHS, Graph
 from .tokens import cut_of, standalone_tokenizer
 
 TOLERANCE = 1e-4
@@ -90,11 +90,11 @@ class Exported(Result):
         yield paragraph(text)
 
 
-def _template(known: Known, questions: PathLike | Questions | None) -> Record:
+def _template(defaults: DefaultQuestions, questions: PathLike | Questions | None) -> Record:
     """A record with the questions to build in."""
-    asked = known.questions
+    asked = defaults.questions
     if questions is not None and (given := settings_of(questions)).state:
-        asked = questions_alone(known.completed(given).questions)
+        asked = questions_alone(defaults.completed(given).questions)
     elif questions is not None:
         asked = jev_questions(given.questions)
     if not asked:
@@ -109,7 +109,7 @@ def _fitted(predictor: Predictor, template: Record) -> Predictor:
     parts = processor.assemble(to_table([template]))
     if losses := TokenStats.of(parts.table(processor.features)).losses():
         warn(losses)
-    if settings.max_positions and not model.reads_texts_apart:
+    if settings.max_positions and processor.layout.reads_markers:
         room = settings.max_positions - int(parts.positions.max() - parts.state_sizes[0]) - parts.opening
         if room < settings.max_state:
             note(f"States are cut at {room:,} tokens, which is what the questions leave of the backbone's positions.")
@@ -117,7 +117,7 @@ def _fitted(predictor: Predictor, template: Record) -> Predictor:
     if model.device.type != "cpu" or model.backbone.dtype != torch.float32:
         model = copy.deepcopy(model).to("cpu", torch.float32)
     fitted = Predictor(model, processor)
-    fitted.memory = predictor.memory
+    fitted.question_set = predictor.question_set
     return fitted
 
 
@@ -130,9 +130,9 @@ def _made_up_texts(template: Record, count: int, longest: int) -> list[str]:
     return [" ".join(itertools.islice(itertools.cycle(words), at := rng.randrange(len(words)), at + n)) for n in sizes]
 
 
-def _texts_of(data: Data, known: Known) -> list[str]:
+def _texts_of(data: Data, defaults: DefaultQuestions) -> list[str]:
     reader = Reader(data)
-    reader.known, reader.labels = known, "ignored"
+    reader.defaults, reader.labels = defaults, "ignored"
     entries = reader.good()[reader.choose("validation")]
     return [render(loads(entry.record.state)) for entry in itertools.islice(entries, _OF_DATA)]
 
@@ -238,23 +238,21 @@ def export(
         raise OSError(f"exporting needs {', '.join(missing)}: pip install 'jev-dataset[onnx]'")
     with staged_folder(output) as folder:
         predictor = open_model(model, **options)
-        net, known = predictor.model, predictor.memory.known
-        if not (net.reads_texts_apart or net.verdict.path.follows_any_mask):
-            raise UnsupportedBackbone(
-                f"{net.backbone.config.model_type} cannot be exported to ONNX, since it does not run under one mask"
-            )
-        template = _template(known, questions)
+        net, defaults = predictor.model, predictor.question_set.defaults
+        if net.config.readout not in GRAPHS:
+            raise UnsupportedBackbone(f"the {predictor.processor.option_layout} layout cannot be exported to ONNX")
+        template = _template(defaults, questions)
         predictor = _fitted(predictor, template)
         processor, counts = predictor.processor, np.array([len(each.options) for each in template.questions])
         tokenizer, id_table = standalone_tokenizer(processor)
         tokenizer.save(str(folder / "tokenizer.json"))
         texts = _made_up_texts(template, _MADE_UP * (4 if int8 and data is None else 1), processor.settings.max_state)
-        texts = texts if data is None else [*_texts_of(data, known), *texts[-2:]]
+        texts = texts if data is None else [*_texts_of(data, defaults), *texts[-2:]]
         wanted = _wanted(predictor, template, texts)
         with warnings.catch_warnings(), answering(predictor.model):
             warnings.simplefilter("ignore", JevWarning)
             batch = JevCollator(processor)([as_one_pack(processor.encode_batch(to_table([template])))])
-            graph = (BiEncoded if net.reads_texts_apart else SharedState)(predictor.model, batch, cut_of(processor))
+            graph = GRAPHS[net.config.readout](predictor.model, batch, cut_of(processor))
             graph.id_table = None if id_table is None else torch.from_numpy(id_table)
             _write_graph(graph, folder / "model.onnx")
         error = float(np.abs(_run(folder, texts) - wanted).max())

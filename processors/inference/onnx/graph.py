@@ -7,34 +7,20 @@ import torch
 from torch import nn
 from torch.nn.functional import normalize, pad
 
-from jev_dataset.records.questions import KINDS
-
 from ... import ragged
+from ...backbones.config import UnsupportedBackbone
 from ...batching.structure import dense_mask, structure_of
 from ...layouts.rule import Structure
 from ...modeling.attention.paths import Mask, run_backbone
-from ...modeling.biencoder.texts import find_asked
+from ...modeling.biencoder.texts import parse_batch
 from ...modeling.model import PackedDecisionModel
 from .tokens import Cut
 
 _NEVER = -1e9
 
 
-def _pooled(mode: str, hidden: torch.Tensor, counted: torch.Tensor) -> torch.Tensor:
-    """As `pooling._pooled`, for a padded batch. `counted` is `[B, L, 1]`, and 1 at the tokens to pool."""
-    if mode == "max":
-        return hidden.masked_fill(counted == 0, _NEVER).amax(1)
-    weights, running = counted, counted.cumsum(1)
-    if mode in ("cls", "lasttoken"):
-        weights = counted * (running == (1 if mode == "cls" else running[:, -1:]))
-    elif mode == "weightedmean":
-        weights = counted * torch.ones_like(counted).cumsum(1)
-    total = weights.sum(1).clamp(min=1)
-    return (hidden * weights).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
-
-
 class Graph(nn.Module):
-    """Options are laid out as `[questions, most options]` until the last step.
+    """For the softmax, options are laid out as `[questions, most options]`.
 
     Args:
         batch: What the collator makes of a record with all the questions.
@@ -50,10 +36,7 @@ class Graph(nn.Module):
         self.real = torch.arange(int(counts.max())) < counts[:, None]
         self.grid = (torch.from_numpy(ragged.offsets_of(counts.numpy())[:-1, None]) + self.real.cumsum(1) - 1).flatten()
         self.columns = torch.from_numpy(np.flatnonzero(self.real))
-        self.temperatures = torch.tensor([[model.config.temperatures.get(KINDS[kind], 1.0)] for kind in kinds])
-
-    def _on_grid(self, values: torch.Tensor) -> torch.Tensor:
-        return values.index_select(1, self.grid).unflatten(1, self.real.shape)
+        self.temperatures = torch.from_numpy(model.policy.temperature_of(np.array(kinds))).float()[:, None]
 
     def _logits(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
@@ -70,15 +53,19 @@ class Graph(nn.Module):
             input_ids = self.id_table[input_ids]
         if self.cut.side is None:
             input_ids, attention_mask = self._shortened(input_ids, attention_mask)
-        logits = (self._logits(input_ids, attention_mask) / self.temperatures).masked_fill(~self.real, _NEVER)
+        logits = self._logits(input_ids, attention_mask).index_select(1, self.grid).unflatten(1, self.real.shape)
+        logits = (logits / self.temperatures).masked_fill(~self.real, _NEVER)
         return logits.softmax(2).flatten(1).index_select(1, self.columns)
 
 
-class SharedState(Graph):
+class PointerGraph(Graph):
     """The questions' tokens follow the padded states. Their positions go on from each state's own length."""
 
     def __init__(self, model: PackedDecisionModel, batch: Mapping[str, torch.Tensor], cut: Cut) -> None:
         super().__init__(model, batch, cut)
+        if not model.verdict.path.follows_any_mask:
+            kind = model.backbone.config.model_type
+            raise UnsupportedBackbone(f"{kind} cannot be exported to ONNX, since it does not run under one mask")
         self.path = Mask(**vars(model.verdict.path))
         rule = {name: batch[name] for name in ("part_start", "last_viewer", "decide_index", "position_ids")}
         asked = batch["decide_index"][0] != torch.arange(len(self.is_option))
@@ -98,23 +85,17 @@ class SharedState(Graph):
         ids, seen = torch.cat([input_ids, self.ids.expand(rows, -1)], 1), torch.cat([sees_state, sees_questions], 2)
         only_positions = Structure(positions, positions, positions, positions)
         hidden = self.path.hidden_states(self.backbone, ids, only_positions, seen[:, None])[-1]
-        keys = self.head.key(hidden.index_select(1, self.options + width))
-        queries = self.head.query(hidden.index_select(1, self.decides + width))
-        return self._on_grid((keys * queries).sum(2) * self.head.key.out_features**-0.5)
+        return self.head.logits(*(hidden.index_select(1, each + width) for each in (self.options, self.decides)))
 
 
-class BiEncoded(Graph):
+class SimilarityGraph(Graph):
     """The options are constants, so the graph reads only the states."""
 
     def __init__(self, model: PackedDecisionModel, batch: Mapping[str, torch.Tensor], cut: Cut) -> None:
         super().__init__(model, batch, cut)
         self.filler = cut.filler
-        asked = find_asked(*(batch[name] for name in ("input_ids", "position_ids", "roles", "option_index")))
-        lines, _ = model.text_reader().lines(asked, model.head.look_up(asked), asked.states[:0])
-        self.lines = lines.values[lines.own].T.contiguous()
-        self.from_text = lines.values[lines.own.index_put((lines.shared,), lines.shared_text)].T.contiguous()
-        is_shared = torch.zeros(len(lines.own), dtype=torch.bool).index_fill(0, lines.shared, True)
-        self.shared = self._on_grid(is_shared[None]) & self.real if len(lines.shared) else None
+        asked = parse_batch(batch)
+        self.weights, _ = model.text_reader().weights(asked, model.head.look_up(asked), asked.states[:0])
 
     def _logits(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
         if self.filler is not None:  # with no frame, an empty text is read as one such token
@@ -125,14 +106,8 @@ class BiEncoded(Graph):
                 pad(attention_mask[:, 1:], (1, 0), value=1),
             )
         hidden = run_backbone(self.backbone, False, input_ids=input_ids, attention_mask=attention_mask)[-1]
-        pooling, size = self.head.pooling, attention_mask.sum(1, keepdim=True)
-        skipped = (size - 1).clamp(max=pooling.settings["skipped"][0])
-        counted = (attention_mask * (torch.arange(input_ids.shape[1]) >= skipped))[:, :, None].float()
-        pooled = torch.cat([_pooled(mode, hidden, counted) for mode in pooling.settings["modes"]], 1)
-        states = pad(normalize(pooling.project(pooled)), (0, 1), value=1)
-        logits = self._on_grid(states @ self.lines)
-        if self.shared is None:
-            return logits
-        both = self._on_grid(states @ self.from_text), logits  # see `Lines.logits`
-        by_text, learnt = (each.masked_fill(~self.shared, _NEVER).logsumexp(2, keepdim=True) for each in both)
-        return logits + self.shared * (by_text - learnt)
+        sizes = attention_mask.sum(1)
+        return self.weights.logits(normalize(self.head.pooling(hidden, sizes, sizes > 0)))
+
+
+GRAPHS = {"pointer": PointerGraph, "similarity": SimilarityGraph}  # by readout

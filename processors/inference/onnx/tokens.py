@@ -23,8 +23,8 @@ class Cut(NamedTuple):
 
 
 def _frame(processor: JevProcessor) -> tuple[list[int], list[int]]:
-    if processor.layout.reads_texts_apart:
-        return list(processor.frame.before), list(processor.frame.after)
+    if not processor.layout.reads_markers:
+        return list(processor.layout.frame.before), list(processor.layout.frame.after)
     bos = [] if processor.bos_token_id is None else [processor.bos_token_id]
     return [*bos, processor.markers.state], []
 
@@ -35,7 +35,10 @@ def cut_of(processor: JevProcessor) -> Cut:
     front = max(min(prefix, size), {"tail": size, "head": 0, "middle": (size + 1) // 2}[processor.settings.truncate])
     side = "right" if front == size else None if front else "left"
     return Cut(
-        len(before) + size + len(after), side, len(before) + front, None if before or after else processor.frame.filler
+        len(before) + size + len(after),
+        side,
+        len(before) + front,
+        None if before or after else processor.layout.frame.filler,
     )
 
 

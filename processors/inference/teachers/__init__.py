@@ -1,1 +1,1 @@
-"""Models that are not ours, asked one record at a time: System One servers and chat models."""
+"""A teacher gives records' probabilities: a model in this process, or a System One server."""

@@ -12,10 +12,10 @@ from jev_dataset.records.values import Json, JsonObject, encode
 
 from ...backbones.files import hub_options
 from ...encoding.mapped import load_tokenizer
-from .base import Refused, Teacher
+from .remote import Refused, RemoteTeacher
 
 
-class ChatTeacher(Teacher):
+class ChatTeacher(RemoteTeacher):
     def __init__(self, name: str, device: str | None = None, **options: Any) -> None:
         super().__init__()
         if not find_spec("transformers.decision"):

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from jev_dataset.errors import setting
 from jev_dataset.records.values import Json, JsonObject
 
-from .base import Refused, Teacher, TooManyQuestions
+from .remote import Refused, RemoteTeacher, TooManyQuestions
 
 KEY = "TYPESAFE_API_KEY"
 _RETRIES, _PATIENCE, _TIMEOUT = 4, 900.0, 120.0  # the client's own 30 seconds would cut a long Retry-After short
@@ -21,7 +21,7 @@ _TOO_MANY = re.compile(
 )
 
 
-class ServerTeacher(Teacher):
+class ServerTeacher(RemoteTeacher):
     """A refused key or an outage stops the job. Any other failure costs only its record."""
 
     def __init__(self, url: str, server_model: str | None = None, concurrency: int = 4) -> None:

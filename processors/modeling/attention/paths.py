@@ -17,7 +17,7 @@ from . import tiles
 from .dense import additive, as_boolean
 from .flex import block_mask
 from .per_question import Layers, Piece, Placed, find_questions, put_together, run_per_question
-from .recurrent import SharedStates, worth_sharing
+from .recurrent import StateCache, worth_sharing
 
 Reaches = dict[str, int | None]
 Read = tuple[np.ndarray, torch.Tensor]  # which texts, and their hidden states end to end as [tokens, H]
@@ -203,7 +203,7 @@ class PerQuestion(Path):
 
 
 @dataclass(frozen=True)
-class SharedState(PerQuestion):
+class SharedCache(PerQuestion):
     """A record with little to share, or any on a sharded backbone, runs as on `rows`. `always` is for the probe."""
 
     name: ClassVar[str] = "shared"
@@ -223,7 +223,7 @@ class SharedState(PerQuestion):
         if _is_sharded(backbone):
             shared, alone = [], questions
         recompute = backbone.training and torch.is_grad_enabled()
-        yield from SharedStates(backbone, input_ids, every_layer, recompute).pieces(shared)
+        yield from StateCache(backbone, input_ids, every_layer, recompute).pieces(shared)
         if alone or not shared:
             yield from super()._pieces(backbone, input_ids, structure, every_layer, alone)
 

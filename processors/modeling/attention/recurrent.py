@@ -121,7 +121,7 @@ def worth_sharing(questions: list[Placed], device: torch.device) -> tuple[list[P
     return shared, [each for each in questions if each not in chosen]
 
 
-class SharedStates:
+class StateCache:
     """Runs some questions of one batch."""
 
     def __init__(self, backbone: PreTrainedModel, input_ids: torch.Tensor, every_layer: bool, recompute: bool) -> None:

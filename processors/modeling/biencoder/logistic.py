@@ -20,7 +20,7 @@ class Problem:
     Attributes:
         vectors: `[states, size]`.
         states, counts, groups: For each question: its state, its number of options, and which question it is.
-        pairs, targets: For each option: which line it is scored by, and its probability.
+        pairs, targets: For each option: which row of weights it is scored by, and its probability.
     """
 
     vectors: torch.Tensor
@@ -46,15 +46,19 @@ class Problem:
             found.append((vectors @ weights.T).flatten().index_select(0, torch.from_numpy(places)))
         return torch.cat(found)
 
+    def biased_logits(self, weights: torch.Tensor) -> np.ndarray:
+        """As `logits`, for weights whose last column is a bias."""
+        return self.logits(weights[:, :-1]).numpy() + weights[:, -1].numpy()[self.pairs]
+
     def losses(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each question's cross-entropy, and its slope at each logit."""
         log_probs = ragged.log_softmax(logits, self.counts)
         return -ragged.sums(log_probs * self.targets, self.counts), np.exp(log_probs) - self.targets
 
 
-def best_scale(problem: Problem, lines: torch.Tensor, lowest: float, highest: float) -> float:
+def best_scale(problem: Problem, weights: torch.Tensor, lowest: float, highest: float) -> float:
     """The factor on the logits with the least loss. The loss is convex in it, so bisection finds it."""
-    logits = problem.logits(lines[:, :-1]).numpy() + lines[:, -1].numpy()[problem.pairs]
+    logits = problem.biased_logits(weights)
     for _ in range(10):
         middle = (lowest * highest) ** 0.5
         lowest, highest = (lowest, middle) if problem.losses(middle * logits)[1] @ logits > 0 else (middle, highest)
@@ -86,7 +90,7 @@ def _solve(
 
 
 def _strengths(problem: Problem, prior: torch.Tensor, group_of: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each pair's penalty, and lines to start from.
+    """Each pair's penalty, and weights to start from.
 
     Clean labels want a weak penalty, and noisy ones a strong one. A question moves to the next strength only while
     its held-out loss is clearly lower there.
@@ -99,20 +103,20 @@ def _strengths(problem: Problem, prior: torch.Tensor, group_of: np.ndarray) -> t
     chosen, moving = np.full(groups, _STRENGTHS[0], np.float32), np.ones(groups, bool)
     first, before = None, None
     for strength in _STRENGTHS:
-        lines = _solve(fitted, prior, prior, torch.full((len(prior),), strength), 12)
-        losses = checked.losses(checked.logits(lines).numpy())[0]
+        weights = _solve(fitted, prior, prior, torch.full((len(prior),), strength), 12)
+        losses = checked.losses(checked.logits(weights).numpy())[0]
         if before is not None:
             total, squares = (np.bincount(checked.groups, (before - losses) ** power, groups) for power in (1, 2))
             moving &= total > _SIGNIFICANT * np.sqrt(squares)
             chosen[moving] = strength
-        first, before = lines if first is None else first, losses
+        first, before = weights if first is None else first, losses
         if not moving.any():
             break
     return torch.from_numpy(chosen[group_of]), prior if first is None else first
 
 
-def fit_lines(problem: Problem, prior: torch.Tensor) -> torch.Tensor:
-    """The lines, `[pairs, size + 1]` with the bias last, that fit the targets and stay near `prior`."""
+def fit_weights(problem: Problem, prior: torch.Tensor) -> torch.Tensor:
+    """The weights, `[pairs, size + 1]` with the bias last, that fit the targets and stay near `prior`."""
     centre = problem.vectors.mean(0)
     centred = problem.vectors - centre
     variances, axes = torch.linalg.eigh(centred.T @ centred / len(centred))
@@ -123,6 +127,6 @@ def fit_lines(problem: Problem, prior: torch.Tensor) -> torch.Tensor:
     group_of = np.zeros(len(prior), np.int64)
     group_of[problem.pairs] = np.repeat(problem.groups, problem.counts)
     penalties, start = _strengths(problem, prior, group_of)
-    lines = _solve(problem, prior, start, penalties, 25)
-    weights = lines[:, :-1] @ axes.T / scale
-    return torch.cat([weights, lines[:, -1:] - weights @ centre[:, None]], 1)
+    weights = _solve(problem, prior, start, penalties, 25)
+    slopes = weights[:, :-1] @ axes.T / scale
+    return torch.cat([slopes, weights[:, -1:] - slopes @ centre[:, None]], 1)

@@ -17,19 +17,50 @@ class PoolingConfig(TypedDict):
     width: int | None
 
 
-def _pooled(mode: str, hidden: torch.Tensor, sizes: torch.Tensor, skipped: torch.Tensor) -> torch.Tensor:
-    ends = sizes.cumsum(0)
-    if mode in ("cls", "lasttoken"):
-        return hidden.index_select(0, ends - sizes + skipped if mode == "cls" else ends - 1)
-    text = torch.repeat_interleave(sizes, output_size=len(hidden))
-    position = torch.arange(len(hidden), device=hidden.device) - (ends - sizes)[text]
-    counted, empty = (position >= skipped[text])[:, None], hidden.new_zeros(len(sizes), hidden.shape[1])
+class Ragged:
+    """Texts whose tokens are end to end, `[tokens, H]`. `position` and `size` are each token's, as a column."""
+
+    def __init__(self, sizes: torch.Tensor, tokens: int) -> None:
+        self.count, self.text = len(sizes), torch.repeat_interleave(sizes, output_size=tokens)
+        self.position = (torch.arange(tokens, device=sizes.device) - (sizes.cumsum(0) - sizes)[self.text])[:, None]
+        self.size = self.spread(sizes)
+
+    def spread(self, values: torch.Tensor) -> torch.Tensor:
+        return values[self.text, None]
+
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        return values.new_zeros(self.count, values.shape[1]).index_add(0, self.text, values)
+
+    def max(self, values: torch.Tensor) -> torch.Tensor:
+        empty = values.new_zeros(self.count, values.shape[1])
+        return empty.scatter_reduce(0, self.text[:, None].expand_as(values), values, "amax", include_self=False)
+
+
+class Padded(Ragged):
+    """Texts that are padded on the right, `[texts, tokens, H]`, as in an export."""
+
+    def __init__(self, sizes: torch.Tensor, tokens: int) -> None:
+        self.position, self.size = torch.arange(tokens)[:, None], self.spread(sizes)
+
+    def spread(self, values: torch.Tensor) -> torch.Tensor:
+        return values[:, None, None]
+
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        return values.sum(1)
+
+    def max(self, values: torch.Tensor) -> torch.Tensor:
+        return values.amax(1)
+
+
+def _pooled(mode: str, hidden: torch.Tensor, texts: Ragged, first: torch.Tensor) -> torch.Tensor:
+    counted = (texts.position >= first) & (texts.position < texts.size)
     if mode == "max":
-        shown = hidden.masked_fill(~counted, -torch.inf)
-        return empty.scatter_reduce(0, text[:, None].expand_as(hidden), shown, "amax", include_self=False)
-    weights = (counted * (position[:, None] + 1) if mode == "weightedmean" else counted).to(hidden.dtype)
-    total = hidden.new_zeros(len(sizes), 1).index_add(0, text, weights)
-    return empty.index_add(0, text, hidden * weights) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
+        return texts.max(hidden.masked_fill(~counted, -torch.inf))
+    if mode in ("cls", "lasttoken"):
+        counted = texts.position == (first if mode == "cls" else texts.size - 1)
+    weights = (counted * (texts.position + 1) if mode == "weightedmean" else counted).to(hidden.dtype)
+    total = texts.sum(weights)
+    return texts.sum(hidden * weights) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
 
 
 class Pooling(nn.Module):
@@ -46,13 +77,11 @@ class Pooling(nn.Module):
         self.size = min(self.size, config["width"] or self.size)
 
     def forward(self, hidden: torch.Tensor, sizes: torch.Tensor, is_state: torch.Tensor) -> torch.Tensor:
-        """`hidden` is `[tokens, H]`, text after text. The result is `[texts, size]`."""
+        """`[texts, size]`, from hidden states that are ragged or padded."""
         of_state, of_other = self.settings["skipped"]
-        skipped = torch.minimum(torch.where(is_state, of_state, of_other), sizes - 1)
-        pooled = [_pooled(mode, hidden.float(), sizes, skipped) for mode in self.settings["modes"]]
-        return self.project(torch.cat(pooled, 1))
-
-    def project(self, vectors: torch.Tensor) -> torch.Tensor:
+        texts = (Ragged if hidden.dim() == 2 else Padded)(sizes, hidden.shape[-2])
+        first = texts.spread(torch.minimum(torch.where(is_state, of_state, of_other), sizes - 1))
+        vectors = torch.cat([_pooled(mode, hidden.float(), texts, first) for mode in self.settings["modes"]], 1)
         for number, layer in enumerate(self.settings["layers"]):
             if layer["kind"] == "dense":
                 weight, bias = (self.get_buffer(f"{name}_{number}").float() for name in ("weight", "bias"))

@@ -8,10 +8,10 @@ from torch.nn.functional import normalize, pad
 from transformers import PreTrainedModel
 
 from ..attention.paths import Path
-from .head import Lines, Lookup, SimilarityHead, Vectors
-from .texts import Asked, Texts
+from .head import Lookup, OptionWeights, SimilarityHead, Vectors
+from .texts import QuestionBatch, Texts
 
-_REMEMBERED = 1 << 16  # texts; about 100 MB at a width of 384
+_CACHED = 1 << 16  # texts; about 100 MB at a width of 384
 
 
 @dataclass
@@ -19,14 +19,14 @@ class TextReader:
     """
     Attributes:
         budget: Tokens in one call of the backbone. With None there is exactly one call, as sharded training needs.
-        memory: The vectors of instructions and options that were read before, by key. It is added to.
+        cache: The vectors of instructions and options that were read before, by key. It is added to.
     """
 
     backbone: PreTrainedModel
     path: Path
     head: SimilarityHead
     budget: int | None = None
-    memory: dict[int, torch.Tensor] | None = None
+    cache: dict[int, torch.Tensor] | None = None
 
     def embed(self, ids: np.ndarray, sizes: np.ndarray, is_state: np.ndarray) -> torch.Tensor:
         """The encoder's own vectors, `[texts, size]`, for texts whose tokens are end to end in `ids`."""
@@ -39,35 +39,35 @@ class TextReader:
         return torch.cat([vectors for _, vectors in pooled]).index_select(0, torch.from_numpy(order).to(device))
 
     def vectors(self, texts: Texts, wanted: np.ndarray) -> Vectors:
-        memory = {} if self.memory is None else self.memory
-        if len(memory) > _REMEMBERED:
-            memory.clear()
+        cache = {} if self.cache is None else self.cache
+        if len(cache) > _CACHED:
+            cache.clear()
         wanted = wanted[texts.sizes[wanted] > 0]
-        recalled = list(map(memory.get, texts.keys[wanted].tolist()))
-        is_new = np.array([vector is None for vector in recalled], bool)
+        cached = list(map(cache.get, texts.keys[wanted].tolist()))
+        is_new = np.array([vector is None for vector in cached], bool)
         new, old = wanted[is_new], wanted[~is_new]
         found = self.head.table.new_zeros(0, self.head.size, dtype=torch.float32)
         if len(new):
             found = normalize(self.embed(texts.tokens(new), texts.sizes[new], texts.is_state[new]))
-        if self.memory is not None:
+        if self.cache is not None:
             kept = ~texts.is_state[new]
-            memory.update(zip(texts.keys[new[kept]].tolist(), found[torch.from_numpy(kept)]))
+            cache.update(zip(texts.keys[new[kept]].tolist(), found[torch.from_numpy(kept)]))
         if len(old):
-            found = torch.cat([found, torch.stack([vector for vector in recalled if vector is not None])])
+            found = torch.cat([found, torch.stack([vector for vector in cached if vector is not None])])
         found, place = pad(found, (0, 0, 1, 0)), np.zeros(len(texts.keys), np.int64)
         place[np.concatenate([new, old])] = np.arange(1, len(found))
         return lambda chosen: found.index_select(0, torch.from_numpy(place[chosen]).to(found.device))
 
-    def lines(self, asked: Asked, found: Lookup, states: np.ndarray) -> tuple[Lines, torch.Tensor]:
-        """The options' lines, and the vectors of `states`."""
+    def weights(self, asked: QuestionBatch, found: Lookup, states: np.ndarray) -> tuple[OptionWeights, torch.Tensor]:
+        """The options' weights, and the vectors of `states`."""
         vectors = self.vectors(asked.texts, np.union1d(states, self.head.texts_needed(asked, found.by_text)))
         with torch.autocast(self.head.table.device.type, enabled=False):
-            return self.head.lines(asked, found, vectors), vectors(states)
+            return self.head.weights(asked, found, vectors), vectors(states)
 
-    def logits(self, asked: Asked) -> torch.Tensor:
+    def logits(self, asked: QuestionBatch) -> torch.Tensor:
         """A logit for each option of the batch, in fp32."""
         states = np.flatnonzero(asked.texts.is_state)
-        lines, vectors = self.lines(asked, self.head.look_up(asked), states)
+        weights, vectors = self.weights(asked, self.head.look_up(asked), states)
         state_of = torch.from_numpy(np.searchsorted(states, asked.states)[asked.question_of]).to(vectors.device)
         with torch.autocast(vectors.device.type, enabled=False):
-            return lines.logits(vectors, state_of)
+            return weights.logits(vectors, state_of)

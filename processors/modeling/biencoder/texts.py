@@ -1,5 +1,6 @@
 """Finds a batch's distinct texts, and what is asked about them. This runs on the host."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,7 +11,7 @@ from ... import ragged
 from ...layouts.markers import CHOICE, DECIDE, EMPTY, PADDING, STATE
 
 
-def mixed(values: np.ndarray) -> np.ndarray:
+def splitmix(values: np.ndarray) -> np.ndarray:
     """SplitMix64's finaliser. Saved heads hold keys that were made with it, so it can never change."""
     values = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
@@ -33,7 +34,7 @@ class Texts:
 
 
 @dataclass
-class Asked:
+class QuestionBatch:
     """A batch's questions, with their texts as indices into `texts`.
 
     Attributes:
@@ -57,19 +58,17 @@ class Asked:
     @cached_property
     def pairs(self) -> np.ndarray:
         """For each option, a 64-bit key of its question's type and instructions, its own text, and its level."""
-        asking = mixed(self.texts.keys[self.instructions] + self.kinds.astype(np.uint64))[self.question_of]
-        return mixed(mixed(asking + self.texts.keys[self.options]) + self.levels.astype(np.uint64)).view(np.int64)
+        asking = splitmix(self.texts.keys[self.instructions] + self.kinds.astype(np.uint64))[self.question_of]
+        return splitmix(splitmix(asking + self.texts.keys[self.options]) + self.levels.astype(np.uint64)).view(np.int64)
 
 
-def find_asked(
-    input_ids: torch.Tensor, position_ids: torch.Tensor, roles: torch.Tensor, option_index: torch.Tensor
-) -> Asked:
-    given = torch.stack([input_ids, position_ids, roles, option_index]).flatten(1)
+def parse_batch(batch: Mapping[str, torch.Tensor]) -> QuestionBatch:
+    given = torch.stack([batch[name] for name in ("input_ids", "position_ids", "roles", "option_index")]).flatten(1)
     ids, positions, token_roles, numbers = given.cpu().numpy()
     starts = np.flatnonzero(positions == 0)
     sizes, role = np.diff(starts, append=len(ids)), token_roles[starts]
     is_state, is_read = role == STATE, (role != PADDING) & (role < EMPTY)
-    keys = (np.add.reduceat(mixed(ids << 32 | positions), starts) + is_state) * is_read
+    keys = (np.add.reduceat(splitmix(ids << 32 | positions), starts) + is_state) * is_read
     keys, first, text_of = np.unique(keys, return_index=True, return_inverse=True)
     texts = Texts(ids, starts[first], (sizes * is_read)[first], keys, is_state[first])
 
@@ -81,7 +80,7 @@ def find_asked(
     kinds, question_of = role[decides] - DECIDE, ragged.owners(counts)
     levels = np.zeros(len(options), np.int64)
     levels[np.lexsort((numbers[ends[options]], question_of))] = ragged.ranges(counts * 0, counts)
-    return Asked(
+    return QuestionBatch(
         texts,
         states=text_of[states[np.searchsorted(states, decides) - 1]],
         instructions=text_of[decides - counts - 1],

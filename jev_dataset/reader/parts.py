@@ -1,0 +1,103 @@
+"""What each split of a source is read from: files, or rows in memory."""
+
+import itertools
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import datasets
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..errors import JevError
+from ..io.dialects.side_maps import SIDE_MAPS
+from ..io.files import read_items
+from ..io.names import is_sheet
+from ..io.sources import Token, resolve
+from ..tables.asking import DefaultQuestions
+from ..tables.cells import roots_of
+
+_OF_RECORDS = {"state", "questions", "request"}
+_OF_DIALECTS = {"request", "question", "type", *SIDE_MAPS}
+_TRIED = 20
+
+
+class Part(NamedTuple):
+    """`is_saved` says that the rows are mapped from a folder that `save_to_disk` wrote."""
+
+    files: list[str]
+    rows: Any = None
+    is_saved: bool = False
+
+
+def _is_path(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def _one_of(parts: dict[str, Part], split: str) -> Part:
+    if len(parts) > 1 and split not in parts:
+        raise JevError("no such split", f"the source given for {split!r} has the splits {list(parts)}")
+    return parts.get(split) or next(iter(parts.values()))
+
+
+def parts_of(
+    source: Any,
+    config: str | None = None,
+    revision: str | None = None,
+    token: Token = None,
+    tables: bool = False,
+    left_out: str | None = None,
+) -> dict[str, Part]:
+    """Each split's part. `tables` and `left_out` are those of `resolve`."""
+    if _is_path(source) and any(os.path.isfile(os.path.join(source, m)) for m in ("dataset_dict.json", "state.json")):
+        saved = parts_of(datasets.load_from_disk(os.fspath(source)))
+        return {split: part._replace(is_saved=True) for split, part in saved.items()}
+    if isinstance(source, Mapping) and "state" in source:
+        return {"train": Part([], [source])}
+    if isinstance(source, Mapping):
+        found = {split: parts_of(each, token=token, tables=tables) for split, each in source.items()}
+        return {split: _one_of(parts, split) for split, parts in found.items()}
+    if _is_path(source) or (isinstance(source, list | tuple) and source and _is_path(source[0])):
+        files = resolve(source, config, revision, token, tables, left_out)
+        return {split: Part(paths) for split, paths in files.items()}
+    return {"train": Part([], source.with_format(None) if isinstance(source, datasets.IterableDataset) else source)}
+
+
+def _columns(path: str) -> set[str] | None:
+    """The fields of a local file's first values; None unless all of them are objects."""
+    with open(path, "rb") as file:
+        if file.read(4) == b"PAR1":
+            try:
+                return set(pq.read_schema(file).names)
+            except (OSError, pa.ArrowException):
+                return None
+        file.seek(0)
+        columns: set[str] = set()
+        for item in itertools.islice(read_items(file), _TRIED):
+            if not isinstance(item.value, dict):
+                return None
+            if not _OF_RECORDS.isdisjoint(columns := columns | item.value.keys()):
+                break
+        return columns
+
+
+def is_table(part: Part, defaults: DefaultQuestions) -> bool:
+    """Whether a part is an ordinary table: it has none of a record's own fields, or the columns of a known table."""
+    if any(map(is_sheet, part.files)):
+        return True
+    if isinstance(part.rows, pd.DataFrame):
+        columns: set[str] | None = set(part.rows.columns)
+    elif isinstance(part.rows, pa.Table | datasets.Dataset):
+        columns = set(part.rows.column_names)
+    else:
+        is_local = bool(part.files) and "://" not in part.files[0]
+        columns = _columns(part.files[0]) if is_local else None
+    if not columns or "questions" in columns:
+        return False
+    is_columnar = isinstance(part.rows, pd.DataFrame) or any(path.lower().endswith(".parquet") for path in part.files)
+    if defaults.questions and is_columnar and not defaults.table and columns.isdisjoint(_OF_DIALECTS):
+        return True
+    paths = defaults.table.state_columns if defaults.table else []
+    has_known = all(any(root in columns for root, _ in roots_of(path)) for path in paths)
+    return _OF_RECORDS.isdisjoint(columns) or (has_known and paths not in ([], ["state"]))

@@ -1,0 +1,313 @@
+"""`Reader`: any source of records or any table, read entry by entry or as Arrow."""
+
+import glob
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, TypeAlias
+
+import datasets
+import pandas as pd
+import pyarrow as pa
+from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
+from datasets.data_files import DataFilesList
+from datasets.utils.file_utils import xopen
+
+from ..display.terminal import note
+from ..errors import JevError, setting
+from ..io.dialects import shapes
+from ..io.digests import digest_of, files_digest
+from ..io.doubts import Doubts
+from ..io.files import Item, from_batches, from_objects, read_items
+from ..io.names import is_sheet
+from ..io.outputs import PathLike, refuse_overwrite
+from ..io.reading import Asking, Entry, check_dialect, noting_changes, read_entries, valid
+from ..io.skips import Skips, check_on_error, good_entries
+from ..io.sources import Token, display_name, is_hub_id
+from ..io.storing import store
+from ..records.record import check_version
+from ..records.schema import FEATURES, Split, in_parts, to_dataset, to_tables
+from ..records.values import Json
+from ..tables.asking import DefaultQuestions, jev_questions
+from ..tables.convert import Conversion, Labels
+from ..tables.settings import Questions, State, TableSettings, settings_of
+from ..tables.sheets import Wanted
+from ..tables.sources import Table
+from ..tables.starter import needs_questions
+from .parts import Part, is_table, parts_of
+
+Data: TypeAlias = (
+    PathLike | Split | pd.DataFrame | Iterable[PathLike] | Iterable[Json] | Mapping[str, "Data"] | Mapping[str, Json]
+)
+READING = ("config", "data_revision", "dialect", "on_error", "num_proc", "token", "questions", "state")
+
+
+def _literally(paths: list[str]) -> list[str]:
+    """`datasets` would take a path for a pattern, and pass over a link to a folder. It leaves its own lists alone."""
+    if any("://" in path for path in paths):
+        return [path if "://" in path else glob.escape(path) for path in paths]
+    return DataFilesList(paths, [()] * len(paths))
+
+
+def rereadable(source: Data) -> Data:
+    """The same source, with a list in place of a generator, for a job that reads it twice."""
+    if isinstance(source, dict) and "state" not in source:
+        return {name: rereadable(part) for name, part in source.items()}
+    return list(source) if isinstance(source, Iterator) else source
+
+
+class Reader:
+    """A source of records, and the options to read it with. These are keywords of every function that takes `data`.
+
+    Args:
+        split: Read this split alone.
+        config, data_revision, token: Which part and commit of a Hub data set, and the right to read it.
+        dialect, on_error, num_proc, questions, state: As in `load`.
+
+    Attributes:
+        labels: Whether the job needs them, as for `Conversion`. Set it before reading.
+        defaults: A model's questions and table settings, for data that does not bring its own. Set it before reading.
+    """
+
+    def __init__(
+        self,
+        source: Data,
+        split: str | None = None,
+        *,
+        config: str | None = None,
+        data_revision: str | None = None,
+        dialect: str | None = None,
+        on_error: str = "raise",
+        num_proc: int | None = None,
+        token: Token = None,
+        questions: PathLike | Questions | None = None,
+        state: State | None = None,
+    ) -> None:
+        check_dialect(dialect)
+        check_on_error(on_error)
+        self.path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+        self.name = self.path or "records"
+        self.source, self.split = source, split
+        self.questions_file = os.fspath(questions) if isinstance(questions, str | os.PathLike) else None
+        self.given, self.state = None if questions is None else settings_of(questions, state), state
+        self.defaults = DefaultQuestions()
+        self.labels: Labels = "needed"
+        self._loaded: dict[str, Split] = {}
+        self.config, self.revision, self.token = config, data_revision, token
+        self.dialect, self.on_error, self.num_proc = dialect, on_error, num_proc
+
+    @classmethod
+    def taking(cls, source: Data, split: str | None, options: dict[str, Any]) -> "Reader":
+        """A reader that removes its own keywords from `options`. The token stays, since a model needs it too."""
+        own = {name: options.pop(name) for name in READING if name in options and name != "token"}
+        return cls(source, split, token=options.get("token"), **own)
+
+    @cached_property
+    def parts(self) -> dict[str, Part]:
+        """What each split is read from."""
+        source, names_state = self.source, bool(self.given and self.given.state)
+        if names_state and self.path and is_hub_id(self.path):  # an ordinary data set, with its class labels
+            source = datasets.load_dataset(self.path, self.config, revision=self.revision, token=self.token)
+        left_out = self.questions_file and os.path.abspath(self.questions_file)
+        found = parts_of(source, self.config, self.revision, self.token, names_state, left_out)
+        is_lone_table = names_state and self.split and list(found) == ["train"] and not isinstance(source, Mapping)
+        return {self.split: found["train"]} if self.split and is_lone_table else found
+
+    @property
+    def files(self) -> dict[str, list[str]]:
+        """The files of each split that is not in memory."""
+        return {split: part.files for split, part in self.parts.items() if part.files}
+
+    @property
+    def splits(self) -> list[str]:
+        return list(self.parts)
+
+    @cached_property
+    def _has_table(self) -> bool:
+        return any(is_table(part, self.defaults) for part in self.parts.values())
+
+    @cached_property
+    def table(self) -> TableSettings | None:
+        """How the source is read as a table; None if it holds records."""
+        own = self.defaults.as_table()
+        if self.given is None:
+            return replace(own, state=self.state or own.state) if own and (self.state or self._has_table) else None
+        if not self.given.state and not (own and self._has_table):
+            return None
+        return self.defaults.completed(replace(self.given, state=self.given.state or (own.state if own else None)))
+
+    @cached_property
+    def conversion(self) -> Conversion | None:
+        if self.table is None:
+            return None
+        sources = {split: part.files or [part.rows] for split, part in self.parts.items()}
+        may_lack = self.given is None and self.labels == "needed"  # a later export need not have every question
+        return Conversion(sources, self.table, "optional" if may_lack else self.labels)
+
+    @cached_property
+    def asking(self) -> Asking | None:
+        if self.given is None:
+            return self.defaults.ask if self.defaults.questions else None
+        try:
+            return partial(shapes.with_questions, shared=jev_questions(self.given.questions))
+        except JevError as error:
+            raise error.at(self.questions_file) from None
+
+    def survey(self) -> None:
+        """Take a table's first pass now. One that nothing describes is refused, with a file to start from."""
+        if self.conversion is None and self._has_table:
+            part = next(part for part in self.parts.values() if is_table(part, self.defaults))
+            if self.given is None or any(map(is_sheet, part.files)):
+                raise needs_questions(part.files[0] if part.files else part.rows)
+
+    def doubts(self) -> Doubts:
+        return Doubts(self.labels == "needed", self.table is not None)
+
+    def _wanted(self, split: str | None = None) -> list[str]:
+        split = split or self.split
+        if split is not None and split not in self.splits:
+            raise JevError("no such split", f"{split!r} is not one of {self.splits}", self.path)
+        return [split] if split else self.splits
+
+    def choose(self, preferred: str) -> str:
+        """Settle on one split: the one that was asked for, the only one, or the preferred one."""
+        if self.split is None and len(self.splits) > 1:
+            if preferred not in self.splits:
+                detail = f"{preferred!r} is not one of {self.splits}; choose with {setting('split')}"
+                raise JevError("no such split", detail, self.path)
+            note(f"Reading the {preferred} split; {setting('split')} chooses among {', '.join(self.splits)}.")
+            self.split = preferred
+        (self.split,) = self._wanted()
+        return self.split
+
+    def _items(self, split: str) -> Iterator[tuple[str, Iterator[Item]]]:
+        files, rows, _ = self.parts[split]
+        if isinstance(rows, Dataset):
+            yield f"{split} records", from_batches(rows.features.arrow_schema, rows.with_format("arrow").iter(256))
+        elif isinstance(rows, pd.DataFrame | pa.Table):
+            yield f"{split} records", from_objects(row for _, row in Table(rows, Wanted()))
+        elif not files:
+            yield f"{split} records", from_objects(rows)
+        download = datasets.DownloadConfig(token=self.token)
+        for path in files:
+            with xopen(path, "rb", download_config=download) if "://" in path else open(path, "rb") as file:
+                yield display_name(path), read_items(file)
+
+    def _entries(self, split: str) -> Iterator[Entry]:
+        try:
+            self.survey()
+        except JevError as error:
+            error.fatal = True
+            yield Entry(error.file or self.name, error.line or 0, "", error)
+            return
+        if self.conversion:
+            yield from self.conversion.entries(split)
+        for name, items in () if self.conversion else self._items(split):
+            yield from read_entries(items, name, self.dialect, self.asking)
+
+    def scan(self) -> dict[str, Iterator[Entry]]:
+        """Each split's entries, good and bad, in one pass that leaves nothing in the cache."""
+        return {split: self._entries(split) for split in self._wanted()}
+
+    def _good(self, split: str, counting: bool) -> Iterator[Entry]:
+        entries = good_entries(noting_changes(self._entries(split)), self.on_error, self.path)
+        return self.doubts().watching(entries, counting)
+
+    def good(self) -> dict[str, Iterator[Entry]]:
+        """As `scan`, but a bad record is raised, or skipped on request."""
+        return {split: self._good(split, True) for split in self._wanted()}
+
+    def in_place(self, split: str) -> Iterator[Entry]:
+        """As `good`, with the same warnings, but a skipped record keeps its place among the entries."""
+        if self.on_error == "skip":
+            skips = Skips()
+            yield from self.doubts().watching(skips.noting(noting_changes(self._entries(split))), True)
+            skips.warn()
+        else:
+            yield from self._good(split, True)
+
+    def _is_rewritten(self, split: str) -> bool:
+        """Whether the split's records are more than what its files hold."""
+        if self.table or self.given:
+            return True
+        items = (item.value for _, items in self._items(split) for item in items) if self.defaults.questions else ()
+        return any(isinstance(value, dict) and not value.get("questions") for value in itertools.islice(items, 100))
+
+    def _without_builder(self, split: str, cache_dir: str | None) -> Split:
+        rows = self.parts[split].rows
+        if self.given or not (isinstance(rows, Dataset | IterableDataset) and rows.features == FEATURES):
+            records = valid(self._good(split, False))
+            return store(to_tables(records), cache_dir) if self.parts[split].files else to_dataset(records)
+        for version in rows.unique("jev_format") if isinstance(rows, Dataset) else ():
+            check_version(version)
+        if self.parts[split].is_saved:  # or `map` would write its cache into the user's folder
+            return store(in_parts(rows.with_format("arrow").iter(1000)), cache_dir)
+        return rows
+
+    def load(
+        self, split: str | None = None, streaming: bool = False, cache_dir: str | None = None
+    ) -> DatasetDict | IterableDatasetDict:
+        wanted, loaded = self._wanted(split), dict[str, Split]()
+        self.survey()
+        if files := {name: self.files[name] for name in wanted if name in self.files and not self._is_rewritten(name)}:
+            loaded |= datasets.load_dataset(
+                "jev",
+                data_files={name: _literally(paths) for name, paths in files.items()},
+                streaming=streaming,
+                num_proc=None if streaming else self.num_proc,
+                cache_dir=cache_dir,
+                token=self.token,
+                dialect=self.dialect,
+                on_error=self.on_error,
+            )
+        for name in (name for name in wanted if name not in files):
+            if name not in self._loaded:
+                self._loaded[name] = self._without_builder(name, cache_dir)
+            part = self._loaded[name]
+            loaded[name] = part.to_iterable_dataset() if streaming and isinstance(part, Dataset) else part
+        streams = any(isinstance(part, IterableDataset) for part in loaded.values())
+        return (IterableDatasetDict if streams else DatasetDict)({name: loaded[name] for name in wanted})
+
+    def stored(self, split: str) -> Dataset:
+        """One split with a length and an index, even if the source is a stream."""
+        part = self.load(split)[split]
+        return part if isinstance(part, Dataset) else to_dataset(valid(self._entries(split)))
+
+    def digest(self, split: str) -> str:
+        """Changes with a split's content and with how it is read. Of a stream in memory, only the start counts."""
+        files, rows, _ = Part([], self.stored(split)) if self._is_rewritten(split) else self.parts[split]
+        if files:
+            content = files_digest(files)
+        elif isinstance(rows, Dataset):
+            tables = (table.combine_chunks() for table in rows.with_format("arrow").iter(1000))
+            content = digest_of(batch.serialize() for table in tables for batch in table.to_batches())
+        else:
+            entries = itertools.islice(self._entries(split), 1000 if isinstance(rows, IterableDataset) else None)
+            content = digest_of(entry.text.encode(errors="replace") for entry in entries)
+        return content + (f"-{self.dialect}" if self.dialect else "")
+
+    def protect(self, output: PathLike, *others: PathLike | None) -> None:
+        """Refuse an output that is one of the source's files, one of the other inputs, or a file in such a folder."""
+        inputs = [path for path in (self.path, self.questions_file, *others) if path]
+        if os.path.isfile(output):
+            folders = [path for path in others if path and os.path.isdir(path)]
+            inputs += [os.path.join(folder, name) for folder in folders for name in os.listdir(folder)]
+            inputs += itertools.chain(*self.files.values())
+        refuse_overwrite(output, inputs)
+
+    @contextmanager
+    def locating(self) -> Iterator[None]:
+        """Rows in Arrow do not know their lines. For an error that knows its record's number, read the file again."""
+        try:
+            yield
+        except JevError as error:
+            if error.record is not None and self.files:
+                with suppress(OSError, StopIteration):
+                    entries = self._entries(error.split or self._wanted()[0])
+                    good = (entry for entry in entries if not isinstance(entry.result, JevError))
+                    entry = next(itertools.islice(good, error.record, None))
+                    error.file, error.line = entry.file, entry.line
+            raise

@@ -1,0 +1,28 @@
+"""What a folder, a Hub id or a URL holds."""
+
+import os
+from enum import Enum
+from typing import Any
+
+from jev_dataset.io.outputs import PathLike
+
+from .files import find_file
+
+PROCESSOR_FILE = "jev_processor.json"
+
+
+class Kind(Enum):
+    """Each value is the file that tells the kind. The first one found decides."""
+
+    DECISION_MODEL = PROCESSOR_FILE
+    SENTENCE_ENCODER = "modules.json"
+    LANGUAGE_MODEL = "config.json"
+    SERVER = "a URL"
+    UNKNOWN = "none of those"
+
+
+def kind_of(name: PathLike, **options: Any) -> Kind:
+    if os.fspath(name).lower().startswith(("http://", "https://")):
+        return Kind.SERVER
+    kinds = () if os.path.isfile(name) else (kind for kind in Kind if kind.value.endswith(".json"))
+    return next((kind for kind in kinds if find_file(name, kind.value, **options)), Kind.UNKNOWN)

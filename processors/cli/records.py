@@ -1,0 +1,112 @@
+"""The commands that work on records. Each function adds the flags of one, and its docstring is the help."""
+
+from argparse import ArgumentParser
+
+from . import flags
+
+
+def validate(parser: ArgumentParser) -> None:
+    """List every problem in a data set, in one pass.
+
+    Problems are grouped by cause. The exit status is 1 if any record is bad; warnings alone leave it at 0.
+    """
+    add = parser.add_argument
+    add("data", metavar="DATA", help=flags.DATA_HELP)
+    add("--rejects", metavar="FILE", help="save the bad records' lines, as they were written")
+    add("--limit", type=flags.positive, metavar="N", help="list N of each cause (default: all errors, 10 warnings)")
+    flags.add_json(parser)
+    flags.add_reading(parser, "all", skip=False)
+
+
+def stats(parser: ArgumentParser) -> None:
+    """Count a data set's types, options, labels and teachers.
+
+    With --backbone it also shows token lengths, what the limits would cut or split, and limits that would fit.
+    """
+    add = parser.add_argument
+    add("data", metavar="DATA", help=flags.DATA_HELP)
+    add("--backbone", metavar="NAME", help="a backbone, a trained model, or `tiny`")
+    add("--completions", action="store_true", help="DATA is a file of context/completion pairs")
+    flags.add_json(parser)
+    flags.add_processor(parser)
+    flags.add_model(parser, weights=False)
+    flags.add_reading(parser, "all")
+
+
+def show(parser: ArgumentParser) -> None:
+    """Print a record as the model sees it: tokens by segment, their positions, and the mask."""
+    add = parser.add_argument
+    add("data", metavar="DATA", help=flags.DATA_HELP)
+    add("--index", type=int, metavar="N", help="which record, counting from 0")
+    add("--backbone", metavar="NAME", help="a backbone or a trained model (default: tiny, which reads bytes)")
+    flags.add_json(parser)
+    flags.add_processor(parser)
+    flags.add_model(parser, weights=False)
+    flags.add_reading(parser, "train")
+
+
+def convert(parser: ArgumentParser) -> None:
+    """Write records in another dialect or as Parquet, or make them from a table.
+
+    The extension of OUT picks the form: .parquet, or .jsonl or .json with an optional .gz or .zst.
+    """
+    add = parser.add_argument
+    add("data", metavar="DATA", help=flags.DATA_HELP)
+    add("-o", "--output", required=True, metavar="OUT", help="for several splits, put {split} in the name")
+    add("--to", choices=("jev", "kev", "gold"), help="the dialect to write (default: jev)")
+    flags.add_json(parser)
+    flags.add_reading(parser, "all")
+
+
+def split(parser: ArgumentParser) -> None:
+    """Split records into train, validation and test.
+
+    A seeded hash decides, so records keep their side when the file grows. No state and no group is ever on two sides.
+    """
+    add = parser.add_argument
+    add("data", metavar="DATA", help=flags.DATA_HELP)
+    add("-o", "--output", "--output-dir", required=True, metavar="DIR", help="a new or empty folder")
+    add("--validation", type=flags.share, metavar="SHARE", help="default: 0.1")
+    add("--test", type=flags.share, metavar="SHARE", help="default: 0.1, or 0 with --hold-out")
+    add("--seed", type=int, help="default: 0")
+    add(
+        "--group-by",
+        metavar="FIELD",
+        help="keep records with the same value together, as in _meta.user (default: group_id or _meta.group_id)",
+    )
+    add("--hold-out", action="append", metavar="SOURCE", help="put a whole source in test; repeatable")
+    add("--format", choices=("jsonl", "jsonl.gz", "parquet"), help="default: jsonl")
+    flags.add_json(parser)
+    flags.add_reading(parser, "train")
+
+
+def push(parser: ArgumentParser) -> None:
+    """Publish records on the Hub, as Parquet shards and a card.
+
+    Plain load_dataset opens the result. A later push replaces the shards and the card, in one commit.
+    """
+    add = parser.add_argument
+    add("data", metavar="DATA", help=flags.DATA_HELP)
+    add("repo", metavar="ORG/NAME", help="the data set's id on the Hub")
+    add("--private", action="store_true", default=None, help="if the repository is new, make it private")
+    add("--dry-run", metavar="DIR", help="write the same files to a new folder, and send nothing")
+    flags.add_json(parser)
+    flags.add_reading(parser)
+
+
+def encode(parser: ArgumentParser) -> None:
+    """Encode records once, for `train` to take as they are.
+
+    Machines can share the work: give each the same DIR and --num-shards, and its own --shard-index.
+    """
+    add = parser.add_argument
+    add("data", metavar="DATA", help=flags.DATA_HELP)
+    add("-o", "--output", "--output-dir", required=True, metavar="DIR", help="the folder of the shards")
+    add("--backbone", required=True, metavar="NAME", help="a backbone, a trained model, or `tiny`")
+    add("--num-shards", type=flags.positive, metavar="N", help="default: 1")
+    add("--shard-index", type=int, metavar="I", help="from 0 to N-1 (default: all, one after another)")
+    add("--num-proc", type=flags.positive, metavar="N", help="processes for loading and encoding")
+    flags.add_json(parser)
+    flags.add_processor(parser)
+    flags.add_model(parser, weights=False)
+    flags.add_reading(parser)

@@ -1,0 +1,72 @@
+"""System One answers and responses."""
+
+from collections.abc import Sequence
+from typing import TypedDict
+
+from jev_dataset.records.questions import Question
+from jev_dataset.records.values import Json, loads
+
+from ..layouts.rendering import render
+
+
+class Answer(TypedDict, total=False):
+    """Which of these an answer has depends on its `type`. docs/format.md lists them."""
+
+    type: str
+    noul: float
+    choice: str
+    score: float
+    confidence: float
+    legend: dict[str, Json]
+    probabilities: dict[str, float]
+    needs_review: bool
+
+
+class _Extras(TypedDict, total=False):
+    id: Json
+    skipped: str
+
+
+class Response(_Extras):
+    model: str
+    answers: dict[str, Answer]
+    usage: dict[str, int]
+
+
+def _legend_entry(text: str | None) -> Json:
+    """The API's legend holds text, objects and lists; any other level appears as the model read it."""
+    level = None if text is None else loads(text)
+    return level if isinstance(level, str | dict | list) else render(level)
+
+
+def to_answer(question: Question, probabilities: Sequence[float]) -> Answer:
+    """The answer to a stored question, unrounded."""
+    if question.type == "noul":
+        return {"type": "noul", "noul": probabilities[1]}
+    count, by_option = len(probabilities), dict(zip(question.options, probabilities))
+    best = max(range(count), key=probabilities.__getitem__)
+    if question.type == "choice":
+        confidence = max(0.0, (probabilities[best] * count - 1) / (count - 1)) if count > 1 else 1.0
+        return {
+            "type": "choice",
+            "choice": question.options[best],
+            "confidence": confidence,
+            "probabilities": by_option,
+        }
+    spread = sum(share * abs(level - best) for level, share in enumerate(probabilities))
+    widest = sum(abs(level - (count - 1) / 2) for level in range(count)) / count
+    return {
+        "type": "score",
+        "score": sum(level * share for level, share in enumerate(probabilities)),
+        "confidence": max(0.0, 1 - spread / widest) if count > 1 else 1.0,
+        "legend": dict(zip(question.options, map(_legend_entry, question.descriptions))),
+        "probabilities": by_option,
+    }
+
+
+def best_of(answer: Answer) -> tuple[Json, float]:
+    """The likeliest answer as a table shows it, and its probability."""
+    if "noul" in answer:
+        return answer["noul"] > 0.5, max(answer["noul"], 1 - answer["noul"])
+    best = max(answer["probabilities"], key=answer["probabilities"].__getitem__)
+    return render(answer["legend"][best]) if "legend" in answer else best, answer["probabilities"][best]

@@ -1,0 +1,113 @@
+"""The questions that a model was trained on, and how its table was read."""
+
+import itertools
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jev_dataset.errors import show, warn
+from jev_dataset.io.outputs import PathLike
+from jev_dataset.records.questions import Question, bare_question
+from jev_dataset.records.schema import Split, in_parts
+from jev_dataset.records.values import JsonObject
+from jev_dataset.tables.asking import DefaultQuestions
+from jev_dataset.tables.settings import TableSettings, settings_of
+
+from .. import ragged
+from ..backbones.files import find_file
+from .columns import Columns
+
+QUESTIONS_FILE = "jev_questions.json"
+_VERSION, _RECORDS, _FEW, _WARNINGS, _NAMED = 1, 1000, 1024, 5, 3
+Wording = tuple[str, str]  # a question's type, and its instructions as JSON text
+
+
+def _wording(question: Question) -> Wording:
+    return question.type, question.instructions or '""'
+
+
+def _meaning(question: Question) -> tuple[Wording, list[tuple[str, str | None]]]:
+    """The order of a choice's options does not make it another question."""
+    return _wording(question), sorted(zip(question.options, question.descriptions))
+
+
+@dataclass
+class QuestionSet:
+    """`wordings` is None for a model that saw so many questions that it may well answer a new one."""
+
+    defaults: DefaultQuestions = field(default_factory=DefaultQuestions)
+    wordings: set[Wording] | None = None
+    _warned: set[str] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, datasets: Iterable[Split], table: TableSettings | None, most: int | None = None) -> "QuestionSet":
+        """The questions are a stable set if each name always asks the same, and they are few and repeat."""
+        by_name: dict[str, Question] = {}
+        wordings, asked, is_stable = set[Wording](), 0, True
+        for data in datasets:
+            for part in in_parts(itertools.islice(data.with_format("arrow").iter(_RECORDS), most and most // _RECORDS)):
+                which, questions = Columns(part).distinct_questions
+                asked += len(which)
+                for question in questions:
+                    wordings.add(_wording(question))
+                    is_stable = is_stable and _meaning(by_name.setdefault(question.name, question)) == _meaning(
+                        question
+                    )
+                    is_stable = is_stable and len(by_name) <= _FEW
+                if len(wordings) > _FEW:
+                    return cls(DefaultQuestions(None, table))
+        if not asked or (table is None and asked < 2 * len(wordings)):
+            return cls(DefaultQuestions(None, table))
+        stable: JsonObject = {name: bare_question(question) for name, question in by_name.items()}
+        return cls(DefaultQuestions(stable if is_stable else None, table), wordings)
+
+    @classmethod
+    def read(cls, name: PathLike, **hub: Any) -> "QuestionSet":
+        """Empty for a model that has no such file."""
+        if (path := find_file(name, QUESTIONS_FILE, **hub)) is None:
+            return cls()
+        saved = json.loads(Path(path).read_bytes())
+        if (version := saved.get("format_version")) != _VERSION:
+            raise ValueError(f"{path} has format version {version}; this release reads {_VERSION}")
+        defaults = DefaultQuestions(saved["questions"], saved["table"] and settings_of(saved["table"]))
+        return cls(defaults, saved["wordings"] and {(kind, text) for kind, text in saved["wordings"]})
+
+    def save(self, folder: PathLike) -> None:
+        table, wordings = self.defaults.table, self.wordings and sorted(self.wordings)
+        saved = {"questions": self.defaults.questions, "table": table and table.to_dict(), "wordings": wordings}
+        if any(saved.values()):
+            text = json.dumps({"format_version": _VERSION, **saved}, indent=2, ensure_ascii=False)
+            Path(folder, QUESTIONS_FILE).write_text(text + "\n", encoding="utf-8")
+
+    def warn_of_new(self, columns: Columns, untrained: np.ndarray | None) -> None:
+        """`untrained` marks the options that a readout has no weights for. Without it, the wordings tell."""
+        if len(self._warned) >= _WARNINGS or not (self.wordings if untrained is None else untrained.any()):
+            return
+        (which, questions), starts = columns.distinct_questions, ragged.offsets_of(columns.option_counts)
+        for question, start in zip(questions, starts[np.unique(which, return_index=True)[1]]):
+            if untrained is None:
+                new = question.options * (_wording(question) not in (self.wordings or ()))
+            else:
+                new = list(itertools.compress(question.options, untrained[start:]))
+            if new and question.name not in self._warned and len(self._warned) < _WARNINGS:
+                self._warned.add(question.name)
+                listed = ", ".join(map(show, new[:_NAMED])) + ", ..." * (len(new) > _NAMED)
+                what = "this wording" if new == question.options else f"the option{'s' * (len(new) > 1)} {listed}"
+                warn(
+                    f"The model was not trained on the question {show(question.name)} with {what}, so it may answer "
+                    "poorly. If you reworded something, restore its wording to get back what was learnt for it."
+                )
+
+    def warn_of_fewer_options(self, columns: Columns) -> None:
+        for question in columns.distinct_questions[1] if self.defaults.questions else ():
+            own: Any = (self.defaults.questions or {}).get(question.name, {})
+            if question.type == own.get("type") == "choice" and set(question.options) < set(own["criteria"]):
+                return warn(
+                    f"Question {show(question.name)} offers {len(question.options):,} of the model's "
+                    f"{len(own['criteria']):,} options, so it is easier here than in use. Give the table itself, and "
+                    "not records made from it, to have it read with the model's options."
+                )

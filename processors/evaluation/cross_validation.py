@@ -1,0 +1,51 @@
+"""Out-of-fold answers for labelled records, from a frozen encoder whose head is fitted fold by fold."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+
+from jev_dataset.records.record import state_digest
+
+from .. import ragged
+from ..backbones.files import hub_options
+from ..batching.collator import JevCollator
+from ..encoding.jev import JevProcessor
+from ..inference.predictor import LIMITS, Predictor, device_of
+from ..modeling.biencoder.frozen import cross_validate, read_frozen
+from ..modeling.model import PackedDecisionModel
+from .scored import Scored
+
+FOLDS = 5
+
+
+def frozen_encoder(
+    backbone: str, device: str | None = None, token_budget: int | None = None, **options: Any
+) -> Predictor:
+    """Any backbone, of which only the vectors are wanted."""
+    limits = {name: options.pop(name) for name in LIMITS if name in options} | {"on_overflow": "raise"}
+    processor = JevProcessor.from_backbone(backbone, option_layout="bi-encoder", **hub_options(**options), **limits)
+    model = PackedDecisionModel.from_backbone(backbone, processor, **options)
+    return Predictor(model.to(device_of(device)), processor, token_budget)
+
+
+def out_of_fold(encoder: Predictor, data: Dataset) -> Scored | None:
+    """Each labelled question whose options repeat, answered by a head that never saw its state.
+
+    Wrong labels blur the first fit, so there is a second one without the labels that the first found far too unlikely.
+    The tag `place` is each question's place in its record.
+    """
+    model, encoded = encoder.model, encoder.processor.encode_dataset(data)
+    frozen = read_frozen(model.text_reader(encoder.budget), JevCollator(encoder.processor), encoded, FOLDS)
+    if frozen is None:
+        return None
+    table, counts = data.with_format("arrow")[:], frozen.problem.counts
+    sizes = ragged.lengths_of(table["questions"])
+    records, places = ragged.owners(sizes)[frozen.numbers], ragged.ranges(sizes * 0, sizes)[frozen.numbers]
+    folds = (np.array(list(map(state_digest, table["state"].to_pylist()))) % FOLDS)[records]
+    first = ragged.log_softmax(cross_validate(model.head, frozen, folds), counts)
+    scored = Scored(first, frozen.problem.targets.astype(np.float64), counts, frozen.kinds, records, {"place": places})
+    trusted = ragged.sums(np.exp(first) * scored.gold, counts) >= 0.1 * np.exp(ragged.maxima(first, counts))
+    second = cross_validate(model.head, frozen, folds, trusted)
+    return replace(scored, log_probs=ragged.log_softmax((first + second) / 2, counts))

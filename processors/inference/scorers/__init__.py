@@ -1,0 +1,1 @@
+"""A scorer turns records into logits at prediction time."""

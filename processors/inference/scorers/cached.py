@@ -1,0 +1,93 @@
+"""Scores with a bi-encoder, whose instructions and options are read once and then cached."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch.nn.functional import normalize
+
+from jev_dataset.records.record import Record
+from jev_dataset.records.schema import to_table
+from jev_dataset.records.values import encode, loads
+
+from ...batching.collator import JevCollator
+from ...batching.packing import as_one_pack
+from ...encoding.jev import JevProcessor
+from ...modeling.biencoder.head import OptionWeights
+from ...modeling.biencoder.texts import QuestionBatch, parse_batch
+from ...modeling.model import PackedDecisionModel
+from ..modes import answering
+from .base import Logits
+from .packed import PackedScorer
+
+_REQUESTS, _OPTIONS = 64, 1024  # how many sets of questions are cached, and the most options in one
+_CHARACTERS = 1 << 16
+
+
+class _Prepared(NamedTuple):
+    """A request's questions, with all that does not depend on its state."""
+
+    weights: OptionWeights
+    found: Logits
+
+
+class CachedScorer(PackedScorer):
+    """The cache is dropped as soon as the model's weights change."""
+
+    def __init__(self, model: PackedDecisionModel, processor: JevProcessor, budget: int | None) -> None:
+        super().__init__(model, processor, budget)
+        self._vectors: dict[int, torch.Tensor] = {}
+        self._prepared: dict[bytes, _Prepared | None] = {}
+        self._modules = list(model.modules())
+        self._weights: list[tuple[int, int]] = []
+
+    def _drop_if_stale(self) -> None:
+        tensors = (each for module in self._modules for each in module._parameters.values() if each is not None)
+        weights = [(tensor.data_ptr(), tensor._version) for tensor in tensors] + [(self.model.head.training_passes, 0)]
+        if weights != self._weights:
+            self._vectors, self._prepared, self._weights = {}, {}, weights
+
+    def _parsed(self, sequences: pa.Table, found: Logits) -> tuple[QuestionBatch, Logits]:
+        asked, untrained = parse_batch(JevCollator(self.processor)([as_one_pack(sequences)])), found.scored
+        untrained[found.scored] = self.model.head.look_up(asked).slots == 0
+        return asked, found._replace(untrained=untrained if self.model.config.learnt_pairs else None)
+
+    def _run(self, sequences: pa.Table, found: Logits, reverse: bool) -> Logits:
+        """The order of options cannot matter."""
+        self._drop_if_stale()
+        asked, found = self._parsed(sequences, found)
+        found.values[found.scored] = self.model.text_reader(self.budget, self._vectors).logits(asked).cpu().numpy()
+        return found
+
+    def _prepare(self, record: Record, state_size: int) -> _Prepared | None:
+        sequences, found = self._encoded(to_table([record]), 0)
+        if found.stats.losses() or len(sequences) > 1:
+            return None
+        asked, found = self._parsed(sequences, found)
+        reader = self.model.text_reader(self.budget, self._vectors)
+        weights, _ = reader.weights(asked, self.model.head.look_up(asked), asked.states[:0])
+        return _Prepared(weights, found._replace(tokens=found.tokens - state_size))
+
+    def score_one(self, record: Record) -> Logits | None:
+        """No table is made on the way, unless something must be cut and counted."""
+        processor, frame = self.processor, self.processor.layout.frame
+        if len(record.state) > _CHARACTERS or sum(len(each.options) for each in record.questions) > _OPTIONS:
+            return None
+        ids = processor.plain([processor.prompt.state(loads(record.state))])[0]
+        limit = min(processor.settings.max_state, (processor.settings.max_positions or 1 << 30) - frame.size)
+        if not 0 < len(ids) <= limit or 10 * (ids == processor.plain.unknown_id).sum() > len(ids):
+            return None
+        with answering(self.model):
+            self._drop_if_stale()
+            key = encode([question[:5] for question in record.questions])
+            if len(self._prepared) >= _REQUESTS:
+                self._prepared = {}
+            cache = self._prepared  # another thread may replace it
+            prepared = cache[key] if key in cache else cache.setdefault(key, self._prepare(record, len(ids)))
+            if prepared is None or len(ids) + prepared.found.tokens[0] > processor.settings.max_len:
+                return None
+            framed = np.array([*frame.before, *ids.tolist(), *frame.after])
+            vector = normalize(self.model.text_reader().embed(framed, np.array([len(framed)]), np.ones(1, bool)))
+            values = prepared.weights.logits(vector)[0].cpu().numpy()
+        return prepared.found._replace(values=values, tokens=prepared.found.tokens + len(ids))

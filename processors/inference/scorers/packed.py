@@ -1,0 +1,58 @@
+"""Scores records with the packing, the attention and the tokens that training used."""
+
+import numpy as np
+import pyarrow as pa
+
+from ... import ragged
+from ...batching import options as option_orders
+from ...batching.bins import fill_bins
+from ...batching.collator import JevCollator
+from ...batching.packing import as_one_pack, join_sequences
+from ...encoding.jev import JevProcessor
+from ...encoding.stats import TokenStats
+from ...modeling.model import PackedDecisionModel
+from ..modes import answering
+from .base import Logits, Scorer
+
+
+class _Reversing(JevCollator):
+    def _order(self, counts: np.ndarray, kinds: np.ndarray, targets: np.ndarray, entropy: list[int]) -> np.ndarray:
+        return option_orders.reversed_order(counts, kinds)
+
+
+class PackedScorer(Scorer):
+    def __init__(self, model: PackedDecisionModel, processor: JevProcessor, budget: int | None) -> None:
+        self.model, self.processor, self.budget = model, processor, budget
+
+    def _encoded(self, table: pa.Table, first_record: int) -> tuple[pa.Table, Logits]:
+        """A table's sequences, and all that is known of it before the model runs."""
+        assembly = self.processor.assemble(table)
+        sequences, columns = assembly.table(self.processor.features, first_record), assembly.columns
+        stats, numbers = sequences.flatten(), sequences["question_ids"]
+        record_of = np.cumsum(stats["stats.processed"].to_numpy()) - 1
+        first_questions = ragged.offsets_of(columns.question_counts)[record_of]
+        answered = np.zeros(len(columns.kinds), bool)
+        answered[np.repeat(first_questions, ragged.lengths_of(numbers)) + ragged.values_of(numbers)] = True
+        tokens = np.bincount(record_of, stats["stats.num_tokens"].to_numpy()).astype(np.int64)
+        values = np.zeros(columns.option_counts.sum())
+        return sequences, Logits(columns, values, answered, tokens, TokenStats.of(sequences))
+
+    def _run(self, sequences: pa.Table, found: Logits, reverse: bool) -> Logits:
+        device, static = self.model.device, self.model.verdict.path.needs_static_shapes
+        budget = self.budget or self.model.default_budget
+        collator = (_Reversing if reverse else JevCollator)(self.processor, pad_to_multiple_of=budget if static else 1)
+        counts = ragged.lengths_of(sequences["gold"])
+        starts, own = ragged.offsets_of(counts), np.flatnonzero(found.scored)
+        bins = fill_bins(ragged.lengths_of(sequences["input_ids"]).tolist(), budget)
+        packed = join_sequences(sequences, bins)
+        for index, members in enumerate(bins):
+            batch = collator([as_one_pack(packed.slice(index, 1))])
+            del batch["labels"], batch["targets"]
+            logits = self.model(**{name: values.to(device) for name, values in batch.items()}).logits.cpu()
+            shown, places = batch["option_index"] >= 0, own[ragged.ranges(starts[members], counts[members])]
+            found.values[places[batch["option_index"][shown].numpy()]] = logits[shown].numpy()
+        return found
+
+    def score(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:
+        with answering(self.model):
+            return self._run(*self._encoded(table, first_record), reverse)

@@ -1,0 +1,117 @@
+"""What every outside model shares: requests from records, answers into probabilities, and a store of replies."""
+
+import sqlite3
+import threading
+import uuid
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from jev_dataset.errors import JevError, show, warn
+from jev_dataset.io.dialects.side_maps import answer_distribution
+from jev_dataset.io.digests import digest_of
+from jev_dataset.records.labels import distribution
+from jev_dataset.records.questions import Question, bare_question
+from jev_dataset.records.record import Record
+from jev_dataset.records.values import Json, JsonObject, encode, loads
+
+from ...encoding.stats import TokenStats
+from ...layouts.rendering import render
+from .base import Shares, Teacher
+
+_LISTED = 5
+
+
+class Refused(Exception):
+    """This record got no answer, though others may."""
+
+
+class TooManyQuestions(Refused):
+    pass
+
+
+def _shares(question: Question, answer: Json) -> Shares:
+    if not isinstance(answer, dict):
+        raise Refused(f"no answer to {show(question.name)}")
+    try:
+        given = answer_distribution(bare_question(question), answer)
+        weights = distribution(question.type, given, question.options, "probabilities")
+    except JevError as error:
+        raise Refused(str(error.at(question=question.name))) from None
+    return [weight / sum(weights) for weight in weights]
+
+
+class RemoteTeacher(Teacher):
+    """Each answer is stored as soon as it arrives, so that none is asked for twice."""
+
+    version = ""  # changes with the weights, where they are at hand
+    concurrency, most_questions = 1, 64
+
+    def __init__(self) -> None:
+        self._lock, self._replies = threading.Lock(), sqlite3.connect("", check_same_thread=False)
+        self.store_replies_in("")
+        self.key = uuid.uuid4().hex  # its batches are put together anew from the stored replies
+
+    def store_replies_in(self, path: str | Path) -> None:
+        self.records = self.failed = self.recalled = 0
+        self._reasons: list[str] = []
+        self._replies.close()
+        self._replies = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
+        self._replies.execute("PRAGMA synchronous = OFF")
+        self._replies.execute("CREATE TABLE IF NOT EXISTS replies (key PRIMARY KEY, shares)")
+
+    @abstractmethod
+    def _ask(self, state: Json, questions: JsonObject) -> Mapping[str, Any]:
+        """The answers to one request, by question."""
+
+    def _store(self, state: Json, missing: dict[str, Question], found: dict[str, Shares]) -> None:
+        while missing:
+            part = dict(list(missing.items())[: self.most_questions])
+            try:
+                answers = self._ask(state, {question.name: bare_question(question) for question in part.values()})
+            except TooManyQuestions:
+                if len(part) == 1:
+                    raise
+                self.most_questions = min(self.most_questions, (len(part) + 1) // 2)
+                continue
+            new = {key: _shares(missing.pop(key), answers.get(question.name)) for key, question in part.items()}
+            with self._lock, self._replies:
+                self._replies.execute("BEGIN")
+                self._replies.executemany("REPLACE INTO replies VALUES (?, ?)", zip(new, map(encode, new.values())))
+            found |= new
+
+    def _answer(self, record: Record) -> tuple[list[Shares] | str, bool]:
+        """The probabilities, or why there are none; and whether all were known already."""
+        stem = digest_of([encode([self.name, self.version, record.state])])
+        asked = {digest_of([encode([stem, question[:5]])]): question for question in record.questions}
+        with self._lock:
+            rows = [self._replies.execute("SELECT * FROM replies WHERE key = ?", (key,)).fetchone() for key in asked]
+        found, state = {key: loads(shares) for key, shares in filter(None, rows)}, loads(record.state)
+        missing = {key: question for key, question in asked.items() if key not in found}
+        try:
+            self._store(state if isinstance(state, dict | list) else render(state), dict(missing), found)
+        except Refused as error:
+            return str(error), False
+        return [found[key] for key in asked], not missing
+
+    def shares(self, records: Sequence[Record], first: int = 0) -> tuple[list[Shares | None], TokenStats]:
+        pool, found = ThreadPoolExecutor(self.concurrency), list[Shares | None]()
+        try:
+            for record, (answer, recalled) in zip(records, pool.map(self._answer, records)):
+                self.records, self.recalled = self.records + 1, self.recalled + recalled
+                if isinstance(answer, str):
+                    self.failed += 1
+                    self._reasons += [f"record {self.records:,}: {answer[:300]}"] * (self.failed <= _LISTED)
+                found += [None] * len(record.questions) if isinstance(answer, str) else answer
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return found, TokenStats()
+
+    def report(self, fate: str) -> None:
+        reasons = "".join(f"\n  {reason}" for reason in self._reasons)
+        if self.failed and self.failed == self.records:
+            raise ValueError(f"{self.name} answered none of the {self.records:,} records:{reasons}")
+        if self.failed:
+            warn(f"{self.name} failed on {self.failed:,} of {self.records:,} records, {fate}:{reasons}")

@@ -1,0 +1,85 @@
+"""The bi-encoder's layout."""
+
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from .. import ragged
+from ..backbones.sentences import read_sentence_encoder
+from .base import MAX_OPTION, MAX_STATE, Arranged, Layout
+from .markers import DECIDE, EMPTY, INSTRUCTIONS, OPTION, STATE, Frame
+from .prompts import Prompt, SentencePrompt
+from .spans import Spans
+
+_UNLIMITED = 1 << 20  # where texts are read apart, a long sequence costs no attention
+
+
+class BiEncoder(Layout):
+    """The state, the instructions and each option see only themselves, and each starts at position 0.
+
+    The tokenizer's own frame replaces the markers. An empty text or a `<decide>` becomes one slot that is not read.
+    """
+
+    name, readout, isolates_options, reads_markers = "bi-encoder", "similarity", True, False
+    too_long_advice = "shorten the instructions"
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt | None = None) -> None:
+        self.prompt, self.frame = prompt or SentencePrompt(), Frame.of(tokenizer)
+
+    @classmethod
+    def settings_for(
+        cls, name: str, tokenizer: PreTrainedTokenizerBase, positions: int | None, **hub: Any
+    ) -> dict[str, Any]:
+        """Each text gets the tokens that sentence-transformers would give it."""
+        encoder = read_sentence_encoder(name, **hub)
+        room = min(encoder.length or tokenizer.model_max_length, positions or MAX_STATE) - Frame.of(tokenizer).size
+        prompt = SentencePrompt(*encoder.prefixes, encoder.lower_case)
+        return {"max_len": _UNLIMITED, "max_state": room, "max_option": min(room, MAX_OPTION), "prompt": prompt}
+
+    def positions_needed(
+        self, states: np.ndarray, instructions: np.ndarray, options: np.ndarray, counts: np.ndarray, kinds: np.ndarray
+    ) -> np.ndarray:
+        longest = np.maximum(instructions, ragged.maxima(options, counts)) - 2
+        return np.maximum(states - 1, longest) + self.frame.size
+
+    def arrange(self, ids: np.ndarray, spans: Spans, kinds: np.ndarray) -> Arranged:
+        """As for the other layouts, and `roles`, which tells the head what each text is."""
+        groups = [spans.records, spans.questions, spans.options, spans.decides]
+        marked = np.concatenate(groups)
+        order = np.argsort(marked, kind="stable")
+        marked, roles = marked[order], np.repeat([STATE, INSTRUCTIONS, OPTION, DECIDE], list(map(len, groups)))[order]
+        lengths = np.diff(marked, append=len(ids)) - 1 - (roles == OPTION)
+        read = (lengths > 0) | (roles == STATE)
+        sizes = np.maximum(1, (lengths + self.frame.size) * read)
+        starts = ragged.offsets_of(sizes)[:-1]
+        ends = starts + sizes - 1
+
+        tokens = np.full(sizes.sum(), self.frame.filler, np.int64)
+        tokens[ragged.ranges(starts + len(self.frame.before), lengths)] = ids[ragged.ranges(marked + 1, lengths)]
+        tokens[starts[read, None] + np.arange(len(self.frame.before))] = self.frame.before
+        tokens[ends[read, None] - np.arange(len(self.frame.after))] = self.frame.after[::-1]
+
+        decides, is_option = starts[roles == DECIDE], roles == OPTION
+        placed = Spans(
+            starts[roles == STATE],
+            starts[roles == INSTRUCTIONS],
+            decides,
+            starts[is_option],
+            ends[is_option],
+            spans.option_counts,
+        )
+        index, part_start = np.arange(len(tokens)), np.repeat(starts, sizes)
+        decide_index, question_sizes = index.copy(), decides - placed.questions + 1
+        decide_index[ragged.ranges(placed.questions, question_sizes)] = np.repeat(decides, question_sizes)
+        token_roles = np.repeat(np.where(read, roles, EMPTY), sizes)
+        token_roles[decides] = DECIDE + kinds
+        arrays = {
+            "input_ids": tokens,
+            "position_ids": index - part_start,
+            "part_start": part_start,
+            "last_viewer": np.repeat(ends, sizes),
+            "decide_index": decide_index,
+            "roles": token_roles,
+        }
+        return Arranged(arrays, placed)

@@ -1,0 +1,34 @@
+"""`fit_head`: fits a readout's table on a backbone that stays as it is."""
+
+from jev_dataset.records.schema import Split
+
+from ..batching.collator import JevCollator
+from ..encoding.jev import JevProcessor
+from .model import PackedDecisionModel
+from .readouts.base import HeadFit
+
+
+def fit_head(
+    model: PackedDecisionModel, processor: JevProcessor, encoded: Split, teacher_mix: float | None = None
+) -> HeadFit:
+    """Give a bi-encoder learnt weights for each option that repeats, by logistic regression on its frozen vectors.
+
+    It takes one forward pass over the states. Call it before `add_lora` and `Trainer`, which then fine-tunes them.
+    Weights that the model already has are kept, or are the start for the new fit.
+
+    Args:
+        encoded: A split from `processor.encode_dataset`. Only its first 50,000 sequences are read, so shuffle it.
+        teacher_mix: As for `JevCollator`.
+
+    >>> processor = processors.JevProcessor.from_backbone(backbone, option_layout="bi-encoder")
+    >>> model = processors.PackedDecisionModel.from_backbone(backbone, processor)
+    >>> processors.fit_head(model, processor, processor.encode_dataset(jev_dataset.load("data"))["train"])
+    HeadFit(sequences=48, pairs=9, covered=1.0)
+    """
+    if hasattr(model, "peft_config"):
+        raise ValueError("fit_head takes a model with no adapter yet")
+    training = model.training
+    try:
+        return model.head.fit(model.eval(), JevCollator(processor, teacher_mix=teacher_mix), encoded)
+    finally:
+        model.train(training)

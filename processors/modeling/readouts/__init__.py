@@ -1,0 +1,7 @@
+"""A readout turns a backbone and a batch into each option's logit. A layout names the one that it needs."""
+
+from .base import Readout
+from .pointer import Pointer
+from .similarity import Similarity
+
+READOUTS: dict[str, type[Readout]] = {"pointer": Pointer, "similarity": Similarity}

@@ -1,0 +1,73 @@
+"""The bi-encoder's readout. Its parts are in `modeling.biencoder`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from transformers import PreTrainedModel
+
+from jev_dataset.records.schema import Split
+
+from ...backbones.files import find_file
+from ...backbones.sentences import SentenceEncoder, read_sentence_encoder
+from ...batching.collator import JevCollator
+from ...batching.structure import dense_mask
+from ...encoding.jev import JevProcessor
+from ..attention.dense import as_boolean
+from ..attention.paths import Path
+from ..biencoder.frozen import fit_table, read_frozen
+from ..biencoder.head import SimilarityHead
+from ..biencoder.pooling import PoolingConfig
+from ..biencoder.reading import TextReader
+from ..biencoder.texts import parse_batch
+from ..configuration import PackedDecisionConfig
+from ..probe import Verdict, choose_path
+from .base import Batch, HeadFit, Readout, Scores
+
+
+class Similarity(SimilarityHead, Readout):
+    format_version, inputs, reader = 2, ("roles",), TextReader
+    training_passes = 0  # tells a cache of updates that leave no trace, such as a fused optimizer's
+
+    @classmethod
+    def probe(cls, backbone: PreTrainedModel) -> Verdict:
+        return choose_path(backbone, texts_apart=True)
+
+    @classmethod
+    def prepare(cls, backbone: PreTrainedModel, processor: JevProcessor, name: str, **hub: Any) -> dict[str, Any]:
+        encoder = read_sentence_encoder(name, **hub) if name else SentenceEncoder()
+        prefixes = [prefix.lower() if encoder.lower_case else prefix for prefix in encoder.prefixes]
+        sizes = (len(processor.layout.frame.before) + processor.plain(prefixes)[1]).tolist()
+        skipped = [size if prefix and not encoder.pools_prefix else 0 for prefix, size in zip(prefixes, sizes)]
+        pooling = PoolingConfig(modes=encoder.pooling, layers=encoder.layers, skipped=skipped, width=encoder.width)
+        return {"pooling": pooling}
+
+    @torch.no_grad()
+    def initialize(self, backbone: PreTrainedModel, processor: JevProcessor, name: str, **hub: Any) -> None:
+        """The head starts as the cosine between the encoder's own vectors."""
+        self.start()
+        for number, layer in enumerate(self.pooling.settings["layers"]):
+            if layer["kind"] == "dense":
+                for key, values in load_file(str(find_file(name, f"{layer['path']}/model.safetensors", **hub))).items():
+                    self.pooling.get_buffer(f"{key.removeprefix('linear.')}_{number}").copy_(values)
+
+    def make_room(self, config: PackedDecisionConfig, stored: Mapping[str, torch.Tensor]) -> None:
+        self.set_table(stored["keys"][1:].numpy(), stored["table"][1:])
+        config.learnt_pairs = len(self.keys) - 1
+
+    def fit(self, model: PreTrainedModel, collator: JevCollator, encoded: Split) -> HeadFit:
+        if (frozen := read_frozen(model.text_reader(), collator, encoded)) is None:
+            return HeadFit(0, 0, 0.0)
+        fit_table(self, frozen)
+        model.config.learnt_pairs = len(self.keys) - 1
+        return HeadFit(frozen.sequences, len(frozen.keys), frozen.covered)
+
+    def forward(self, backbone: PreTrainedModel, path: Path, batch: Batch) -> Scores:
+        if batch.every_layer:
+            raise ValueError("a bi-encoder has no hidden states for a batch, since it reads a repeated text only once")
+        if batch.mask is not None and not torch.equal(as_boolean(batch.mask), dense_mask(batch.structure)):
+            raise ValueError("a bi-encoder reads each text on its own, and cannot follow a mask of your own")
+        self.training_passes += torch.is_grad_enabled()
+        found = self.reader(backbone, path, self, batch.budget).logits(parse_batch(batch.tensors))
+        return Scores(found.new_zeros(batch["input_ids"].shape).masked_scatter(batch["option_index"] >= 0, found))

@@ -1,0 +1,65 @@
+"""The interface of a training plan, which is also the pointer head's. docs/training.md lists the defaults."""
+
+import copy
+import math
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+from transformers import PreTrainedConfig, TrainerCallback
+
+from jev_dataset.display.terminal import note
+from jev_dataset.errors import setting
+from jev_dataset.records.schema import Split
+
+from ...batching.bins import fitting_budget
+from ...encoding.choice import TINY
+from ...encoding.jev import JevProcessor
+from ...modeling.model import PackedDecisionModel
+from ..data import RunData
+from ..recipe import Recipe
+
+ENOUGH_STEPS = 1000
+_RECORDS_A_STEP, _MOST_EPOCHS = 8, 5
+
+
+class Plan:
+    """A layout's defaults, and its stages before and after `Trainer`.
+
+    Attributes:
+        arguments: A copy of the recipe's, whose gaps the run fills.
+        ceiling: The tokens that the device takes in a step.
+    """
+
+    needs_trainer, shuffles_options, ceiling = True, True, 2048
+
+    def __init__(self, recipe: Recipe, data: RunData, processor: JevProcessor) -> None:
+        self.recipe, self.data, self.processor = recipe, data, processor
+        self.arguments, self.drop_tokens = copy.copy(recipe.arguments), recipe.drop_tokens
+        self.sequences: Split = data.training_sequences(processor)
+
+    def say(self, what: str, name: str | None = None) -> None:
+        """`name` is the setting that would choose otherwise."""
+        if self.arguments.process_index == 0:
+            note(f"{what} ({setting(name)})." if name else f"{what}.")
+
+    def before_adapter(self, model: PackedDecisionModel) -> None:
+        """The first stage."""
+
+    def before_trainer(self, model: PackedDecisionModel, keep: Callable[[], None]) -> list[TrainerCallback]:
+        """The second. `keep` saves the model as it is, to fall back on. The callbacks are the stages after."""
+        return []
+
+    def budget(self, sample: pa.Table, lengths: np.ndarray) -> int:
+        """About 8 records a step; more where that still leaves 2,000 steps; and no more than suits the device."""
+        count = self.data.sequence_count
+        wanted = self.ceiling if count is None else lengths.mean() * max(_RECORDS_A_STEP, count / (2 * ENOUGH_STEPS))
+        return fitting_budget(lengths.tolist(), int(max(64, min(wanted, self.ceiling))))
+
+    def epochs(self, steps_an_epoch: float) -> int:
+        most = _MOST_EPOCHS * (4 if self.recipe.backbone == TINY else 1)
+        return max(1, min(most, round(ENOUGH_STEPS / math.ceil(steps_an_epoch))))
+
+    def learning_rate(self, config: PreTrainedConfig) -> float:
+        """For all of a pretrained backbone's weights. Larger ones take smaller steps than MiniLM, which is 384 wide."""
+        return min(1e-4, 1e-4 * 384 / config.hidden_size)

@@ -1,0 +1,102 @@
+"""The bi-encoder's plan: fit the head on the frozen encoder, and then fine-tune both."""
+
+import math
+from collections.abc import Callable, Sequence, Sized
+
+import numpy as np
+import pyarrow as pa
+import torch
+from transformers import PreTrainedConfig, TrainerCallback
+
+from jev_dataset.errors import warn
+
+from ...backbones.config import UnsupportedBackbone
+from ...backbones.sentences import read_sentence_encoder
+from ...encoding.choice import TINY
+from ...encoding.columns import Columns
+from ...encoding.jev import JevProcessor
+from ...layouts.biencoder import BiEncoder
+from ...layouts.prompts import DEFAULT_PROMPT
+from ...modeling.fitting import fit_head
+from ...modeling.model import PackedDecisionModel
+from ..data import RunData
+from ..recipe import Recipe
+from .base import ENOUGH_STEPS, Plan
+from .few_shot import DROP_TOKENS, FEW_SEQUENCES, SOFTENING, Sharpening, with_options_as_states
+
+_MOST_OPTIONS = 0.8  # the share of options that must repeat
+_OFTEN, _OFTEN_SHARE = 50, 0.2  # an option repeats if so many records of the sample offer it, or this share of them
+_ENOUGH_RECORDS, _MOST_EPOCHS = 27_000, 8  # the records are those of all epochs together
+_FEWEST_RECORDS, _STEPS = 16, 850
+
+
+def _options_repeat(sample: pa.Table) -> bool:
+    """Whether most options come again and again, under the same instructions."""
+    columns = Columns(sample.set_column(0, "state", pa.nulls(len(sample), pa.string())))
+    texts, _, instructions, options = columns.texts(DEFAULT_PROMPT)
+    counts = np.unique(np.repeat(instructions, columns.option_counts) * len(texts) + options, return_counts=True)[1]
+    return counts[counts >= max(2, min(_OFTEN, _OFTEN_SHARE * len(sample)))].sum() / counts.sum() >= _MOST_OPTIONS
+
+
+def layout_for_encoder(recipe: Recipe, samples: Sequence[pa.Table]) -> tuple[str | None, str]:
+    if recipe.example:
+        return None, "the example shows a shared state; the bi-encoder would be quicker"
+    if recipe.loading.get("attn_implementation") == "flex_attention" or recipe.arguments.torch_compile:
+        return None, "a bi-encoder's batches have no static shape to compile for"
+    if not all(map(_options_repeat, samples)):
+        return None, "the records have questions of their own"
+    try:
+        read_sentence_encoder(recipe.start, **recipe.hub)
+    except UnsupportedBackbone as error:
+        return None, str(error)
+    return BiEncoder.name, "the backbone is an encoder and the options repeat, so each text is read only once"
+
+
+class BiEncoderPlan(Plan):
+    shuffles_options = False
+
+    def __init__(self, recipe: Recipe, data: RunData, processor: JevProcessor) -> None:
+        super().__init__(recipe, data, processor)
+        is_few = (data.sequence_count or math.inf) <= FEW_SEQUENCES
+        self.is_few_shot = is_few and data.only_choices and not recipe.freeze_backbone
+        if self.is_few_shot:
+            self.sequences = with_options_as_states(self.sequences, processor).shuffle(seed=self.arguments.seed)
+
+    def before_adapter(self, model: PackedDecisionModel) -> None:
+        recipe, device, sequences = self.recipe, self.arguments.device, self.sequences
+        self.say("Fitting the head on the frozen encoder, which takes one pass over the states")
+        with torch.autocast(device.type, torch.bfloat16, enabled=self.arguments.bf16):
+            self.fit = fit = fit_head(model.to(device), self.processor, sequences, self.data.teacher_mix)
+        if recipe.freeze_backbone and fit.pairs and isinstance(sequences, Sized) and fit.sequences < len(sequences):
+            warn(f"The head was fitted on a sample of {fit.sequences:,} of the {len(sequences):,} training sequences.")
+        asks_for_steps = self.arguments.max_steps > 0 or "num_train_epochs" in recipe.given
+        self.needs_trainer = not recipe.freeze_backbone or fit.covered < 1 or asks_for_steps
+        if recipe.backbone != TINY:  # there is no marker to learn, and they are half the work
+            model.get_input_embeddings().requires_grad_(False)
+
+    def before_trainer(self, model: PackedDecisionModel, keep: Callable[[], None]) -> list[TrainerCallback]:
+        if self.is_few_shot and self.drop_tokens is None:
+            self.drop_tokens = DROP_TOKENS
+            self.say(f"Each step leaves out {DROP_TOKENS:.0%} of the states' tokens", "drop_tokens")
+        if self.fit.pairs:
+            keep()
+        if not self.fit.pairs or self.recipe.freeze_backbone or self.recipe.init_from:
+            return []
+        model.head.table.data *= SOFTENING
+        return [Sharpening()] * self.is_few_shot
+
+    def budget(self, sample: pa.Table, lengths: np.ndarray) -> int:
+        """Options cost next to nothing, so only the states count against the device's limit."""
+        states = [np.argmax(ids == self.processor.markers.question) + 1 for ids in sample["input_ids"].to_numpy()]
+        records, count = 2 * _FEWEST_RECORDS, self.data.sequence_count
+        if count is not None:
+            if not self.data.only_choices:
+                records = min(records, max(_FEWEST_RECORDS, count * self.epochs(0) // _STEPS))
+            records = max(records, count // (2 * ENOUGH_STEPS))
+        return math.ceil(lengths.mean() * min(records, max(1, self.ceiling / float(np.mean(states)))))
+
+    def epochs(self, steps_an_epoch: float) -> int:
+        return max(1, min(_MOST_EPOCHS, round(_ENOUGH_RECORDS / (self.data.sequence_count or 1))))
+
+    def learning_rate(self, config: PreTrainedConfig) -> float:
+        return min(1e-4, max(2e-5, 1e-4 * 384 * 6 / config.hidden_size / getattr(config, "num_hidden_layers", 6)))
