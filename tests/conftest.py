@@ -89,3 +89,16 @@ def trained(tmp_path_factory, data):
     flags = ["--backbone", "tiny", "--tokenizer", str(words), "--num-train-epochs", "3", "--save-strategy", "no"]
     assert main(["train", str(data), "--output-dir", str(folder), *flags]) == 0
     return folder
+
+
+@pytest.fixture(scope="session")
+def router(tmp_path_factory, backbone):
+    """The folder of a bi-encoder with thresholds, from a table."""
+    from processors import train
+
+    from .support.tickets import QUICK, tickets
+
+    folder = tmp_path_factory.mktemp("router")
+    tickets(300).to_csv(folder / "tickets.csv", index=False)
+    train(folder / "tickets.csv", backbone, folder / "model", **QUICK)
+    return folder / "model"

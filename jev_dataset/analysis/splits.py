@@ -4,10 +4,12 @@ import contextlib
 import itertools
 import os
 import warnings
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from datasets import Dataset, DatasetDict
 
 from ..display.results import Written
@@ -17,7 +19,7 @@ from ..io.outputs import PathLike, staged_folder
 from ..io.reading import Entry
 from ..io.writing import record_writer
 from ..reader import Data, Reader, rereadable
-from ..records.record import Record, digest, source_of, state_digest
+from ..records.record import Record, copy_digest, digest, group_of, is_blank, source_of, state_digest
 from ..records.values import encode, loads
 
 _HELD_OUT = -1
@@ -26,6 +28,8 @@ _FORMATS = ("jsonl", "jsonl.gz", "parquet")
 
 class Splitter:
     """Records that share a state or a group, directly or through others, form one unit and go to one side.
+
+    States that differ only in letter case or spacing count as one.
 
     A unit's side is the hash of its first record's group, or else state. Appending records therefore moves none,
     unless a new record joins two units or ties one to a held-out source.
@@ -48,13 +52,14 @@ class Splitter:
         self._sides: dict[int, str] = {}
 
     def _group(self, record: Record) -> int | None:
-        value = loads(record.extra or "{}")
-        path = self.group_by or ("_meta.group_id" if value.get("group_id") is None else "group_id")
-        if path.startswith("state."):
-            value["state"] = loads(record.state)
-        for key in [path] if path in value else path.split("."):
-            value = value.get(key) if isinstance(value, dict) else None
-        return None if value is None else digest(b"group" + encode(value))
+        if self.group_by is None:
+            value = group_of(record.extra)
+        else:
+            value = loads(record.extra or "{}")
+            value |= {"state": loads(record.state)} if self.group_by.startswith("state.") else {}
+            for key in [self.group_by] if self.group_by in value else self.group_by.split("."):
+                value = value.get(key) if isinstance(value, dict) else None
+        return None if is_blank(value) else digest(b"group" + encode(value))
 
     def _root(self, node: int) -> int:
         while (parent := self._parent.get(node, node)) != node:
@@ -67,8 +72,9 @@ class Splitter:
 
     def survey(self, records: Iterable[Record]) -> None:
         """The first pass, which finds the units."""
-        unseen, grouped = set(self.hold_out), False
+        unseen, grouped, digests = set(self.hold_out), False, array("q")
         for record in records:
+            digests.extend((copy_digest(record.state), state_digest(record.state)))
             if (group := self._group(record)) is not None:
                 grouped = True
                 self._join(state_digest(record.state), group)
@@ -77,6 +83,9 @@ class Splitter:
             ):
                 unseen -= held
                 self._join(state_digest(record.state), _HELD_OUT)
+        copies, states = np.unique(np.reshape(digests, (-1, 2)), axis=0).T
+        for at in np.flatnonzero(copies[1:] == copies[:-1]):
+            self._join(int(states[at]), int(states[at + 1]))
         if unseen:
             raise JevError("no such source", f"no record's 'source' is {show(sorted(unseen))}")
         if self.group_by and not grouped:
@@ -93,17 +102,38 @@ class Splitter:
         return self._sides.setdefault(unit, side) if state in self._parent else side
 
 
-def hold_out_rows(records: Dataset, share: float, seed: int) -> dict[str, list[int]]:
-    """The rows of each split, with `share` of them in validation and as many in test."""
-    splitter, rows = Splitter(share, share, seed), {"train": list[int](), "validation": [], "test": []}
+def _surveyed(splitter: Splitter, records: Dataset) -> Iterator[Record]:
+    """The records without their questions, once the splitter has seen them all."""
 
     def bare() -> Iterator[Record]:
         for table in records.select_columns(["state", "extra"]).with_format("arrow").iter(1000):
             yield from map(Record, table["state"].to_pylist(), itertools.repeat([]), table["extra"].to_pylist())
 
     splitter.survey(bare())
-    for number, record in enumerate(bare()):
+    return bare()
+
+
+def units_of(records: Dataset) -> np.ndarray:
+    """For each record, a number that it shares with its copies and its group."""
+    splitter = Splitter(0, 0)
+    return np.array([splitter._root(state_digest(record.state)) for record in _surveyed(splitter, records)])
+
+
+def _warn_of_skew(counts: Counter[str], shares: dict[str, float]) -> None:
+    """A split is skewed if it misses its share by a third, and by more than chance would with distinct records."""
+    total = counts.total()
+    gaps = {side: abs(counts[side] - share * total) for side, share in shares.items() if share}
+    if any(gap > max(shares[side] * total / 3, 4 * (shares[side] * total) ** 0.5) for side, gap in gaps.items()):
+        sizes = ", ".join(f"{side} {counts[side] / total:.0%} for {shares[side]:.0%}" for side in gaps)
+        warn(f"The splits miss their shares ({sizes}), since copies of a text and the rows of a group stay together.")
+
+
+def hold_out_rows(records: Dataset, share: float, seed: int) -> dict[str, list[int]]:
+    """The rows of each split, with `share` of them in validation and as many in test."""
+    splitter, rows = Splitter(share, share, seed), {"train": list[int](), "validation": [], "test": []}
+    for number, record in enumerate(_surveyed(splitter, records)):
         rows[splitter.side(record)].append(number)
+    _warn_of_skew(Counter({side: len(own) for side, own in rows.items()}), {"validation": share, "test": share})
     return rows
 
 
@@ -169,6 +199,8 @@ def split(
     wanted = {"train": True, "validation": validation, "test": test or held}
     if empty := [side for side, share in wanted.items() if share and not counts[side]]:
         warn(f"No record fell to {' or '.join(empty)}: there are too few distinct states or groups.")
+    else:
+        _warn_of_skew(counts, {"validation": validation, "test": 0 if held else test})
     filled = [side for side in wanted if counts[side]]
     if output:
         return Written({side: counts[side] for side in filled}, os.fspath(output))

@@ -1,6 +1,7 @@
 """One record: validated into the stored form, and back to the canonical one."""
 
 import hashlib
+import unicodedata
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from .values import MAX_QUESTIONS, Json, JsonObject, checked_dumps, encode, load
 
 FORMAT_VERSION = 1
 _MEMO_BYTES = 4 << 20
+BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\u200b\u200c\u200d\u2060\ufeff"
 
 
 class Record(NamedTuple):
@@ -82,6 +84,37 @@ def digest(data: bytes) -> int:
 def state_digest(state: str) -> int:
     """Equal for states that differ at most in the order of their keys, which would still leak across a split."""
     return digest(msgspec.json.encode(loads(state), order="sorted") if state[0] in "{[" else state.encode())
+
+
+def _folded(value: Json) -> Json:
+    if isinstance(value, str):
+        return " ".join(unicodedata.normalize("NFKC", value).casefold().split())
+    if isinstance(value, dict):
+        return {key: _folded(item) for key, item in value.items()}
+    return list(map(_folded, value)) if isinstance(value, list) else value
+
+
+def copy_digest(state: str) -> int:
+    """Equal for copies: states that differ at most in letter case, spacing, Unicode form or the order of keys.
+
+    Models store these digests, so the rule can never change.
+    """
+    return digest(msgspec.json.encode(_folded(loads(state)), order="sorted"))
+
+
+def is_blank(value: Json) -> bool:
+    """Whether a state or a cell holds nothing but nulls, spaces and invisible characters."""
+    if isinstance(value, dict | list):
+        return all(map(is_blank, value.values() if isinstance(value, dict) else value))
+    return value is None or (isinstance(value, str) and not value.strip(BLANKS))
+
+
+def group_of(extra: str | None) -> Json:
+    """A record's `group_id`, in any letter case, or its `_meta.group_id`. None if it has none, or a blank one."""
+    fields = loads(extra) if extra and '"group_id"' in extra.lower() else {}
+    meta = fields["_meta"] if isinstance(fields.get("_meta"), dict) else {}
+    found = (value for own in (fields, meta) for key, value in own.items() if key.lower() == "group_id")
+    return next((value for value in found if not is_blank(value)), None)
 
 
 def source_of(extra: str | None) -> str:

@@ -1,11 +1,14 @@
 """Finds a model's files, in a folder or on the Hub."""
 
+import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants, try_to_load_from_cache
-from transformers.utils import cached_file
 
 from jev_dataset.io.outputs import PathLike
 
@@ -23,8 +26,30 @@ def find_file(name: PathLike, file: str, **options: Any) -> str | None:
     """A file of a model's folder or Hub repository, if it has one."""
     if os.path.isabs(name) and not os.path.isdir(name):
         raise FileNotFoundError(f"{name}: no such folder")
+    if os.path.isdir(name):  # an export opens without the wait for transformers
+        path = os.path.join(name, options.get("subfolder") or "", file)
+        return path if os.path.isfile(path) else None
+    from transformers.utils import cached_file
+
     place = {key: value for key, value in hub_options(**options).items() if key != "trust_remote_code"}
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **place)
+
+
+@contextmanager
+def reading(path: PathLike) -> Iterator[Any]:
+    """The object in one of a model's JSON files. Whatever goes wrong in taking it apart is blamed on the file."""
+    try:
+        if not isinstance(content := json.loads(Path(path).read_bytes()), dict):
+            raise TypeError("it holds no JSON object")
+        yield content
+    except (json.JSONDecodeError, UnicodeError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{path} is damaged: {cause}") from None
+
+
+def check_version(path: PathLike, saved: dict[str, Any], newest: int) -> None:
+    if (version := saved.pop("format_version", None)) not in range(1, newest + 1):
+        raise ValueError(f"{path} has format version {version}; this release reads up to {newest}")
 
 
 def check_reachable(name: PathLike, file: str, **options: Any) -> None:

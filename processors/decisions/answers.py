@@ -1,12 +1,14 @@
 """System One answers and responses."""
 
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 from jev_dataset.records.questions import Question
 from jev_dataset.records.values import Json, loads
 
 from ..layouts.rendering import render
+
+Reason = Literal["empty", "cut", "uncalibrated", "unfamiliar", "unsure"]
 
 
 class Answer(TypedDict, total=False):
@@ -20,11 +22,14 @@ class Answer(TypedDict, total=False):
     legend: dict[str, Json]
     probabilities: dict[str, float]
     needs_review: bool
+    review_reason: Reason | None
 
 
 class _Extras(TypedDict, total=False):
     id: Json
     skipped: str
+    cut: bool
+    familiarity: float
 
 
 class Response(_Extras):

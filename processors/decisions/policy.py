@@ -1,24 +1,86 @@
-"""`Policy`: how logits become an answer."""
+"""`Policy`: how logits become an answer, and whether that needs review. docs/evaluation.md has the rules."""
 
+import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from numbers import Real
-from typing import TypedDict
+from pathlib import Path
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
+from jev_dataset.errors import warn
+from jev_dataset.io.digests import digest_of
+from jev_dataset.io.outputs import PathLike
 from jev_dataset.records.questions import KINDS, Question
+from jev_dataset.records.values import encode
 
 from .. import ragged
-from .answers import Answer, to_answer
+from ..backbones.files import check_version, find_file, reading
+from . import arrays
+from .answers import Answer, Reason, to_answer
+
+POLICY_FILE, _VERSION = "jev_policy.json", 1
+
+
+def question_key(question: Question) -> str:
+    """Of a question's type, instructions and options. Neither its name nor the order of its options plays a part."""
+    options = sorted(zip(question.options, question.descriptions))
+    return digest_of([encode([question.type, question.instructions or '""', options])])[:16]
+
+
+def pool_key(kind: str) -> str:
+    """Questions that are each asked only once have one threshold for each type."""
+    return f"any {kind}"
 
 
 class Thresholds(TypedDict):
-    """A question's threshold is None if none could be guaranteed, so that all its answers need review."""
+    """The thresholds by name, as `config.json` and results show them. None means that no threshold was safe."""
 
     error_rate: float
     questions: dict[str, float | None]
+
+
+class State(NamedTuple):
+    """What a decision knows of its state.
+
+    Attributes:
+        cut: How it was cut, such as "tail 254"; empty if it was read whole.
+        tokens: Its length before any cut.
+        score: How like the training data it is. Infinite if the model cannot tell.
+    """
+
+    is_empty: bool = False
+    cut: str = ""
+    tokens: int = 0
+    score: float = math.inf
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What held-out data showed of one question, on states that were whole or were cut alike.
+
+    Attributes:
+        threshold, coverage: The lowest top probability that is safe, and the share of answers that it automated.
+        needed: With no threshold, about how many labelled states would give one.
+        longest, least_score: Longer and less familiar states were not measured.
+        temperature: Set once the model's own has changed, since the threshold holds only under this one.
+    """
+
+    name: str
+    type: str
+    error_rate: float
+    threshold: float | None
+    coverage: float = 0.0
+    needed: int | None = None
+    longest: int | None = None
+    least_score: float | None = None
+    temperature: float | None = None
+
+    def covers(self, state: State) -> bool:
+        is_long = self.longest is not None and state.tokens > self.longest
+        return not is_long and (self.least_score is None or state.score >= self.least_score)
 
 
 def is_temperature(value: float) -> bool:
@@ -33,21 +95,98 @@ def check_temperatures(temperatures: dict[str, float]) -> None:
             )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Policy:
+    """
+    Attributes:
+        error_rate: That of the latest thresholds. With None, answers are not marked.
+        measurements: By a question's key, and then by how the states were cut.
+        trained_on: The sorted `copy_digest`s of the training states.
+    """
+
     temperatures: dict[str, float] = field(default_factory=dict)
-    thresholds: Thresholds | None = None
+    error_rate: float | None = None
+    measurements: dict[str, dict[str, Measurement]] = field(default_factory=dict)
+    trained_on: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
 
-    def temperature_of(self, kinds: np.ndarray) -> np.ndarray:
+    @property
+    def thresholds(self) -> Thresholds | None:
+        shown = (own.get("") or next(iter(own.values())) for own in self.measurements.values())
+        named = {each.name: each.threshold for each in shown}
+        return None if self.error_rate is None else {"error_rate": self.error_rate, "questions": named}
+
+    def uncalibrated(self) -> "Policy":
+        """What is left when the weights change."""
+        return Policy(trained_on=self.trained_on)
+
+    def with_named(self, thresholds: Thresholds | None, questions: Mapping[str, Question]) -> "Policy":
+        """With thresholds that know only their question's name, as older models have them."""
+        if thresholds is None:
+            return replace(self, error_rate=None, measurements={})
+        rate, named = thresholds["error_rate"], thresholds["questions"]
+        if any(name not in questions and value is not None for name, value in named.items()):
+            warn("Some of this model's thresholds do not say what their question asks. Calibrate it again to use them.")
+        known = [(question, named[name]) for name, question in questions.items() if name in named]
+        own = {question_key(each): {"": Measurement(each.name, each.type, rate, lowest)} for each, lowest in known}
+        return replace(self, error_rate=rate, measurements=own)
+
+    def measured(self, key: str, kind: str) -> dict[str, Measurement]:
+        return self.measurements.get(key) or self.measurements.get(pool_key(kind), {})
+
+    def temperature_of(self, kinds: np.ndarray, keys: Sequence[str] | np.ndarray = ()) -> np.ndarray:
         check_temperatures(self.temperatures)
-        return np.array([self.temperatures.get(kind, 1.0) for kind in KINDS])[kinds]
+        found = np.array([self.temperatures.get(kind, 1.0) for kind in KINDS])[kinds]
+        if any(each.temperature for own in self.measurements.values() for each in own.values()):
+            for at, key in enumerate(keys):
+                for each in self.measured(key, KINDS[kinds[at]]).values():
+                    found[at] = each.temperature or found[at]
+        return found
 
-    def log_probs(self, logits: np.ndarray, counts: np.ndarray, kinds: np.ndarray) -> np.ndarray:
-        return ragged.log_softmax(logits / np.repeat(self.temperature_of(kinds), counts), counts)
+    def log_probs(
+        self, logits: np.ndarray, counts: np.ndarray, kinds: np.ndarray, keys: Sequence[str] | np.ndarray = ()
+    ) -> np.ndarray:
+        return ragged.log_softmax(logits / np.repeat(self.temperature_of(kinds, keys), counts), counts)
 
-    def answer(self, question: Question, probabilities: Sequence[float]) -> Answer:
+    def review_reason(self, key: str, kind: str, confidence: float, state: State) -> Reason | None:
+        """None only where a measurement vouches for the answer."""
+        found = self.measured(key, kind).get(state.cut)
+        if state.is_empty:
+            return "empty"
+        if state.cut and (found is None or found.threshold is None):
+            return "cut"
+        if found is not None and not found.covers(state):
+            return "unfamiliar"
+        if found is None or found.threshold is None:
+            return "uncalibrated"
+        return "unsure" if confidence < found.threshold else None
+
+    def answer(self, question: Question, key: str, probabilities: Sequence[float], state: State) -> Answer:
+        """A model with no thresholds marks only the answers about an empty state or a cut one."""
         answer = to_answer(question, probabilities)
-        if self.thresholds:
-            lowest = self.thresholds["questions"].get(question.name)
-            answer["needs_review"] = lowest is None or max(probabilities) < lowest
+        if self.error_rate is not None or state.is_empty or state.cut:
+            reason = self.review_reason(key, question.type, max(probabilities), state)
+            answer["needs_review"], answer["review_reason"] = reason is not None, reason
         return answer
+
+    def to_json(self) -> str:
+        measurements = {key: {cut: asdict(own[cut]) for cut in own} for key, own in self.measurements.items()}
+        saved = {"format_version": _VERSION, "temperatures": self.temperatures, "error_rate": self.error_rate}
+        saved |= {"measurements": measurements, "trained_on": arrays.to_json(self.trained_on, "<i8")}
+        return json.dumps(saved, indent=1) + "\n"
+
+    def save(self, folder: PathLike) -> None:
+        """A model whose `config.json` says all there is gets no file."""
+        if self.measurements or len(self.trained_on):
+            Path(folder, POLICY_FILE).write_text(self.to_json(), encoding="utf-8")
+        else:
+            Path(folder, POLICY_FILE).unlink(missing_ok=True)
+
+    @classmethod
+    def read(cls, name: PathLike, **hub: Any) -> "Policy":
+        if (path := find_file(name, POLICY_FILE, **hub)) is None:
+            return cls()
+        with reading(path) as saved:
+            check_version(path, saved, _VERSION)
+            stored = saved["measurements"]
+            measurements = {key: {cut: Measurement(**own[cut]) for cut in own} for key, own in stored.items()}
+            return cls(saved["temperatures"], saved["error_rate"], measurements, arrays.from_json(saved["trained_on"]))

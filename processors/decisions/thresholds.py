@@ -68,3 +68,15 @@ def safe_threshold(confidence: np.ndarray, correct: np.ndarray, rate: float) -> 
     if passed := int(np.cumprod(bdtr(wrong[tested], taken[tested], rate) <= SIGNIFICANCE).sum()):
         return Safe(float(thresholds[tested[passed - 1]]), float(coverage[tested[passed - 1]]), None)
     return Safe(None, 0.0, _needed(taken, wrong, rate))
+
+
+def safe_among(
+    confidence: np.ndarray, correct: np.ndarray, covered: np.ndarray, counted: np.ndarray, rate: float
+) -> Safe:
+    """The threshold for the `covered` answers, tested on those that are `counted`. Its coverage is a share of all."""
+    if not (tested := covered & counted).any():
+        return Safe(None, 0.0, None)
+    threshold, _, needed = safe_threshold(confidence[tested], correct[tested], rate)
+    if threshold is None:
+        return Safe(None, 0.0, needed and math.ceil(needed / tested.mean()))
+    return Safe(threshold, float((covered & (confidence >= threshold)).mean()), None)

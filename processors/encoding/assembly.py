@@ -8,9 +8,11 @@ from datasets import Features, List, Value
 
 from jev_dataset import JevError
 from jev_dataset.errors import setting, show
+from jev_dataset.records.record import is_blank
 from jev_dataset.records.values import loads
 
 from .. import ragged
+from ..decisions.policy import State
 from ..layouts.base import Layout
 from ..layouts.markers import Markers
 from ..layouts.prompts import Prompt
@@ -66,6 +68,11 @@ class Assembly:
         self.positions = layout.positions_needed(
             self.state_sizes[self.record_of], frame, self.option_sizes, columns.option_counts, columns.kinds
         )
+
+    def described_states(self) -> list[State]:
+        whole, cut = self.whole_lengths[self.states], f"{self.settings.truncate} {self.settings.max_state}"
+        facts = zip(self.columns.states, (whole + self.opening > self.state_sizes).tolist(), whole.tolist())
+        return [State(is_blank(loads(text)), cut * is_cut, tokens) for text, is_cut, tokens in facts]
 
     def _fitting(self, first_record: int | None) -> np.ndarray:
         behind = self.state_sizes[self.record_of]

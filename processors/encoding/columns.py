@@ -15,6 +15,7 @@ from jev_dataset.records.schema import SCHEMA
 from jev_dataset.records.values import Json, loads
 
 from .. import ragged
+from ..decisions.policy import question_key
 from ..layouts.prompts import Prompt
 
 RecordBatch = pa.Table | Mapping[str, Sequence[Json]]
@@ -77,6 +78,12 @@ class Columns:
         first = np.unique(which, return_index=True)[1]
         return which, [Question(**each) for each in self.questions.take(first).to_pylist()]
 
+    @cached_property
+    def keys(self) -> np.ndarray:
+        """Each question's `question_key`."""
+        which, questions = self.distinct_questions
+        return np.array(list(map(question_key, questions)), "O")[which]
+
     def _weights(self, field: str) -> np.ndarray:
         column = self.questions.field(field)
         lengths, given = ragged.lengths_of(column), column.flatten().to_numpy(zero_copy_only=False)
@@ -102,6 +109,11 @@ class Columns:
     @cached_property
     def teacher(self) -> np.ndarray:
         return self._weights("teacher")
+
+    @property
+    def has_target(self) -> np.ndarray:
+        """Which records have a label or a teacher."""
+        return ragged.sums(ragged.sums(self.gold + self.teacher, self.option_counts), self.question_counts) > 0
 
     def texts(self, prompt: Prompt) -> tuple[list[str], np.ndarray, np.ndarray, np.ndarray]:
         """The distinct rendered texts, and an index into them for each state, each question and each option."""

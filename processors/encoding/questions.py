@@ -11,14 +11,15 @@ import numpy as np
 
 from jev_dataset.errors import show, warn
 from jev_dataset.io.outputs import PathLike
-from jev_dataset.records.questions import Question, bare_question
+from jev_dataset.records.questions import Question, bare_question, parse_question
 from jev_dataset.records.schema import Split, in_parts
 from jev_dataset.records.values import JsonObject
 from jev_dataset.tables.asking import DefaultQuestions
 from jev_dataset.tables.settings import TableSettings, settings_of
 
 from .. import ragged
-from ..backbones.files import find_file
+from ..backbones.files import check_version, find_file, reading
+from ..decisions.policy import question_key
 from .columns import Columns
 
 QUESTIONS_FILE = "jev_questions.json"
@@ -28,11 +29,6 @@ Wording = tuple[str, str]  # a question's type, and its instructions as JSON tex
 
 def _wording(question: Question) -> Wording:
     return question.type, question.instructions or '""'
-
-
-def _meaning(question: Question) -> tuple[Wording, list[tuple[str, str | None]]]:
-    """The order of a choice's options does not make it another question."""
-    return _wording(question), sorted(zip(question.options, question.descriptions))
 
 
 @dataclass
@@ -54,7 +50,7 @@ class QuestionSet:
                 asked += len(which)
                 for question in questions:
                     wordings.add(_wording(question))
-                    is_stable = is_stable and _meaning(by_name.setdefault(question.name, question)) == _meaning(
+                    is_stable = is_stable and question_key(by_name.setdefault(question.name, question)) == question_key(
                         question
                     )
                     is_stable = is_stable and len(by_name) <= _FEW
@@ -70,11 +66,18 @@ class QuestionSet:
         """Empty for a model that has no such file."""
         if (path := find_file(name, QUESTIONS_FILE, **hub)) is None:
             return cls()
-        saved = json.loads(Path(path).read_bytes())
-        if (version := saved.get("format_version")) != _VERSION:
-            raise ValueError(f"{path} has format version {version}; this release reads {_VERSION}")
-        defaults = DefaultQuestions(saved["questions"], saved["table"] and settings_of(saved["table"]))
-        return cls(defaults, saved["wordings"] and {(kind, text) for kind, text in saved["wordings"]})
+        with reading(path) as saved:
+            check_version(path, saved, _VERSION)
+            try:
+                defaults = DefaultQuestions(saved["questions"], saved["table"] and settings_of(saved["table"]))
+                found = cls(defaults, saved["wordings"] and {(kind, text) for kind, text in saved["wordings"]})
+                found.by_name()
+            except ValueError as error:
+                raise TypeError(error) from None
+        return found
+
+    def by_name(self) -> dict[str, Question]:
+        return {name: parse_question(name, each) for name, each in (self.defaults.questions or {}).items()}
 
     def save(self, folder: PathLike) -> None:
         table, wordings = self.defaults.table, self.wordings and sorted(self.wordings)

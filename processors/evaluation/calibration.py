@@ -2,66 +2,27 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from jev_dataset.display.results import Block, Line, Result, Table, paragraph
 from jev_dataset.errors import setting, warn
 from jev_dataset.reader import Data, Reader
 from jev_dataset.records.questions import KINDS
 
-from .. import ragged
 from ..backbones.kinds import Kind, kind_of
-from ..decisions.policy import Thresholds, is_temperature
-from ..decisions.thresholds import Safe, check_error_rate, safe_threshold
+from ..decisions.policy import Policy, Thresholds, is_temperature
+from ..decisions.thresholds import check_error_rate
 from ..encoding.frequencies import count_labels
 from ..encoding.jev import JevProcessor
 from ..inference.opening import Model, defaults_of, open_model, path_of
-from .card import store_calibration
+from .card import recalibrated, store_calibration
+from .fitting import fit_policy, fit_temperatures, is_enough, too_little, unseen
 from .metrics import Metrics, Outcomes
 from .scored import Scored
 from .scoring import score_model
 from .wording import stored_thresholds
-
-LOWEST, HIGHEST = 0.05, 20.0
-
-
-def _fit(scored: Scored) -> float:
-    """The NLL is convex in 1/T, so bisection on its slope finds the minimum."""
-    logits, gold = scored.log_probs, scored.gold
-    if np.ptp(logits - np.repeat(ragged.maxima(logits, scored.counts), scored.counts)) == 0:
-        return 1.0
-    if (gold[ragged.offsets_of(scored.counts)[:-1] + ragged.argmaxima(logits, scored.counts)] == 1).all():
-        # With no mistake to learn from, the minimum is at 0. Keep the doubt that the sample's size leaves.
-        doubt = 2 / (len(scored) + 2)
-        gold = (1 - doubt) * gold + doubt / np.repeat(scored.counts, scored.counts)
-    low, high = LOWEST, HIGHEST
-    for _ in range(40):
-        middle = (low * high) ** 0.5
-        slope = ((np.exp(ragged.log_softmax(logits / middle, scored.counts)) - gold) * logits).sum()
-        low, high = (middle, high) if slope > 0 else (low, middle)
-    return (low * high) ** 0.5
-
-
-def fit_temperatures(untempered: Scored, by_type: bool = False) -> dict[str, float]:
-    """The temperature of each question type. A type that the data lacks gets the shared one."""
-    temperatures = dict.fromkeys(KINDS, _fit(untempered))
-    for kind in np.unique(untempered.kinds) if by_type else ():
-        temperatures[KINDS[kind]] = _fit(untempered.select(untempered.kinds == kind))
-    return temperatures
-
-
-def fit_thresholds(tempered: Scored, rate: float) -> tuple[Thresholds, dict[str, Safe]]:
-    """Each question's threshold, as a model stores them and with their coverage."""
-    each = Outcomes(tempered)
-    found = {
-        name: safe_threshold(each.confidence[at], each.correct[at], rate)
-        for name, at in tempered.by("question").items()
-    }
-    return {"error_rate": rate, "questions": {name: safe.threshold for name, safe in found.items()}}, found
 
 
 def warn_of_collapse(scored: Scored, baseline: Scored) -> None:
@@ -82,7 +43,7 @@ class Calibration(Result):
     after: Metrics
     stored_in: str | None
     thresholds: Thresholds | None = None
-    _safe: dict[str, Safe] = field(default_factory=dict)
+    _policy: Policy | None = None  # None if there was too little data to store one
 
     def to_dict(self) -> dict[str, Any]:
         found = {"temperatures": self.temperatures, "before": self.before, "after": self.after}
@@ -93,9 +54,10 @@ class Calibration(Result):
         rows = [(stage, each["accuracy"], each["nll"], each["brier"], each["ece"]) for stage, each in stages.items()]
         yield Table(f"On {self.after['questions']:,} questions", ["", "accuracy", "NLL", "Brier", "ECE"], rows)
         listed = ", ".join(f"{kind} {value:.3f}" for kind, value in self.temperatures.items())
-        yield Line(f"Stored the temperatures {listed} in {self.stored_in or 'the predictor'}")
-        if self.thresholds:
-            yield paragraph(stored_thresholds(self.thresholds["error_rate"], self._safe))
+        if self._policy:
+            yield Line(f"Stored the temperatures {listed} in {self.stored_in or 'the predictor'}")
+        if self._policy and self.thresholds:
+            yield paragraph(stored_thresholds(self._policy))
 
 
 def calibrate(
@@ -133,13 +95,18 @@ def calibrate(
     predictor = open_model(model, **options)
     with reader.locating():
         scored, baseline = score_model(predictor, records, count_labels([records]))
-    config, temperatures = predictor.model.config, fit_temperatures(scored, by_type)
-    usable = {kind: value for kind, value in config.temperatures.items() if is_temperature(value)}
-    before, after = (Outcomes(scored.tempered(each)).summary() for each in (usable, temperatures))
-    warn_of_collapse(scored.tempered(temperatures), baseline)
-    rate = config.thresholds["error_rate"] if error_rate is None and config.thresholds else error_rate
-    thresholds, safe = (None, {}) if rate is None else fit_thresholds(scored.tempered(temperatures), rate)
+    old, held_out = predictor.policy, unseen(scored, predictor.policy, reader.name)
+    usable = {kind: value for kind, value in old.temperatures.items() if is_temperature(value)}
+    before = Outcomes((held_out or scored).tempered(Policy(usable))).summary()
+    if not is_enough(held_out):
+        warn(too_little(held_out))
+        return Calibration(dict.fromkeys(KINDS, 1.0) | usable, before, before, None, old.thresholds)
+    rate = old.error_rate if error_rate is None else error_rate
+    policy = fit_policy(old, held_out, fit_temperatures(held_out, by_type), rate)
+    warn_of_collapse(scored.tempered(policy), baseline)
     if folder is not None:
-        store_calibration(Path(folder), config, temperatures, thresholds)
-    config.temperatures, config.thresholds = temperatures, thresholds
-    return Calibration(temperatures, before, after, folder, thresholds, safe)
+        store_calibration(Path(folder), predictor.model.config, policy)
+    predictor.model.policy = policy
+    predictor.documents |= recalibrated(predictor.documents, policy)
+    after = Outcomes(held_out.tempered(policy)).summary()
+    return Calibration(policy.temperatures, before, after, folder, policy.thresholds, policy)

@@ -1,6 +1,7 @@
 """What a model's folder holds beside its weights: temperatures, the record of its run, and its card."""
 
 import json
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TypedDict
@@ -13,12 +14,12 @@ from jev_dataset.io.outputs import staged_file, writing
 from jev_dataset.records.values import JsonObject
 
 from ..backbones.files import public_name
-from ..decisions.policy import Thresholds
+from ..decisions.policy import POLICY_FILE, Policy
+from ..inference.documents import CARD, RUN_FILE, SPARE_CARD, read_documents
 from .metrics import Metrics
 from .summary import Summary
 from .wording import beside_baseline
 
-RUN_FILE, SPARE_CARD = "jev_run.json", "README.new.md"
 _USE = """```python
 from processors import Predictor  # from the package jev-dataset
 
@@ -98,46 +99,41 @@ def _card(run: RunRecord) -> str:
     return "\n\n".join(sections) + "\n"
 
 
-def _is_our_card(folder: Path) -> bool:
-    """Whether README.md is missing, or is still exactly what the stored run gives."""
-    card, run = folder / "README.md", folder / RUN_FILE
-    if not card.exists():
-        return True
-    return run.exists() and card.read_text("utf-8", "replace") == _card(json.loads(run.read_bytes()))
-
-
 def _write_all(folder: Path, texts: dict[str, str]) -> None:
     """Every file is written before any takes its place."""
+    if SPARE_CARD in texts:
+        warn(f"{folder / CARD} was edited, so it stays. The model's new card is {SPARE_CARD} beside it.")
     with ExitStack() as stack:
         for name, text in texts.items():
             with writing(folder / name):
                 stack.enter_context(staged_file(folder / name)).write_text(text, encoding="utf-8")
 
 
-def _run_files(folder: Path, run: RunRecord) -> dict[str, str]:
+def _run_files(documents: Mapping[str, str], run: RunRecord) -> dict[str, str]:
+    """The card takes the README's place unless that is no longer what the earlier run gave."""
     run = {**run, "backbone": public_name(run["backbone"]), "data": list(map(public_name, run["data"]))}
-    card = "README.md" if _is_our_card(folder) else SPARE_CARD
-    if card == SPARE_CARD:
-        warn(f"{folder / 'README.md'} was edited, so it stays. The model's new card is {SPARE_CARD} beside it.")
+    earlier = _card(json.loads(documents[RUN_FILE])) if RUN_FILE in documents else None
+    card = CARD if documents.get(CARD, earlier) == earlier else SPARE_CARD
     return {RUN_FILE: json.dumps({"format_version": 1, **run}, indent=2) + "\n", card: _card(run)}
 
 
+def recalibrated(documents: Mapping[str, str], policy: Policy) -> dict[str, str]:
+    """The run's record and the card, with new temperatures."""
+    if RUN_FILE not in documents:
+        return {}
+    return _run_files(
+        documents, json.loads(documents[RUN_FILE]) | {"temperatures": policy.temperatures, "recalibrated": True}
+    )
+
+
 def store_run(folder: Path, run: RunRecord) -> None:
-    _write_all(folder, _run_files(folder, run))
+    _write_all(folder, _run_files(read_documents(folder), run))
 
 
-def store_calibration(
-    folder: Path,
-    config: PreTrainedConfig,
-    temperatures: dict[str, float],
-    thresholds: Thresholds | None,
-    run: RunRecord | None = None,
-) -> None:
-    """Set the temperatures in `config.json`, the run's record and the card. An adapter gets that file from `config`."""
-    path = folder / "config.json"
+def store_calibration(folder: Path, config: PreTrainedConfig, policy: Policy, run: RunRecord | None = None) -> None:
+    """Write the policy, and its part of the config, the run's record and the card. An adapter gets `config` itself."""
+    path, documents = folder / "config.json", read_documents(folder)
     saved = json.loads(path.read_bytes() if path.exists() else config.to_json_string())
-    if run is None and (folder / RUN_FILE).exists():
-        run = json.loads((folder / RUN_FILE).read_bytes()) | {"temperatures": temperatures, "recalibrated": True}
-    saved |= {"temperatures": temperatures, "thresholds": thresholds}
-    texts = {"config.json": json.dumps(saved, indent=2) + "\n"}
-    _write_all(folder, texts | (_run_files(folder, run) if run else {}))
+    saved |= {"temperatures": policy.temperatures, "thresholds": policy.thresholds}
+    texts = {path.name: json.dumps(saved, indent=2) + "\n", POLICY_FILE: policy.to_json()}
+    _write_all(folder, (_run_files(documents, run) if run else recalibrated(documents, policy)) | texts)

@@ -6,18 +6,20 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from jev_dataset.records.record import state_digest
+from jev_dataset.analysis.splits import units_of
 
 from .. import ragged
 from ..backbones.files import hub_options
 from ..batching.collator import JevCollator
 from ..encoding.jev import JevProcessor
 from ..inference.predictor import LIMITS, Predictor, device_of
-from ..modeling.biencoder.frozen import cross_validate, read_frozen
+from ..inference.scorers.base import Logits
+from ..inference.scorers.packed import PackedScorer
+from ..modeling.biencoder.frozen import Frozen, cross_validate, read_frozen
 from ..modeling.model import PackedDecisionModel
 from .scored import Scored
 
-FOLDS = 5
+FOLDS, _SMALL = 5, 1000  # so few records get twice the folds
 
 
 def frozen_encoder(
@@ -28,6 +30,28 @@ def frozen_encoder(
     processor = JevProcessor.from_backbone(backbone, option_layout="bi-encoder", **hub_options(**options), **limits)
     model = PackedDecisionModel.from_backbone(backbone, processor, **options)
     return Predictor(model.to(device_of(device)), processor, token_budget)
+
+
+def _folds(data: Dataset, count: int) -> np.ndarray:
+    """Each record's fold. Copies of a text, and the rows of a group, share one."""
+    return np.unique(units_of(data), return_inverse=True)[1] % count
+
+
+def cross_validated(
+    model: PackedDecisionModel, processor: JevProcessor, data: Dataset, teacher_mix: float | None
+) -> tuple[Frozen, Logits] | None:
+    """The records as the frozen encoder reads them, and each one's logits from a head that never saw it."""
+    sequences, found = PackedScorer(model, processor, None).encode(data.with_format("arrow")[:], 0)
+    collator = JevCollator(processor, teacher_mix=teacher_mix)
+    if (frozen := read_frozen(model.text_reader(), collator, Dataset(sequences, fingerprint="cv"))) is None:
+        return None
+    numbers = np.flatnonzero(found.answered)[frozen.numbers]
+    found = found._replace(answered=np.isin(np.arange(len(found.answered)), numbers))
+    folds = _folds(data, 2 * FOLDS if len(data) <= _SMALL else FOLDS)
+    found.values[found.scored] = cross_validate(
+        model.head, frozen, np.repeat(folds, found.columns.question_counts)[numbers]
+    )
+    return frozen, found
 
 
 def out_of_fold(encoder: Predictor, data: Dataset) -> Scored | None:
@@ -43,7 +67,7 @@ def out_of_fold(encoder: Predictor, data: Dataset) -> Scored | None:
     table, counts = data.with_format("arrow")[:], frozen.problem.counts
     sizes = ragged.lengths_of(table["questions"])
     records, places = ragged.owners(sizes)[frozen.numbers], ragged.ranges(sizes * 0, sizes)[frozen.numbers]
-    folds = (np.array(list(map(state_digest, table["state"].to_pylist()))) % FOLDS)[records]
+    folds = _folds(data, FOLDS)[records]
     first = ragged.log_softmax(cross_validate(model.head, frozen, folds), counts)
     scored = Scored(first, frozen.problem.targets.astype(np.float64), counts, frozen.kinds, records, {"place": places})
     trusted = ragged.sums(np.exp(first) * scored.gold, counts) >= 0.1 * np.exp(ragged.maxima(first, counts))

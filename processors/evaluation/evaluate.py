@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -114,7 +114,9 @@ class Evaluation(Result):
 
     def _blocks(self) -> Iterator[Block]:
         summary = self.summary
-        yield paragraph(wording.threshold_advice(summary), "bold")
+        if deployed := wording.deployed(summary):
+            yield paragraph(deployed, "bold")
+        yield paragraph(wording.threshold_advice(summary), "" if deployed else "bold")
         yield paragraph(wording.best_threshold(summary))
         yield Line("")
         yield Table(f"{summary['questions']:,} questions in {summary['records']:,} records", *wording.overall(summary))
@@ -147,7 +149,7 @@ def _score(
     if not isinstance(teacher := open_teacher(model, **options), LocalTeacher):
         return *score_teacher(teacher, records, frequencies), None
     scored, baseline = score_model(teacher.predictor, records, frequencies)
-    return scored.tempered(teacher.predictor.policy.temperatures), baseline, teacher.predictor
+    return scored.decided(teacher.predictor.policy), baseline, teacher.predictor
 
 
 def _name(model: Model) -> str:
@@ -210,6 +212,8 @@ def evaluate(
     with reader.locating():
         scored, baseline, predictor = _score(model, records, frequencies, **options)
         other = _score(compare, records, frequencies, **options)[0] if compare else None
+    if predictor:
+        settings = replace(settings, stored_rate=predictor.policy.error_rate)
     part = f"the {reader.split} split of " * (len(reader.splits) > 1 or reader.split != "train")
     found = Evaluation(
         f"{_name(model)} on {part}{_name(reader.name)}", summarise(scored, baseline, settings), scored, records

@@ -14,6 +14,7 @@ from jev_dataset.errors import setting
 from .. import ragged
 from ..layouts.markers import NOUL, SCORE
 from ..modeling.trainer import best_metric, calling_trainer, set_metric_direction
+from .options import confusions, macro_f1
 from .scored import Scored
 
 BINS = 15
@@ -101,7 +102,7 @@ class Outcomes:
 
 
 def compute_metrics(prediction: EvalPrediction) -> dict[str, float]:
-    """For `Trainer`: `accuracy`, `nll`, `brier` and `ece` over labelled questions, and how many `questions` there were.
+    """For `Trainer`: `accuracy`, `macro_f1`, `nll`, `brier` and `ece` over labelled `questions`, which it counts.
 
     With nouls there is also `f1`, and with scores `mae` and `rps`. If `metric_for_best_model` is one where lower is
     better, `greater_is_better` is put right, with a warning.
@@ -124,8 +125,10 @@ def compute_metrics(prediction: EvalPrediction) -> dict[str, float]:
     scored = Scored.join([_from_outputs(batch) for batch in batches]).labelled()
     if not len(scored):
         return {"questions": 0}
-    found = headline(Outcomes(scored).summary())
+    found = headline((outcomes := Outcomes(scored)).summary())
     del found["coverage"]
+    if scored.names is not None:
+        found["macro_f1"] = macro_f1(confusions(scored, outcomes.expected, outcomes.predicted))
     if trainer := calling_trainer():
         set_metric_direction(trainer.args)
         if (wanted := best_metric(trainer.args)) in METRICS and wanted not in found:
@@ -136,8 +139,8 @@ def compute_metrics(prediction: EvalPrediction) -> dict[str, float]:
 
 def _from_outputs(outputs: tuple[np.ndarray, ...]) -> Scored:
     logits, option_question, targets, *others = outputs
-    types = next((each for each in others if each.dtype.kind == "i"), np.zeros_like(option_question))
-    if len(others) > 1 or any(each.dtype == bool for each in others):
+    types, *keys = [each for each in others if each.dtype.kind == "i"][-2:] or [np.zeros_like(option_question)]
+    if len(others) > 2 or any(each.dtype == bool for each in others):
         warnings.warn(
             "These metrics come from shuffled, sampled or teacher-mixed batches. "
             "Pass the collator to Trainer in `callbacks` too, and it leaves evaluation alone.",
@@ -152,4 +155,6 @@ def _from_outputs(outputs: tuple[np.ndarray, ...]) -> Scored:
         counts,
         types.ravel()[questions],
         questions // logits.shape[1],
+        {"question": keys[0].ravel()[questions]} if keys else {},
+        ragged.ranges(counts * 0, counts) if keys else None,
     )

@@ -6,7 +6,6 @@ from typing import TypedDict
 import numpy as np
 
 from .. import ragged
-from .metrics import Outcomes
 from .scored import Scored
 
 Confusion = Counter[tuple[str, str]]  # how often each pair of the right and the given option came up
@@ -19,12 +18,12 @@ class OptionMetrics(TypedDict):
     support: int
 
 
-def confusions(scored: Scored, outcomes: Outcomes) -> dict[str, Confusion]:
+def confusions(scored: Scored, expected: np.ndarray, predicted: np.ndarray) -> dict[str, Confusion]:
     """By question."""
     found: dict[str, Confusion] = {}
     if scored.names is not None:
         starts = ragged.offsets_of(scored.counts)[:-1]
-        right, given = scored.names[starts + outcomes.expected], scored.names[starts + outcomes.predicted]
+        right, given = scored.names[starts + expected], scored.names[starts + predicted]
         for (question, *pair), count in Counter(zip(scored.tags["question"], right, given)).items():
             found.setdefault(question, Counter())[pair[0], pair[1]] = count
     return found

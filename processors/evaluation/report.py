@@ -126,7 +126,7 @@ def to_html(
 ) -> str:
     """The report as a page of its own, or as a part of a notebook's."""
     outcomes, questions = Outcomes(scored), summary["by"]["question"]
-    every = confusions(scored, outcomes)
+    every = confusions(scored, outcomes.expected, outcomes.predicted)
     shown = dict(sorted(every.items(), key=lambda item: -item[1].total())[:_CONFUSION_TABLES])
     is_small = {
         name: len({each for pair in counts for each in pair}) <= _CONFUSION_SIDE for name, counts in shown.items()
@@ -137,6 +137,7 @@ def to_html(
         whole_page=whole_page,
         title=title,
         summary=summary,
+        deployed=wording.deployed(summary),
         advice=wording.threshold_advice(summary),
         best=wording.best_threshold(summary),
         overall=Table("", *wording.overall(summary)),

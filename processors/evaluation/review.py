@@ -96,7 +96,7 @@ def _uncertain(predictor: Predictor, records: Dataset) -> list[_Found]:
     tables = progress(in_parts(records.with_format("arrow").iter(_RECORDS)), "Answering", unit="batches")
     for logits in predictor.stream_logits(tables):
         columns, counts = logits.columns, logits.columns.option_counts
-        shares = np.exp(predictor.policy.log_probs(logits.values, counts, columns.kinds))
+        shares = np.exp(predictor.policy.log_probs(logits.values, counts, columns.kinds, columns.keys))
         best, top = ragged.argmaxima(shares, counts), ragged.maxima(shares, counts)
         shares[ragged.offsets_of(counts)[:-1] + best] = 0
         owners, states = ragged.owners(columns.question_counts), list(map(state_digest, columns.states))

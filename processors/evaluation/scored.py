@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from jev_dataset.records.questions import KINDS
+
 from .. import ragged
 from ..decisions.policy import Policy
 
@@ -23,7 +25,8 @@ class Scored:
     Attributes:
         log_probs, gold: One entry an option.
         counts, kinds, records: One entry a question: its number of options, its type, and its record's index.
-        tags: Further arrays with one entry a question, to group by.
+        tags: Further arrays with one entry a question, to group by. `key` is its `question_key`, `state` its
+            `State`, and `copy` and `group` are equal for records that are not independent.
         names: One entry an option: its name. `compute_metrics` has none.
     """
 
@@ -62,8 +65,27 @@ class Scored:
     def labelled(self) -> "Scored":
         return self.select(self.is_labelled)
 
-    def tempered(self, temperatures: dict[str, float]) -> "Scored":
-        return replace(self, log_probs=Policy(temperatures).log_probs(self.log_probs, self.counts, self.kinds))
+    def tempered(self, policy: Policy) -> "Scored":
+        return replace(
+            self, log_probs=policy.log_probs(self.log_probs, self.counts, self.kinds, self.tags.get("key", ()))
+        )
+
+    def decided(self, policy: Policy) -> "Scored":
+        """Raw answers as the policy gives them. The tag `reason` is why each needs review; empty if it does not."""
+        found = self.tempered(policy)
+        confidence = np.exp(ragged.maxima(found.log_probs, found.counts)).tolist()
+        given = found.tags["key"], map(KINDS.__getitem__, found.kinds.tolist()), confidence, found.tags["state"]
+        reasons = np.array([reason or "" for reason in map(policy.review_reason, *given)], "O")
+        return replace(found, tags={**found.tags, "reason": reasons})
+
+    def independent(self, by_question: bool = True) -> np.ndarray:
+        """A mask that leaves each question one answer for each state and each group. Which one is drawn by lot."""
+        kept = np.random.default_rng(0).permutation(len(self))
+        asked = np.unique(self.tags["key"], return_inverse=True)[1] * by_question
+        for unit in ("copy", "group"):
+            pairs = np.unique(self.tags[unit], return_inverse=True)[1] * len(self) + asked
+            kept = kept[np.sort(np.unique(pairs[kept], return_index=True)[1])]
+        return np.isin(np.arange(len(self)), kept)
 
     @classmethod
     def join(cls, parts: Sequence["Scored"]) -> "Scored":

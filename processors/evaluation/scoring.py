@@ -1,7 +1,7 @@
 """Puts a model's answers, or saved responses, beside the gold labels of a data set."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import TypedDict
 
@@ -17,14 +17,16 @@ from jev_dataset.io.dialects.side_maps import answer_distribution
 from jev_dataset.io.files import read_items
 from jev_dataset.records.labels import distribution
 from jev_dataset.records.questions import Question, canonical_question
-from jev_dataset.records.record import Record, source_of
+from jev_dataset.records.record import Record, copy_digest, digest, group_of, source_of
 from jev_dataset.records.schema import in_parts
-from jev_dataset.records.values import Json
+from jev_dataset.records.values import Json, encode
 
 from .. import ragged
+from ..decisions.policy import State
 from ..encoding.columns import Columns, distinct
 from ..encoding.frequencies import Frequencies
 from ..inference.predictor import Predictor
+from ..inference.scorers.base import Logits
 from ..inference.teachers.base import Teacher
 from ..layouts.markers import SCORE
 from .scored import Scored
@@ -53,12 +55,21 @@ def _beside_baseline(
     frequencies: Frequencies,
     first_record: int,
     answered: np.ndarray | bool = True,
+    states: list[State] | None = None,
 ) -> tuple[Scored, Scored]:
     """One table's questions that are labelled and answered."""
     records, table = ragged.owners(columns.question_counts), columns.table
     own_source = _per_question(columns.questions.field("extra"), source_of)
     record_source = _per_question(table["extra"].combine_chunks(), source_of)[records]
+    copies = list(map(copy_digest, columns.states))
+    groups = map(group_of, table["extra"].to_pylist())
     tags = {
+        "key": columns.keys,
+        "state": np.fromiter(states or [State()] * len(table), "O")[records],
+        "copy": np.array(copies)[records],
+        "group": np.array([own if each is None else digest(encode([each])) for own, each in zip(copies, groups)])[
+            records
+        ],
         "question": _per_question(columns.questions.field("name"), str),
         "source": np.where(record_source == "", own_source, record_source),
         "length": pc.utf8_length(table["state"]).to_numpy()[records],
@@ -76,19 +87,25 @@ def _joined(pairs: list[tuple[Scored, Scored]]) -> tuple[Scored, Scored]:
     return scored, baseline
 
 
+def score_logits(every: Iterable[Logits], frequencies: Frequencies) -> tuple[Scored, Scored]:
+    """The labelled questions as a model answered them, before any temperature, and as the baseline does."""
+    pairs, first = [], 0
+    for found in every:
+        log_probs = ragged.log_softmax(found.values, found.columns.option_counts)
+        pairs.append(_beside_baseline(found.columns, log_probs, frequencies, first, found.answered, found.states))
+        first += len(found.states)
+    return _joined(pairs)
+
+
+def logits_of(predictor: Predictor, data: Dataset, label: str) -> Iterator[Logits]:
+    return predictor.stream_logits(progress(_tables(data), label, -(-len(data) // _RECORDS), "batches"))
+
+
 def score_model(
     predictor: Predictor, data: Dataset, frequencies: Frequencies, label: str = "Scoring"
 ) -> tuple[Scored, Scored]:
-    """The labelled questions as the model answers them, before any temperature, and as the baseline does."""
-    pairs, first = [], 0
-    for found in predictor.stream_logits(progress(_tables(data), label, -(-len(data) // _RECORDS), "batches")):
-        columns = found.columns
-        if not first:
-            predictor.question_set.warn_of_fewer_options(columns)
-        log_probs = ragged.log_softmax(found.values, columns.option_counts)
-        pairs.append(_beside_baseline(columns, log_probs, frequencies, first, found.answered))
-        first += len(columns.table)
-    return _joined(pairs)
+    predictor.question_set.warn_of_fewer_options(Columns(next(_tables(data))))
+    return score_logits(logits_of(predictor, data, label), frequencies)
 
 
 def score_teacher(teacher: Teacher, data: Dataset, frequencies: Frequencies) -> tuple[Scored, Scored]:

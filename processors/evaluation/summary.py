@@ -1,6 +1,7 @@
 """One evaluation as plain data: overall and by group, beside the baseline, with intervals."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from jev_dataset.records.questions import KINDS
 
-from ..decisions.thresholds import check_error_rate, safe_threshold
+from ..decisions.thresholds import check_error_rate, safe_among
 from . import bootstrap
 from .metrics import Metrics, Outcomes
 from .options import OptionMetrics, by_option, confusions, macro_f1
@@ -22,6 +23,7 @@ class SummaryOptions:
     error_rate: float = 0.05
     resamples: int = 200
     seed: int = 0
+    stored_rate: float | None = None  # that of the model's own thresholds, if it has any
 
     def __post_init__(self) -> None:
         check_error_rate(self.error_rate)
@@ -31,7 +33,19 @@ class _OfQuestion(TypedDict, total=False):
     options: dict[str, OptionMetrics]
 
 
+class Deployed(TypedDict):
+    """What a model's stored policy does on this data. `error` is among the `automated` answers; None if none is."""
+
+    coverage: float
+    error: float | None
+    automated: int
+    wrong: int
+    error_rate: float
+    reasons: dict[str, int]
+
+
 class Group(Metrics, _OfQuestion):
+    deployed: Deployed | None
     macro_f1: float
     safe_threshold: float | None
     safe_coverage: float
@@ -46,13 +60,27 @@ class Summary(Group):
     by: dict[str, dict[str, Group]]
 
 
+def _deployed(reasons: np.ndarray, correct: np.ndarray, rate: float) -> Deployed:
+    automated, wrong = int((reasons == "").sum()), int((~correct[reasons == ""]).sum())
+    counts, error = dict(Counter(filter(None, reasons)).most_common()), wrong / automated if automated else None
+    return Deployed(
+        coverage=automated / len(reasons),
+        error=error,
+        automated=automated,
+        wrong=wrong,
+        error_rate=rate,
+        reasons=counts,
+    )
+
+
 def _group(scored: Scored, baseline: Scored, options: SummaryOptions) -> Group:
     outcomes = Outcomes(scored)
-    safe, pairs = (
-        safe_threshold(outcomes.confidence, outcomes.correct, options.error_rate),
-        confusions(scored, outcomes),
-    )
+    reasons, rate = scored.tags.get("reason", np.full(len(scored), "")), options.stored_rate
+    covered = (reasons != "empty") & (reasons != "unfamiliar")
+    safe = safe_among(outcomes.confidence, outcomes.correct, covered, scored.independent(), options.error_rate)
+    pairs = confusions(scored, outcomes.expected, outcomes.predicted)
     group: Group = {
+        "deployed": None if rate is None else _deployed(reasons, outcomes.correct, rate),
         **outcomes.summary(options.error_rate),
         "macro_f1": macro_f1(pairs),
         "safe_threshold": safe.threshold,

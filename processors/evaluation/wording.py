@@ -6,7 +6,7 @@ import numpy as np
 
 from jev_dataset.errors import show
 
-from ..decisions.thresholds import Safe
+from ..decisions.policy import Policy
 from .bootstrap import Difference, Intervals
 from .metrics import HEADINGS, headline
 from .options import OptionMetrics
@@ -94,6 +94,16 @@ def why_none(needed: int | None) -> str:
     return f"about {needed:,} labelled records would do, if the model does as well on them"
 
 
+def deployed(summary: Summary) -> str | None:
+    """What the model's stored thresholds do on this data."""
+    if (found := summary.get("deployed")) is None:
+        return None
+    error = "" if found["error"] is None else f", and {found['error']:.1%} of those are wrong"
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in found["reasons"].items())
+    text = f"As deployed, the model automates {found['coverage']:.1%} of these answers{error}."
+    return f"{text} Its thresholds allow {percent(found['error_rate'])}." + f" For review: {reasons}." * bool(reasons)
+
+
 def threshold_advice(summary: Summary) -> str:
     rate = percent(summary["error_rate"])
     if summary["safe_threshold"] is None:
@@ -112,12 +122,16 @@ def best_threshold(summary: Summary) -> str:
     return f"The best threshold for this data alone is {best}. It covers {summary['coverage']:.1%}, with no guarantee."
 
 
-def stored_thresholds(rate: float, found: Mapping[str, Safe]) -> str:
+def stored_thresholds(policy: Policy) -> str:
     """What a model's thresholds will do."""
+    rate, strata = policy.error_rate or 0, [list(own.values()) for own in policy.measurements.values()]
+    found = {own[0].name: max(own, key=lambda each: each.coverage) for own in strata}
     lacking = {name: safe.needed for name, safe in found.items() if safe.threshold is None}
-    share = np.mean([safe.coverage for safe in found.values()])
+    share = np.mean([sum(each.coverage for each in own) for own in strata] or 0)
     text = f"At an error rate of {percent(rate)}, {share:.1%} of answers need no review."
     if lacking:
         why = why_none(max(filter(None, lacking.values()), default=None))
         text += f" All answers to {show(list(lacking))} need it, since no threshold is safe: {why}."
+    if others := [name for name, each in found.items() if each.error_rate != rate]:
+        text += f" The thresholds of {show(others)} keep their earlier rate."
     return text

@@ -28,7 +28,7 @@ def open_model(
     if not token_budget:
         return model
     other = Predictor(model.model, model.processor, token_budget)
-    other.question_set = model.question_set
+    other.question_set, other.documents = model.question_set, model.documents
     return other
 
 

@@ -76,7 +76,7 @@ def predict(
     """Answer records or a table's rows, in their order and in bounded memory.
 
     Args:
-        output: A .csv, .tsv, .xlsx or .parquet file gets the data's own columns, and three more for each question.
+        output: A .csv, .tsv, .xlsx or .parquet file gets the data's own columns, and four more for each question.
             Any other name gets the responses as JSON Lines. Without it they are yielded.
         split: By default the only one, or test.
         options: For reading the data, and for loading the model.

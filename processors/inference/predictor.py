@@ -29,6 +29,7 @@ from ..encoding.questions import QuestionSet
 from ..encoding.stats import TokenStats
 from ..modeling.adapters import load_model
 from ..modeling.model import PackedDecisionModel
+from .documents import read_documents, save_documents
 from .scorers.base import Logits
 from .scorers.cached import CachedScorer
 from .scorers.packed import PackedScorer
@@ -57,7 +58,7 @@ class Predictor:
         budget: Tokens in one forward pass. The default suits the model's device.
 
     A model from `train` remembers its `questions`, so a request may be a text or `{"state": ...}` alone. If it has
-    thresholds, each answer also says whether it `needs_review`.
+    thresholds, each answer also says whether it `needs_review`, and gives the `review_reason`.
 
     >>> predict = processors.Predictor.from_pretrained(model)
     >>> response = predict({"state": "I am furious.", "questions": {"angry": {"type": "noul"}}})
@@ -72,10 +73,12 @@ class Predictor:
         self.model, self.processor, self.budget = model, processor, budget
         self.name = os.path.basename(os.path.normpath(model.name_or_path or "jev_packed"))
         self.scorer = _SCORERS.get(model.config.readout, PackedScorer)(model, processor, budget)
-        self.question_set = QuestionSet()
+        self.question_set, self.documents = QuestionSet(), dict[str, str]()
 
     @property
     def policy(self) -> Policy:
+        if (named := self.model.config.thresholds) != self.model.policy.thresholds:  # they were set by hand
+            self.model.policy = self.model.policy.with_named(named, self.question_set.by_name())
         return self.model.policy
 
     @property
@@ -95,7 +98,7 @@ class Predictor:
         place = device_of(device)
         hub = hub_options(**options)
         limits = {key: options.pop(key) for key in LIMITS if key in options}
-        if kind_of(name, **hub) is Kind.SENTENCE_ENCODER:
+        if (kind := kind_of(name, **hub)) is Kind.SENTENCE_ENCODER:
             processor = JevProcessor.from_backbone(name, option_layout="bi-encoder", **hub, **limits)
             model = PackedDecisionModel.from_backbone(name, processor, **options)
             warn(
@@ -107,13 +110,15 @@ class Predictor:
             model = load_model(name, processor, **options)
         model.name_or_path = os.fspath(name)
         predictor = cls(model.to(place), processor, budget)
-        predictor.question_set = QuestionSet.read(name, **hub)
+        if kind is Kind.DECISION_MODEL:
+            predictor.question_set, predictor.documents = QuestionSet.read(name, **hub), read_documents(name, **hub)
         return predictor
 
     def save_pretrained(self, directory: str | os.PathLike[str]) -> None:
         self.model.save_pretrained(directory)
         self.processor.save_pretrained(directory)
         self.question_set.save(directory)
+        save_documents(self.documents, directory)
 
     def _checked(self, found: Logits) -> Logits:
         if not np.isfinite(found.values).all():
@@ -138,7 +143,7 @@ class Predictor:
     def probabilities(self, found: Logits) -> list[list[float] | None]:
         """Each question's calibrated probabilities; None if it was skipped."""
         counts = found.columns.option_counts
-        flat = np.exp(self.policy.log_probs(found.values, counts, found.columns.kinds)).tolist()
+        flat = np.exp(self.policy.log_probs(found.values, counts, found.columns.kinds, found.columns.keys)).tolist()
         spans = zip(itertools.pairwise(ragged.offsets_of(counts).tolist()), found.answered.tolist())
         return [flat[start:stop] if kept else None for (start, stop), kept in spans]
 
@@ -150,10 +155,17 @@ class Predictor:
 
     def _responses(self, found: Logits, extras: list[Any]) -> Iterator[Response]:
         (which, questions), policy = found.columns.distinct_questions, self.policy
-        asked = zip(map(questions.__getitem__, which.tolist()), self.probabilities(found))
-        for count, tokens, extra in zip(found.columns.question_counts.tolist(), found.tokens.tolist(), extras):
+        asked = zip(map(questions.__getitem__, which.tolist()), found.columns.keys, self.probabilities(found))
+        for count, tokens, extra, state in zip(
+            found.columns.question_counts, found.tokens.tolist(), extras, found.states
+        ):
             own = itertools.islice(asked, count)
-            yield self._response({each.name: policy.answer(each, p) for each, p in own if p}, tokens, extra)
+            response = self._response(
+                {q.name: policy.answer(q, key, p, state) for q, key, p in own if p}, tokens, extra
+            )
+            if state.cut:
+                response["cut"] = True
+            yield response
 
     def responses(self, found: Logits) -> Iterator[Response]:
         return self._responses(found, found.columns.table["extra"].to_pylist())

@@ -8,11 +8,11 @@ from jev_dataset.records.values import JsonObject
 
 from ..decisions.answers import Response, best_of
 
-_ENDINGS = ("", "_probability", "_needs_review")
+_ENDINGS = ("", "_probability", "_needs_review", "_review_reason")
 
 
 class AnswerColumns:
-    """For each question its answer, probability and need of review; and the reason, if any row was skipped.
+    """For each question its answer, its probability, its need of review and why; and the cause, if any row was skipped.
 
     A name that the table has, in any letter case, is never used.
     """
@@ -36,7 +36,8 @@ class AnswerColumns:
         found: JsonObject = dict.fromkeys(self._skipped, response.get("skipped"))
         for question, names in self._of.items():
             if answer := response["answers"].get(question):
-                found.update(zip(names, (*best_of(answer), answer.get("needs_review"))))
+                found.update(zip(names, (*best_of(answer), answer.get("needs_review"), answer.get("review_reason"))))
             elif "skipped" in response:
-                found[names[-1]] = True
+                is_empty = response["skipped"].startswith("no state")
+                found[names[2]], found[names[3]] = True, "empty" if is_empty else "uncalibrated"
         return found

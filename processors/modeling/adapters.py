@@ -82,7 +82,7 @@ def load_model(name: str | os.PathLike[str], processor: JevProcessor, **options:
         raise FileNotFoundError(f"{name} has no adapter_model.safetensors")
     adapter = json.loads(Path(described).read_bytes())
     base = adapter["base_model_name_or_path"]
-    own_config = find_file(name, "config.json", **options)
+    own_config, own_options = find_file(name, "config.json", **options), options
     options = {key: value for key, value in options.items() if key != "subfolder"} | {
         "revision": adapter.get("revision")
     }
@@ -97,6 +97,7 @@ def load_model(name: str | os.PathLike[str], processor: JevProcessor, **options:
     merged = PeftModel.from_pretrained(model, os.path.dirname(weights)).merge_and_unload()
     saved = json.loads(Path(own_config).read_bytes()) if own_config else {}
     merged.config.temperatures, merged.config.thresholds = saved.get("temperatures", {}), saved.get("thresholds")
+    merged.load_policy(name, **own_options)
     vars(merged).pop("peft_config", None)
     freeze_pooler(merged.requires_grad_().backbone)
     return merged.eval()

@@ -1,5 +1,6 @@
 """`fit_head`: fits a readout's table on a backbone that stays as it is."""
 
+from jev_dataset.errors import warn
 from jev_dataset.records.schema import Split
 
 from ..batching.collator import JevCollator
@@ -29,6 +30,10 @@ def fit_head(
         raise ValueError("fit_head takes a model with no adapter yet")
     training = model.training
     try:
-        return model.head.fit(model.eval(), JevCollator(processor, teacher_mix=teacher_mix), encoded)
+        fit = model.head.fit(model.eval(), JevCollator(processor, teacher_mix=teacher_mix), encoded)
     finally:
         model.train(training)
+    if fit.pairs and (model.config.temperatures or model.config.thresholds):
+        model.policy = model.policy.uncalibrated()
+        warn("The head has changed, so the model's temperatures and thresholds were dropped. Calibrate it afterwards.")
+    return fit

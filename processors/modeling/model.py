@@ -1,7 +1,7 @@
 """`PackedDecisionModel`: a backbone that reads each state once, and a head that answers its questions."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,13 +17,14 @@ from ..backbones.files import commit_of, hub_options
 from ..batching.structure import structure_of
 from ..decisions.policy import Policy
 from ..encoding.jev import JevProcessor
+from ..encoding.questions import QuestionSet
 from ..layouts.markers import IGNORE
 from ..layouts.options import LAYOUTS
 from .arithmetic import use_quickest_fp32
 from .attention.paths import embedding_of
 from .configuration import PackedDecisionConfig
 from .loading import empty_backbone, freeze_pooler, load_backbone, resolve_remote_config, share_weights_like
-from .loss import summed_loss
+from .loss import question_keys, summed_loss
 from .probe import Verdict
 from .readouts import READOUTS
 from .readouts.base import Batch
@@ -43,6 +44,7 @@ class DecisionOutput(ModelOutput):
         logits: `[B, L]`, with each option's logit at its `</opt>`, before any temperature; 0 elsewhere.
         option_question: At each `</opt>`, the index of its question's `<decide>`; -100 elsewhere.
         targets, augmented, question_types: As the collator gave them.
+        question_keys: In evaluation, at each `<decide>`, a number that equal questions share.
         hidden_states: With `output_hidden_states`, the backbone's, each `[B, L, H]`.
     """
 
@@ -53,6 +55,7 @@ class DecisionOutput(ModelOutput):
     augmented: torch.Tensor | None = None
     hidden_states: tuple[torch.Tensor, ...] | None = None
     question_types: torch.Tensor | None = None
+    question_keys: torch.Tensor | None = None
 
 
 class PackedDecisionModel(PreTrainedModel):
@@ -87,6 +90,7 @@ class PackedDecisionModel(PreTrainedModel):
         self.head: Any = READOUTS[config.readout](config, hidden_size)  # an adapter wraps it
         self.max_positions = backbones.position_limit(backbone.config, backbones.position_offset(backbone))
         self._verdict: Verdict | None = None
+        self._policy = Policy()
         self._unlabelled_batches: int | None = 0
         self.revision: str | None = None  # the Hub commit that the weights came from
         for name in _PLACEMENT:
@@ -100,11 +104,22 @@ class PackedDecisionModel(PreTrainedModel):
 
     @property
     def policy(self) -> Policy:
-        return Policy(self.config.temperatures, self.config.thresholds)
+        """The config's temperatures count, wherever else they are stored."""
+        if self._policy.temperatures is not self.config.temperatures:
+            self._policy = replace(self._policy, temperatures=self.config.temperatures)
+        return self._policy
 
     @policy.setter
     def policy(self, policy: Policy) -> None:
+        self._policy = policy
         self.config.temperatures, self.config.thresholds = policy.temperatures, policy.thresholds
+
+    def load_policy(self, name: PathLike, **options: Any) -> None:
+        """The config's thresholds are an older model's if the policy's file does not have the same."""
+        policy = replace(Policy.read(name, **options), temperatures=self.config.temperatures)
+        if policy.thresholds != self.config.thresholds:
+            policy = policy.with_named(self.config.thresholds, QuestionSet.read(name, **options).by_name())
+        self.policy = policy
 
     @property
     def default_budget(self) -> int:
@@ -168,6 +183,7 @@ class PackedDecisionModel(PreTrainedModel):
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         freeze_pooler(model.backbone)
         model.revision = commit_of(name, **options)
+        model.load_policy(name, **options)
         model._verdict = model.head.probe(model.backbone)
         return loaded
 
@@ -195,14 +211,15 @@ class PackedDecisionModel(PreTrainedModel):
             refuse_label_smoothing(trainer.args)  # for which Trainer takes the labels away
         if self.training and labels is not None and self._unlabelled_batches is not None:
             self._check_labels(labels)
-        if self.training and torch.is_grad_enabled() and self.config.temperatures:
-            self.policy = Policy()
+        if self.training and torch.is_grad_enabled() and (self.config.temperatures or self.config.thresholds):
+            self.policy = self.policy.uncalibrated()
             warn("Training changes the weights, so the model's temperatures were dropped. Calibrate it afterwards.")
 
     def save_pretrained(self, directory: PathLike, *args: Any, **options: Any) -> None:
         """Weights keep the names that they have in memory. `Trainer` would skip renamed ones when it resumes."""
         super().save_pretrained(directory, *args, **{"save_original_format": False, **options})
         share_weights_like(directory, "config.json")
+        self.policy.save(directory)
 
     def _check_positions(self, position_ids: torch.Tensor) -> None:
         if self.max_positions is None or position_ids.shape[1] <= self.max_positions:
@@ -267,7 +284,8 @@ class PackedDecisionModel(PreTrainedModel):
             loss = summed_loss(scores.logits, counted, is_option, decide_index) / count.clamp(min=1)
         option_question = decide_index.masked_fill(~is_option, IGNORE)
         hidden = scores.hidden_states if every_layer else None
-        return DecisionOutput(loss, scores.logits, option_question, targets, augmented, hidden, question_types)
+        keys = None if self.training or loss is None else question_keys(input_ids, decide_index)
+        return DecisionOutput(loss, scores.logits, option_question, targets, augmented, hidden, question_types, keys)
 
 
 AutoConfig.register(PackedDecisionConfig.model_type, PackedDecisionConfig, exist_ok=True)

@@ -1,4 +1,7 @@
-"""What the stock `Trainer` would get wrong without a word. It tells a model nothing, so we look up the call stack."""
+"""What the stock `Trainer` would get wrong without a word: it would smooth labels, or keep the worst checkpoint.
+
+It tells neither a model nor `compute_metrics` its arguments, so we look up the call stack.
+"""
 
 import inspect
 
@@ -7,7 +10,7 @@ from transformers import Trainer, TrainingArguments
 from jev_dataset.errors import setting, warn
 
 LOWER_IS_BETTER = ("nll", "brier", "ece", "mae", "rps")
-HIGHER_IS_BETTER = ("accuracy", "f1")
+HIGHER_IS_BETTER = ("accuracy", "macro_f1", "f1")
 
 
 def calling_trainer() -> Trainer | None:
@@ -27,7 +30,8 @@ def refuse_label_smoothing(arguments: TrainingArguments) -> None:
 
 def best_metric(arguments: TrainingArguments) -> str:
     """The metric that chooses the best checkpoint, without the name of its data set; or empty."""
-    return (arguments.metric_for_best_model or "").rpartition("_")[2]
+    given = arguments.metric_for_best_model or ""
+    return "macro_f1" if f"_{given}".endswith("_macro_f1") else given.rpartition("_")[2]
 
 
 def set_metric_direction(arguments: TrainingArguments, quietly: bool = False) -> None:

@@ -7,17 +7,22 @@ from typing import NamedTuple
 import numpy as np
 from safetensors import safe_open
 
+from jev_dataset.display.terminal import note
 from jev_dataset.errors import JevError, setting, warn
 from jev_dataset.example import example_records
+from jev_dataset.records.questions import KINDS
 
+from ..decisions.policy import Policy
 from ..encoding.frequencies import Frequencies, save_frequencies
-from ..evaluation.calibration import fit_temperatures, fit_thresholds, warn_of_collapse
+from ..evaluation.calibration import warn_of_collapse
 from ..evaluation.card import RunRecord, store_calibration, store_run
 from ..evaluation.evaluate import Evaluation
+from ..evaluation.fitting import fit_policy, fit_temperatures, is_enough, too_little, unseen
 from ..evaluation.metrics import Outcomes
 from ..evaluation.scored import Scored
-from ..evaluation.scoring import score_model
+from ..evaluation.scoring import score_logits, score_model
 from ..evaluation.summary import SummaryOptions, summarise
+from ..inference.documents import read_documents
 from ..inference.predictor import Predictor
 from .data import RunData
 from .folder import FROZEN, STAGING, move_in
@@ -25,16 +30,20 @@ from .recipe import Recipe
 from .result import EXAMPLE_MESSAGE, Run
 
 _ABSURD = 1e8  # no working model has a weight this large
+_TABLE_RATE, CROSS_VALIDATED = 0.05, "cross-validated train"
+
+
+Answers = tuple[Scored, Scored]  # a model's before any temperature, and the baseline's
 
 
 class _Scores(NamedTuple):
-    """A model's temperatures, its Brier score on validation, and its answers beside the baseline's on `split`."""
+    """A model's policy, its Brier score on validation, and its answers under that policy on `split`."""
 
-    temperatures: dict[str, float]
-    brier: float = float("nan")
-    split: str | None = None
-    answers: tuple[Scored, Scored] | None = None
-    validation: Scored | None = None
+    policy: Policy
+    brier: float
+    split: str | None
+    answers: Answers | None
+    held_out: Scored | None
 
 
 def _has_diverged(folder: Path) -> bool:
@@ -46,7 +55,7 @@ def _has_diverged(folder: Path) -> bool:
     return False
 
 
-def _answers(predictor: Predictor, data: RunData, split: str, frequencies: Frequencies) -> tuple[Scored, Scored] | None:
+def _answers(predictor: Predictor, data: RunData, split: str, frequencies: Frequencies) -> Answers | None:
     if (records := data.records(split)) is None:
         return None
     try:
@@ -59,18 +68,24 @@ def _answers(predictor: Predictor, data: RunData, split: str, frequencies: Frequ
     return scored, baseline
 
 
-def _score(predictor: Predictor, recipe: Recipe, data: RunData, frequencies: Frequencies) -> _Scores:
-    found = _Scores({})
-    if answers := _answers(predictor, data, "validation", frequencies):
-        temperatures = fit_temperatures(answers[0])
-        tempered = answers[0].tempered(temperatures)
-        found = _Scores(
-            temperatures, float(Outcomes(tempered).brier.mean()), "validation", (tempered, answers[1]), tempered
-        )
-    split = recipe.eval_split or "test"
-    if split != "validation" and (answers := _answers(predictor, data, split, frequencies)):
-        found = found._replace(split=split, answers=(answers[0].tempered(found.temperatures), answers[1]))
-    return found
+def _score(predictor: Predictor, recipe: Recipe, data: RunData, frequencies: Frequencies, policy: Policy) -> _Scores:
+    """The temperature comes from the validation split. Thresholds also use the test rows of a table that we split."""
+    splits = dict.fromkeys(["validation", recipe.eval_split or "test"])
+    found = {split: answers for split in splits if (answers := _answers(predictor, data, split, frequencies))}
+    held_out = own = unseen(found["validation"][0], policy, "the validation split") if "validation" in found else None
+    if data.out_of_fold:
+        found = {CROSS_VALIDATED: score_logits([data.out_of_fold], frequencies), **found}
+        held_out = own = found[CROSS_VALIDATED][0]
+    elif own and "test" in found and all(source.is_one_table for source in data.sources):
+        held_out = Scored.join([own, unseen(found["test"][0], policy, "the test split")])
+    if held_out and own and is_enough(held_out):
+        rate = _TABLE_RATE if recipe.error_rate is None and data.table else recipe.error_rate
+        policy = fit_policy(policy, held_out, fit_temperatures(own if is_enough(own) else held_out), rate)
+    brier = float(Outcomes(own.tempered(policy)).brier.mean()) if own else float("nan")
+    split = next(reversed(found), None)
+    return _Scores(
+        policy, brier, split, (found[split][0].decided(policy), found[split][1]) if split else None, held_out
+    )
 
 
 def _place(staged: Path, folder: Path, record: RunRecord, frequencies: Frequencies) -> None:
@@ -80,7 +95,7 @@ def _place(staged: Path, folder: Path, record: RunRecord, frequencies: Frequenci
 
 
 def _choose(
-    folder: Path, recipe: Recipe, data: RunData, record: RunRecord, frequencies: Frequencies
+    folder: Path, recipe: Recipe, data: RunData, record: RunRecord, frequencies: Frequencies, policy: Policy
 ) -> tuple[Predictor, _Scores]:
     """Score the model in `folder`, and put the frozen fit there if it is better. One model is loaded at a time."""
 
@@ -88,9 +103,9 @@ def _choose(
         gc.collect()
         return Predictor.from_pretrained(place, str(recipe.arguments.device), **recipe.reloading)
 
-    frozen = _score(load(folder / FROZEN), recipe, data, frequencies) if (folder / FROZEN).exists() else None
+    frozen = _score(load(folder / FROZEN), recipe, data, frequencies, policy) if (folder / FROZEN).exists() else None
     predictor = load(folder)
-    tuned = _score(predictor, recipe, data, frequencies)
+    tuned = _score(predictor, recipe, data, frequencies, policy)
     if frozen is None:
         return predictor, tuned
     before, after = (Outcomes(each.answers[0]).summary() if each.answers else None for each in (frozen, tuned))
@@ -110,29 +125,36 @@ def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord) -> Ru
         warn(f"Fine-tuning diverged, so the frozen head was kept. Try a lower {setting('learning_rate')}.")
         staged = (folder / FROZEN).rename(staged / FROZEN)
         record["frozen"] = {"kept": True, "frozen": None, "tuned": None}
-    questions = data.question_set()
+    earlier = Policy.read(recipe.init_from, **recipe.hub) if recipe.init_from else Policy()
+    questions, policy = data.question_set(), Policy(trained_on=np.union1d(earlier.trained_on, data.trained_on()))
     record["questions"] = list(questions.defaults.questions or ()) or None
     for place in filter(Path.exists, (staged, folder / FROZEN)):
         questions.save(place)
+        policy.save(place)
     _place(staged, folder, record, frequencies)
     try:
-        predictor, scores = _choose(folder, recipe, data, record, frequencies)
+        predictor, scores = _choose(folder, recipe, data, record, frequencies, policy)
     except Exception:
         warn(f"The model is saved in {folder}, but scoring it failed. `calibrate` and `evaluate` can try again.")
         raise
     run, predictor.name = Run(recipe.arguments.output_dir, predictor, None, record), folder.resolve().name
-    record["temperatures"] = predictor.model.config.temperatures = scores.temperatures
-    options = SummaryOptions() if recipe.error_rate is None else SummaryOptions(recipe.error_rate)
-    if scores.validation and (recipe.error_rate is not None or data.table):
-        predictor.model.config.thresholds, run.safe = fit_thresholds(scores.validation, options.error_rate)
-    elif recipe.error_rate is not None:
-        warn("No thresholds were stored, for want of a labelled validation split.")
+    predictor.model.policy = policy = scores.policy
+    record["temperatures"] = policy.temperatures or dict.fromkeys(KINDS if scores.held_out else (), 1.0)
+    if not policy.temperatures and (scores.held_out or data.table):
+        note(too_little(scores.held_out))
+    if recipe.error_rate is not None and policy.error_rate is None:
+        warn("No thresholds were stored, for want of a labelled validation split that is large enough.")
     if scores.answers and scores.split:
-        summary, title = summarise(*scores.answers, options), f"{predictor.name} on the {scores.split} split"
+        rate = _TABLE_RATE if recipe.error_rate is None else recipe.error_rate
+        summary = summarise(*scores.answers, SummaryOptions(rate, stored_rate=policy.error_rate))
         record["split"], record["metrics"] = scores.split, summary
-        run.evaluation = Evaluation(title, summary, scores.answers[0], data.records(scores.split))
+        records = data.records("train" if scores.split == CROSS_VALIDATED else scores.split)
+        run.evaluation = Evaluation(
+            f"{predictor.name} on the {scores.split} split", summary, scores.answers[0], records
+        )
         warn_of_collapse(*scores.answers)
     if recipe.example:
         run.example = predictor({**example_records()["test"][0], "state": EXAMPLE_MESSAGE})
-    store_calibration(folder, predictor.model.config, scores.temperatures, predictor.model.config.thresholds, record)
+    store_calibration(folder, predictor.model.config, policy, record)
+    predictor.documents = read_documents(folder)
     return run

@@ -15,17 +15,20 @@ from jev_dataset.analysis.splits import hold_out_rows
 from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting
 from jev_dataset.reader import Reader, rereadable
+from jev_dataset.records.record import copy_digest
 from jev_dataset.records.schema import Split
 from jev_dataset.tables.settings import TableSettings
 
 from .. import ragged
 from ..backbones.files import public_name
 from ..batching.packing import pack, shown_lengths
+from ..encoding.columns import Columns
 from ..encoding.folders import EncodedFolder, is_encoded
 from ..encoding.frequencies import Frequencies, count_labels
 from ..encoding.jev import JevProcessor
 from ..encoding.questions import QuestionSet
 from ..encoding.stats import TokenStats
+from ..inference.scorers.base import Logits
 from ..layouts.markers import CHOICE
 from .recipe import Recipe, Source
 from .streams import by_reader, endless, share_of
@@ -35,6 +38,8 @@ _SAMPLE = 1024
 _LARGE = 50 << 20  # bytes that take long enough to read to deserve a bar
 _STREAM_LABELS = 20_000
 _HELD_OUT_SHARE, _HELD_OUT_ROWS = 0.15, 5000  # for each of validation and test
+_SMALLEST_TABLE = 100  # a smaller one has no rows to spare
+_MOST_DIGESTS = 1_000_000
 
 
 def _append_teacher_mix(table: pa.Table, alpha: float) -> pa.Table:
@@ -57,8 +62,13 @@ class LoadedSource:
         self.reader = Reader(rereadable(source.data), **recipe.reading)
         self.name = "the synthetic example" if recipe.example else self.reader.name
         self.stored = EncodedFolder(self.reader.name) if is_encoded(source.data) else None
+        self.holds_out = True
         if "train" not in (names := self.stored.manifest["records"] if self.stored else self.reader.splits):
             raise JevError("no train split", f"there are {list(names)}", self.name)
+
+    @property
+    def is_one_table(self) -> bool:
+        return not self.stored and self.reader.table is not None and self.reader.splits == ["train"]
 
     @cached_property
     def splits(self) -> Mapping[str, Split]:
@@ -70,15 +80,14 @@ class LoadedSource:
     @cached_property
     def _held_out(self) -> dict[str, list[int]]:
         """The rows of each split, if the source is one table that is large enough to spare some."""
-        if self.stored or self.reader.table is None or self.reader.splits != ["train"]:
+        if not self.is_one_table or not self.holds_out or len(records := self.reader.stored("train")) < _SMALLEST_TABLE:
             return {}
-        records = self.reader.stored("train")
         rows = hold_out_rows(records, min(_HELD_OUT_SHARE, _HELD_OUT_ROWS / len(records)), 0)
         if not all(rows.values()):
             return {}
         if self.recipe.arguments.process_index == 0:
-            sizes = f"{len(rows['validation']):,} to calibrate on and {len(rows['test']):,} to score on"
-            note(f"Of the {len(records):,} rows of {self.name}, some are held out: {sizes}.")
+            sizes = f"{len(rows['validation']):,} to choose a model on and {len(rows['test']):,} to score it on"
+            note(f"Of the {len(records):,} rows of {self.name}, some are held out: {sizes}. Both set thresholds.")
         return rows
 
     @property
@@ -119,7 +128,9 @@ class LoadedSource:
 
     def sample(self) -> pa.Table:
         """Some training records: the first of a stream, and otherwise from all over."""
-        records = self.splits["train"]
+        records = (
+            self.reader.load(streaming=self.recipe.streaming)["train"] if self.is_one_table else self.splits["train"]
+        )
         if isinstance(records, Dataset) and len(records) > _SAMPLE:
             starts = np.linspace(0, len(records) - 32, _SAMPLE // 32).astype(int).tolist()
             return pa.concat_tables([records.with_format("arrow")[start : start + 32] for start in starts])
@@ -138,6 +149,7 @@ class RunData:
         self.budget = recipe.token_budget
         self.sequence_count: int | None = None  # in an epoch; a stream has none
         self.only_choices, self.teacher_mix = False, recipe.teacher_mix
+        self.out_of_fold: Logits | None = None  # for the training records, if the plan cross-validates
 
     def records(self, split: str) -> Dataset | None:
         found = [records for source in self.sources if (records := source.records(split)) is not None]
@@ -158,6 +170,15 @@ class RunData:
             earlier = QuestionSet.read(self.recipe.init_from, **self.recipe.hub).wordings
             questions.wordings = earlier and earlier | questions.wordings
         return questions
+
+    def trained_on(self) -> np.ndarray:
+        """The digests of the labelled training states. Of a stream, only the start is known."""
+        found, most = [np.zeros(0, np.int64)], _STREAM_LABELS // _SAMPLE if self.recipe.streaming else None
+        for source in (source for source in self.sources if not source.stored):
+            for table in itertools.islice(source.splits["train"].with_format("arrow").iter(_SAMPLE), most):
+                states = table["state"].filter(Columns(table).has_target)
+                found.append(np.fromiter(map(copy_digest, states.to_pylist()), np.int64))
+        return np.unique(np.concatenate(found))[:_MOST_DIGESTS]
 
     def source_names(self, split: str) -> np.ndarray:
         """For each of `records(split)`, the name that it goes by if it has no source of its own."""

@@ -11,7 +11,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting, warn
 
-from ..evaluation.card import RUN_FILE
+from ..inference.documents import RUN_FILE
 from ..inference.predictor import Predictor
 from .folder import is_model_file
 from .recipe import Recipe
@@ -66,6 +66,4 @@ class Publisher(TrainerCallback):
         note("The adapter's base is a local folder, so the merged model is pushed.")
         with tempfile.TemporaryDirectory(dir=folder, prefix=".merged.") as merged:
             predictor.save_pretrained(merged)
-            for name in (RUN_FILE, "README.md", "label_frequencies.json"):
-                Path(merged, name).write_bytes((folder / name).read_bytes())
             self._upload(Path(merged), (RUN_FILE, "README.md"), "End of training")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from jev_dataset.display.results import Block, Cell, Line, Result, Table, paragraph
@@ -39,7 +39,6 @@ class Run(Result):
         evaluation: Its metrics on the test split, or else the validation split; None if neither has labels.
         record: The run's settings and figures, as in `jev_run.json`.
         example: On the example data, the response to a new message.
-        safe: Each question's stored `threshold`, and its `coverage` on the validation split.
     """
 
     output_dir: str
@@ -47,7 +46,14 @@ class Run(Result):
     evaluation: Evaluation | None
     record: RunRecord
     example: Response | None = None
-    safe: dict[str, Safe] = field(default_factory=dict)
+
+    @property
+    def safe(self) -> dict[str, Safe]:
+        """Each question's stored `threshold`, and its `coverage` on the held-out records."""
+        shown = (
+            max(own.values(), key=lambda each: each.coverage) for own in self.predictor.policy.measurements.values()
+        )
+        return {each.name: Safe(each.threshold, each.coverage, each.needed) for each in shown}
 
     def to_dict(self) -> dict[str, Any]:
         found = {**self.record, "output_dir": self.output_dir, "thresholds": self.predictor.model.config.thresholds}
@@ -63,10 +69,10 @@ class Run(Result):
             yield Line("The model was not scored, for want of a labelled validation or test split; `split` makes them.")
         if beside := self.record["frozen"]:
             yield from _beside_frozen(beside)
-        if temperatures := self.record["temperatures"]:
-            yield Line(f"Temperature {temperatures['choice']:.3f}, fitted on the validation split.")
-        if thresholds := self.predictor.model.config.thresholds:
-            yield paragraph(stored_thresholds(thresholds["error_rate"], self.safe))
+        if temperatures := self.predictor.policy.temperatures:
+            yield Line(f"Temperature {temperatures['choice']:.3f}, fitted on held-out answers.")
+        if self.predictor.policy.thresholds:
+            yield paragraph(stored_thresholds(self.predictor.policy))
         if self.example:
             yield Line(f"The example's data is synthetic. Asked about a new message, {EXAMPLE_MESSAGE!r}:")
             rounded = json.loads(json.dumps(self.example["answers"]), parse_float=lambda text: round(float(text), 3))

@@ -12,7 +12,6 @@ from jev_dataset.records.schema import Split
 
 from ..backbones.files import HUB_OPTIONS
 from ..batching.collator import JevCollator
-from ..decisions.policy import Policy
 from ..encoding.choice import TINY, processor_for
 from ..encoding.jev import JevProcessor
 from ..evaluation.metrics import compute_metrics
@@ -68,7 +67,7 @@ def _model(recipe: Recipe, processor: JevProcessor) -> PackedDecisionModel:
             note(
                 "The old temperature does not suit new weights. It is dropped, and fitted again on a validation split."
             )
-        model.name_or_path, model.policy = recipe.init_from, Policy()
+        model.name_or_path, model.policy = recipe.init_from, model.policy.uncalibrated()
     elif recipe.backbone == TINY:
         own = {key: value for key, value in recipe.loading.items() if key not in HUB_OPTIONS}
         model = PackedDecisionModel.from_backbone(tiny_backbone(processor, **own), processor)

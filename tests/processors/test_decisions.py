@@ -24,28 +24,7 @@ from processors.evaluation.metrics import Outcomes
 from processors.evaluation.scored import Scored
 
 from ..support.records import write
-
-TOPICS = {"f1": "my parcel is late", "billing": "you billed me twice", "account": "I cannot log in"}
-SETTINGS = {"state": "text", "questions": {"team": "Which team?", "angry": "Angry?"}}
-
-
-def tickets(count, first=0):
-    rows = []
-    for number in range(first, first + count):
-        team, angry = list(TOPICS)[number % 3], number % 2 == 0
-        text = f"{'I am furious' if angry else 'Thanks'}, {TOPICS[team]} {number}"
-        rows.append({"id": f"t{number}", "text": text, "team": team, "angry": angry})
-    return pd.DataFrame(rows)
-
-
-@pytest.fixture(scope="module")
-def router(tmp_path_factory, backbone):
-    folder = tmp_path_factory.mktemp("router")
-    tickets(600).to_csv(folder / "tickets.csv", index=False)
-    options = {"questions": SETTINGS, "option_layout": "bi-encoder", "freeze_backbone": True, "error_rate": 0.2}
-    run = processors.train(folder / "tickets.csv", backbone, folder / "model", **options)
-    assert run.record["split"] == "test" and 60 < run.evaluation.summary["records"] < 120
-    return folder / "model"
+from ..support.tickets import SETTINGS, tickets
 
 
 def test_a_model_answers_its_own_questions(router, tmp_path):
@@ -102,7 +81,11 @@ def test_a_table_in_and_a_table_out(name, router, cli):
     assert not Path(name).exists()
     cli("predict", router, "new.csv", "-o", name, "--on-error", "skip")
     first, skipped, last = rows_of(Path(name))
-    added = [stem + ending for stem in ("team_predicted", "angry") for ending in ("", "_probability", "_needs_review")]
+    added = [
+        stem + ending
+        for stem in ("team_predicted", "angry")
+        for ending in ("", "_probability", "_needs_review", "_review_reason")
+    ]
     assert list(first) == ["id", "Text", "team", "sum", *added, "skipped"]
     assert [first[key] for key in ("id", "team", "sum", "team_predicted")] == ["007", "unheard of", "-5", "billing"]
     assert skipped["sum"] == ("'=1+1" if name.endswith("csv") else "=1+1")
@@ -192,7 +175,7 @@ def test_figures_for_each_option_equal_scikit_learns(router, cli):
     page = Path("r.html").read_text()
     assert "<th>f1</th>" in page and "Minus " in page and "<td>t1001</td>" in page and "rgba(220" in page
     lines = cli("evaluate", router, "test.csv").out.splitlines()
-    assert "safe" in lines[0] and len(lines) < 30 and max(map(len, lines)) <= 80
+    assert "deployed" in lines[0] and len(lines) < 33 and max(map(len, lines)) <= 80
 
 
 def test_review_finds_flipped_labels(backbone, cli):

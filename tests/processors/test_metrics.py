@@ -9,8 +9,9 @@ from sklearn.calibration import calibration_curve
 
 from jev_dataset.records.questions import Question
 from processors.decisions.answers import to_answer
+from processors.decisions.policy import Policy
 from processors.evaluation import bootstrap
-from processors.evaluation.calibration import fit_temperatures
+from processors.evaluation.fitting import fit_temperatures
 from processors.evaluation.metrics import Outcomes
 from processors.evaluation.scored import Scored
 from processors.layouts.markers import CHOICE, NOUL, SCORE
@@ -81,7 +82,7 @@ def test_intervals_resample_records_and_pairs_cancel():
     assert repeated == pytest.approx(once)
     assert once[1] - once[0] == pytest.approx(2 * 1.96 * (accuracy * (1 - accuracy) / 400) ** 0.5, rel=0.2)
     difference = bootstrap.paired(
-        Outcomes(scored), Outcomes(scored.tempered({"choice": 5})), scored.records, 0.05, 100, 0
+        Outcomes(scored), Outcomes(scored.tempered(Policy({"choice": 5}))), scored.records, 0.05, 100, 0
     )
     assert difference.intervals["accuracy"] == [0, 0]
     assert difference.intervals["nll"][0] < difference.values["nll"] < difference.intervals["nll"][1] < 0
@@ -89,7 +90,9 @@ def test_intervals_resample_records_and_pairs_cancel():
 
 def test_temperatures_minimise_the_nll():
     scored = Scored.join([sample(CHOICE, 4, 2000, 3.0)[0], sample(NOUL, 2, 2000, 0.5)[0]])
-    best = minimize_scalar(lambda t: Outcomes(scored.tempered({"choice": t, "noul": t})).nll.mean(), bounds=(0.1, 9)).x
+    best = minimize_scalar(
+        lambda t: Outcomes(scored.tempered(Policy({"choice": t, "noul": t}))).nll.mean(), bounds=(0.1, 9)
+    ).x
     assert fit_temperatures(scored) == pytest.approx(dict.fromkeys(["choice", "score", "noul"], best), rel=1e-3)
     assert fit_temperatures(scored, by_type=True) == pytest.approx({"choice": 3, "score": best, "noul": 0.5}, rel=0.1)
 
@@ -114,4 +117,4 @@ def test_a_sample_with_no_mistake_does_not_give_certainty():
     scored = Scored(
         np.log([0.3, 0.7] * 18), np.array([0.0, 1.0] * 18), np.full(18, 2), np.full(18, NOUL), np.arange(18)
     )
-    assert Outcomes(scored.tempered(fit_temperatures(scored))).confidence == pytest.approx(19 / 20)
+    assert Outcomes(scored.tempered(Policy(fit_temperatures(scored)))).confidence == pytest.approx(19 / 20)

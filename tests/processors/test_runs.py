@@ -172,19 +172,20 @@ def test_no_file_holds_the_token_or_a_local_path(train, backbone):
         assert b"hf_secret" not in content and (backbone.encode() not in content or "checkpoint" in name), name
 
 
-@pytest.mark.parametrize("metric, pick", [("eval_nll", min), ("rps", min), ("f1", max)])
-def test_the_best_checkpoint_is_the_best(metric, pick, data, backbone, tmp_path):
+@pytest.mark.parametrize("metric, pick", [("eval_nll", min), ("rps", min), ("f1", max), ("macro_f1", max)])
+def test_the_best_checkpoint_is_the_best(metric, pick, backbone, tmp_path):
     class Watching(TrainerCallback):
         def on_train_end(self, args, state, control, **_):
             self.state = state
 
-    every = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "max_steps": 6, "learning_rate": 3e-3}
+    every = {"eval_strategy": "steps", "eval_steps": 4, "save_steps": 4, "max_steps": 12, "learning_rate": 1e-2}
     callbacks = [watching := Watching(), EarlyStoppingCallback(5)]
     best = {"metric_for_best_model": metric, "load_best_model_at_end": True}
-    processors.train(data, backbone, tmp_path / "m", callbacks=callbacks, **every, **best)
+    few = {split: records[:32] for split, records in example_records().items() if split != "test"}
+    processors.train(few, backbone, tmp_path / "m", callbacks=callbacks, **every, **best)
     key = "eval_" + metric.removeprefix("eval_")
     values = [entry[key] for entry in watching.state.log_history if key in entry]
-    assert watching.state.best_metric == pick(values) and (len(set(values)) > 1 or metric == "f1")
+    assert watching.state.best_metric == pick(values) and len(set(values)) > 1
 
 
 def stock_trainer(folder, model=None, records=RECORDS, **arguments):
@@ -220,8 +221,8 @@ def test_the_trainers_metrics_are_evaluates(trained, data, tmp_path):
     )
     found = trainer.evaluate(encode(predictor.processor, example_records()["test"]))
     wanted = processors.evaluate(predictor, data).summary
-    assert [found[f"eval_{name}"] for name in ("f1", "mae", "rps")] == pytest.approx(
-        [wanted[name] for name in ("f1", "mae", "rps")], abs=1e-4
+    assert [found[f"eval_{name}"] for name in ("f1", "macro_f1", "mae", "rps")] == pytest.approx(
+        [wanted[name] for name in ("f1", "macro_f1", "mae", "rps")], abs=1e-4
     )
 
 

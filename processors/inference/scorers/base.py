@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from jev_dataset.records.record import Record
 
+from ...decisions.policy import State
 from ...encoding.columns import Columns
 from ...encoding.stats import TokenStats
 
@@ -23,6 +24,7 @@ class Logits(NamedTuple):
     answered: np.ndarray
     tokens: np.ndarray
     stats: TokenStats
+    states: list[State]
     untrained: np.ndarray | None = None
 
     @property

@@ -7,12 +7,13 @@ import pyarrow as pa
 import torch
 from torch.nn.functional import normalize
 
-from jev_dataset.records.record import Record
+from jev_dataset.records.record import Record, is_blank
 from jev_dataset.records.schema import to_table
-from jev_dataset.records.values import encode, loads
+from jev_dataset.records.values import dumps, loads
 
 from ...batching.collator import JevCollator
 from ...batching.packing import as_one_pack
+from ...decisions.policy import State
 from ...encoding.jev import JevProcessor
 from ...modeling.biencoder.head import OptionWeights
 from ...modeling.biencoder.texts import QuestionBatch, parse_batch
@@ -38,7 +39,7 @@ class CachedScorer(PackedScorer):
     def __init__(self, model: PackedDecisionModel, processor: JevProcessor, budget: int | None) -> None:
         super().__init__(model, processor, budget)
         self._vectors: dict[int, torch.Tensor] = {}
-        self._prepared: dict[bytes, _Prepared | None] = {}
+        self._prepared: dict[str, _Prepared | None] = {}
         self._modules = list(model.modules())
         self._weights: list[tuple[int, int]] = []
 
@@ -61,7 +62,7 @@ class CachedScorer(PackedScorer):
         return found
 
     def _prepare(self, record: Record, state_size: int) -> _Prepared | None:
-        sequences, found = self._encoded(to_table([record]), 0)
+        sequences, found = self.encode(to_table([record]), 0)
         if found.stats.losses() or len(sequences) > 1:
             return None
         asked, found = self._parsed(sequences, found)
@@ -74,13 +75,13 @@ class CachedScorer(PackedScorer):
         processor, frame = self.processor, self.processor.layout.frame
         if len(record.state) > _CHARACTERS or sum(len(each.options) for each in record.questions) > _OPTIONS:
             return None
-        ids = processor.plain([processor.prompt.state(loads(record.state))])[0]
+        ids = processor.plain([processor.prompt.state(state := loads(record.state))])[0]
         limit = min(processor.settings.max_state, (processor.settings.max_positions or 1 << 30) - frame.size)
         if not 0 < len(ids) <= limit or 10 * (ids == processor.plain.unknown_id).sum() > len(ids):
             return None
         with answering(self.model):
             self._drop_if_stale()
-            key = encode([question[:5] for question in record.questions])
+            key = dumps([question[:5] for question in record.questions])
             if len(self._prepared) >= _REQUESTS:
                 self._prepared = {}
             cache = self._prepared  # another thread may replace it
@@ -90,4 +91,5 @@ class CachedScorer(PackedScorer):
             framed = np.array([*frame.before, *ids.tolist(), *frame.after])
             vector = normalize(self.model.text_reader().embed(framed, np.array([len(framed)]), np.ones(1, bool)))
             values = prepared.weights.logits(vector)[0].cpu().numpy()
-        return prepared.found._replace(values=values, tokens=prepared.found.tokens + len(ids))
+        states = [State(is_blank(state), "", len(ids))]
+        return prepared.found._replace(values=values, tokens=prepared.found.tokens + len(ids), states=states)

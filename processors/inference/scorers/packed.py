@@ -24,7 +24,7 @@ class PackedScorer(Scorer):
     def __init__(self, model: PackedDecisionModel, processor: JevProcessor, budget: int | None) -> None:
         self.model, self.processor, self.budget = model, processor, budget
 
-    def _encoded(self, table: pa.Table, first_record: int) -> tuple[pa.Table, Logits]:
+    def encode(self, table: pa.Table, first_record: int) -> tuple[pa.Table, Logits]:
         """A table's sequences, and all that is known of it before the model runs."""
         assembly = self.processor.assemble(table)
         sequences, columns = assembly.table(self.processor.features, first_record), assembly.columns
@@ -35,7 +35,9 @@ class PackedScorer(Scorer):
         answered[np.repeat(first_questions, ragged.lengths_of(numbers)) + ragged.values_of(numbers)] = True
         tokens = np.bincount(record_of, stats["stats.num_tokens"].to_numpy()).astype(np.int64)
         values = np.zeros(columns.option_counts.sum())
-        return sequences, Logits(columns, values, answered, tokens, TokenStats.of(sequences))
+        return sequences, Logits(
+            columns, values, answered, tokens, TokenStats.of(sequences), assembly.described_states()
+        )
 
     def _run(self, sequences: pa.Table, found: Logits, reverse: bool) -> Logits:
         device, static = self.model.device, self.model.verdict.path.needs_static_shapes
@@ -55,4 +57,4 @@ class PackedScorer(Scorer):
 
     def score(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:
         with answering(self.model):
-            return self._run(*self._encoded(table, first_record), reverse)
+            return self._run(*self.encode(table, first_record), reverse)

@@ -16,7 +16,7 @@ from ...batching.structure import dense_mask
 from ...encoding.jev import JevProcessor
 from ..attention.dense import as_boolean
 from ..attention.paths import Path
-from ..biencoder.frozen import fit_table, read_frozen
+from ..biencoder.frozen import Frozen, fit_table, read_frozen
 from ..biencoder.head import SimilarityHead
 from ..biencoder.pooling import PoolingConfig
 from ..biencoder.reading import TextReader
@@ -57,10 +57,12 @@ class Similarity(SimilarityHead, Readout):
         config.learnt_pairs = len(self.keys) - 1
 
     def fit(self, model: PreTrainedModel, collator: JevCollator, encoded: Split) -> HeadFit:
-        if (frozen := read_frozen(model.text_reader(), collator, encoded)) is None:
-            return HeadFit(0, 0, 0.0)
+        frozen = read_frozen(model.text_reader(), collator, encoded)
+        return self.fit_frozen(model.config, frozen) if frozen else HeadFit(0, 0, 0.0)
+
+    def fit_frozen(self, config: PackedDecisionConfig, frozen: Frozen) -> HeadFit:
         fit_table(self, frozen)
-        model.config.learnt_pairs = len(self.keys) - 1
+        config.learnt_pairs = len(self.keys) - 1
         return HeadFit(frozen.sequences, len(frozen.keys), frozen.covered)
 
     def forward(self, backbone: PreTrainedModel, path: Path, batch: Batch) -> Scores:

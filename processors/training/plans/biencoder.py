@@ -15,10 +15,12 @@ from ...backbones.sentences import read_sentence_encoder
 from ...encoding.choice import TINY
 from ...encoding.columns import Columns
 from ...encoding.jev import JevProcessor
+from ...evaluation.cross_validation import cross_validated
 from ...layouts.biencoder import BiEncoder
 from ...layouts.prompts import DEFAULT_PROMPT
 from ...modeling.fitting import fit_head
 from ...modeling.model import PackedDecisionModel
+from ...modeling.readouts.base import HeadFit
 from ..data import RunData
 from ..recipe import Recipe
 from .base import ENOUGH_STEPS, Plan
@@ -28,6 +30,7 @@ _MOST_OPTIONS = 0.8  # the share of options that must repeat
 _OFTEN, _OFTEN_SHARE = 50, 0.2  # an option repeats if so many records of the sample offer it, or this share of them
 _ENOUGH_RECORDS, _MOST_EPOCHS = 27_000, 8  # the records are those of all epochs together
 _FEWEST_RECORDS, _STEPS = 16, 850
+_FEWEST_FOLDED, _MOST_FOLDED = 50, 5000
 
 
 def _options_repeat(sample: pa.Table) -> bool:
@@ -52,25 +55,47 @@ def layout_for_encoder(recipe: Recipe, samples: Sequence[pa.Table]) -> tuple[str
     return BiEncoder.name, "the backbone is an encoder and the options repeat, so each text is read only once"
 
 
+def _suits_folds(recipe: Recipe, data: RunData) -> bool:
+    """Whether the data has no validation split, and is small enough that none should be taken from it."""
+    if recipe.streaming or recipe.init_from or any(each.stored or each.source.weight for each in data.sources):
+        return False
+    if any("validation" in each.reader.splits for each in data.sources):
+        return False
+    return _FEWEST_FOLDED <= sum(len(each.reader.stored("train")) for each in data.sources) <= _MOST_FOLDED
+
+
 class BiEncoderPlan(Plan):
     shuffles_options = False
 
     def __init__(self, recipe: Recipe, data: RunData, processor: JevProcessor) -> None:
+        self._asks_for_steps = recipe.arguments.max_steps > 0 or "num_train_epochs" in recipe.given
+        self._cross_validates = recipe.freeze_backbone and not self._asks_for_steps and _suits_folds(recipe, data)
+        for source in data.sources:
+            source.holds_out = not self._cross_validates
         super().__init__(recipe, data, processor)
         is_few = (data.sequence_count or math.inf) <= FEW_SEQUENCES
         self.is_few_shot = is_few and data.only_choices and not recipe.freeze_backbone
         if self.is_few_shot:
             self.sequences = with_options_as_states(self.sequences, processor).shuffle(seed=self.arguments.seed)
 
+    def _fit_head(self, model: PackedDecisionModel) -> HeadFit:
+        data, processor = self.data, self.processor
+        found = self._cross_validates and cross_validated(model, processor, data.records("train"), data.teacher_mix)
+        if not found:
+            return fit_head(model, processor, self.sequences, data.teacher_mix)
+        if found[0].covered == 1:
+            self.say(f"All {found[0].sequences:,} records train the head, and cross-validation calibrates it")
+            data.out_of_fold = found[1]
+        return model.head.fit_frozen(model.config, found[0])
+
     def before_adapter(self, model: PackedDecisionModel) -> None:
         recipe, device, sequences = self.recipe, self.arguments.device, self.sequences
         self.say("Fitting the head on the frozen encoder, which takes one pass over the states")
         with torch.autocast(device.type, torch.bfloat16, enabled=self.arguments.bf16):
-            self.fit = fit = fit_head(model.to(device), self.processor, sequences, self.data.teacher_mix)
+            self.fit = fit = self._fit_head(model.to(device))
         if recipe.freeze_backbone and fit.pairs and isinstance(sequences, Sized) and fit.sequences < len(sequences):
             warn(f"The head was fitted on a sample of {fit.sequences:,} of the {len(sequences):,} training sequences.")
-        asks_for_steps = self.arguments.max_steps > 0 or "num_train_epochs" in recipe.given
-        self.needs_trainer = not recipe.freeze_backbone or fit.covered < 1 or asks_for_steps
+        self.needs_trainer = not recipe.freeze_backbone or fit.covered < 1 or self._asks_for_steps
         if recipe.backbone != TINY:  # there is no marker to learn, and they are half the work
             model.get_input_embeddings().requires_grad_(False)
 

@@ -1,6 +1,7 @@
 """What helps a bi-encoder that has few labels, and only choices. Each part was chosen on validation data."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import datasets
@@ -17,6 +18,15 @@ FEW_SEQUENCES = 4000
 DROP_TOKENS = 0.2  # it would harm nouls, whose answer often hangs on one word
 
 
+def _as_state(option: Sequence[int], processor: JevProcessor) -> Sequence[int]:
+    """An option's ids, with the prompt of a state in place of its own."""
+    prompt = processor.prompt
+    if (prefix := getattr(prompt, "option_prefix", "")) == prompt.state_prefix:
+        return option
+    text = processor.tokenizer.decode(option[processor.plain([prefix.rstrip()])[1][0] :])
+    return processor.plain([prompt.state(text.strip())])[0].tolist()
+
+
 def with_options_as_states(sequences: datasets.Dataset, processor: JevProcessor) -> datasets.Dataset:
     """One more example of each option that repeats: its own text. None is added if they would outweigh the data."""
     markers, asked = processor.markers, Counter[tuple[int, ...]]()
@@ -30,7 +40,7 @@ def with_options_as_states(sequences: datasets.Dataset, processor: JevProcessor)
     for question in questions:
         spans = find_spans(np.array([markers.state, *question]), markers, False)
         for gold, start, end in zip(np.eye(len(spans.options)), spans.options, spans.option_ends):
-            state = question[start : end - 1][: processor.settings.max_state]
+            state = _as_state(question[start : end - 1], processor)[: processor.settings.max_state]
             row = {
                 "input_ids": [markers.state, *state, *question],
                 "gold": gold.tolist(),
