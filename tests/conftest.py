@@ -102,3 +102,11 @@ def router(tmp_path_factory, backbone):
     tickets(300).to_csv(folder / "tickets.csv", index=False)
     train(folder / "tickets.csv", backbone, folder / "model", **QUICK)
     return folder / "model"
+
+
+@pytest.fixture(scope="session")
+def language_model(tmp_path_factory):
+    """The folder of a tiny random chat model."""
+    from .support.zoo import save_language_model
+
+    return save_language_model("llama", tmp_path_factory.mktemp("language-model"), tie_word_embeddings=True)

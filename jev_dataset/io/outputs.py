@@ -83,10 +83,15 @@ def staged_file(output: PathLike) -> Iterator[Path]:
         yield path
 
 
+def check_new_folder(output: PathLike) -> None:
+    target = os.path.realpath(output)
+    if os.path.exists(target) and (not os.path.isdir(target) or os.listdir(target)):
+        raise FileExistsError(f"{output} exists and is not an empty folder; choose another, or remove it")
+
+
 @contextmanager
 def staged_folder(output: PathLike) -> Iterator[Path]:
-    if os.path.exists(output) and (not os.path.isdir(output) or os.listdir(output)):
-        raise FileExistsError(f"{output} exists and is not an empty folder; choose another, or remove it")
+    check_new_folder(output)
     with staged(output) as path:
         path.mkdir()
         yield path

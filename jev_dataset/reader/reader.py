@@ -147,6 +147,11 @@ class Reader:
         may_lack = self.given is None and self.labels == "needed"  # a later export need not have every question
         return Conversion(sources, self.table, "optional" if may_lack else self.labels)
 
+    @property
+    def settled(self) -> TableSettings | None:
+        """How the source was read, if it is a table."""
+        return self.conversion.settled if self.conversion else None
+
     @cached_property
     def asking(self) -> Asking | None:
         if self.given is None:

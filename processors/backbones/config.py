@@ -9,6 +9,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from jev_dataset.errors import setting
 
+from .files import check_config
+
 WINDOWED = "sliding_attention"
 _MASKABLE_LAYERS = {"full_attention", WINDOWED, "attention"}
 _LAYER_LISTS = ("layer_types", "layers_block_type", "block_types")
@@ -102,6 +104,7 @@ def position_limit(config: PreTrainedConfig, offset: int = 0) -> int | None:
 
 
 def text_config(name: str, **hub: Any) -> PreTrainedConfig:
+    check_config(name, **hub)
     config = AutoConfig.from_pretrained(name, **{"trust_remote_code": False, **hub})
     if config.model_type == "jev_packed":
         raise UnsupportedBackbone(f"{name} is already a decision model; continue from it with {setting('init_from')}")

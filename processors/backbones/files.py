@@ -52,6 +52,14 @@ def check_version(path: PathLike, saved: dict[str, Any], newest: int) -> None:
         raise ValueError(f"{path} has format version {version}; this release reads up to {newest}")
 
 
+def check_config(name: PathLike, **options: Any) -> str | None:
+    """The `model_type` in a model's `config.json`. transformers would fail on a damaged one without naming it."""
+    if (path := find_file(name, "config.json", **options)) is None:
+        return None
+    with reading(path) as config:
+        return config["model_type"].strip()
+
+
 def check_reachable(name: PathLike, file: str, **options: Any) -> None:
     """For a file that was not found: raise unless the folder or the Hub has said that there is none."""
     path = "/".join(filter(None, [options.get("subfolder"), file]))

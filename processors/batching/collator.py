@@ -38,7 +38,7 @@ class JevCollator(TrainerCallback):
         last_viewer    10 10 10 10 10 10 10 10 10 10 10
         decide_index   0  1  10 10 10 10 10 10 10 10 10   (a dot is -100)
 
-    In the bi-encoder layout, each text has the tokenizer's own frame in place of markers, and `roles` says what it is.
+    A layout whose backbone reads no markers puts other tokens in their place, and may add tensors of its own.
 
     Called directly, a collator applies its settings. `Trainer` uses one collator for training and evaluation, so
     pass it in `callbacks` too: it then shuffles, samples and mixes only while the model trains, and learns the epoch.
@@ -132,7 +132,11 @@ class JevCollator(TrainerCallback):
         if not self._training() or not (self.shuffle_options or self.max_options):
             return None
         rng = np.random.default_rng(entropy)
-        order = options.shuffled(counts, kinds, rng) if self.shuffle_options else np.arange(len(targets))
+        order = (
+            options.shuffled(counts, self.processor.layout.reorders(kinds), rng)
+            if self.shuffle_options
+            else np.arange(len(targets))
+        )
         if self.max_options:
             order = order[options.sampled(counts, kinds, targets, self.max_options, rng)[order]]
         return order
@@ -187,6 +191,7 @@ class JevCollator(TrainerCallback):
         padding = {
             "input_ids": self.processor.pad_token_id,
             "labels": IGNORE,
+            "next_ids": IGNORE,
             "option_index": IGNORE,
             "question_types": IGNORE,
         }

@@ -3,18 +3,18 @@
 import numpy as np
 
 from .. import ragged
-from ..layouts.markers import CHOICE, SCORE
+from ..layouts.markers import CHOICE
 from ..layouts.spans import Spans
 
 
-def shuffled(counts: np.ndarray, kinds: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A random order of each question's options. A score's levels keep theirs."""
-    keys = rng.random(counts.sum()) * np.repeat(kinds != SCORE, counts)
+def shuffled(counts: np.ndarray, movable: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A random order of each question's options, if they are movable."""
+    keys = rng.random(counts.sum()) * np.repeat(movable, counts)
     return np.lexsort((keys, ragged.owners(counts)))
 
 
-def reversed_order(counts: np.ndarray, kinds: np.ndarray) -> np.ndarray:
-    keys = -np.arange(counts.sum()) * np.repeat(kinds != SCORE, counts)
+def reversed_order(counts: np.ndarray, movable: np.ndarray) -> np.ndarray:
+    keys = -np.arange(counts.sum()) * np.repeat(movable, counts)
     return np.lexsort((keys, ragged.owners(counts)))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 DIALECTS = ("jev", "kev", "gold", "expected", "answers", "rows")
 DATA_HELP = "records or a table: a file, a glob, a folder of splits, or a Hub id"
 READING = ("split", "dialect", "on_error", "config", "data_revision", "questions", "state")
-LAYOUTS = ("sequential", "isolated", "bi-encoder")
+LAYOUTS = ("sequential", "isolated", "bi-encoder", "likelihood", "letters")
 
 
 def positive(text: str) -> int:
@@ -87,6 +87,7 @@ def add_model(parser: argparse.ArgumentParser, weights: bool = True) -> argparse
 
 def add_predictor(parser: argparse.ArgumentParser) -> None:
     group = add_model(parser)
+    group.add_argument("--option-layout", choices=LAYOUTS, help="for an untrained backbone: how it is asked")
     group.add_argument("--device", help="default: cuda if there is one, else cpu")
     group.add_argument("--token-budget", type=positive, metavar="N", help="tokens in one forward pass")
     _add_limits(parser.add_argument_group("encoding", "A trained model's own settings take the place of the defaults."))

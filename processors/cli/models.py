@@ -55,8 +55,9 @@ def evaluate(parser: ArgumentParser) -> None:
 def calibrate(parser: ArgumentParser) -> None:
     """Fit a temperature on held-out data, and store it with the model."""
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a model's folder")
+    add("model", metavar="MODEL", help="a model's folder; with -o, also a Hub id or a backbone")
     add("data", metavar="DATA", help=flags.DATA_HELP)
+    add("-o", "--output", metavar="DIR", help="save a calibrated copy here, as an untrained backbone needs")
     add("--by-type", action="store_true", help="one temperature for each question type")
     add("--error-rate", type=flags.share, metavar="RATE", help="also store each question's safe threshold at this rate")
     flags.add_json(parser)

@@ -1,6 +1,7 @@
 """Lays a batch of records out as sequences of token ids, with array operations only."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,7 @@ from .. import ragged
 from ..decisions.policy import State
 from ..layouts.base import Layout
 from ..layouts.markers import Markers
-from ..layouts.prompts import Prompt
+from ..layouts.prompts import Context, Prompt
 from ..tokenization.plain import PlainText
 from .columns import Columns
 from .settings import ENCODING_VERSION, Settings
@@ -53,9 +54,14 @@ class Assembly:
         self.layout, self._tokenize, self._prefix = layout, tokenize, prompt.state_prefix
         self.texts, self.states, self.instructions, self.options = columns.texts(prompt)
         longest_question = min(settings.max_len, settings.max_positions or settings.max_len)
+        if layout.keeps_long_questions:
+            longest_question = settings.max_positions or 1 << 24
         keep = max(settings.max_state, settings.max_option, longest_question)
         self.pool, self.lengths, self.whole_lengths = tokenize.ends(self.texts, keep)
         self.starts = ragged.offsets_of(self.lengths)[:-1]
+        self._unknown = ragged.sums(self.pool == tokenize.unknown_id, self.lengths)
+        if contexts := prompt.contexts():
+            self._drop_contexts(contexts)
         self.record_of = ragged.owners(columns.question_counts)
         self.opening = 1 if bos is None else 2
 
@@ -69,6 +75,20 @@ class Assembly:
             self.state_sizes[self.record_of], frame, self.option_sizes, columns.option_counts, columns.kinds
         )
 
+    def _drop_contexts(self, contexts: Sequence[Context]) -> None:
+        """The texts are listed once for each role, each time without the tokens of that role's context."""
+        sizes = self._tokenize([text for before, after in contexts for text in (before, f"a\n{after}", "a\n")])[1]
+        front, back = (np.repeat(each, len(self.texts)) for each in (sizes[::3], sizes[1::3] - sizes[2::3]))
+        self.instructions, self.options = self.instructions + len(self.texts), self.options + 2 * len(self.texts)
+        self.texts, self.starts, self._unknown = (
+            self.texts * 3,
+            np.tile(self.starts, 3) + front,
+            np.tile(self._unknown, 3),
+        )
+        self.lengths, self.whole_lengths = (
+            np.maximum(0, np.tile(each, 3) - front - back) for each in (self.lengths, self.whole_lengths)
+        )
+
     def described_states(self) -> list[State]:
         whole, cut = self.whole_lengths[self.states], f"{self.settings.truncate} {self.settings.max_state}"
         facts = zip(self.columns.states, (whole + self.opening > self.state_sizes).tolist(), whole.tolist())
@@ -76,7 +96,8 @@ class Assembly:
 
     def _fitting(self, first_record: int | None) -> np.ndarray:
         behind = self.state_sizes[self.record_of]
-        fits = behind + self.question_sizes <= self.settings.max_len
+        fits = (behind + self.question_sizes <= self.settings.max_len) | self.layout.keeps_long_questions
+        fits &= self.columns.option_counts <= self.layout.most_options
         if self.settings.max_positions is not None:
             fits &= self.positions <= self.settings.max_positions
         if self.settings.on_overflow == "raise" and not fits.all():
@@ -86,7 +107,10 @@ class Assembly:
     def _too_long(self, question: int, first_record: int | None) -> JevError:
         record = int(self.record_of[question])
         state, size = self.state_sizes[record], self.question_sizes[question]
-        if state + size > self.settings.max_len:
+        if (count := self.columns.option_counts[question]) > self.layout.most_options:
+            need = f"{count:,} options pass this layout's {self.layout.most_options:,}"
+            need += f"; use another {setting('option_layout')}"
+        elif state + size > self.settings.max_len and not self.layout.keeps_long_questions:
             limit = f"the limit of {self.settings.max_len:,}; raise {setting('max_len')}"
             need = f"{size:,} tokens behind a state of {state:,} pass {limit}"
         else:
@@ -114,7 +138,7 @@ class Assembly:
         for record in np.flatnonzero((ragged.sums(sizes, counts) > room) & (counts > 0)):
             used = 0
             for question, size in enumerate(sizes[starts[record] : starts[record + 1]].tolist(), starts[record]):
-                if used + size > room[record]:
+                if used and used + size > room[record]:
                     opens.append(question)
                     sequences_of_record[record] += 1
                     used = 0
@@ -196,7 +220,7 @@ class Assembly:
         state_lost = (self.whole_lengths[self.states] + self.opening - self.state_sizes) * answered
         option_lost = self.whole_lengths[self.options] + 2 - self.option_sizes
         cut_options = by_question(option_lost > 0) * kept
-        unknown = ragged.sums(self.pool == self._tokenize.unknown_id, self.lengths)
+        unknown = self._unknown
         return {
             "processed": np.ones(len(sequences)),
             "successful": answered,

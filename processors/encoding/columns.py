@@ -123,9 +123,13 @@ class Columns:
             return np.array([known.setdefault(text, len(known)) for text in texts], np.int64)
 
         states = number([prompt.state(loads(text)) for text in self.states])
-        which, given = distinct(self.questions.field("instructions"))
-        instructions = number(["" if text is None else prompt.instructions(loads(text)) for text in given])[which]
-
+        if prompt.words_whole_questions:
+            joins, (which, questions) = [prompt.join(loads(text)) for text in self.states], self.distinct_questions
+            worded, records = list(map(prompt.question, questions)), ragged.owners(self.question_counts)
+            instructions = number([joins[record] + worded[own] for record, own in zip(records, which)])
+        else:
+            which, given = distinct(self.questions.field("instructions"))
+            instructions = number(["" if text is None else prompt.instructions(loads(text)) for text in given])[which]
         name_of, names = distinct(self.questions.field("options").flatten())
         description_of, descriptions = distinct(self.questions.field("descriptions").flatten())
         values = [None if text is None else loads(text) for text in descriptions]

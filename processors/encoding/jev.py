@@ -17,8 +17,8 @@ from ..backbones.files import HUB_OPTIONS, find_file, refuse_unimported
 from ..backbones.kinds import PROCESSOR_FILE
 from ..layouts.base import MAX_OPTION, MAX_STATE, Isolated, Layout, Sequential
 from ..layouts.markers import Markers
-from ..layouts.options import LAYOUTS
-from ..layouts.prompts import PROMPTS, Prompt
+from ..layouts.options import LAYOUTS, PROMPTS
+from ..layouts.prompts import Prompt
 from ..tokenization.plain import PlainText
 from .assembly import Assembly, sequence_features
 from .columns import Columns, RecordBatch, as_table
@@ -29,6 +29,8 @@ from .settings import PROMPTED_VERSION, Settings
 def _add_markers(tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> tuple[Markers, list[int]]:
     """Give the tokenizer the markers that it lacks. Returns all their ids, and the ids that are new."""
     known = tokenizer.get_vocab()
+    if not prompt.marker_tokens:
+        return Markers(*range(first := max(known.values()) + 1, first + len(Markers._fields))), []
     missing = [token for token in prompt.marker_tokens if token not in known]
     if missing:
         tokenizer.add_tokens(missing, special_tokens=True)
@@ -50,11 +52,12 @@ class JevProcessor(MappedProcessor):
         jev_encoding: The format version.
 
     Args:
-        tokenizer: Any transformers tokenizer. `processor.tokenizer` is a copy that also has the five markers.
+        tokenizer: Any transformers tokenizer. `processor.tokenizer` is a copy, with the markers if they are read.
         max_len: Tokens in a sequence. Further questions go to another sequence, which repeats the state.
         max_state, max_option: Longer states and options are cut, and counted.
-        option_layout: "sequential"; "isolated" for options that see neither each other nor their order; or
-            "bi-encoder", where the state, the instructions and each option see only themselves.
+        option_layout: "sequential"; "isolated" for options that see neither each other nor their order;
+            "bi-encoder", where the state, the instructions and each option see only themselves; or "likelihood" or
+            "letters", where a language model's own head answers.
         max_positions: The backbone's position limit.
         truncate: The part of a long state to drop: "tail", "head" or "middle".
         on_overflow: "raise" or "skip" when a question does not fit even alone.
@@ -130,16 +133,18 @@ class JevProcessor(MappedProcessor):
             "two_way": self.two_way,
             "markers": self.markers,
             "new_markers": self.new_markers,
-            **({"format_version": PROMPTED_VERSION, "prompt": prompt} if (prompt := self.prompt_settings()) else {}),
+            **({"prompt": prompt} if (prompt := self.prompt_settings()) else {}),
+            "format_version": max(self.layout.format_version, PROMPTED_VERSION if prompt else 1),
         }
 
     def prompt_settings(self) -> JsonObject:
         """Empty for the default prompt."""
-        return {} if type(self.prompt) is Prompt else {"name": self.prompt.name, **vars(self.prompt)}
+        own = {name: value for name, value in vars(self.prompt).items() if not name.startswith("_")}
+        return {} if type(self.prompt) is Prompt else {"name": self.prompt.name, **own}
 
     @property
     def vocab_size(self) -> int:
-        return self.plain.vocab_size
+        return max(self.plain.vocab_size, max(self.markers) + 1)
 
     @property
     def features(self) -> Features:  # type: ignore[override]
@@ -152,10 +157,7 @@ class JevProcessor(MappedProcessor):
     @property
     def embeddings_needed(self) -> int:
         """How many rows of the backbone's embedding table are read."""
-        size = self.vocab_size
-        while not self.layout.reads_markers and size - 1 in self.markers:
-            size -= 1
-        return size
+        return self.vocab_size if self.layout.reads_markers else self.plain.text_size
 
     @property
     def plain(self) -> PlainText:

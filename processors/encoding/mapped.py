@@ -17,11 +17,11 @@ from jev_dataset.io.outputs import writing
 from jev_dataset.records.schema import Splits
 from jev_dataset.records.values import JsonObject
 
-from ..backbones.files import check_reachable, find_file, refuse_unimported
+from ..backbones.files import check_config, check_reachable, check_version, find_file, reading, refuse_unimported
 from ..tokenization import byte, restricted  # noqa: F401  (they register with AutoTokenizer)
 from ..tokenization.plain import PlainText
 from .columns import RecordBatch
-from .settings import ENCODING_VERSION, PROMPTED_VERSION
+from .settings import ENCODING_VERSION, PROCESSOR_VERSION
 from .stats import TokenStats
 
 _BATCH_BYTES = 16 << 20
@@ -118,7 +118,8 @@ class MappedProcessor:
             check_reachable(name, cls.file_name, **hub)
             refuse_unimported(name, **hub)
             raise FileNotFoundError(f"{name} has no {cls.file_name}; was it saved with its {cls.__name__}?")
-        saved = json.loads(Path(path).read_bytes())
-        if (version := saved.pop("format_version", None)) not in (ENCODING_VERSION, PROMPTED_VERSION):
-            raise ValueError(f"{path} has format version {version}; this release reads up to {PROMPTED_VERSION}")
-        return load_tokenizer(name, **hub) if saved.pop("has_tokenizer") else None, saved
+        with reading(path) as saved:
+            check_version(path, saved, PROCESSOR_VERSION)
+            has_tokenizer = saved.pop("has_tokenizer")
+        check_config(name, **hub)
+        return load_tokenizer(name, **hub) if has_tokenizer else None, saved

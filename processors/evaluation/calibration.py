@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jev_dataset.display.results import Block, Line, Result, Table, paragraph
 from jev_dataset.errors import setting, warn
+from jev_dataset.io.outputs import PathLike, check_new_folder, staged_folder
 from jev_dataset.reader import Data, Reader
 from jev_dataset.records.questions import KINDS
 
@@ -16,7 +19,9 @@ from ..decisions.policy import Policy, Thresholds, is_temperature
 from ..decisions.thresholds import check_error_rate
 from ..encoding.frequencies import count_labels
 from ..encoding.jev import JevProcessor
+from ..encoding.questions import QuestionSet
 from ..inference.opening import Model, defaults_of, open_model, path_of
+from ..inference.predictor import Predictor
 from .card import recalibrated, store_calibration
 from .fitting import fit_policy, fit_temperatures, is_enough, too_little, unseen
 from .metrics import Metrics, Outcomes
@@ -24,14 +29,22 @@ from .scored import Scored
 from .scoring import score_model
 from .wording import stored_thresholds
 
+_ENOUGH = 30  # answers to tell a model from chance
 
-def warn_of_collapse(scored: Scored, baseline: Scored) -> None:
-    """Warn if the answers tell no more than the label frequencies do: their NLL is not even 1% lower."""
-    if (scored.gold * scored.log_probs).sum() < 0.99 * (baseline.gold * baseline.log_probs).sum():
-        warn(
-            "The model has collapsed to the label frequencies: its answers tell no more than the baseline's. "
-            f"Try more epochs, another learning rate, or {setting('option_layout', 'isolated')}."
-        )
+
+def warn_of_collapse(scored: Scored, baseline: Scored, predictor: Predictor | None) -> None:
+    """Warn if the answers are no better than guesses, or if their NLL is not even 1% below the label frequencies'."""
+    advice = f" Try more training, {predictor.processor.layout.poor_advice}." if predictor else ""
+    chance, hits = 1 / scored.counts, Outcomes(scored).correct.sum()
+    is_chance = len(scored) >= _ENOUGH and hits <= chance.sum() + 2 * np.sqrt((chance * (1 - chance)).sum())
+    rates = f"it is right {hits / len(scored):.1%} of the time, and a guess {chance.mean():.1%}"
+    guesses = f"The model is no better than chance: {rates}. "
+    has_collapsed = (scored.gold * scored.log_probs).sum() < 0.99 * (baseline.gold * baseline.log_probs).sum()
+    # An uncalibrated model can have a poor NLL and still be right far more often.
+    has_collapsed &= hits <= (usual := Outcomes(baseline).correct.sum()) + 2 * np.sqrt(usual)
+    collapse = "The model has collapsed to the label frequencies: its answers tell no more than the baseline's."
+    if is_chance or has_collapsed:
+        warn((guesses * bool(is_chance) + collapse * bool(has_collapsed)).strip() + advice)
 
 
 @dataclass(repr=False)
@@ -66,6 +79,7 @@ def calibrate(
     *,
     by_type: bool = False,
     error_rate: float | None = None,
+    output: PathLike | None = None,
     split: str | None = None,
     **options: Any,
 ) -> Calibration:
@@ -74,6 +88,7 @@ def calibrate(
     Args:
         by_type: Fit one temperature for each question type.
         error_rate: Also store each question's safe threshold at this rate. A model that has thresholds keeps its rate.
+        output: A new folder for a calibrated copy, with the same weights. An untrained backbone needs one.
         split: By default the only one, or validation.
         options: For reading the data, and for loading the model.
 
@@ -81,12 +96,14 @@ def calibrate(
     >>> list(found.temperatures)
     ['choice', 'score', 'noul']
     """
-    folder, reader = path_of(model), Reader.taking(data, split, options)
+    folder, reader = None if output else path_of(model), Reader.taking(data, split, options)
     if folder is not None and not os.path.isdir(folder):
-        raise FileNotFoundError(f"{folder}: no such folder; download a model from the Hub before calibrating it")
+        raise FileNotFoundError(f"{folder}: no such folder; for a model on the Hub, give {setting('output')}")
     if folder is not None and kind_of(folder) is not Kind.DECISION_MODEL:
-        advice = f"`train` with {setting('freeze_backbone')} makes a calibrated model from an encoder"
+        advice = f"give {setting('output')} for a calibrated copy, or `train` with {setting('freeze_backbone')}"
         raise FileNotFoundError(f"{folder} has no {JevProcessor.file_name}, so it is not a decision model; {advice}")
+    if output:
+        check_new_folder(output)
     check_error_rate(error_rate or 0)
     reader.defaults = defaults_of(model, **options)
     records = reader.stored(reader.choose("validation"))
@@ -99,14 +116,23 @@ def calibrate(
     usable = {kind: value for kind, value in old.temperatures.items() if is_temperature(value)}
     before = Outcomes((held_out or scored).tempered(Policy(usable))).summary()
     if not is_enough(held_out):
+        if output:
+            raise ValueError(too_little(held_out))
         warn(too_little(held_out))
         return Calibration(dict.fromkeys(KINDS, 1.0) | usable, before, before, None, old.thresholds)
     rate = old.error_rate if error_rate is None else error_rate
     policy = fit_policy(old, held_out, fit_temperatures(held_out, by_type), rate)
-    warn_of_collapse(scored.tempered(policy), baseline)
+    warn_of_collapse(scored.tempered(policy), baseline, predictor)
     if folder is not None:
-        store_calibration(Path(folder), predictor.model.config, policy)
+        store_calibration(Path(folder), predictor.model, policy)
     predictor.model.policy = policy
     predictor.documents |= recalibrated(predictor.documents, policy)
+    if output:
+        if predictor.questions is None:
+            predictor.question_set = QuestionSet(QuestionSet.of([records], reader.settled).defaults)
+        with staged_folder(output) as staged:
+            predictor.save_pretrained(staged)
     after = Outcomes(held_out.tempered(policy)).summary()
-    return Calibration(policy.temperatures, before, after, folder, policy.thresholds, policy)
+    return Calibration(
+        policy.temperatures, before, after, os.fspath(output) if output else folder, policy.thresholds, policy
+    )

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TypedDict
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedModel
 
 from jev_dataset.display.markdown import block, code, table
 from jev_dataset.errors import warn
@@ -53,6 +53,7 @@ class RunRecord(TypedDict):
     metrics: Summary | None
     frozen: BesideFrozen | None
     questions: list[str] | None
+    untrained: Metrics | None  # the backbone's own, on the same split, where it can answer
 
 
 def _use(run: RunRecord) -> str:
@@ -130,10 +131,8 @@ def store_run(folder: Path, run: RunRecord) -> None:
     _write_all(folder, _run_files(read_documents(folder), run))
 
 
-def store_calibration(folder: Path, config: PreTrainedConfig, policy: Policy, run: RunRecord | None = None) -> None:
-    """Write the policy, and its part of the config, the run's record and the card. An adapter gets `config` itself."""
-    path, documents = folder / "config.json", read_documents(folder)
-    saved = json.loads(path.read_bytes() if path.exists() else config.to_json_string())
-    saved |= {"temperatures": policy.temperatures, "thresholds": policy.thresholds}
-    texts = {path.name: json.dumps(saved, indent=2) + "\n", POLICY_FILE: policy.to_json()}
+def store_calibration(folder: Path, model: PreTrainedModel, policy: Policy, run: RunRecord | None = None) -> None:
+    """Write the policy, and its part of the config, the run's record and the card."""
+    documents = read_documents(folder)
+    texts = model.head.stored_policy(folder, model.config, policy) | {POLICY_FILE: policy.to_json()}
     _write_all(folder, (_run_files(documents, run) if run else recalibrated(documents, policy)) | texts)

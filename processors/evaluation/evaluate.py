@@ -142,10 +142,12 @@ def _frequencies(model: Model, reader: Reader, records: Dataset, **options: Any)
 
 
 def _score(
-    model: Model, records: Dataset, frequencies: Frequencies, **options: Any
+    model: Model, records: Dataset, frequencies: Frequencies, compared: bool, **options: Any
 ) -> tuple[Scored, Scored, Predictor | None]:
     if (path := path_of(model)) and os.path.isfile(path):
         return *score_responses(path, records, frequencies), None
+    if compared and (not path or kind_of(path, **options) is not Kind.LANGUAGE_MODEL):
+        options.pop("option_layout", None)  # it is for whichever of the two is an untrained language model
     if not isinstance(teacher := open_teacher(model, **options), LocalTeacher):
         return *score_teacher(teacher, records, frequencies), None
     scored, baseline = score_model(teacher.predictor, records, frequencies)
@@ -210,8 +212,8 @@ def evaluate(
     records = reader.stored(reader.choose("test"))
     frequencies, origin = _frequencies(model, reader, records, **options)
     with reader.locating():
-        scored, baseline, predictor = _score(model, records, frequencies, **options)
-        other = _score(compare, records, frequencies, **options)[0] if compare else None
+        scored, baseline, predictor = _score(model, records, frequencies, bool(compare), **options)
+        other = _score(compare, records, frequencies, True, **options)[0] if compare else None
     if predictor:
         settings = replace(settings, stored_rate=predictor.policy.error_rate)
     part = f"the {reader.split} split of " * (len(reader.splits) > 1 or reader.split != "train")
@@ -231,7 +233,7 @@ def evaluate(
         found.difference = difference(np.arange(len(both[0])))
         found.differences = {name: difference(at) for name, at in groups_of(both[0].tags["question"]).items()}
         found.compared_with = _name(compare)
-    warn_of_collapse(scored, baseline)
+    warn_of_collapse(scored, baseline, predictor)
     if report:
         with staged_file(report) as path:
             path.write_text(found.to_html(), encoding="utf-8")

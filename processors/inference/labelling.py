@@ -124,7 +124,7 @@ def _label_into(teacher: Teacher, entries: Iterator[Entry], output: PathLike) ->
     path = target.with_name(f".{target.name}.journal")
     stats, counts, replies = TokenStats(), Labelled(os.fspath(output)), target.with_name(f".{target.name}.replies")
     with FileLock(f"{path}.lock", timeout=0), open(path, "r+b" if path.exists() else "w+b") as journal:
-        teacher.store_replies_in(replies)
+        teacher.start_job(replies)
         while batch := _next_batch(entries):
             key = digest(encode([teacher.key, [(entry.text, entry.result) for entry in batch]]))
             if done := _finished(journal, key):
@@ -140,7 +140,7 @@ def _label_into(teacher: Teacher, entries: Iterator[Entry], output: PathLike) ->
         counts.failed, counts.resumed = teacher.failed, counts.resumed + teacher.recalled
         teacher.report("which are kept without a teacher")
         _write_output(journal, target)
-    teacher.store_replies_in("")
+    teacher.start_job("")
     if not counts.failed:
         replies.unlink(missing_ok=True)
     os.remove(path)

@@ -18,7 +18,7 @@ def open_model(
     model: Model, *, device: str | None = None, token_budget: int | None = None, **options: Any
 ) -> Predictor:
     """The predictor for a folder or a Hub id. These are keywords of every function that takes a `model`."""
-    if unknown := options.keys() - {*LIMITS, *LOADING}:
+    if unknown := options.keys() - {*LIMITS, *LOADING, "option_layout"}:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     given = {name: value for name, value in options.items() if value}
     if not isinstance(model, Predictor):

@@ -17,7 +17,7 @@ from jev_dataset.records.schema import to_tables
 from jev_dataset.records.values import MAX_OPTIONS, Json
 
 from .. import ragged
-from ..backbones.files import find_file, hub_options
+from ..backbones.files import check_config, find_file, hub_options
 from ..decisions.answers import Answer, to_answer
 from ..encoding.jev import JevProcessor
 from ..modeling.configuration import PackedDecisionConfig
@@ -77,7 +77,7 @@ if find_spec("transformers.decision"):
             cls, name: str, **options: Any
         ) -> tuple[PackedDecisionConfig | None, DecisionConfig | None]:
             """How `transformers serve` asks whether a checkpoint is of this class."""
-            if find_file(name, JevProcessor.file_name, **options) is None:
+            if check_config(name, **options) != PackedDecisionConfig.model_type:
                 return None, None
             return PackedDecisionConfig.from_pretrained(name, **hub_options(**options)), DecisionConfig()
 

@@ -12,7 +12,8 @@ import pyarrow as pa
 import torch
 from datasets import Dataset, IterableDataset
 
-from jev_dataset.errors import JevError, show, warn
+from jev_dataset.errors import JevError, setting, show, warn
+from jev_dataset.io.outputs import PathLike
 from jev_dataset.io.reading import Entry, parse_objects
 from jev_dataset.reader import Reader
 from jev_dataset.records.record import Record, id_of
@@ -20,7 +21,7 @@ from jev_dataset.records.schema import FEATURES, Split, in_parts, to_tables
 from jev_dataset.records.values import Json, JsonObject
 
 from .. import ragged
-from ..backbones.files import hub_options
+from ..backbones.files import hub_options, refuse_unimported
 from ..backbones.kinds import Kind, kind_of
 from ..decisions.answers import Answer, Response
 from ..decisions.policy import Policy
@@ -48,6 +49,17 @@ def device_of(device: str | None) -> torch.device:
         return torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"cannot use the device {device!r}: {error}") from None
+
+
+def _untrained(
+    name: PathLike, layout: str, limits: dict[str, Any], **options: Any
+) -> tuple[PackedDecisionModel, JevProcessor]:
+    processor = JevProcessor.from_backbone(name, option_layout=layout, **hub_options(**options), **limits)
+    if not (caveat := processor.layout.zero_shot):
+        raise ValueError(f"the {layout} layout has a new head, so it must be trained before it can answer")
+    model = PackedDecisionModel.from_backbone(name, processor, **options)
+    warn(f"{name} is untrained, so it answers zero-shot: {caveat}.")
+    return model, processor
 
 
 class Predictor:
@@ -92,21 +104,23 @@ class Predictor:
     ) -> "Predictor":
         """From a folder or a Hub id. An adapter is merged into its base. `options` go to `from_pretrained`.
 
-        A sentence-transformers encoder gives a bi-encoder that answers zero-shot. `max_len`, `max_state`, `max_option`,
-        `truncate` and `on_overflow` override the saved processor's settings.
+        A sentence encoder answers zero-shot, and so does a causal language model with `option_layout="likelihood"`
+        or "letters". `max_len`, `max_state`, `max_option`, `truncate` and `on_overflow` override the processor's own.
         """
         place = device_of(device)
         hub = hub_options(**options)
         limits = {key: options.pop(key) for key in LIMITS if key in options}
-        if (kind := kind_of(name, **hub)) is Kind.SENTENCE_ENCODER:
-            processor = JevProcessor.from_backbone(name, option_layout="bi-encoder", **hub, **limits)
-            model = PackedDecisionModel.from_backbone(name, processor, **options)
-            warn(
-                f"{name} is an untrained sentence encoder, so it answers zero-shot: its probabilities are "
-                "uncalibrated, and its answers to nouls and scores are poor."
-            )
+        kind, layout = kind_of(name, **hub), options.pop("option_layout", None)
+        if kind is Kind.SENTENCE_ENCODER or (kind is Kind.LANGUAGE_MODEL and layout):
+            model, processor = _untrained(name, layout or "bi-encoder", limits, **options)
+        elif kind is Kind.LANGUAGE_MODEL:
+            refuse_unimported(name, **hub)
+            advice = f"to ask a language model as it is, give {setting('option_layout', 'likelihood')}"
+            raise FileNotFoundError(f"{name} has no {JevProcessor.file_name}, so it is not a decision model; {advice}")
         else:
             processor = JevProcessor.from_pretrained(name, **hub, **limits)
+            if layout not in (None, processor.option_layout):
+                raise ValueError(f"{name} was trained in the {processor.option_layout} layout, and a model keeps that")
             model = load_model(name, processor, **options)
         model.name_or_path = os.fspath(name)
         predictor = cls(model.to(place), processor, budget)

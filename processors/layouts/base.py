@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from jev_dataset.records.values import MAX_OPTIONS
+
 from .. import ragged
 from .markers import SCORE, Frame
 from .prompts import Prompt
@@ -28,13 +30,19 @@ class Layout:
     Attributes:
         readout: The name of the readout that turns this layout's tensors into logits.
         reads_markers: Whether the markers reach the backbone, which then needs embeddings for them.
+        most_options, keeps_long_questions: A wider question does not fit; one that passes `max_len` alone may.
+        zero_shot: What to know of an untrained backbone's answers; empty if it can give none.
+        format_version: Of a saved processor, unless its prompt needs a later one.
         frame: The ids that take the markers' place around a state, if they do not.
     """
 
     name: str
     isolates_options: bool
     readout, reads_markers, frame = "pointer", True, Frame()
+    most_options, keeps_long_questions, format_version = MAX_OPTIONS, False, 1
+    zero_shot = ""
     too_long_advice = "isolate the options"
+    poor_advice = "another learning rate, or isolated options"
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase" = None, prompt: Prompt | None = None) -> None:
         self.prompt = prompt or Prompt()
@@ -45,6 +53,10 @@ class Layout:
     ) -> dict[str, Any]:
         """The processor's defaults on the backbone `name`."""
         return {"max_state": min(MAX_STATE, positions * 3 // 4)} if positions else {}
+
+    def reorders(self, kinds: np.ndarray) -> np.ndarray:
+        """Which questions may have their options in another order."""
+        return kinds != SCORE
 
     def _side_by_side(self, kinds: np.ndarray) -> np.ndarray:
         """Which questions have options that see no other option. A score's levels keep their order."""

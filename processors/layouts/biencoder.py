@@ -22,7 +22,8 @@ class BiEncoder(Layout):
     """
 
     name, readout, isolates_options, reads_markers = "bi-encoder", "similarity", True, False
-    too_long_advice = "shorten the instructions"
+    zero_shot = "its probabilities are uncalibrated, and its answers to nouls and scores are poor"
+    too_long_advice, poor_advice = "shorten the instructions", "another learning rate, or another encoder"
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt | None = None) -> None:
         self.prompt, self.frame = prompt or SentencePrompt(), Frame.of(tokenizer)

@@ -6,21 +6,35 @@ from dataclasses import dataclass
 from tokenizers import Regex
 from tokenizers.normalizers import Lowercase, Normalizer, Prepend, Replace
 
-from jev_dataset.records.values import Json
+from jev_dataset.records.questions import Question
+from jev_dataset.records.values import Json, loads
 
 from .rendering import render, render_as_kev
 
 _NAME = "[A-Za-z0-9_]+"
+Context = tuple[str, str]  # a text starts with the one and ends with the other, and their tokens are dropped
 
 
 class Prompt:
-    """K2-Type's prompt. Another one overrides what differs, and is listed in `PROMPTS`."""
+    """K2-Type's prompt. Another one overrides what differs, and is listed in `options.PROMPTS`."""
 
     name = "k2-type"
-    marker_tokens = tuple(f"reserved_special_token_{number}" for number in range(100, 105))
+    marker_tokens: tuple[str, ...] = tuple(f"reserved_special_token_{number}" for number in range(100, 105))
     starts_with_bos = True
     marker_in_limit = False  # whether `max_state` counts the state's marker
     state_prefix = ""  # survives any cut of the state
+    words_whole_questions = False  # then `join` and `question` give the instructions' text
+
+    def contexts(self) -> tuple[Context, Context, Context] | None:
+        """What the texts of a state, of instructions and of an option hold only to be tokenized rightly."""
+        return None
+
+    def join(self, state: Json) -> str:
+        """What goes before each of a state's questions."""
+        return ""
+
+    def question(self, question: Question) -> str:
+        return "" if question.instructions is None else self.instructions(loads(question.instructions))
 
     def state(self, value: Json) -> str:
         return render(value)
@@ -102,4 +116,3 @@ class KevPrompt(Prompt):
 
 
 DEFAULT_PROMPT = Prompt()
-PROMPTS = {prompt.name: prompt for prompt in (Prompt, SentencePrompt, KevPrompt)}

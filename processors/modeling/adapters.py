@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import safe_open
-from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 
-from ..backbones.files import find_file, hub_options
+from ..backbones.files import check_config, find_file
 from ..encoding.jev import JevProcessor
 from .loading import freeze_pooler, share_weights_like
 from .model import PackedDecisionModel
@@ -50,6 +49,7 @@ def add_lora(
     for parent_name, parent in model.backbone.named_modules(prefix="backbone"):
         for name, module in parent.named_children():
             unused = "pooler" in f"{parent_name}.{name}" or (hasattr(parent, "A_log") and name in _READ_DIRECTLY)
+            unused = unused or module is model.backbone.get_output_embeddings()
             routes = "Router" in type(module).__name__  # it subclasses Linear, but returns more than a tensor
             if isinstance(module, torch.nn.Linear | Conv1D) and not unused and not routes:
                 targets[f"{parent_name}.{name}"] = module
@@ -86,8 +86,7 @@ def load_model(name: str | os.PathLike[str], processor: JevProcessor, **options:
     options = {key: value for key, value in options.items() if key != "subfolder"} | {
         "revision": adapter.get("revision")
     }
-    hub = hub_options(**options)
-    if AutoConfig.from_pretrained(base, **{"trust_remote_code": False, **hub}).model_type == "jev_packed":
+    if check_config(base, **options) == PackedDecisionModel.config_class.model_type:
         model = load_model(base, processor, **options)
     else:
         model = PackedDecisionModel.from_backbone(base, processor, **options)

@@ -11,7 +11,7 @@ from ..backbones.files import public_name
 from ..decisions.policy import Thresholds
 from .biencoder.pooling import PoolingConfig
 
-MODEL_VERSION = 2  # the newest; a model is written as the oldest version that can hold it
+MODEL_VERSION = 3  # the newest; a model is written as the oldest version that can hold it
 
 
 class RemoteCode(TypedDict):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_MAPPING, AutoConfig, AutoModel, PreTrainedModel
+from transformers import MODEL_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
 
 from jev_dataset.io.outputs import PathLike
 
@@ -17,10 +17,13 @@ from ..backbones.files import HUB_OPTIONS, commit_of, hub_options
 from .configuration import PackedDecisionConfig, RemoteCode
 
 
-def _text_model(model: PreTrainedModel) -> PreTrainedModel:
+def text_model(model: PreTrainedModel) -> PreTrainedModel:
     if model.config.is_encoder_decoder:
         raise UnsupportedBackbone(f"{model.config.model_type} is an encoder-decoder model; use an encoder or a decoder")
-    model = model.base_model
+    # Some language models name an attribute that they lack as their base.
+    model = (
+        getattr(model, "model", model) if model.base_model is model and hasattr(model, "lm_head") else model.base_model
+    )
     wanted = model.config.get_text_config()
     if wanted is model.config:
         return model
@@ -30,17 +33,32 @@ def _text_model(model: PreTrainedModel) -> PreTrainedModel:
     raise UnsupportedBackbone(f"{model.config.model_type} has no text model that runs on its own")
 
 
-def load_backbone(source: PathLike | PreTrainedModel, **options: Any) -> tuple[PreTrainedModel, RemoteCode | None]:
-    """The text model, and where its code comes from if it is not part of transformers."""
+def _with_head(name: PathLike, **options: Any) -> PreTrainedModel:
+    config = backbones.text_config(os.fspath(name), **hub_options(**options))
+    if backbones.is_two_way(config):
+        raise UnsupportedBackbone(f"{name} is an encoder, and this layout takes a causal language model")
+    model, found = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True, **options)
+    if found["missing_keys"]:
+        raise UnsupportedBackbone(f"{name} is no whole language model: it lacks {min(found['missing_keys'])}")
+    return model
+
+
+def load_backbone(
+    source: PathLike | PreTrainedModel, auto_class: Any = AutoModel, **options: Any
+) -> tuple[PreTrainedModel, RemoteCode | None]:
+    """The text model, or the whole language model; and where its code comes from if that is not transformers."""
     if isinstance(source, str | os.PathLike):
         if "flash" in str(options.get("attn_implementation")):
             raise UnsupportedBackbone("flash attention cannot take the mask that isolates questions; use sdpa")
         backbones.text_config(os.fspath(source), **hub_options(**options))
         defaults = {"dtype": torch.float32, "trust_remote_code": False, "use_safetensors": True}
-        source = AutoModel.from_pretrained(source, **{**defaults, **options})
+        load = AutoModel.from_pretrained if auto_class is AutoModel else _with_head
+        source = load(source, **defaults | options)
     elif options:
         raise TypeError(f"{', '.join(options)} can only be given with a backbone's name")
-    backbone = _text_model(source)
+    backbone = text_model(source) if auto_class is AutoModel else source
+    if auto_class is not AutoModel and backbone.get_output_embeddings() is None:
+        raise UnsupportedBackbone("this layout takes a model with its own head; load it with AutoModelForCausalLM")
     if type(backbone).__module__.startswith("transformers_modules"):
         place = source.name_or_path
         if os.path.isdir(place):
@@ -64,14 +82,14 @@ def _code_revision(origin: RemoteCode) -> str | None:
     return origin.get("code_revision") or origin["revision"]
 
 
-def empty_backbone(config: PackedDecisionConfig, attention: str | None) -> PreTrainedModel:
+def empty_backbone(config: PackedDecisionConfig, attention: str | None, auto_class: Any) -> PreTrainedModel:
     """A saved model's backbone, before its weights. A remote one has a `text_config` only once the user trusts it."""
     if config.text_config is None:
         raise ValueError("this model's backbone has code of its own; load it with trust_remote_code=True")
     remote = {}
     if config.remote_code and type(config.text_config) not in MODEL_MAPPING:
         remote = {"trust_remote_code": True, "code_revision": _code_revision(config.remote_code)}
-    return AutoModel.from_config(config.text_config, attn_implementation=attention, **remote)
+    return auto_class.from_config(config.text_config, attn_implementation=attention, **remote)
 
 
 def resolve_remote_config(name: str | os.PathLike[str], options: dict[str, Any]) -> None:

@@ -1,7 +1,9 @@
 """`PackedDecisionModel`: a backbone that reads each state once, and a head that answers its questions."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from jev_dataset.io.outputs import PathLike
 
 from ..backbones import config as backbones
 from ..backbones.config import UnsupportedBackbone
-from ..backbones.files import commit_of, hub_options
+from ..backbones.files import check_config, commit_of, hub_options
 from ..batching.structure import structure_of
 from ..decisions.policy import Policy
 from ..encoding.jev import JevProcessor
@@ -28,6 +30,7 @@ from .loss import question_keys, summed_loss
 from .probe import Verdict
 from .readouts import READOUTS
 from .readouts.base import Batch
+from .readouts.letters import decision_settings
 from .trainer import calling_trainer, refuse_label_smoothing
 
 _CPU_TOKENS, _DEVICE_TOKENS = 1024, 16384
@@ -81,14 +84,15 @@ class PackedDecisionModel(PreTrainedModel):
             config.text_config = None  # or transformers would reset the backbone's attention implementation
         super().__init__(config)
         if backbone is None:
-            backbone = empty_backbone(config, asked)
+            backbone = empty_backbone(config, asked, READOUTS[config.readout].auto_class)
         freeze_pooler(backbone)
         use_quickest_fp32(backbone)
         config.text_config = backbone.config
         self.backbone = backbone
-        hidden_size = getattr(backbone.config, "word_embed_proj_dim", None) or backbone.config.hidden_size
+        text = backbone.config.get_text_config()
+        hidden_size = getattr(text, "word_embed_proj_dim", None) or text.hidden_size
         self.head: Any = READOUTS[config.readout](config, hidden_size)  # an adapter wraps it
-        self.max_positions = backbones.position_limit(backbone.config, backbones.position_offset(backbone))
+        self.max_positions = backbones.position_limit(text, backbones.position_offset(backbone))
         self._verdict: Verdict | None = None
         self._policy = Policy()
         self._unlabelled_batches: int | None = 0
@@ -152,17 +156,18 @@ class PackedDecisionModel(PreTrainedModel):
 
         Args:
             backbone: A name or folder that `AutoModel` loads, or a model that it returned, which is used in place.
+                For the likelihood and letters layouts, that is `AutoModelForCausalLM`.
             options: For `AutoModel.from_pretrained`, such as `revision`, `trust_remote_code`, `attn_implementation`
                 and `dtype`. Weights are fp32 unless `dtype` says otherwise.
         """
         name = os.fspath(backbone) if isinstance(backbone, str | os.PathLike) else backbone.name_or_path
         is_named, readout = isinstance(backbone, str | os.PathLike), READOUTS[processor.layout.readout]
-        backbone, remote_code = load_backbone(backbone, **options)
+        backbone, remote_code = load_backbone(backbone, readout.auto_class, **options)
         verdict, hub = readout.probe(backbone), hub_options(**options)
         if processor.layout.isolates_options and not verdict.path.isolates_options:
             raise UnsupportedBackbone(
                 f"{backbone.config.model_type} runs each question on its own, which cannot isolate options; "
-                f"use {setting('option_layout', 'sequential')}"
+                f"use {setting('option_layout', 'sequential')}, or letters for its own head"
             )
         processor.two_way = verdict.path.two_way
         own = {"format_version": readout.format_version, **readout.prepare(backbone, processor, name, **hub)}
@@ -178,6 +183,8 @@ class PackedDecisionModel(PreTrainedModel):
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], *args: Any, **options: Any) -> Any:
         """As for any transformers model. The backbone is probed again, since the libraries may have changed."""
+        if check_config(name, **options) != cls.config_class.model_type and (own := decision_settings(name, **options)):
+            return cls._from_plain(name, own, **options)
         resolve_remote_config(name, options)
         loaded = super().from_pretrained(name, *args, **{**options, "use_safetensors": True})
         model = loaded[0] if isinstance(loaded, tuple) else loaded
@@ -186,6 +193,26 @@ class PackedDecisionModel(PreTrainedModel):
         model.load_policy(name, **options)
         model._verdict = model.head.probe(model.backbone)
         return loaded
+
+    @classmethod
+    def _from_plain(cls, name: PathLike, own: dict[str, Any], **options: Any) -> "PackedDecisionModel":
+        """A language model with a `decision.json`, which is how a model of the letters layout is saved."""
+        readout = READOUTS["letters"]
+        backbone, remote_code = load_backbone(name, readout.auto_class, **options)
+        for module in backbone.modules():
+            module._is_hf_initialized = True
+        own |= {"remote_code": remote_code, "readout": "letters", "format_version": readout.format_version}
+        model = cls(PackedDecisionConfig(**own), backbone)
+        model.policy = replace(Policy.read(name, **options), temperatures=own["temperatures"])
+        model.name_or_path, model.revision = os.fspath(name), commit_of(name, **options)
+        model._verdict = readout.probe(backbone)
+        return model.eval()
+
+    def load_state_dict(self, state_dict: Mapping[str, torch.Tensor], *args: Any, **options: Any) -> Any:
+        """It also takes the backbone's weights alone, which is what `Trainer` finds in a plain model's checkpoint."""
+        if not any(name.startswith(("backbone.", "head.")) for name in state_dict):
+            state_dict = {f"backbone.{name}": tensor for name, tensor in state_dict.items()}
+        return super().load_state_dict(state_dict, *args, **options)
 
     def check_processor(self, processor: JevProcessor) -> None:
         if processor.layout.readout != self.config.readout:
@@ -217,7 +244,8 @@ class PackedDecisionModel(PreTrainedModel):
 
     def save_pretrained(self, directory: PathLike, *args: Any, **options: Any) -> None:
         """Weights keep the names that they have in memory. `Trainer` would skip renamed ones when it resumes."""
-        super().save_pretrained(directory, *args, **{"save_original_format": False, **options})
+        save = partial(super().save_pretrained, directory, *args)
+        self.head.save(self, directory, save, **{"save_original_format": False, **options})
         share_weights_like(directory, "config.json")
         self.policy.save(directory)
 

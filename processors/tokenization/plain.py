@@ -77,6 +77,11 @@ class PlainText:
         return max(self._tokenizer.get_vocab().values()) + 1
 
     @cached_property
+    def text_size(self) -> int:
+        """One more than the largest id that a text can become."""
+        return int(np.flatnonzero(~self._control[: self.vocab_size])[-1]) + 1
+
+    @cached_property
     def digest(self) -> str:
         """Of the vocabulary and of how it splits sample text, and so not of any library's way to store either."""
         vocabulary = sorted(self._tokenizer.get_vocab().items())

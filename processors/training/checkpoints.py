@@ -91,5 +91,7 @@ def load_renamed(model: PackedDecisionModel, checkpoint: Path, **loading: Any) -
     for path in checkpoint.glob("model*.safetensors"):
         with safe_open(path, "pt") as file:
             stored.update(file.keys())
-    if stored - model.state_dict().keys():
+    if {
+        name if name.startswith(("backbone.", "head.")) else f"backbone.{name}" for name in stored
+    } - model.state_dict().keys():
         model.load_state_dict(PackedDecisionModel.from_pretrained(checkpoint, **loading).state_dict())

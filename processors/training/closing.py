@@ -1,14 +1,15 @@
 """The end of a run: puts the model in place, then calibrates and scores it as saved, which is how it is served."""
 
 import gc
+import warnings
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import safe_open
 
 from jev_dataset.display.terminal import note
-from jev_dataset.errors import JevError, setting, warn
+from jev_dataset.errors import JevError, JevWarning, setting, warn
 from jev_dataset.example import example_records
 from jev_dataset.records.questions import KINDS
 
@@ -18,14 +19,15 @@ from ..evaluation.calibration import warn_of_collapse
 from ..evaluation.card import RunRecord, store_calibration, store_run
 from ..evaluation.evaluate import Evaluation
 from ..evaluation.fitting import fit_policy, fit_temperatures, is_enough, too_little, unseen
-from ..evaluation.metrics import Outcomes
+from ..evaluation.metrics import Metrics, Outcomes
 from ..evaluation.scored import Scored
 from ..evaluation.scoring import score_logits, score_model
 from ..evaluation.summary import SummaryOptions, summarise
 from ..inference.documents import read_documents
-from ..inference.predictor import Predictor
+from ..inference.predictor import LIMITS, Predictor
 from .data import RunData
 from .folder import FROZEN, STAGING, move_in
+from .plans import plan_for
 from .recipe import Recipe
 from .result import EXAMPLE_MESSAGE, Run
 
@@ -117,6 +119,19 @@ def _choose(
     return load(folder), frozen
 
 
+def _untrained(recipe: Recipe, data: RunData, record: RunRecord, frequencies: Frequencies) -> Metrics | None:
+    """The backbone's own figures on the closing table's split."""
+    split = next((each for each in (recipe.eval_split or "test", "validation") if data.records(each) is not None), None)
+    if split is None:
+        return None
+    settings: dict[str, Any] = {name: record["processor"][name] for name in ("option_layout", *LIMITS)}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", JevWarning)  # the trained model's scoring gives those that matter
+        predictor = Predictor.from_pretrained(recipe.start, str(recipe.arguments.device), **recipe.loading, **settings)
+        answers = _answers(predictor, data, split, frequencies)
+    return Outcomes(answers[0]).summary() if answers else None
+
+
 def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord) -> Run:
     frequencies, staged = data.frequencies(), folder / STAGING
     if _has_diverged(staged):
@@ -125,6 +140,8 @@ def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord) -> Ru
         warn(f"Fine-tuning diverged, so the frozen head was kept. Try a lower {setting('learning_rate')}.")
         staged = (folder / FROZEN).rename(staged / FROZEN)
         record["frozen"] = {"kept": True, "frozen": None, "tuned": None}
+    plan = plan_for(str(record["processor"]["option_layout"]))
+    plan.after_trainer(staged, recipe)
     earlier = Policy.read(recipe.init_from, **recipe.hub) if recipe.init_from else Policy()
     questions, policy = data.question_set(), Policy(trained_on=np.union1d(earlier.trained_on, data.trained_on()))
     record["questions"] = list(questions.defaults.questions or ()) or None
@@ -133,6 +150,8 @@ def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord) -> Ru
         policy.save(place)
     _place(staged, folder, record, frequencies)
     try:
+        if plan.shows_untrained and not recipe.init_from:
+            record["untrained"] = _untrained(recipe, data, record, frequencies)
         predictor, scores = _choose(folder, recipe, data, record, frequencies, policy)
     except Exception:
         warn(f"The model is saved in {folder}, but scoring it failed. `calibrate` and `evaluate` can try again.")
@@ -152,9 +171,9 @@ def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord) -> Ru
         run.evaluation = Evaluation(
             f"{predictor.name} on the {scores.split} split", summary, scores.answers[0], records
         )
-        warn_of_collapse(*scores.answers)
+        warn_of_collapse(*scores.answers, predictor)
     if recipe.example:
         run.example = predictor({**example_records()["test"][0], "state": EXAMPLE_MESSAGE})
-    store_calibration(folder, predictor.model.config, policy, record)
+    store_calibration(folder, predictor.model, policy, record)
     predictor.documents = read_documents(folder)
     return run

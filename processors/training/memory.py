@@ -34,6 +34,6 @@ def tokens_that_fit(model: PackedDecisionModel, arguments: TrainingArguments) ->
         return _ON_CPU if arguments.device.type == "cpu" else 2 * _ON_CPU
     # Under mixed precision the residual stream and the norms stay fp32.
     size = 3 if arguments.bf16 or arguments.fp16 else 4
-    a_token = size * _activations(model.config.text_config, arguments.gradient_checkpointing)
+    a_token = size * _activations(model.config.text_config.get_text_config(), arguments.gradient_checkpointing)
     fitting = _room(model, arguments) / a_token / arguments.per_device_train_batch_size
     return min(_MOST, 1 << int(max(_FEWEST, fitting)).bit_length() - 1)

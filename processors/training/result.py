@@ -11,7 +11,7 @@ from ..decisions.answers import Response
 from ..decisions.thresholds import Safe
 from ..evaluation.card import BesideFrozen, RunRecord
 from ..evaluation.evaluate import Evaluation
-from ..evaluation.metrics import HEADINGS, headline
+from ..evaluation.metrics import HEADINGS, Metrics, headline
 from ..evaluation.wording import beside_baseline, stored_thresholds
 from ..inference.predictor import Predictor
 
@@ -20,12 +20,18 @@ _QUESTIONS_SHOWN = 12
 _SHOWN = ("accuracy", "nll", "brier", "ece", "f1")
 
 
+def _stages(title: str, **stages: Metrics) -> Table:
+    found = {name.replace("_", " "): headline(each) for name, each in stages.items()}
+    names = [name for name in _SHOWN if all(name in each for each in found.values())]
+    rows: list[list[Cell]] = [[stage, *(values[name] for name in names)] for stage, values in found.items()]
+    return Table(title, ["", *(HEADINGS.get(name, name) for name in names)], rows)
+
+
 def _beside_frozen(beside: BesideFrozen) -> Iterator[Block]:
     if beside["frozen"] and beside["tuned"]:
-        stages = {"frozen head": headline(beside["frozen"]), "fine-tuned": headline(beside["tuned"])}
-        names = [name for name in _SHOWN if name in stages["fine-tuned"]]
-        rows: list[list[Cell]] = [[stage, *(values[name] for name in names)] for stage, values in stages.items()]
-        yield Table("Before and after fine-tuning", ["", *(HEADINGS.get(name, name) for name in names)], rows)
+        yield _stages(
+            "Before and after fine-tuning", **{"frozen head": beside["frozen"], "fine-tuned": beside["tuned"]}
+        )
     if beside["kept"] and beside["tuned"]:
         yield Line("Fine-tuning did harm on the validation split, so the frozen head was kept.")
 
@@ -67,6 +73,8 @@ class Run(Result):
             yield Table(f"The {self.record['split']} split (label-frequency baseline in brackets)", *cells)
         else:
             yield Line("The model was not scored, for want of a labelled validation or test split; `split` makes them.")
+        if metrics and (untrained := self.record["untrained"]):
+            yield _stages("Before and after training", untrained_backbone=untrained, trained=metrics)
         if beside := self.record["frozen"]:
             yield from _beside_frozen(beside)
         if temperatures := self.predictor.policy.temperatures:

@@ -47,6 +47,7 @@ def _record(plan: Plan) -> RunRecord:
         metrics=None,
         frozen=None,
         questions=None,
+        untrained=None,
     )
 
 

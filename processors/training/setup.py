@@ -10,9 +10,11 @@ from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting, warn
 from jev_dataset.records.schema import Split
 
+from ..backbones.config import UnsupportedBackbone
 from ..backbones.files import HUB_OPTIONS
 from ..batching.collator import JevCollator
 from ..encoding.choice import TINY, processor_for
+from ..encoding.folders import EncodedFolder
 from ..encoding.jev import JevProcessor
 from ..evaluation.metrics import compute_metrics
 from ..modeling.adapters import add_lora, load_model
@@ -21,17 +23,14 @@ from ..modeling.model import PackedDecisionModel
 from .checkpoints import find_checkpoint, stored_layout
 from .data import RunData
 from .memory import tokens_that_fit
-from .plans import PLANS, Plan, choose_layout
+from .plans import Choice, Plan, choose_layouts, plan_for
 from .progress import ProgressBar, is_verbose
 from .recipe import Recipe
 from .sharding import adjust_fsdp
 from .tiny import tiny_backbone
 
 
-def _processor(recipe: Recipe, data: RunData) -> JevProcessor:
-    stored = next((source.stored for source in data.sources if source.stored), None)
-    resumed = stored_layout(find_checkpoint(recipe.arguments))
-    options = {**resumed, **(stored.settings if stored else {}), **recipe.encoding}
+def _processor(recipe: Recipe, data: RunData, stored: EncodedFolder | None, **options: Any) -> JevProcessor:
     if recipe.init_from:
         return JevProcessor.from_pretrained(recipe.init_from, **recipe.hub, **options)
     if stored and recipe.backbone == TINY and (recipe.tokenizer or "bpe").startswith("bpe"):
@@ -42,14 +41,7 @@ def _processor(recipe: Recipe, data: RunData) -> JevProcessor:
             raise ValueError(f"{stored.folder} was encoded with {encoded_with}; encode it again, or leave that out")
         return JevProcessor.from_pretrained(stored.shards[0], **options)
     readers = [source.reader for source in data.sources if not source.stored]
-    if "option_layout" in options:
-        return processor_for(recipe.start, readers, recipe.tokenizer, **recipe.hub, **options)
-    layout, reason = choose_layout(recipe, [source.sample() for source in data.sources])
-    options |= {"option_layout": layout} if layout else {}
-    processor = processor_for(recipe.start, readers, recipe.tokenizer, **recipe.hub, **options)
-    if recipe.arguments.process_index == 0:
-        note(f"The layout is {processor.option_layout}, since {reason} ({setting('option_layout')}).")
-    return processor
+    return processor_for(recipe.start, readers, recipe.tokenizer, **recipe.hub, **options)
 
 
 def _set_dropout(backbone: torch.nn.Module, rate: float) -> None:
@@ -78,10 +70,36 @@ def _model(recipe: Recipe, processor: JevProcessor) -> PackedDecisionModel:
     return model
 
 
+def _processor_and_model(recipe: Recipe, data: RunData) -> tuple[JevProcessor, PackedDecisionModel]:
+    """Where the layout is left open, it is the first of the choices that the backbone proves able to take."""
+    stored = next((source.stored for source in data.sources if source.stored), None)
+    options = {
+        **stored_layout(find_checkpoint(recipe.arguments)),
+        **(stored.settings if stored else {}),
+        **recipe.encoding,
+    }
+    choices = [Choice(None, "")]
+    if "option_layout" not in options and not recipe.init_from:
+        choices = choose_layouts(recipe, [source.sample() for source in data.sources])
+    while True:
+        layout, reason = choices.pop(0)
+        try:
+            processor = _processor(recipe, data, stored, **options, **({"option_layout": layout} if layout else {}))
+            set_seed(recipe.arguments.seed)
+            model = _model(recipe, processor)
+            break
+        except UnsupportedBackbone:
+            if not choices:
+                raise
+    if reason and recipe.arguments.process_index == 0:
+        note(f"The layout is {processor.option_layout}, since {reason} ({setting('option_layout')}).")
+    return processor, model
+
+
 def _choose_arithmetic(plan: Plan, model: PackedDecisionModel) -> None:
     arguments, recipe = plan.arguments, plan.recipe
     is_open = not {"bf16", "fp16"} & recipe.given and arguments.mixed_precision == "no" and not arguments.fsdp
-    on_cpu = arguments.device.type == "cpu" and has_quick_bf16(model.config.text_config.hidden_size)
+    on_cpu = arguments.device.type == "cpu" and has_quick_bf16(model.config.text_config.get_text_config().hidden_size)
     on_gpu = arguments.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if is_open and (on_cpu or on_gpu):
         arguments.bf16, arguments.mixed_precision = True, "bf16"
@@ -133,12 +151,13 @@ def _settle(plan: Plan, model: PackedDecisionModel, packs: Split) -> float:
             if recipe.backbone == TINY
             else 3e-4
             if recipe.lora_rank
-            else plan.learning_rate(model.config.text_config)
+            else plan.learning_rate(model.config.text_config.get_text_config())
         )
         plan.say(f"The backbone's learning rate is {arguments.learning_rate:.2g}", "learning_rate")
     head_rate = recipe.head_learning_rate
     if head_rate is None:
-        head_rate = 10 * min(arguments.learning_rate, 1e-4)
+        head_rate = plan.head_learning_rate()
+    if recipe.head_learning_rate is None and list(model.head.parameters()):
         plan.say(f"The head's learning rate is {head_rate:.2g}", "head_learning_rate")
     arguments.accelerator_config.dispatch_batches = False  # each rank has packs of its own lengths
     if arguments.device.type == "cuda" and arguments.dataloader_pin_memory:
@@ -155,10 +174,8 @@ def _show_one_bar(trainer: Trainer, recipe: Recipe) -> None:
 
 def start_run(recipe: Recipe, data: RunData) -> tuple[Plan, PackedDecisionModel]:
     with recipe.arguments.main_process_first(desc="encoding"):  # the other ranks then find the sequences in the cache
-        processor = _processor(recipe, data)
-        set_seed(recipe.arguments.seed)
-        model = _model(recipe, processor)
-        plan = PLANS.get(model.config.readout, Plan)(recipe, data, processor)
+        processor, model = _processor_and_model(recipe, data)
+        plan = plan_for(processor.option_layout)(recipe, data, processor)
         data.check_held_out(processor)
     _choose_arithmetic(plan, model)
     plan.before_adapter(model)

@@ -16,7 +16,8 @@ import jev_dataset
 from jev_dataset import JevError, JevWarning
 from processors import ByteTokenizer, JevCollator, JevProcessor, TokenStats
 from processors.encoding import mapped
-from processors.layouts.prompts import PROMPTS, Prompt
+from processors.layouts.options import PROMPTS
+from processors.layouts.prompts import Prompt
 from processors.layouts.rendering import render
 from processors.tokenization import fast
 from processors.tokenization.plain import PlainText

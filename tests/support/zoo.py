@@ -1,10 +1,11 @@
 """Tiny random backbones of many architectures, and a tokenizer for them."""
 
 import functools
+import json
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from jev_dataset.example import example_records
 from processors.tokenization.texts import texts_of
@@ -126,4 +127,30 @@ def make_backbone(name, attention=None, **settings):
 def save_backbone(name, folder, **settings):
     make_backbone(name, **settings).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+CHAT = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}<s>assistant\n"
+
+
+def make_language_model(name, **settings):
+    """A causal model, and a chat tokenizer that has a token for each of the letters layout's labels."""
+    config = make_backbone(name, **{"vocab_size": 720, **settings}).config
+    spec = json.loads(_trained_tokenizer())
+    for first, second in [("Y", "e"), ("Ye", "s"), ("N", "o"), (".", "Ċ"), ("Ċ", "Ċ")]:
+        if first + second not in spec["model"]["vocab"]:
+            spec["model"]["vocab"][first + second] = len(spec["model"]["vocab"])
+            spec["model"]["merges"].insert(0, [first, second])
+    # As Qwen's does, this lets a token span a full stop and the line end behind it.
+    words = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    backend = Tokenizer.from_str(json.dumps(spec))
+    steps = [pre_tokenizers.Split(Regex(words), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokens = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "chat_template": CHAT}
+    return AutoModelForCausalLM.from_config(config).eval(), PreTrainedTokenizerFast(tokenizer_object=backend, **tokens)
+
+
+def save_language_model(name, folder, **settings):
+    for part in make_language_model(name, **settings):
+        part.save_pretrained(folder)
     return str(folder)

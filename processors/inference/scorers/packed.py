@@ -17,7 +17,7 @@ from .base import Logits, Scorer
 
 class _Reversing(JevCollator):
     def _order(self, counts: np.ndarray, kinds: np.ndarray, targets: np.ndarray, entropy: list[int]) -> np.ndarray:
-        return option_orders.reversed_order(counts, kinds)
+        return option_orders.reversed_order(counts, self.processor.layout.reorders(kinds))
 
 
 class PackedScorer(Scorer):
@@ -53,6 +53,7 @@ class PackedScorer(Scorer):
             logits = self.model(**{name: values.to(device) for name, values in batch.items()}).logits.cpu()
             shown, places = batch["option_index"] >= 0, own[ragged.ranges(starts[members], counts[members])]
             found.values[places[batch["option_index"][shown].numpy()]] = logits[shown].numpy()
+        self.model.head.inspect(found.values[own], found.columns.option_counts[found.answered])
         return found
 
     def score(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:

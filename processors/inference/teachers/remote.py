@@ -1,4 +1,4 @@
-"""What every outside model shares: requests from records, answers into probabilities, and a store of replies."""
+"""What asking a server takes: requests from records, answers into probabilities, and a store of replies."""
 
 import sqlite3
 import threading
@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jev_dataset.errors import JevError, show, warn
+from jev_dataset.errors import JevError, show
 from jev_dataset.io.dialects.side_maps import answer_distribution
 from jev_dataset.io.digests import digest_of
 from jev_dataset.records.labels import distribution
@@ -20,8 +20,6 @@ from jev_dataset.records.values import Json, JsonObject, encode, loads
 from ...encoding.stats import TokenStats
 from ...layouts.rendering import render
 from .base import Shares, Teacher
-
-_LISTED = 5
 
 
 class Refused(Exception):
@@ -46,19 +44,17 @@ def _shares(question: Question, answer: Json) -> Shares:
 class RemoteTeacher(Teacher):
     """Each answer is stored as soon as it arrives, so that none is asked for twice."""
 
-    version = ""  # changes with the weights, where they are at hand
     concurrency, most_questions = 1, 64
 
     def __init__(self) -> None:
         self._lock, self._replies = threading.Lock(), sqlite3.connect("", check_same_thread=False)
-        self.store_replies_in("")
+        super().__init__()
         self.key = uuid.uuid4().hex  # its batches are put together anew from the stored replies
 
-    def store_replies_in(self, path: str | Path) -> None:
-        self.records = self.failed = self.recalled = 0
-        self._reasons: list[str] = []
+    def start_job(self, replies: str | Path) -> None:
+        super().start_job(replies)
         self._replies.close()
-        self._replies = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
+        self._replies = sqlite3.connect(replies, check_same_thread=False, isolation_level=None)
         self._replies.execute("PRAGMA synchronous = OFF")
         self._replies.execute("CREATE TABLE IF NOT EXISTS replies (key PRIMARY KEY, shares)")
 
@@ -84,7 +80,7 @@ class RemoteTeacher(Teacher):
 
     def _answer(self, record: Record) -> tuple[list[Shares] | str, bool]:
         """The probabilities, or why there are none; and whether all were known already."""
-        stem = digest_of([encode([self.name, self.version, record.state])])
+        stem = digest_of([encode([self.name, "", record.state])])
         asked = {digest_of([encode([stem, question[:5]])]): question for question in record.questions}
         with self._lock:
             rows = [self._replies.execute("SELECT * FROM replies WHERE key = ?", (key,)).fetchone() for key in asked]
@@ -100,18 +96,8 @@ class RemoteTeacher(Teacher):
         pool, found = ThreadPoolExecutor(self.concurrency), list[Shares | None]()
         try:
             for record, (answer, recalled) in zip(records, pool.map(self._answer, records)):
-                self.records, self.recalled = self.records + 1, self.recalled + recalled
-                if isinstance(answer, str):
-                    self.failed += 1
-                    self._reasons += [f"record {self.records:,}: {answer[:300]}"] * (self.failed <= _LISTED)
-                found += [None] * len(record.questions) if isinstance(answer, str) else answer
+                self.recalled += recalled
+                found += self._count(record, answer)
         finally:
             pool.shutdown(cancel_futures=True)
         return found, TokenStats()
-
-    def report(self, fate: str) -> None:
-        reasons = "".join(f"\n  {reason}" for reason in self._reasons)
-        if self.failed and self.failed == self.records:
-            raise ValueError(f"{self.name} answered none of the {self.records:,} records:{reasons}")
-        if self.failed:
-            warn(f"{self.name} failed on {self.failed:,} of {self.records:,} records, {fate}:{reasons}")

@@ -8,15 +8,8 @@ import numpy as np
 import torch
 
 from ... import ragged
+from ...layouts.hashing import splitmix
 from ...layouts.markers import CHOICE, DECIDE, EMPTY, PADDING, STATE
-
-
-def splitmix(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's finaliser. Saved heads hold keys that were made with it, so it can never change."""
-    values = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ values >> np.uint64(31)
 
 
 @dataclass

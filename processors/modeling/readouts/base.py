@@ -1,21 +1,27 @@
 """The interface of a readout. A new one overrides `forward`, and whatever else differs."""
 
-from collections.abc import Mapping
+import json
+import pathlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from transformers import PreTrainedModel
+from transformers import AutoModel, PreTrainedModel
 
 from jev_dataset.errors import setting
+from jev_dataset.io.outputs import PathLike
 from jev_dataset.records.schema import Split
 
 from ...batching.collator import JevCollator
+from ...decisions.policy import Policy
 from ...encoding.jev import JevProcessor
 from ...layouts.rule import Structure
 from ..attention.paths import Path
 from ..attention.per_question import Layers
 from ..configuration import PackedDecisionConfig
+from ..loading import text_model
 from ..probe import Verdict, choose_path
 
 
@@ -33,7 +39,7 @@ class Batch:
         return self.tensors[name]
 
     def hidden_states(self, backbone: PreTrainedModel, path: Path) -> Layers:
-        return path.hidden_states(backbone, self["input_ids"], self.structure, self.mask, self.every_layer)
+        return path.hidden_states(text_model(backbone), self["input_ids"], self.structure, self.mask, self.every_layer)
 
 
 class Scores(NamedTuple):
@@ -55,6 +61,7 @@ class HeadFit:
 class Readout(torch.nn.Module):
     """It is a model's `head`, and is built from the model's config and the width of the backbone's output."""
 
+    auto_class: type = AutoModel  # AutoModelForCausalLM where the language model's own head answers
     format_version = 1
     inputs: tuple[str, ...] = ()  # the tensors that its layouts add to a batch
 
@@ -63,7 +70,7 @@ class Readout(torch.nn.Module):
 
     @classmethod
     def probe(cls, backbone: PreTrainedModel) -> Verdict:
-        return choose_path(backbone)
+        return choose_path(text_model(backbone))
 
     @classmethod
     def prepare(cls, backbone: PreTrainedModel, processor: JevProcessor, name: str, **hub: Any) -> dict[str, Any]:
@@ -80,6 +87,19 @@ class Readout(torch.nn.Module):
         """See `fit_head`."""
         layout = setting("option_layout", collator.processor.option_layout)
         raise ValueError(f"fit_head has nothing to fit in a model with {layout}")
+
+    def save(self, model: PreTrainedModel, folder: PathLike, as_usual: Callable[..., None], **options: Any) -> None:
+        as_usual(**options)
+
+    def stored_policy(self, folder: pathlib.Path, config: PackedDecisionConfig, policy: Policy) -> dict[str, str]:
+        """The files of a saved model that repeat a part of its policy. An adapter has no config until it gets this."""
+        path = folder / "config.json"
+        saved = json.loads(path.read_bytes() if path.exists() else config.to_json_string())
+        saved |= {"temperatures": policy.temperatures, "thresholds": policy.thresholds}
+        return {path.name: json.dumps(saved, indent=2) + "\n"}
+
+    def inspect(self, logits: np.ndarray, counts: np.ndarray) -> None:
+        """Warn of whatever is amiss in the logits of some questions that were predicted."""
 
     def forward(self, backbone: PreTrainedModel, path: Path, batch: Batch) -> Scores:
         raise NotImplementedError

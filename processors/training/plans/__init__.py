@@ -7,17 +7,23 @@ import pyarrow as pa
 from ...backbones.config import describe
 from ...backbones.kinds import Kind, kind_of
 from ...encoding.choice import TINY
+from ...layouts.options import LAYOUTS
 from ..recipe import Recipe
-from .base import Plan
+from .base import Choice, Plan
 from .biencoder import BiEncoderPlan, layout_for_encoder
+from .language import LettersPlan, LikelihoodPlan, layouts_for_decoder
 
-PLANS: dict[str, type[Plan]] = {"similarity": BiEncoderPlan}
+PLANS: dict[str, type[Plan]] = {"similarity": BiEncoderPlan, "likelihood": LikelihoodPlan, "letters": LettersPlan}
 
 
-def choose_layout(recipe: Recipe, samples: Sequence[pa.Table]) -> tuple[str | None, str]:
-    """The layout, or None for the processor's own default; and the reason. There is a sample for each source."""
+def plan_for(layout: str) -> type[Plan]:
+    return PLANS.get(LAYOUTS[layout].readout, Plan)
+
+
+def choose_layouts(recipe: Recipe, samples: Sequence[pa.Table]) -> list[Choice]:
+    """The layouts to try, the best first. There is a sample of records for each source."""
     if recipe.backbone == TINY or kind_of(recipe.start, **recipe.hub) is Kind.DECISION_MODEL:
-        return None, "it suits this backbone"
-    if not describe(recipe.start, **recipe.hub).two_way:
-        return None, "the backbone is a decoder"
-    return layout_for_encoder(recipe, samples)
+        return [Choice(None, "it suits this backbone")]
+    if describe(recipe.start, **recipe.hub).two_way:
+        return [layout_for_encoder(recipe, samples)]
+    return layouts_for_decoder(recipe, samples)

@@ -3,6 +3,8 @@
 import copy
 import math
 from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,15 +25,23 @@ ENOUGH_STEPS = 1000
 _RECORDS_A_STEP, _MOST_EPOCHS = 8, 5
 
 
+class Choice(NamedTuple):
+    """A layout, or None for the processor's own default; and why it suits the run."""
+
+    layout: str | None
+    reason: str
+
+
 class Plan:
     """A layout's defaults, and its stages before and after `Trainer`.
 
     Attributes:
         arguments: A copy of the recipe's, whose gaps the run fills.
+        shows_untrained: Whether the backbone can answer as it is, so that the closing table scores it too.
         ceiling: The tokens that the device takes in a step.
     """
 
-    needs_trainer, shuffles_options, ceiling = True, True, 2048
+    needs_trainer, shuffles_options, shows_untrained, ceiling = True, True, False, 2048
 
     def __init__(self, recipe: Recipe, data: RunData, processor: JevProcessor) -> None:
         self.recipe, self.data, self.processor = recipe, data, processor
@@ -47,8 +57,12 @@ class Plan:
         """The first stage."""
 
     def before_trainer(self, model: PackedDecisionModel, keep: Callable[[], None]) -> list[TrainerCallback]:
-        """The second. `keep` saves the model as it is, to fall back on. The callbacks are the stages after."""
+        """The second. `keep` saves the model as it is, to fall back on. It returns callbacks for `Trainer`."""
         return []
+
+    @classmethod
+    def after_trainer(cls, staged: Path, recipe: Recipe) -> None:
+        """The last, on the saved model, once the one in memory has gone."""
 
     def budget(self, sample: pa.Table, lengths: np.ndarray) -> int:
         """About 8 records a step; more where that still leaves 2,000 steps; and no more than suits the device."""
@@ -63,3 +77,6 @@ class Plan:
     def learning_rate(self, config: PreTrainedConfig) -> float:
         """For all of a pretrained backbone's weights. Larger ones take smaller steps than MiniLM, which is 384 wide."""
         return min(1e-4, 1e-4 * 384 / config.hidden_size)
+
+    def head_learning_rate(self) -> float:
+        return 10 * min(self.arguments.learning_rate, 1e-4)

@@ -23,7 +23,7 @@ from ...modeling.model import PackedDecisionModel
 from ...modeling.readouts.base import HeadFit
 from ..data import RunData
 from ..recipe import Recipe
-from .base import ENOUGH_STEPS, Plan
+from .base import ENOUGH_STEPS, Choice, Plan
 from .few_shot import DROP_TOKENS, FEW_SEQUENCES, SOFTENING, Sharpening, with_options_as_states
 
 _MOST_OPTIONS = 0.8  # the share of options that must repeat
@@ -41,18 +41,20 @@ def _options_repeat(sample: pa.Table) -> bool:
     return counts[counts >= max(2, min(_OFTEN, _OFTEN_SHARE * len(sample)))].sum() / counts.sum() >= _MOST_OPTIONS
 
 
-def layout_for_encoder(recipe: Recipe, samples: Sequence[pa.Table]) -> tuple[str | None, str]:
+def layout_for_encoder(recipe: Recipe, samples: Sequence[pa.Table]) -> Choice:
     if recipe.example:
-        return None, "the example shows a shared state; the bi-encoder would be quicker"
+        return Choice(None, "the example shows a shared state; the bi-encoder would be quicker")
     if recipe.loading.get("attn_implementation") == "flex_attention" or recipe.arguments.torch_compile:
-        return None, "a bi-encoder's batches have no static shape to compile for"
+        return Choice(None, "a bi-encoder's batches have no static shape to compile for")
     if not all(map(_options_repeat, samples)):
-        return None, "the records have questions of their own"
+        return Choice(
+            None, "the records have questions of their own. On those, a language model as the backbone does far better"
+        )
     try:
         read_sentence_encoder(recipe.start, **recipe.hub)
     except UnsupportedBackbone as error:
-        return None, str(error)
-    return BiEncoder.name, "the backbone is an encoder and the options repeat, so each text is read only once"
+        return Choice(None, str(error))
+    return Choice(BiEncoder.name, "the backbone is an encoder and the options repeat, so each text is read only once")
 
 
 def _suits_folds(recipe: Recipe, data: RunData) -> bool:
