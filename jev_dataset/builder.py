@@ -14,14 +14,13 @@ import pyarrow.parquet as pq
 from datasets.data_files import DataFilesDict, DataFilesList
 
 from .errors import JevError, warn
-from .io.columnar import ColumnCheck, batches_of, open_stored
+from .io.columnar import ColumnCheck, batches_of, open_stored, row_by_row
 from .io.digests import files_digest
 from .io.doubts import Doubt, Doubts
-from .io.files import from_batches
 from .io.names import is_data_file, is_sheet
 from .io.outputs import writing
 from .io.pieces import Piece, cut, read_piece
-from .io.reading import Entry, check_dialect, noting_changes, read_entries
+from .io.reading import Entry, check_dialect, noting_changes
 from .io.skips import Skips, check_on_error
 from .io.sources import display_name, pin
 from .records.record import Record
@@ -125,7 +124,7 @@ class Jev(datasets.ArrowBasedBuilder):
         def records() -> Iterator[tuple[Record, int]]:
             for entry in notes.skips.filter(entries) if self.config.on_error == "skip" else entries:
                 taken.append(entry)
-                yield entry.record, len(entry.text)
+                yield entry.record, entry.size
 
         for table in to_tables(records()):
             for entry in () if notes.doubts.passes(table) else taken:
@@ -138,9 +137,7 @@ class Jev(datasets.ArrowBasedBuilder):
         try:
             for batch in batches_of(parquet):
                 if (records := check.records(batch)) is None:
-                    rows = from_batches(batch.schema, [batch])
-                    items = (item._replace(line=before + item.line) for item in rows)
-                    yield from self._from_entries(read_entries(items, name), notes, True)
+                    yield from self._from_entries(row_by_row(batch, name, before), notes, True)
                 else:
                     table = pa.Table.from_batches([batch]).cast(SCHEMA)
                     for line, record in () if notes.doubts.passes(table) else enumerate(records, before + 1):

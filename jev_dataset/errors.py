@@ -47,6 +47,7 @@ class JevError(DatasetGenerationError, ValueError):
         file, line, question: Where it is, as far as known. In Parquet or a list, `line` is the row, from 1.
         fatal: The rest of the file cannot be read, so the problem cannot be skipped.
         split, record: Where it is in a data set that was already loaded; `record` counts from 0.
+        id: The record's own, if it has one that could be read.
         others: The problems of the same record's later questions.
 
     >>> try:
@@ -71,6 +72,7 @@ class JevError(DatasetGenerationError, ValueError):
         self.split: str | None = None
         self.record: int | None = None
         self.others: list[JevError] = []
+        self.id: object = None
 
     def at(self, file: str | None = None, line: int | None = None, question: str | None = None) -> "JevError":
         """Fill in the parts of the location that are still unknown."""

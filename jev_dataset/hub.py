@@ -45,8 +45,8 @@ def _write_split(entries: Iterator[Entry], folder: Path, split: str) -> tuple[Co
         size, recent = 0, []
         with record_writer(paths[-1]) as write:
             for entry in itertools.chain([start], entries):
-                write(entry.record, len(entry.text))
-                size += len(entry.text)
+                write(entry.record, entry.size)
+                size += entry.size
                 recent.append(entry.record)
                 if len(recent) == 256:
                     census.add(recent)

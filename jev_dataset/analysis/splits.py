@@ -154,7 +154,7 @@ def _write(sides: Iterator[tuple[str, Entry]], output: PathLike, extension: str)
         for side, entry in sides:
             if side not in writers:
                 writers[side] = stack.enter_context(record_writer(folder / f"{side}.{extension}"))
-            writers[side](entry.record, len(entry.text))
+            writers[side](entry.record, entry.size)
             counts[side] += 1
     return counts
 

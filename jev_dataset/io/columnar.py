@@ -13,10 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from ..errors import JevError
 from ..records.questions import Question, canonical_question, parse_question
 from ..records.record import FORMAT_VERSION, Record
 from ..records.schema import SCHEMA
 from ..records.values import MAX_QUESTIONS, MAX_RECORD_BYTES, checked_dumps, loads
+from .files import from_batches
+from .reading import Entry, read_entries
 
 _ROWS, _BATCH_BYTES, _MEMO_BYTES = 2000, 16 << 20, 4 << 20
 _SAFE_BYTES = MAX_RECORD_BYTES // 20  # escapes and repeated option names cannot grow a record past the limit
@@ -87,8 +90,26 @@ def _is_canonical_extra(text: str) -> bool:
     return has_places and not fields.get("assets") and checked_dumps(fields, 1) == text
 
 
+def _with_weights(questions: Any, which: np.ndarray, known: list[Question]) -> tuple[np.ndarray, list[Question]]:
+    """The distinct questions, now told apart by their weights too."""
+    for field in ("soft", "teacher"):
+        if (lists := questions.field(field)).null_count < len(lists):
+            texts = pa.ListArray.from_arrays(lists.offsets, lists.values.view(pa.binary(8)).cast(pa.binary()))
+            joined: Any = pc.binary_join(texts, pa.scalar(b""))
+            weights = joined.dictionary_encode().indices.to_numpy()
+            _, first, both = np.unique(
+                which.astype(np.int64) * len(which) + weights, return_index=True, return_inverse=True
+            )
+            given = zip(which[first].tolist(), lists.take(first).to_pylist())
+            which, known = both, [known[number]._replace(**{field: own}) for number, own in given]
+    return which, known
+
+
 class ColumnCheck:
-    def __init__(self) -> None:
+    """Without `keeps_weights`, a record has the weights of each question's first appearance."""
+
+    def __init__(self, keeps_weights: bool = False) -> None:
+        self._keeps_weights = keeps_weights
         self._known: dict[bytes, Question] = {}
         self._known_bytes = 0
 
@@ -132,13 +153,44 @@ class ColumnCheck:
             return None
         if (distinct := self._distinct(questions)) is None:
             return None
-        flat = list(map(distinct[1].__getitem__, distinct[0].tolist()))
+        which, known = _with_weights(questions, *distinct) if self._keeps_weights else distinct
+        flat = list(map(known.__getitem__, which.tolist()))
         each = (flat[start:stop] for start, stop in pairwise([0, *np.cumsum(counts).tolist()]))
         return list(map(Record, states, each, extras))
 
     def records(self, batch: pa.RecordBatch) -> list[Record] | None:
-        """The batch's records if it is sound, though with the weights of each question's first appearance."""
+        """The batch's records, if it is sound."""
         try:
             return self._records(batch)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             return None
+
+
+def row_by_row(batch: pa.RecordBatch, name: str, before: int) -> Iterator[Entry]:
+    return read_entries((item._replace(line=before + item.line) for item in from_batches(batch.schema, [batch])), name)
+
+
+def is_stored(path: str) -> bool:
+    """Whether a local file is Parquet with exactly our columns."""
+    if "://" in path:
+        return False
+    with open(path, "rb") as file:
+        return open_stored(file) is not None
+
+
+def stored_entries(path: str, name: str) -> Iterator[Entry]:
+    """An entry for each row of such a file. A good one has no `text`."""
+    check, before = ColumnCheck(keeps_weights=True), 0
+    try:
+        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as parquet:
+            for batch in batches_of(parquet):
+                if (records := check.records(batch)) is None:
+                    yield from row_by_row(batch, name, before)
+                else:
+                    size = batch.nbytes // len(batch)
+                    yield from (
+                        Entry(name, line, "", each, (), (), size) for line, each in enumerate(records, before + 1)
+                    )
+                before += len(batch)
+    except (OSError, ValueError, pa.ArrowException) as error:
+        yield Entry(name, 0, "", JevError("unreadable file", str(error), name, fatal=True))

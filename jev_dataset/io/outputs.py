@@ -54,17 +54,31 @@ def replace(new: Path, target: Path) -> None:
 
 
 def refuse_overwrite(output: PathLike, inputs: Iterable[PathLike]) -> None:
-    for path in inputs:
-        if os.path.exists(path) and os.path.exists(output) and os.path.samefile(path, output):
+    """Paths are compared as they are written to: resolved, even through a folder that does not exist."""
+    target = os.path.realpath(output)
+    for path in map(os.path.expanduser, inputs) if os.path.exists(target) else ():
+        if os.path.exists(path) and os.path.samefile(path, target):
             raise ValueError(f"{output} is also an input; choose another output")
+
+
+def check_file(output: PathLike) -> None:
+    """Raise now what writing this file would raise at the end of a long job."""
+    target = Path(os.path.realpath(output))
+    if target.is_dir():
+        raise IsADirectoryError(f"{output} is a folder; give a file name")
+    if target.exists() and not target.is_file():
+        raise ValueError(f"{output} is a device or a pipe; give a file name")
+    try:
+        folder = next(each for each in target.parents if each.exists())
+        os.rmdir(tempfile.mkdtemp(prefix=f".{target.name}.", suffix=".partial", dir=folder))
+    except OSError as error:
+        raise WriteError(error.errno, error.strerror, os.fspath(output)) from None
 
 
 @contextmanager
 def staged(output: PathLike) -> Iterator[Path]:
     """A path to write a file or a folder to, which takes `output`'s place if the block ends without an error."""
     target = Path(os.path.realpath(output))
-    if target.exists() and not (target.is_file() or target.is_dir()):
-        raise ValueError(f"{output} is a device or a pipe; give a file name")
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = tempfile.mkdtemp(prefix=f".{target.name}.", suffix=".partial", dir=target.parent)
     try:
@@ -77,8 +91,7 @@ def staged(output: PathLike) -> Iterator[Path]:
 
 @contextmanager
 def staged_file(output: PathLike) -> Iterator[Path]:
-    if os.path.isdir(output):
-        raise IsADirectoryError(f"{output} is a folder; give a file name")
+    check_file(output)
     with staged(output) as path:
         yield path
 

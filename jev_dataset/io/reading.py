@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from ..errors import JevError, setting, show, warn
-from ..records.record import Record, RecordParser
+from ..records.record import Record, RecordParser, id_in
 from ..records.values import MAX_QUESTIONS, MAX_RECORD_BYTES, Json, JsonObject, rounding, too_deep, too_large
 from .dialects import DIALECTS, kev, rows, shapes, side_maps
 from .files import Item, from_objects
@@ -21,6 +21,11 @@ class Entry(NamedTuple):
     result: Record | JevError
     repeated_keys: tuple[str, ...] = ()
     rounded: tuple[str, ...] = ()
+    stored_size: int = 0
+
+    @property
+    def size(self) -> int:
+        return len(self.text) or self.stored_size
 
     @property
     def record(self) -> Record:
@@ -98,6 +103,7 @@ def read_entries(
             for problem in (error, *error.others):
                 problem.at(file, lines.get(problem.question or "", line))
             result = error.with_traceback(None)
+            result.id = id_in(value) if isinstance(value, dict) else result.id
         yield Entry(file, line, text, result, repeated, rounded)
 
 
@@ -116,7 +122,7 @@ def noting_changes(entries: Iterable[Entry]) -> Iterator[Entry]:
 
 def valid(entries: Iterable[Entry]) -> Iterator[tuple[Record, int]]:
     """Each record with its size as text; the first bad one is raised."""
-    return ((entry.record, len(entry.text)) for entry in entries)
+    return ((entry.record, entry.size) for entry in entries)
 
 
 def parse_objects(

@@ -58,13 +58,13 @@ def _card_config(root: str, config: str | None, token: Token) -> dict[str, Any]:
     return configs[chosen]
 
 
-def _walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+def walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
     """Every file that is not hidden. Links are followed, except back into a folder that holds them."""
     if (real := os.path.realpath(folder)) in above:
         return
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if entry.is_dir() and not entry.name.startswith((".", "__")):
-            yield from _walk(entry.path, (*above, real))
+            yield from walk(entry.path, (*above, real))
         elif not entry.is_dir() and not entry.name.startswith("."):
             yield entry.path
 
@@ -78,15 +78,30 @@ def _matching(patterns: dict[str, list[str]], base: str, token: Token) -> dict[s
     return {str(split): list(names) for split, names in found.items()}
 
 
+def _class_folders(base: str) -> dict[str, list[str]]:
+    """Each split's folder, if it holds a folder of texts for each class."""
+
+    def inside(folder: str) -> list[str]:
+        entries = os.scandir(folder) if os.path.isdir(folder) else ()
+        return [each.path for each in entries if each.is_dir() and not each.name.startswith((".", "__"))]
+
+    splits = sort_into_splits({path: os.path.basename(path) for path in inside(base) if len(inside(path)) > 1})
+    if splits and len(splits.get("train", ())) <= 1:
+        return splits
+    return {"train": [base]} if len(inside(base)) > 1 else {}
+
+
 def _by_name(base: str, token: Token, tables: bool, left_out: str | None) -> dict[str, list[str]]:
     is_local = "://" not in base
     if is_local:
-        paths = list(_walk(base)) if os.path.isdir(base) else []
+        paths = list(walk(base)) if os.path.isdir(base) else []
     else:
         paths = _matching({"all": ["**"]}, base, token).get("all", [])
     sheets, others = list(filter(is_sheet, paths)) * is_local, [path for path in paths if is_data_file(path)]
     others = [path for path in others if path != left_out]
     paths = (sheets or others) if tables else (others or sheets)
+    if is_local and not paths:
+        return _class_folders(base)
     splits = sort_into_splits({path: path.removeprefix(base).replace(os.sep, "/").lstrip("/") for path in paths})
     claimed = {path for paths in splits.values() for path in paths}
     if is_local and (left := [display_name(path) for path in paths if path not in claimed]):

@@ -114,7 +114,7 @@ def write_entries(entries: Iterable[Entry], path: Path, dialect: str = "jev") ->
     with record_writer(path, dialect) as write:
         for entry in entries:
             try:
-                write(entry.record, len(entry.text))
+                write(entry.record, entry.size)
             except JevError as error:
                 raise error.at(entry.file, entry.line) from None
             count += 1

@@ -1,6 +1,7 @@
 """What each split of a source is read from: files, or rows in memory."""
 
 import itertools
+import json
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from ..io.names import is_sheet
 from ..io.sources import Token, resolve
 from ..tables.asking import DefaultQuestions
 from ..tables.cells import roots_of
+from ..tables.tools import tool_of
 
 _OF_RECORDS = {"state", "questions", "request"}
 _OF_DIALECTS = {"request", "question", "type", *SIDE_MAPS}
@@ -75,6 +77,8 @@ def _columns(path: str) -> set[str] | None:
         file.seek(0)
         columns: set[str] = set()
         for item in itertools.islice(read_items(file), _TRIED):
+            if getattr(item.value, "cause", None) == "number that is not finite":  # Python writes those
+                item = item._replace(value=json.loads(item.text))
             if not isinstance(item.value, dict):
                 return None
             if not _OF_RECORDS.isdisjoint(columns := columns | item.value.keys()):
@@ -84,7 +88,7 @@ def _columns(path: str) -> set[str] | None:
 
 def is_table(part: Part, defaults: DefaultQuestions) -> bool:
     """Whether a part is an ordinary table: it has none of a record's own fields, or the columns of a known table."""
-    if any(map(is_sheet, part.files)):
+    if any(map(is_sheet, part.files)) or (part.files and tool_of(part.files[0])):
         return True
     if isinstance(part.rows, pd.DataFrame):
         columns: set[str] | None = set(part.rows.columns)

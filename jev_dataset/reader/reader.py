@@ -18,25 +18,27 @@ from datasets.utils.file_utils import xopen
 
 from ..display.terminal import note
 from ..errors import JevError, setting
+from ..io.columnar import is_stored, stored_entries
 from ..io.dialects import shapes
 from ..io.digests import digest_of, files_digest
 from ..io.doubts import Doubts
 from ..io.files import Item, from_batches, from_objects, read_items
 from ..io.names import is_sheet
-from ..io.outputs import PathLike, refuse_overwrite
+from ..io.outputs import PathLike, check_file, refuse_overwrite
 from ..io.reading import Asking, Entry, check_dialect, noting_changes, read_entries, valid
 from ..io.skips import Skips, check_on_error, good_entries
-from ..io.sources import Token, display_name, is_hub_id
+from ..io.sources import Token, display_name, is_hub_id, walk
 from ..io.storing import store
 from ..records.record import check_version
 from ..records.schema import FEATURES, Split, in_parts, to_dataset, to_tables
 from ..records.values import Json
 from ..tables.asking import DefaultQuestions, jev_questions
-from ..tables.convert import Conversion, Labels
+from ..tables.convert import Conversion, Labels, as_saved_now, columns_of
 from ..tables.settings import Questions, State, TableSettings, settings_of
 from ..tables.sheets import Wanted
 from ..tables.sources import Table
 from ..tables.starter import needs_questions
+from ..tables.tools import Tool, tool_of
 from .parts import Part, is_table, parts_of
 
 Data: TypeAlias = (
@@ -132,12 +134,22 @@ class Reader:
     @cached_property
     def table(self) -> TableSettings | None:
         """How the source is read as a table; None if it holds records."""
-        own = self.defaults.as_table()
+        own, files = self.defaults.as_table(), next(iter(self.files.values()), [""])
+        if tool := tool_of(files[0]):
+            return self._of_tool(tool, own)
         if self.given is None:
             return replace(own, state=self.state or own.state) if own and (self.state or self._has_table) else None
         if not self.given.state and not (own and self._has_table):
             return None
         return self.defaults.completed(replace(self.given, state=self.given.state or (own.state if own else None)))
+
+    def _of_tool(self, tool: Tool, own: TableSettings | None) -> TableSettings:
+        """Such a source knows its columns."""
+        given = self.given or TableSettings("text", own.questions if own else {tool.label: None})
+        questions = {column.name: column.settings() for column in columns_of(given.questions)}
+        for settings in questions.values() if len(questions) == 1 else ():
+            settings["columns"] = [tool.label]
+        return self.defaults.completed(replace(given, state=given.state or "text", questions=questions))
 
     @cached_property
     def conversion(self) -> Conversion | None:
@@ -145,7 +157,8 @@ class Reader:
             return None
         sources = {split: part.files or [part.rows] for split, part in self.parts.items()}
         may_lack = self.given is None and self.labels == "needed"  # a later export need not have every question
-        return Conversion(sources, self.table, "optional" if may_lack else self.labels)
+        convert = partial(Conversion, sources, labels="optional" if may_lack else self.labels)
+        return convert(self.table) if self.given else as_saved_now(convert, self.table)
 
     @property
     def settled(self) -> TableSettings | None:
@@ -155,9 +168,11 @@ class Reader:
     @cached_property
     def asking(self) -> Asking | None:
         if self.given is None:
-            return self.defaults.ask if self.defaults.questions else None
+            return partial(self.defaults.ask, labelled=self.labels != "ignored") if self.defaults.questions else None
         try:
-            return partial(shapes.with_questions, shared=jev_questions(self.given.questions))
+            return partial(
+                shapes.with_questions, shared=jev_questions(self.given.questions), labelled=self.labels != "ignored"
+            )
         except JevError as error:
             raise error.at(self.questions_file) from None
 
@@ -210,8 +225,17 @@ class Reader:
             return
         if self.conversion:
             yield from self.conversion.entries(split)
-        for name, items in () if self.conversion else self._items(split):
-            yield from read_entries(items, name, self.dialect, self.asking)
+        elif (
+            (files := self.parts[split].files)
+            and self.dialect != "rows"
+            and not self.given
+            and all(map(is_stored, files))
+        ):
+            for path in files:
+                yield from stored_entries(path, display_name(path))
+        else:
+            for name, items in self._items(split):
+                yield from read_entries(items, name, self.dialect, self.asking)
 
     def scan(self) -> dict[str, Iterator[Entry]]:
         """Each split's entries, good and bad, in one pass that leaves nothing in the cache."""
@@ -295,12 +319,17 @@ class Reader:
         return content + (f"-{self.dialect}" if self.dialect else "")
 
     def protect(self, output: PathLike, *others: PathLike | None) -> None:
-        """Refuse an output that is one of the source's files, one of the other inputs, or a file in such a folder."""
+        """Refuse an output that cannot be written, or is a file of the source, another input, or a file in one."""
         inputs = [path for path in (self.path, self.questions_file, *others) if path]
-        if os.path.isfile(output):
+        check_file(output)
+        if os.path.isfile(os.path.realpath(output)):
             folders = [path for path in others if path and os.path.isdir(path)]
             inputs += [os.path.join(folder, name) for folder in folders for name in os.listdir(folder)]
-            inputs += itertools.chain(*self.files.values())
+            inputs += [
+                file
+                for path in itertools.chain(*self.files.values())
+                for file in (walk(path) if os.path.isdir(path) else [path])
+            ]
         refuse_overwrite(output, inputs)
 
     @contextmanager

@@ -129,6 +129,10 @@ def source_of(extra: str | None) -> str:
 def id_of(extra: str | None) -> Json:
     """A record's `id`, which a table's header may spell in any case; None if it has none."""
     fields = loads(extra) if extra and '"id"' in extra.lower() else {}
+    return id_in(fields)
+
+
+def id_in(fields: Mapping[str, Any]) -> Json:
     return next((fields[key] for key in ("id", "ID", "Id") if key in fields), None)
 
 

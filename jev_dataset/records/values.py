@@ -9,6 +9,7 @@ from decimal import Decimal, InvalidOperation
 from typing import TypeAlias
 
 import msgspec
+import numpy as np
 
 from ..errors import JevError, show
 
@@ -20,7 +21,16 @@ MAX_DEPTH = 64
 MAX_QUESTIONS = 4096
 MAX_OPTIONS = 4096
 
-encode = msgspec.json.Encoder().encode
+
+def _builtin(value: object) -> object:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, str):
+        return "".join(value)
+    raise TypeError(f"{type(value).__name__} is not JSON")
+
+
+encode = msgspec.json.Encoder(enc_hook=_builtin).encode
 loads = msgspec.json.Decoder().decode
 
 
@@ -161,6 +171,8 @@ def check_value(value: Json, depth: int = 1, field: str = "") -> None:
     elif type(value) is float:
         if not math.isfinite(value):
             raise JevError("number that is not finite", f"{value}{where}; JSON has no NaN or Infinity")
+    elif isinstance(value, np.number | np.bool_ | np.ndarray):
+        check_value(value.tolist(), depth, field)
     elif value is not None and not isinstance(value, int):
         raise JevError("value that is not JSON", f"{show(value)} ({type(value).__name__}){where}")
 
@@ -174,7 +186,10 @@ def check_record(value: Json) -> None:
                 check_value(question, 3)
             except JevError as error:
                 raise error.at(question=str(name)) from None
-        value = {**value, "questions": list(questions) if all(type(name) is str for name in questions) else questions}
+        value = {
+            **value,
+            "questions": list(questions) if all(isinstance(name, str) for name in questions) else questions,
+        }
     check_value(value)
 
 

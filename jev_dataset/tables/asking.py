@@ -36,10 +36,12 @@ class DefaultQuestions:
     questions: JsonObject | None = None
     table: TableSettings | None = None
 
-    def ask(self, record: JsonObject) -> JsonObject:
+    def ask(self, record: JsonObject, labelled: bool = True) -> JsonObject:
         """Records that have questions of their own keep them."""
         return (
-            shapes.with_questions(record, self.questions) if self.questions and not record.get("questions") else record
+            shapes.with_questions(record, self.questions, labelled)
+            if self.questions and not record.get("questions")
+            else record
         )
 
     def as_table(self) -> TableSettings | None:
@@ -56,7 +58,7 @@ class DefaultQuestions:
         questions: dict[str, Json] = {}
         for column in columns_of(given.questions):
             settings, model = column.settings(), known.get(column.name, {})
-            if not column.criteria and column.kind in (None, model.get("type")):
+            if not column.criteria and not column.own and column.kind in (None, model.get("type")):
                 settings = {**model, **{key: value for key, value in settings.items() if value is not None}}
                 if column.instructions == column.name:
                     settings["instructions"] = model.get("instructions")

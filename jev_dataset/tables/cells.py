@@ -1,8 +1,8 @@
 """What one cell holds: a number, a list or an object saved as text, or a nested field."""
 
 import ast
+import base64
 import datetime
-import decimal
 import math
 import re
 import unicodedata
@@ -23,20 +23,22 @@ _NOT_AVAILABLE = ("n/a", "#n/a", "nan", "na", "<na>")
 
 
 def plain(cell: Any) -> Json:
-    """A cell as JSON: a missing value is None, and dates, decimals and intervals are their text."""
+    """A cell as JSON. A missing value is None, bytes are base64, and whatever else JSON lacks is its text."""
     if isinstance(cell, str):
         return str(cell)
     if hasattr(cell, "tolist"):
         cell = cell.tolist()
     if isinstance(cell, dict):
-        return {key: plain(item) for key, item in cell.items()}
-    if isinstance(cell, list | tuple):
-        return [plain(item) for item in cell]
-    if cell is pd.NA or cell is pd.NaT or (isinstance(cell, float) and math.isnan(cell)):
+        return {as_text(plain(key)): plain(item) for key, item in cell.items()}
+    if isinstance(cell, list | tuple | set | frozenset):
+        return [plain(item) for item in (sorted(cell, key=str) if isinstance(cell, set | frozenset) else cell)]
+    if cell is None or cell is pd.NA or cell is pd.NaT or (isinstance(cell, float) and math.isnan(cell)):
         return None
     if isinstance(cell, datetime.date | datetime.time):
         return cell.isoformat()
-    return str(cell) if isinstance(cell, decimal.Decimal | pd.Interval | datetime.timedelta) else cell
+    if isinstance(cell, bytes | bytearray):
+        return base64.b64encode(cell).decode()
+    return cell if isinstance(cell, int) or (isinstance(cell, float) and math.isfinite(cell)) else str(cell)
 
 
 def number_in(text: str) -> float | None:
@@ -47,11 +49,15 @@ def number_in(text: str) -> float | None:
 def look_of(label: str) -> str:
     """Equal for labels that a reader would take for one."""
     folded = unicodedata.normalize("NFKC", label).casefold()
-    return folded.rstrip(".\u3002") or folded
+    return " ".join(folded.rstrip(". \u3002").split()) or folded
 
 
 def is_not_available(label: str) -> bool:
-    return look_of(label) in _NOT_AVAILABLE
+    return look_of(label) in _NOT_AVAILABLE or is_dash(label)
+
+
+def is_dash(label: str) -> bool:
+    return label in ("-", "--", "\u2013", "\u2014")
 
 
 def label_text(cell: Json) -> str:
@@ -88,6 +94,16 @@ def unpacked(cell: Json) -> Json:
             return plain(ast.literal_eval(text)) if text.lstrip("[").startswith("{'") else cell
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return cell
+
+
+def bracketed(text: str) -> list[str] | None:
+    """The labels in a text such as `[late, torn]`, which has no quotes."""
+    found = re.fullmatch(r"""\s*\[([^][{}'"]*)\]\s*""", text)
+    return [part.strip() for part in found[1].split(",")] if found else None
+
+
+class Votes(list[Json]):
+    """Several raters' cells in one place."""
 
 
 def roots_of(path: str) -> Iterator[tuple[str, str | None]]:

@@ -1,18 +1,21 @@
 """Turns the cells of a column, or of several raters' columns, into a question."""
 
+import itertools
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 from ..errors import JevError, show, warn
 from ..records.labels import as_text, position, spread, truth
+from ..records.record import is_blank
 from ..records.values import Json, JsonObject
-from .cells import cell_at, is_not_available, label_text, look_of, number_in, unpacked
+from .cells import Votes, bracketed, cell_at, is_dash, is_not_available, label_text, look_of, number_in, unpacked
 from .survey import Survey, shares_in
 
-_KEYS = ("column", "columns", "type", "instructions", "criteria", "start", "separator")
+_KEYS = ("column", "columns", "type", "instructions", "criteria", "start", "separator", "one_hot")
+OWN_KEYS = ("instructions_column", "criteria_column", "criteria_columns")  # of a question that each row words itself
 _TYPES = ("choice", "score", "noul", "multi")
 _WIDEST_SCALE = 21
 
@@ -21,16 +24,22 @@ def _truth(label: str) -> int | None:
     return truth(look_of(label) if (number := number_in(label)) is None else number)
 
 
+def _yes_or_no(label: str) -> float:
+    return position("noul", label if (found := _truth(label)) is None else found, [])
+
+
 class Column:
     """One entry of `questions`. Show it every row with `observe`, call `settle`, then ask for `questions`."""
+
+    names_classes = False  # the cells are class names, whatever they look like
 
     def __init__(self, name: str, spec: Any) -> None:
         def refuse(cause: str, detail: str) -> JevError:
             return JevError(cause, detail, question=name)
 
         spec = {"instructions": spec} if isinstance(spec, str) and spec else spec or {}
-        if not isinstance(spec, Mapping) or set(spec) - set(_KEYS):
-            raise refuse("unknown setting", f"{show(spec)}; the settings are {', '.join(_KEYS)}")
+        if not isinstance(spec, Mapping) or set(spec) - {*_KEYS, *OWN_KEYS}:
+            raise refuse("unknown setting", f"{show(spec)}; the settings are {', '.join(_KEYS + OWN_KEYS)}")
         self.name, self.instructions = name, name if spec.get("instructions") is None else spec["instructions"]
         columns = spec.get("columns") or spec.get("column") or name
         self.columns: list[str] = list(map(str, columns)) if isinstance(columns, list | tuple) else [str(columns)]
@@ -45,20 +54,45 @@ class Column:
             raise refuse("start is not a number", show(spec["start"]))
         self.kind = self.kind or ("multi" if self.separator else None)
         self.names = [as_text(name) for name in self.criteria or ()]
+        self.own = {key: spec[key] for key in OWN_KEYS if spec.get(key)}
+        if not all(isinstance(value, list if key.endswith("s") else str) for key, value in self.own.items()):
+            raise refuse(
+                "wrong setting", f"{show(self.own)}; `criteria_columns` is a list, and the others are one column"
+            )
+        self.one_hot = bool(truth(spec.get("one_hot")))
         self._seen, self._are_vectors = Survey(), False
+        self._bracketed: dict[str, str] = {}
         self._read_as: dict[str, str | None] = {}  # labels that stand for another spelling, or for an empty cell
+
+    @property
+    def inputs(self) -> list[str]:
+        """The columns that word the question."""
+        return [str(name) for value in self.own.values() for name in (value if isinstance(value, list) else [value])]
 
     def settings(self) -> JsonObject:
         """What was settled, as settings that give the same question on any table."""
         found = {"columns": self.columns, "type": self.kind, "instructions": self.instructions}
         optional = {"criteria": self.criteria, "start": self.start, "separator": self.separator}
-        return {**found, **{key: value for key, value in optional.items() if value is not None}}
+        optional["one_hot"] = self.one_hot or None
+        return {**found, **self.own, **{key: value for key, value in optional.items() if value is not None}}
 
-    def _parts(self, row: JsonObject, column: str) -> Json:
+    def _cells(self, row: JsonObject) -> list[Json]:
+        """Each rater's cell."""
+        found = ((cell_at(row, column), column) for column in self.columns)
+        return [
+            self._parts(each, column)
+            for cell, column in found
+            for each in (cell if isinstance(cell, Votes) else [cell])
+        ]
+
+    def _parts(self, cell: Json, column: str) -> Json:
         """A cell, as a list if it holds several labels."""
-        cell = cell_at(row, column)
         if isinstance(cell, str) and cell not in self.names:
             cell = unpacked(cell)
+            if isinstance(cell, str) and "," in cell:
+                cell = bracketed(cell) or cell
+        if isinstance(cell, dict) and list(cell) == ["choices"]:  # as Label Studio's CSV export has several
+            cell = cell["choices"]
         if isinstance(cell, str) and self.separator:
             cell = list(cell.split(self.separator))
         for place, part in enumerate(cell if isinstance(cell, list) else [cell]):
@@ -72,13 +106,16 @@ class Column:
 
     def _labels(self, cell: Json) -> list[str]:
         texts = (label_text(part) for part in (cell if isinstance(cell, list) else [cell]) if part is not None)
-        return [label for text in texts if (label := self._read_as.get(text, text))]
+        bare = (self._bracketed.get(text, text) for text in texts)
+        return [label for text in bare if (label := self._read_as.get(text, text))]
 
     def observe(self, row: JsonObject, file: str, line: int) -> None:
         try:
-            for column in self.columns:
-                if is_list := isinstance(cell := self._parts(row, column), list):
-                    self._seen.add_list([part for part in cell if part != ""])
+            if len(cells := self._cells(row)) > 1:
+                self._seen.add_row([_truth(label) for cell in cells for label in self._labels(cell)])
+            for cell in cells:
+                if is_list := isinstance(cell, list):
+                    self._seen.add_list([part for part in cast(list[Json], cell) if part != ""])
                 for label in self._labels(cell):
                     self._seen.add(label, (file, line), self.kind != "choice" or is_list)
         except JevError as error:
@@ -98,8 +135,8 @@ class Column:
     def _infer(self) -> str:
         given = self._given
         texts = [label for label in given if number_in(label) is None]
-        if self._seen.has_lists:
-            return "multi"
+        if self._seen.has_lists or self.names_classes:
+            return "multi" if self._seen.has_lists else "choice"
         if isinstance(self.criteria, dict):
             return "noul" if len(self.criteria) <= 2 and None not in map(truth, self.criteria) else "choice"
         if self.criteria:
@@ -176,7 +213,7 @@ class Column:
         for label in counts.keys() - set(self.names):
             if len(alike := by_look.get(look_of(label), [])) == 1:
                 self._read_as[label] = alike[0]
-            elif is_not_available(label) and not takes_text:
+            elif is_not_available(label) and (not takes_text or is_dash(label)):
                 self._read_as[label] = None
         changed = [label for label in counts if label in self._read_as]
         if respelled := [label for label in changed if self._read_as[label]]:
@@ -188,8 +225,50 @@ class Column:
             total = sum(map(counts.__getitem__, empty))
             self._warn(f"{total:,} cells say {' or '.join(map(show, empty[:5]))}, and were read as empty.")
 
+    def _settle_brackets(self) -> None:
+        """Among lists, `[late]` is a list too."""
+        seen = self._seen
+        for label in list(seen.counts) if seen.has_lists or self.kind == "multi" else ():
+            if label not in self.names and (inside := bracketed(label)):
+                self._bracketed[label] = inside[0]
+                seen.counts[inside[0]] += seen.counts.pop(label)
+                seen.places.setdefault(inside[0], seen.places[label])
+
+    def _is_one_hot(self) -> bool:
+        """Whether each column is a class, and not a rater: the cells are all 0 or 1, and only a multi has two 1s."""
+        is_open = self.kind in ("choice", "multi") and len(self.columns) > 1 and self.names in ([], self.columns)
+        if not is_open or self._seen.has_lists or not self._seen.counts or None in map(_truth, self._given):
+            return False
+        if self.kind == "choice" and self._seen.most_true > 1:
+            self._warn(
+                "some rows have several 1s, so the columns were read as raters. If each is a class, give `type: multi`."
+            )
+        return self.kind == "multi" or self._seen.most_true <= 1
+
+    def _warn_of_odd_options(self) -> None:
+        """For options that came from the cells."""
+        if dashes := [name for name in self.names if is_dash(name) and "+" not in self.names]:
+            self._warn(
+                f"{show(dashes[0])} was read as an option. If it means no label, list the options in `criteria`."
+            )
+        for sign, name in itertools.product("#|;,+/&", self.names if not self.separator else ()):
+            if len(parts := name.split(sign)) > 1 and all(part.strip() in self._seen.counts for part in parts):
+                self._warn(f"{show(name)} was read as one option. If it is several, give `separator: {sign!r}`.")
+                break
+        by_letters = defaultdict(list)
+        for name in self.names:
+            by_letters[re.sub(r"[\s_.,;:!?'\"-]", "", look_of(name)) or name].append(name)
+        if alike := [names for names in by_letters.values() if len(names) > 1 and number_in(names[0]) is None]:
+            self._warn(f"the options {show(alike[0])} differ only in case, spaces or punctuation, and were kept apart.")
+
     def settle(self, categories: list[str] | None, ordered: bool) -> None:
         """Fix the type and the options, from the settings, the table's declared categories, or else the cells."""
+        is_inferred, self.one_hot = not self.criteria, self.one_hot or self._is_one_hot()
+        if self.one_hot:
+            self.kind, self.criteria = self.kind or "choice", self.criteria or self.columns
+            self.names = [as_text(name) for name in self.criteria]
+            return
+        self._settle_brackets()
         if categories and self.kind != "noul":
             self.kind = self.kind or ("multi" if self._seen.has_lists else "score" if ordered else "choice")
             self.criteria, self.names = self.criteria or categories, self.names or categories
@@ -201,12 +280,14 @@ class Column:
                 self._warn(f"whole numbers were read as a score, whose levels have an order. {advice}.")
         elif self.kind != "noul":
             self._settle_options()
+            if is_inferred:
+                self._warn_of_odd_options()
         self._settle_spellings()
 
     def _index(self, label: str) -> float | None:
         """None for the class id -1."""
         if self.kind == "noul":
-            return position("noul", label if (found := _truth(label)) is None else found, [])
+            return _yes_or_no(label)
         if self.start is None or (number := number_in(label)) is None:
             return position("choice", label, self.names)
         index = number - self.start
@@ -228,7 +309,8 @@ class Column:
 
     def _ticks(self, cell: Json) -> list[float] | None:
         """One rater's share for each label; None if they gave no answer."""
-        if cell is None or (self._are_vectors and not self._labels(cell)):
+        is_gap = cell == "" and self._seen.has_lists and not self.separator  # there, no label is written []
+        if cell is None or is_gap or (self._are_vectors and not self._labels(cell)):
             return None
         if self._are_vectors:
             return self._vector(cell)
@@ -237,8 +319,7 @@ class Column:
             return None  # only -1 or n/a
         return [float(index in chosen) for index in range(len(self.names))]
 
-    def _nouls(self, cells: list[Json]) -> Iterator[tuple[str, JsonObject]]:
-        rated, asked = [ticks for cell in cells if (ticks := self._ticks(cell))], as_text(self.instructions)
+    def _nouls(self, rated: list[list[float]], asked: str, raters: int) -> Iterator[tuple[str, JsonObject]]:
         for index, option in enumerate(self.names):
             instructions = asked.replace("{label}", option) if "{label}" in asked else f"{asked}: {option}"
             question: JsonObject = {"type": "noul", "instructions": instructions}
@@ -246,16 +327,16 @@ class Column:
                 question["criteria"] = {"true": self.criteria[option]}
             if rated:
                 share = sum(ticks[index] for ticks in rated) / len(rated)
-                question |= {"label": bool(share)} if len(self.columns) == 1 and share in (0, 1) else {"soft": share}
+                question |= {"label": bool(share)} if raters == 1 and share in (0, 1) else {"soft": share}
             yield f"{self.name}.{option}", question
 
     def _gold(self, cells: list[Json]) -> JsonObject:
         if self._are_vectors:
             weights = [sum(shares) for shares in zip(*(self._vector(cell) for cell in cells if self._labels(cell)))]
-            is_one_hot = len(self.columns) == 1 and weights.count(0) == len(weights) - 1
+            is_one_hot = len(cells) == 1 and weights.count(0) == len(weights) - 1
             return {"label": self.names[weights.index(max(weights))]} if is_one_hot else {"soft": weights or None}
         votes = [index for cell in cells for index in self._indices(cell)]
-        if len(votes) == 1 and len(self.columns) == 1:
+        if len(votes) == 1 and len(cells) == 1:
             return {"label": self.names[int(votes[0])] if self.kind == "choice" else votes[0]}
         if not votes:
             return {}
@@ -265,10 +346,32 @@ class Column:
             "soft": [sum(shares) / len(votes) for shares in zip(*(spread(vote, len(self.names)) for vote in votes))]
         }
 
-    def questions(self, row: JsonObject) -> Iterator[tuple[str, JsonObject]]:
-        cells = [self._parts(row, column) for column in self.columns]
+    def _marks(self, cells: list[Json]) -> list[float] | None:
+        """The 0 or 1 in each class's column. An empty cell is 0, unless all are."""
+        labels = [next(iter(self._labels(cell)), "") for cell in cells]
+        if len(labels) != len(self.names):
+            raise JevError("vector of the wrong length", f"{len(labels)} columns for {len(self.names)} options")
+        marks = [label and not is_not_available(label) and _yes_or_no(label) for label in labels]
+        return [float(mark or 0) for mark in marks] if any(labels) else None
+
+    def asks(self, row: JsonObject) -> Json:
+        """The instructions. Those of an empty cell are the question's own."""
+        cell = cell_at(row, self.own["instructions_column"]) if "instructions_column" in self.own else None
+        return self.instructions if is_blank(cell) else cell
+
+    def questions(self, row: JsonObject, labelled: bool = True) -> Iterator[tuple[str, JsonObject]]:
+        cells = self._cells(row if labelled else {})
+        marks = self._marks(cells) if self.one_hot else None
         if self.kind == "multi":
-            yield from self._nouls(cells)
-        else:
-            criteria = {"criteria": self.criteria} if self.criteria else {}
-            yield self.name, {"type": self.kind, "instructions": self.instructions, **criteria, **self._gold(cells)}
+            rated = list(filter(None, [marks] if self.one_hot else map(self._ticks, cells)))
+            yield from self._nouls(rated, as_text(self.asks(row)), 1 if self.one_hot else len(cells))
+            return
+        if marks and sum(marks) > 1:
+            raise JevError("several classes in one row", "a choice has one; give `type: multi` if a row may have more")
+        gold = (
+            ({"label": self.names[marks.index(1)]} if marks and any(marks) else {})
+            if self.one_hot
+            else self._gold(cells)
+        )
+        criteria = {"criteria": self.criteria} if self.criteria else {}
+        yield self.name, {"type": self.kind, "instructions": self.asks(row), **criteria, **gold}

@@ -18,12 +18,14 @@ State: TypeAlias = str | Sequence[str]
 
 @dataclass(frozen=True)
 class Format:
-    """How a CSV file or a workbook is read. docs/tables.md describes each setting."""
+    """How one file was saved. docs/tables.md describes each setting."""
 
     header: Sequence[str] | None = None
     quoting: str | None = None
     encoding: str | None = None
     sheet: str | int | None = None
+    quote: str | None = None
+    rows: str | None = None
 
     def __post_init__(self) -> None:
         names = isinstance(self.header, list | tuple) and self.header and all(isinstance(n, str) for n in self.header)
@@ -31,6 +33,10 @@ class Format:
             raise JevError("wrong setting", f"`header` is a list of column names, not {show(self.header)}")
         if self.quoting not in (None, "none", "minimal"):
             raise JevError("wrong setting", f"`quoting` is none or minimal, not {show(self.quoting)}")
+        if self.quote is not None and not (isinstance(self.quote, str) and len(self.quote) == 1 and self.quote.strip()):
+            raise JevError("wrong setting", f"`quote` is one character, not {show(self.quote)}")
+        if not isinstance(self.rows, str | None):
+            raise JevError("wrong setting", f"`rows` is the key that holds the rows, not {show(self.rows)}")
         try:
             codecs.encode("", self.encoding or "utf-8").decode(self.encoding or "utf-8")
         except (LookupError, TypeError):
@@ -44,13 +50,16 @@ class TableSettings:
     state: State | None
     questions: Questions
     format: Format = field(default_factory=Format)
+    id: str | None = None
+    group: str | None = None
 
     @property
     def state_columns(self) -> list[str]:
         return [self.state] if isinstance(self.state, str) else list(self.state or ())
 
     def to_dict(self) -> dict[str, Json]:
-        given = {name: value for name, value in vars(self.format).items() if value is not None}
+        given = {**vars(self.format), "id": self.id, "group": self.group}
+        given = {name: value for name, value in given.items() if value is not None}
         return {**given, "state": self.state, "questions": self.questions}
 
 
@@ -64,6 +73,10 @@ class _TextLoader(yaml.BaseLoader):
         mapping = super().construct_mapping(node, deep)
         if len(mapping) < len(node.value):
             raise yaml.MarkedYAMLError(problem="a key is given twice", problem_mark=node.start_mark)
+        for key, value in node.value:
+            if key.value in ("separator", "quote") and mapping[key.value] is None:
+                problem = f"`{key.value}` is empty; a sign such as # needs quotes around it"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=value.start_mark)
         return mapping
 
 
@@ -82,15 +95,18 @@ def _from_content(content: Any) -> TableSettings:
     if not isinstance(content, Mapping) or "questions" not in content:
         content = {"questions": content}
     of_format = [each.name for each in fields(Format)]
-    if unknown := set(content) - {"state", "questions", *of_format}:
-        known = ", ".join(["state", "questions", *of_format])
+    if unknown := set(content) - {"state", "questions", "id", "group", *of_format}:
+        known = ", ".join(["state", "questions", "id", "group", *of_format])
         raise JevError("unknown setting", f"{show(sorted(unknown))}; the settings are {known}")
     state, questions = content.get("state"), content["questions"]
     if not questions or not isinstance(questions, Mapping | Sequence):
         raise JevError("no questions", "name at least one under `questions`")
     if not all(isinstance(name, str) for name in (state if isinstance(state, list | tuple) else [state or ""])):
         raise JevError("wrong setting", f"`state` is a column or a list of columns, not {show(state)}")
-    return TableSettings(state, questions, Format(**{name: content.get(name) for name in of_format}))
+    if wrong := [name for name in ("id", "group") if not isinstance(content.get(name), str | None)]:
+        raise JevError("wrong setting", f"`{wrong[0]}` is one column, not {show(content[wrong[0]])}")
+    saved_as = Format(**{name: content.get(name) for name in of_format})
+    return TableSettings(state, questions, saved_as, content.get("id"), content.get("group"))
 
 
 def settings_of(questions: PathLike | Questions, state: State | None = None) -> TableSettings:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-from python_calamine import CalamineError, CalamineWorkbook
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
 
 from ..errors import JevError, show
 from ..records.values import MAX_OPTIONS, MAX_RECORD_BYTES
@@ -17,6 +17,7 @@ from .cells import roots_of
 from .settings import Format
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
+Names = dict[str, str]  # from each column's key in a row to its name in the file
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 30
 _AS_TEXT = "if quotes are ordinary text in this file, set `quoting: none`"
@@ -26,7 +27,7 @@ _ENCODING = "save the file as 'CSV UTF-8', or set `encoding` in the questions fi
 class Wanted(NamedTuple):
     """The columns that a header must have; those that hold labels, which it may have; and the file's format.
 
-    With `as_typed`, rows keep the header's own spelling of these columns.
+    With `as_typed`, rows keep the header's own spelling of these columns, and nothing is added to them.
     """
 
     needed: Sequence[str] = ()
@@ -52,17 +53,39 @@ def _spelled(cells: Iterable[Any], wanted: Wanted) -> list[str]:
     return [name if name in known else by_fold.get(_fold(name), name) for name in names]
 
 
+def _width(names: list[str]) -> int:
+    """pandas leaves the name of its index out."""
+    return len(names) if len(names) > 2 and all(names[1:]) else sum(map(bool, names))
+
+
+def unique_names(names: Iterable[str]) -> list[str]:
+    """A key for each column, even if its name is empty or repeats an earlier one."""
+    names, keys = list(names), dict[str, None]()
+    for place, name in enumerate(names, 1):
+        key = name or f"column {place}"
+        while key in keys or (key != name and key in names):
+            key += f" ({place})"
+        keys[key] = None
+    return list(keys)
+
+
+def refuse_repeats(names: Iterable[str], wanted: Wanted, path: str, line: int | None = None) -> None:
+    """Only a column that is read must have a name of its own."""
+    used = {root for name in (*wanted.needed, *wanted.labels) for root, _ in roots_of(name)}
+    if twice := [name for name, count in Counter(names).items() if count > 1 and name in used]:
+        raise JevError("column named twice", show(twice[0]), path, line)
+
+
 def _find_header(candidates: Iterable[_Header], wanted: Wanted, path: str) -> _Header:
     """The first line that names every needed column. If none is needed, it is the first of the widest."""
     closest: tuple[int, int, list[str], list[str]] = (-1, 0, [], list(wanted.needed))
     if not wanted.needed:
-        candidates = sorted(candidates, key=lambda header: -sum(map(bool, header.names)))
+        candidates = sorted(candidates, key=lambda header: -_width(header.names))
     for header in candidates:
         names = _spelled(header.names, wanted)
         missing = [name for name in wanted.needed if not any(root in names for root, _ in roots_of(name))]
         if not missing and any(names):
-            if twice := [name for name, count in Counter(filter(None, names)).items() if count > 1]:
-                raise JevError("column named twice", show(twice[0]), path, header.line)
+            refuse_repeats(names, wanted, path, header.line)
             return header._replace(names=[str(name).strip() for name in header.names] if wanted.as_typed else names)
         closest = max(closest, (len(wanted.needed) - len(missing), len(names) - 100 * header.line, names, missing))
     if not any(closest[2]):
@@ -71,24 +94,24 @@ def _find_header(candidates: Iterable[_Header], wanted: Wanted, path: str) -> _H
     raise JevError("no such column", f"{show(closest[3])}; {detail}", path)
 
 
-def _named(rows: Iterable[tuple[int, list[Any]]], header: _Header, path: str) -> Rows:
-    """Empty rows and repeats of the header are not rows."""
-    names, folded = header.names, list(map(_fold, header.names))
+def _named(rows: Iterable[tuple[int, list[Any]]], header: _Header, path: str, typed: Names) -> Rows:
+    """Empty rows are not rows. Nor are repeats of a header, unless it is so narrow that a row may equal it."""
+    names, folded, keys = header.names, list(map(_fold, header.names)), unique_names(header.names)
+    typed.update(zip(keys, names))
     width = max(place for place, name in enumerate(names, 1) if name)
     for line, cells in rows:
-        texts = [str(cell).strip() for cell in cells]
-        if not any(texts) or (_fold(texts[0]) == folded[0] and list(map(_fold, texts)) == folded):
+        texts = [str(cell).strip() for cell in cells] if cells.count("") < len(cells) else []
+        if not any(texts) or (width > 1 and _fold(texts[0]) == folded[0] and list(map(_fold, texts)) == folded):
             continue
         if len(cells) < width or any(texts[len(names) :]):
             parted = f", split at {header.delimiter!r}" if header.delimiter else ""
             quotes = f"; {_AS_TEXT}" if header.delimiter and any("\n" in text for text in texts) else ""
             detail = f"{len(cells)} cells under {len(names)} columns{parted}: {show(cells)}{quotes}"
             raise JevError("row does not match the header", detail, path, line)
-        pairs = enumerate(zip(names, cells), 1)
-        yield line, {name or f"column {place}": cell for place, (name, cell) in pairs if name or cell != ""}
+        yield line, {key: cell for key, name, cell in zip(keys, names, cells) if name or cell != ""}
 
 
-def _lines(path: str, encoding: str | None) -> Iterator[str]:
+def lines_of(path: str, encoding: str | None) -> Iterator[str]:
     """Each line with its own line end. A name that ends in .gz or .zst is decompressed."""
     cause, number = f"bytes that are not {encoding or 'UTF-8'}", 0
     stream: Any = pa.input_stream(path)
@@ -130,12 +153,12 @@ class _Swallowing:
                 raise JevError("a quote swallows rows", detail, path, line)
 
 
-def _csv_header(head: list[str], wanted: Wanted, path: str, quoting: Any) -> _Header:
+def _csv_header(head: list[str], wanted: Wanted, path: str, quoting: dict[str, Any]) -> _Header:
     """The header also settles the delimiter."""
     marks = "\t" + _DELIMITERS if ".tsv" in os.path.basename(path).lower() else _DELIMITERS
     candidates = []
     for number, line in enumerate(head, 1):
-        readers = {mark: csv.reader([line], delimiter=mark, skipinitialspace=True, quoting=quoting) for mark in marks}
+        readers = {mark: csv.reader([line], delimiter=mark, skipinitialspace=True, **quoting) for mark in marks}
         parted = [_Header(number, next(reader, []), mark) for mark, reader in readers.items()]
         candidates += sorted(parted, key=lambda header: -len(header.names))
     if names := wanted.format.header:
@@ -145,11 +168,12 @@ def _csv_header(head: list[str], wanted: Wanted, path: str, quoting: Any) -> _He
     return _find_header(candidates, wanted, path)
 
 
-def read_csv(path: str, wanted: Wanted) -> Rows:
+def read_csv(path: str, wanted: Wanted, typed: Names) -> Rows:
     """Each row with its line. Every cell stays the text that was typed."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
-    quoting: Any = csv.QUOTE_NONE if wanted.format.quoting == "none" else csv.QUOTE_MINIMAL
-    lines = _lines(path, wanted.format.encoding)
+    style = csv.QUOTE_NONE if wanted.format.quoting == "none" else csv.QUOTE_MINIMAL
+    quoting: dict[str, Any] = {"quoting": style, "quotechar": wanted.format.quote or '"'}
+    lines = lines_of(path, wanted.format.encoding)
     head = list(itertools.islice(lines, _TITLE_LINES))
     header = _csv_header(head, wanted, path, quoting)
     first, mark, swallowing = head[max(header.line - 1, 0) :][:1], header.delimiter, _Swallowing(header, wanted.labels)
@@ -164,7 +188,7 @@ def read_csv(path: str, wanted: Wanted) -> Rows:
     def rows() -> Iterator[tuple[int, list[str]]]:
         line = header.line + 1
         try:
-            for cells in csv.reader(body(), strict=True, delimiter=mark, skipinitialspace=spaced, quoting=quoting):
+            for cells in csv.reader(body(), strict=True, delimiter=mark, skipinitialspace=spaced, **quoting):
                 swallowing.watch(line, cells, taken)
                 yield line, cells
                 line += len(taken)
@@ -172,7 +196,7 @@ def read_csv(path: str, wanted: Wanted) -> Rows:
         except csv.Error as error:
             raise JevError("broken CSV", f"{error}; check the quotes, or {_AS_TEXT}", path, line) from None
 
-    yield from _named(rows(), header, path)
+    yield from _named(rows(), header, path, typed)
     if wanted.format.quoting is None:
         swallowing.check(path)
 
@@ -188,17 +212,25 @@ def _sheet_names(book: CalamineWorkbook, asked: str | int | None, path: str) -> 
     raise JevError("no such sheet", f"{show(asked)} is not one of {show(names)}, nor a number from 1", path)
 
 
-def read_workbook(path: str, wanted: Wanted) -> Rows:
+def _rows_of(sheet: CalamineSheet) -> Iterator[list[Any]]:
+    """Row by row, since one stray cell can put a million empty ones above itself."""
+    margin = [""] * sheet.start[1] if sheet.start else []
+    return (margin + row for row in sheet.iter_rows()) if sheet.start else iter(())
+
+
+def read_workbook(path: str, wanted: Wanted, typed: Names) -> Rows:
     """The rows of the chosen sheet, or else of the only one that has the needed columns. Cells keep their types."""
     found, refusals = {}, []
     try:
         with CalamineWorkbook.from_path(path) as book:
             for name in _sheet_names(book, wanted.format.sheet, path):
-                rows: list[list[Any]] = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-                heads = [_Header(number, row) for number, row in enumerate(rows[:_TITLE_LINES], 1)]
+                rows = _rows_of(book.get_sheet_by_name(name))
+                first = list(itertools.islice(rows, _TITLE_LINES))
+                heads = [_Header(number, row) for number, row in enumerate(first, 1)]
                 given = [_Header(0, list(wanted.format.header or ()))]
                 try:
-                    found[name] = rows, _find_header(given if wanted.format.header and rows else heads, wanted, path)
+                    header = _find_header(given if wanted.format.header and first else heads, wanted, path)
+                    found[name] = itertools.chain(first[header.line :], rows), header
                 except JevError as error:
                     refusals.append(error)
     except CalamineError as error:
@@ -207,9 +239,9 @@ def read_workbook(path: str, wanted: Wanted) -> Rows:
         raise min(refusals, key=lambda error: error.cause == "no records")
     if len(found) > 1 and wanted.needed:
         raise JevError("several sheets fit", f"choose one of {show(list(found))} with `sheet`", path)
-    rows, header = next(iter(found.values()))
-    whole = ([int(cell) if _is_whole(cell) else cell for cell in row] for row in rows[header.line :])
-    yield from _named(enumerate(whole, header.line + 1), header, path)
+    body, header = next(iter(found.values()))
+    for line, row in _named(enumerate(body, header.line + 1), header, path, typed):
+        yield line, {name: int(cell) if _is_whole(cell) else cell for name, cell in row.items()}
 
 
 def _is_whole(cell: Any) -> bool:

@@ -1,5 +1,7 @@
 """Any kind of table as numbered rows of plain values, which can be read twice."""
 
+import itertools
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -17,9 +19,18 @@ from ..io.sources import display_name
 from ..records.schema import Split
 from ..records.values import Json, JsonObject
 from .cells import ABSENT, cell_at, label_text, plain
-from .sheets import Wanted, read_csv, read_workbook
+from .sheets import Names, Wanted, read_csv, read_workbook, refuse_repeats, unique_names
+from .tools import label_studio_controls, rows_under_key, tool_of
 
+_BATCH = 1000
 TableSource: TypeAlias = PathLike | pd.DataFrame | pa.Table | Split | Iterable[Mapping[str, Json]]
+
+
+def _cells_of(column: pa.Array) -> list[Any]:
+    try:
+        return column.to_pylist()
+    except (ValueError, OverflowError):  # a time in nanoseconds, or a date that Python cannot hold
+        return column.cast(pa.string()).to_pylist()
 
 
 class Table:
@@ -32,10 +43,13 @@ class Table:
         self.ordered: set[str] = set()
         self._class_labels: set[str] = set()
         self.schema: pa.Schema | None = None
+        self.typed: Names = {}
+        self.named_classes: str | None = None  # a column of class names, even where they look like numbers
+        self._textual: set[str] = set()  # a DataFrame's columns in which a missing value stands for an empty text
         if isinstance(source, str | os.PathLike):
             source = os.path.expanduser(source)
             self.name = display_name(source)
-            if not os.path.isfile(source):
+            if not os.path.exists(source):
                 raise FileNotFoundError(f"{source}: no such file")
             if source.lower().endswith(".parquet"):
                 self._open_parquet(source)
@@ -43,23 +57,30 @@ class Table:
             source = source.with_format(None)
             self._note_class_labels(source.features or {})
         elif isinstance(source, pd.DataFrame):
-            if source.columns.has_duplicates:
-                raise JevError("column named twice", show(source.columns[source.columns.duplicated()][0]), name)
-            for column, kind in source.dtypes.items():
+            self._name_columns(list(map(str, source.columns)))
+            for place, (column, kind) in enumerate(zip(self.typed, source.dtypes)):
+                is_text = not pd.api.types.is_numeric_dtype(kind) or source.iloc[:, place].isna().all()
+                self._textual |= {column} if is_text else set()
                 if isinstance(kind, pd.CategoricalDtype):
                     self.categories[str(column)] = [label_text(plain(category)) for category in kind.categories]
                     self.ordered |= {str(column)} if kind.ordered else set()
-        elif hasattr(source, "to_pylist"):
-            source = source.to_pylist()
+        elif isinstance(source, pa.Table | pa.RecordBatch):
+            self.schema = source.schema
+            self._name_columns(source.schema.names)
         elif isinstance(source, Iterator):
             source = list(source)
-        self.source = source
+        self.source: Any = source
+
+    def _name_columns(self, names: list[str]) -> None:
+        refuse_repeats(names, self.wanted, self.name)
+        self.typed = dict(zip(unique_names(names), names))
 
     def _open_parquet(self, path: str) -> None:
         try:
             self.schema = pq.read_schema(path)
         except pa.ArrowException as error:
             raise JevError("unreadable file", str(error), self.name) from None
+        self._name_columns(self.schema.names)
         if b"huggingface" in (self.schema.metadata or {}):
             self._note_class_labels(datasets.Features.from_arrow_schema(self.schema))
 
@@ -75,21 +96,46 @@ class Table:
         names = self.categories[column]
         return None if index is None or index < 0 else names[index] if index < len(names) else index
 
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """The rows of a table that has a `schema`, as they are stored."""
+        if not isinstance(self.source, str):
+            yield from pa.table(self.source).to_batches(_BATCH)
+            return
+        try:
+            with pq.ParquetFile(self.source) as parquet:
+                yield from parquet.iter_batches(_BATCH)
+        except (OSError, pa.ArrowException) as error:
+            raise JevError("unreadable file", str(error), self.name, fatal=True) from None
+
+    def _json_rows(self) -> Iterator[tuple[int, Any]]:
+        with open(self.source, "rb") as file:
+            items = read_items(file)
+            first = list(itertools.islice(items, 2))
+            is_document = len(first) == 1 and isinstance(first[0].value, dict)
+            if is_document and (rows := rows_under_key(first[0].value, self.wanted, self.name)) is not None:
+                yield from enumerate(rows, 1)
+                return
+            for item in itertools.chain(first, items):
+                is_python = isinstance(item.value, JevError) and item.value.cause == "number that is not finite"
+                yield item.line, json.loads(item.text) if is_python else item.value
+
     def _numbered(self) -> Iterator[tuple[int, Any]]:
         if isinstance(self.source, pd.DataFrame):
-            rows = self.source.itertuples(index=False, name=None)
-            yield from enumerate((dict(zip(map(str, self.source.columns), row)) for row in rows), 1)
+            yield from enumerate((dict(zip(self.typed, row)) for row in self.source.itertuples(False, None)), 1)
+        elif self.schema is not None:
+            rows = (row for batch in self.batches() for row in zip(*map(_cells_of, batch.columns)))
+            yield from enumerate((dict(zip(self.typed, row)) for row in rows), 1)
         elif not isinstance(self.source, str):
             yield from enumerate(self.source, 1)
-        elif self.schema is not None:
-            with pq.ParquetFile(self.source) as parquet:
-                yield from enumerate((row for batch in parquet.iter_batches(256) for row in batch.to_pylist()), 1)
-        elif is_json_or_parquet(self.source):
-            with open(self.source, "rb") as file:
-                yield from ((item.line, item.value) for item in read_items(file))
+        elif is_json_or_parquet(self.source) and not os.path.isdir(self.source):
+            yield from self._json_rows()
+        elif tool := tool_of(self.source):
+            self.named_classes = tool.label
+            yield from tool.read(self.source if os.path.isdir(self.source) else self.name, self.wanted)
         else:
             try:
-                yield from (read_workbook if is_workbook(self.source) else read_csv)(self.source, self.wanted)
+                read = read_workbook if is_workbook(self.source) else read_csv
+                yield from read(self.source, self.wanted, self.typed)
             except JevError as error:
                 error.file = self.name
                 raise
@@ -114,9 +160,14 @@ class Table:
         """A workbook's cells become text, so that it reads as its CSV export does."""
         if isinstance(self.source, str) and is_workbook(self.source):
             return {key: cell if isinstance(cell, str) else label_text(plain(cell)) for key, cell in row.items()}
-        return {
+        found = {
             key: self._class_name(key, cell) if key in self._class_labels else plain(cell) for key, cell in row.items()
         }
+        found.update((key, "") for key in self._textual if found[key] is None)
+        for name, cell in label_studio_controls(found).items() if "annotations" in found else ():
+            if name in self.wanted.labels or not self.wanted.needed:
+                found.setdefault(name, cell)
+        return found
 
     def __iter__(self) -> Iterator[tuple[int, JsonObject]]:
         return ((line, self.cells(row)) for line, row in self.as_stored())

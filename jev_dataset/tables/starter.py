@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import yaml
 
@@ -11,6 +12,7 @@ from ..records.values import Json
 from .cells import label_text
 from .sheets import Wanted
 from .sources import Table, TableSource
+from .tools import label_studio_controls
 
 _ROWS, _COLUMNS, _QUESTIONS = 500, 100, 8
 
@@ -25,22 +27,34 @@ def _leaves(value: Json, path: str = "", depth: int = 0) -> Iterator[tuple[str, 
         yield path[:-1], text
 
 
+def _is_prose(texts: list[str]) -> bool:
+    """Several words each, and more different ones than labels have. The first text of a pair often comes thrice."""
+    words = sum(len([word for word in text.split() if word[0].isalpha()]) for text in texts)
+    return words >= 3 * len(texts) and (len(set(texts)) > 0.5 * len(texts) or len(set(texts)) > 100)
+
+
 def needs_questions(source: TableSource) -> JevError:
-    """The longest texts are taken for the state, and columns whose cells repeat for labels."""
+    """Texts that nearly every row has are taken for the state, and columns whose cells repeat for labels."""
     table, cells = Table(source, Wanted()), defaultdict(list)
     try:
         for _, row in itertools.islice(table, _ROWS):
-            for path, text in _leaves(row):
+            for path, text in _leaves(
+                {key: row[key] for key in row if key != "annotations" or not label_studio_controls(row)}
+            ):
                 cells[path].append(text)
     except JevError as error:
         if not cells:
             advice = f"{error.detail}; a table also needs {setting('questions', 'questions.yaml')}".lstrip("; ")
             return JevError(error.cause, advice, error.file, error.line, fatal=True)
-    state = max(cells, key=lambda path: sum(map(len, set(cells[path]))), default="COLUMN")
-    others = [path for path in cells if path != state]
+    filled = [path for path in cells if len(cells[path]) >= 0.9 * max(map(len, cells.values()))]
+    longest = max(filled, key=lambda path: sum(map(len, set(cells[path]))), default="COLUMN")
+    state = [path for path in filled if path == longest or _is_prose(cells[path])] or [longest]
+    others = [path for path in cells if path not in state and (path in filled or not _is_prose(cells[path]))]
     repeating = [path for path in others if 1 < len(set(cells[path])) <= len(cells[path]) / 2]
     questions = {path: f"What is the {path}?" for path in (repeating or others[-1:] or ["COLUMN"])[:_QUESTIONS]}
-    starter = yaml.safe_dump({"state": state, "questions": questions}, sort_keys=False, allow_unicode=True)
+    style: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "width": 1000}
+    starter = yaml.safe_dump({"state": state}, default_flow_style=None, **style) if len(state) > 1 else ""
+    starter += yaml.safe_dump({**({} if starter else {"state": longest}), "questions": questions}, **style)
     names = ", ".join(map(show, list(table.columns)[:_COLUMNS]))
     advice = f"Say what they mean in a file like this one, and give it as {setting('questions', 'questions.yaml')}:"
     return JevError(

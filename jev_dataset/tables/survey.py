@@ -24,6 +24,7 @@ class Survey:
         counts, places: How often each label was seen, and the file and line where it first was.
         lengths: The lengths of the lists, as long as each holds only numbers from 0 to 1; otherwise None.
         not_ids: Some list repeats a number or has a fraction, so it cannot be a list of class ids.
+        most_true: The most cells of one row that say 1 or yes.
         sum_to_one: Every list is a distribution.
     """
 
@@ -32,7 +33,10 @@ class Survey:
         self.places: dict[str, tuple[str, int]] = {}
         self.lengths: set[int] | None = set()
         self.has_lists = self.has_fractions = self.not_ids = False
-        self.sum_to_one = True
+        self.sum_to_one, self.most_true = True, 0
+
+    def add_row(self, truths: list[int | None]) -> None:
+        self.most_true = max(self.most_true, truths.count(1))
 
     def add_list(self, items: list[Json]) -> None:
         self.has_lists = True

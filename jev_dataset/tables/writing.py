@@ -2,23 +2,31 @@
 
 import csv
 import datetime
+import functools
+import itertools
 import math
 import re
+import shutil
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xlsxwriter
+from datasets import Dataset
 from xlsxwriter.exceptions import FileCreateError
 
 from ..errors import JevError, show, warn
 from ..io.outputs import PathLike, staged_file
 from ..records.labels import as_text
 from .cells import plain
+from .sheets import Names
+from .sources import Table
 
 Rows = Callable[[], Iterator[Mapping[str, Any]]]  # it may be called more than once
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -31,27 +39,35 @@ def _text(cell: Any) -> str:
     return "" if (value := plain(cell)) is None else as_text(value)
 
 
-def _write_csv(path: Path, columns: Sequence[str], rows: Rows, _: pa.Schema | None) -> None:
-    guarded = 0
+def _write_csv(path: Path, columns: Names, rows: Rows) -> None:
+    guarded, is_ascii = 0, True
 
     def safe(text: str) -> str:
-        nonlocal guarded
+        nonlocal guarded, is_ascii
         runs = bool(_FORMULA.match(text)) and not _SIGNED.fullmatch(text)
-        guarded += runs
+        guarded, is_ascii = guarded + runs, is_ascii and text.isascii()
         return "'" * runs + text
 
-    with open(path, "w", encoding="utf-8", newline="") as file:
-        sheet = csv.writer(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
-        sheet.writerow(map(safe, columns))
+    with tempfile.TemporaryFile("w+", encoding="utf-8", newline="", dir=path.parent) as body:
+        sheet = csv.writer(body, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
+        sheet.writerow(map(safe, columns.values()))
         sheet.writerows([safe(_text(row.get(name))) for name in columns] for row in rows())
+        body.seek(0)
+        # Without a byte-order mark, Excel reads a file in the machine's own encoding.
+        with open(path, "w", encoding="utf-8" if is_ascii else "utf-8-sig", newline="") as file:
+            shutil.copyfileobj(body, file)
     if guarded:
         warn(f"{guarded:,} cells would run as a formula, so each got a leading '. An .xlsx file needs none.")
 
 
-def _write_workbook(path: Path, columns: Sequence[str], rows: Rows, _: pa.Schema | None) -> None:
+def _write_workbook(path: Path, columns: Names, rows: Rows) -> None:
     def write(line: int, place: int, cell: Any) -> None:
-        if line >= _EXCEL_ROWS or place >= _EXCEL_COLUMNS or len(text := _text(cell)) > _EXCEL_TEXT:
-            limits = f"{_EXCEL_ROWS:,} rows, {_EXCEL_COLUMNS:,} columns and {_EXCEL_TEXT:,} characters in a cell"
+        if (
+            line >= _EXCEL_ROWS
+            or place >= _EXCEL_COLUMNS
+            or len((text := _text(cell)).encode("utf-16-le")) > 2 * _EXCEL_TEXT
+        ):
+            limits = f"{_EXCEL_ROWS:,} rows, {_EXCEL_COLUMNS:,} columns and {_EXCEL_TEXT:,} UTF-16 units in a cell"
             raise JevError("too large for Excel", f"it takes {limits}; write CSV or Parquet", path.name, line + 1)
         if isinstance(cell, bool):
             sheet.write_boolean(line, place, cell)
@@ -66,7 +82,7 @@ def _write_workbook(path: Path, columns: Sequence[str], rows: Rows, _: pa.Schema
         with xlsxwriter.Workbook(str(path), {"constant_memory": True}) as book:
             forms = {datetime.date: "yyyy-mm-dd", datetime.datetime: "yyyy-mm-dd hh:mm:ss"}
             sheet, dates = book.add_worksheet(), {kind: book.add_format({"num_format": forms[kind]}) for kind in forms}
-            for place, name in enumerate(columns):
+            for place, name in enumerate(columns.values()):
                 write(0, place, name)
             for line, row in enumerate(rows(), 1):
                 for place, name in enumerate(columns):
@@ -86,8 +102,8 @@ def _types(rows: Rows) -> dict[str, pa.DataType]:
     return {name: _ARROW[kind] for name, found in kinds.items() for kind in found if len(found) == 1 and kind in _ARROW}
 
 
-def _write_parquet(path: Path, columns: Sequence[str], rows: Rows, known: pa.Schema | None) -> None:
-    types = _types(rows) | {field.name: field.type for field in known or ()}
+def _write_parquet(path: Path, columns: Names, rows: Rows) -> None:
+    types = _types(rows)
     schema, remaining = pa.schema([(name, types.get(name, pa.string())) for name in columns]), rows()
 
     def cell(row: Mapping[str, Any], name: str) -> Any:
@@ -109,7 +125,41 @@ def is_table_name(output: PathLike) -> bool:
     return Path(output).suffix.lower() in _WRITERS
 
 
-def write_table(output: PathLike, columns: Sequence[str], rows: Rows, types: pa.Schema | None = None) -> None:
-    """The extension picks the form. `types` are those of some of the columns, for Parquet."""
+def write_table(output: PathLike, columns: Names, rows: Rows) -> None:
+    """The extension picks the form."""
     with staged_file(output) as path:
-        _WRITERS[Path(output).suffix.lower()](path, columns, rows, types)
+        _WRITERS[Path(output).suffix.lower()](path, columns, rows)
+
+
+def as_arrow(tables: Sequence[Table]) -> tuple[pa.Schema, Iterator[pa.Table]] | None:
+    """The tables' columns with their own types, if they all have types. Of several, each gets the columns of all."""
+    sources = [each.source for each in tables]
+    try:
+        if len(sources) == 1 and isinstance(sources[0], pd.DataFrame):
+            return (whole := pa.Table.from_pandas(sources[0])).schema, iter([whole])
+    except (ValueError, TypeError, pa.ArrowException):  # a column of mixed objects
+        return None
+    if len(sources) == 1 and isinstance(sources[0], Dataset):
+        return sources[0].features.arrow_schema, sources[0].with_format("arrow").iter(1000)
+    schemas = [each.schema for each in tables if each.schema is not None]
+    if not schemas or len(schemas) < len(tables):
+        return None
+    parts = (pa.Table.from_batches([batch]) for each in tables for batch in each.batches())
+    if all(each.equals(schemas[0]) for each in schemas):
+        return schemas[0], parts
+    try:
+        schema = pa.unify_schemas(schemas, promote_options="permissive")
+        return schema, (pa.concat_tables([schema.empty_table(), part], promote_options="permissive") for part in parts)
+    except pa.ArrowException as error:
+        raise JevError("the files' columns do not agree", f"{error}; answer them one by one") from None
+
+
+def append_columns(
+    output: PathLike, schema: pa.Schema, parts: Iterator[pa.Table], added: pa.Schema, rows: Iterator[Mapping[str, Any]]
+) -> None:
+    """Write Arrow tables to Parquet as they are, with more columns from `rows`."""
+    whole = functools.reduce(pa.Schema.append, added, schema)
+    with staged_file(output) as path, pq.ParquetWriter(path, whole, compression="zstd") as parquet:
+        for part in parts:
+            new = pa.Table.from_pylist(list(itertools.islice(rows, len(part))), added)
+            parquet.write_table(pa.Table.from_arrays([*part.columns, *new.columns], schema=whole))

@@ -19,6 +19,7 @@ _POOLING_FLAGS = {
     "weightedmean_tokens": "weightedmean",
     "lasttoken": "lasttoken",
 }
+_PLAIN_TEXT = {"method": "forward", "method_output_name": "last_hidden_state"}
 _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
 
 
@@ -40,7 +41,7 @@ class SentenceEncoder:
     Attributes:
         prefixes: The prompts that go before a state, and before instructions and options.
         pools_prefix: Whether a prefix's tokens count in the pooling.
-        length: The most tokens in a text, with the tokenizer's own.
+        lengths: The most tokens in a state and in any other text, with the tokenizer's own.
         width: Keep only so many of a vector's numbers.
     """
 
@@ -49,7 +50,7 @@ class SentenceEncoder:
     prefixes: tuple[str, str] = ("", "")
     pools_prefix: bool = True
     lower_case: bool = False
-    length: int | None = None
+    lengths: tuple[int | None, int | None] = (None, None)
     width: int | None = None
 
 
@@ -89,6 +90,8 @@ def read_sentence_encoder(name: PathLike, **hub: Any) -> SentenceEncoder:
     if not (modules := _read(name, "modules.json", **hub)):
         return SentenceEncoder()
     kinds = [module["type"].rpartition(".")[2] for module in modules]
+    if "StaticEmbedding" in kinds:
+        raise UnsupportedBackbone(f"{name} is a static embedding model, and has no transformer to run or to train")
     if kinds[:2] != ["Transformer", "Pooling"] or set(kinds[2:]) - {"Dense", "Normalize"} or modules[0]["path"]:
         raise UnsupportedBackbone(
             f"{name} has the modules {', '.join(kinds)}; the bi-encoder follows a Transformer at the top of the "
@@ -101,6 +104,11 @@ def read_sentence_encoder(name: PathLike, **hub: Any) -> SentenceEncoder:
     if unknown := set(modes) - set(_POOLING_FLAGS.values()):
         raise UnsupportedBackbone(f"{name} has the unknown pooling {min(unknown)!r}")
     text = _read(name, "sentence_bert_config.json", **hub)
+    own = (text.get("modality_config") or {"text": _PLAIN_TEXT}).get("text")
+    if own != _PLAIN_TEXT or "message" in (text.get("modality_config") or ()):
+        detail = f"its modality_config is {text['modality_config']}, and ours reads plain text to the last hidden state"
+        raise UnsupportedBackbone(f"{name} embeds text in a way that the bi-encoder cannot follow: {detail}")
+    length = ((text.get("processing_kwargs") or {}).get("text") or {}).get("max_length") or text.get("max_seq_length")
     whole = _read(name, "config_sentence_transformers.json", **hub)
     return SentenceEncoder(
         pooling=modes,
@@ -111,6 +119,6 @@ def read_sentence_encoder(name: PathLike, **hub: Any) -> SentenceEncoder:
         prefixes=_prefixes(whole.get("prompts") or {}, whole.get("default_prompt_name")),
         pools_prefix=pooling.get("include_prompt", True),
         lower_case=text.get("do_lower_case", False),
-        length=text.get("max_seq_length"),
+        lengths=(text.get("query_length") or length, text.get("document_length") or length),
         width=whole.get("truncate_dim"),
     )

@@ -72,6 +72,8 @@ def _add_limits(group: argparse._ArgumentGroup) -> None:
     group.add_argument("--max-state", type=positive, help="tokens of a state (default: 3072, or 3/4 of the positions)")
     group.add_argument("--max-option", type=positive, help="tokens of an option (default: 128)")
     group.add_argument("--truncate", choices=("tail", "head", "middle"), help="what a long state loses (default: tail)")
+    group.add_argument("--query-prompt", metavar="TEXT", help="for a sentence encoder: what goes before each state")
+    group.add_argument("--document-prompt", metavar="TEXT", help="the same, before instructions and options")
     group.add_argument("--on-overflow", choices=("raise", "skip"), help="when a question cannot fit (default: raise)")
 
 

@@ -1,7 +1,7 @@
 """Lays a batch of records out as sequences of token ids, with array operations only."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -88,6 +88,16 @@ class Assembly:
         self.lengths, self.whole_lengths = (
             np.maximum(0, np.tile(each, 3) - front - back) for each in (self.lengths, self.whole_lengths)
         )
+
+    def question_tokens(self) -> list[Hashable]:
+        """For each question, a value that is equal where the model would read the same."""
+
+        def tokens(text: int) -> bytes:
+            return self.pool[self.starts[text] :][: self.lengths[text]].tobytes()
+
+        options = np.split(self.options, ragged.offsets_of(self.columns.option_counts)[1:-1])
+        parts = zip(self.columns.kinds, self.instructions, options)
+        return [(kind, tokens(text), frozenset(map(tokens, own))) for kind, text, own in parts]
 
     def described_states(self) -> list[State]:
         whole, cut = self.whole_lengths[self.states], f"{self.settings.truncate} {self.settings.max_state}"

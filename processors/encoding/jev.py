@@ -1,20 +1,24 @@
 """`JevProcessor`: records in, sequences of token ids out."""
 
 import copy
+import inspect
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from operator import index
 from typing import Any
 
 import pyarrow as pa
-from datasets import Features
+from datasets import Dataset, Features
 from transformers import PreTrainedTokenizerBase
 
-from jev_dataset.records.schema import in_parts
+from jev_dataset.errors import setting
+from jev_dataset.records.schema import FEATURES, Split, Splits, in_parts
 from jev_dataset.records.values import JsonObject
 
 from ..backbones.config import describe
-from ..backbones.files import HUB_OPTIONS, find_file, refuse_unimported
+from ..backbones.files import HUB_OPTIONS, check_config, find_file, reading, refuse_unimported
 from ..backbones.kinds import PROCESSOR_FILE
+from ..backbones.sentences import read_sentence_encoder
 from ..layouts.base import MAX_OPTION, MAX_STATE, Isolated, Layout, Sequential
 from ..layouts.markers import Markers
 from ..layouts.options import LAYOUTS, PROMPTS
@@ -23,7 +27,11 @@ from ..tokenization.plain import PlainText
 from .assembly import Assembly, sequence_features
 from .columns import Columns, RecordBatch, as_table
 from .mapped import MappedProcessor, load_tokenizer
+from .questions import QuestionSet, warn_of_twins
 from .settings import PROMPTED_VERSION, Settings
+
+_PREFIXES = {"query_prompt": "state_prefix", "document_prompt": "option_prefix"}
+_SAMPLED = 20_000  # records whose questions are looked at
 
 
 def _add_markers(tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> tuple[Markers, list[int]]:
@@ -70,6 +78,8 @@ class JevProcessor(MappedProcessor):
     """
 
     file_name = PROCESSOR_FILE
+    _questions: QuestionSet | None = None  # those that it was saved with
+    _trained_on: tuple[Split, ...] = ()
 
     def __init__(
         self,
@@ -98,34 +108,79 @@ class JevProcessor(MappedProcessor):
         """A processor that suits a backbone: its tokenizer and position limit, and isolated options on an encoder.
 
         A state gets at most three quarters of the positions. With `option_layout="bi-encoder"`, a sentence encoder's
-        own length and prompts apply. `options` override any setting, or are Hub options such as
+        own length and prompts apply, unless `query_prompt` and `document_prompt` give what goes before a state and
+        before the other texts. `options` override any setting, or are Hub options such as
         `revision` and `trust_remote_code`.
         """
         hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
-        if find_file(name, "config.json", **hub) is None:
+        if check_config(name, **hub) in (None, "model2vec"):  # say what it is, if it is no transformers model
             refuse_unimported(name, **hub)
+            read_sentence_encoder(name, **hub)
         two_way, takes_mask, limit = describe(os.fspath(name), **hub)
         layout = options.setdefault("option_layout", (Isolated if two_way and takes_mask else Sequential).name)
         tokenizer = options.pop("tokenizer", None)
         tokenizer = load_tokenizer(name, **hub) if tokenizer is None else tokenizer
         defaults = LAYOUTS.get(layout, Layout).settings_for(os.fspath(name), tokenizer, limit, **hub)
+        if prefixes := {field: options.pop(key) for key, field in _PREFIXES.items() if key in options}:
+            if not hasattr(defaults.get("prompt"), "option_prefix"):
+                raise ValueError(f"the {layout} layout takes no {' and no '.join(map(setting, _PREFIXES))}")
+            defaults["prompt"] = replace(defaults["prompt"], **prefixes)
         return cls(tokenizer, **{"max_positions": limit, "two_way": two_way, **defaults, **options})
 
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], **options: Any) -> "JevProcessor":
         """A saved processor. `options` override its settings, or are Hub options."""
         hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+        if given := [key for key in _PREFIXES if key in options]:
+            raise ValueError(f"{name} keeps the prompts that it was trained with, so it takes no {setting(given[0])}")
         tokenizer, saved = cls._read(name, **hub)
-        markers, new_markers = saved.pop("markers"), saved.pop("new_markers")
-        if described := saved.get("prompt"):
-            if (kind := described.pop("name")) not in PROMPTS:
-                raise ValueError(f"{name} has the prompt {kind!r}, and this release knows {', '.join(PROMPTS)}")
-            saved["prompt"] = PROMPTS[kind](**described)
+        with reading(str(find_file(name, cls.file_name, **hub))):
+            markers, new_markers = (list(map(index, saved.pop(key))) for key in ("markers", "new_markers"))
+            if described := saved.get("prompt"):
+                if (kind := described.pop("name")) not in PROMPTS:
+                    raise ValueError(f"{name} has the prompt {kind!r}, and this release knows {', '.join(PROMPTS)}")
+                saved["prompt"] = PROMPTS[kind](**described)
+            inspect.signature(cls).bind(tokenizer, **saved)
         processor = cls(tokenizer, **{**saved, **options})
         if list(processor.markers) != markers:
             raise ValueError(f"the tokenizer in {name} is not the one that this processor was saved with")
-        processor.new_markers = new_markers
+        processor.new_markers, processor._questions = new_markers, QuestionSet.read(name, **hub)
         return processor
+
+    @property
+    def question_set(self) -> QuestionSet:
+        """The questions that it was saved with, and those of the training data that it has encoded since."""
+        own = self._questions or QuestionSet()
+        return own.extended(QuestionSet.of(self._trained_on, None, _SAMPLED)) if self._trained_on else own
+
+    def save_pretrained(self, directory: str | os.PathLike[str], **_: Any) -> None:
+        super().save_pretrained(directory)
+        self.question_set.save(directory)
+
+    def _notice(self, data: Split) -> None:
+        """The first data that a processor meets is taken for training data."""
+        if self._trained_on or str(getattr(data, "split", "")) in ("validation", "test") or data.features != FEATURES:
+            return
+        self._trained_on = (data,)
+        if isinstance(data, Dataset) and len(data):
+            table = next(in_parts([data.with_format("arrow")[:1]]))
+            parts, names = self.assemble(table), table["questions"][0].values.field("name").to_pylist()
+            warn_of_twins(names, parts.question_tokens())
+
+    def __call__(self, batch: RecordBatch, indices: list[int] | None = None) -> RecordBatch:
+        if not self._trained_on:
+            self._notice(Dataset(as_table(batch), fingerprint="first"))
+        return super().__call__(batch, indices)
+
+    def encode_dataset(self, data: Splits, batch_size: int | None = None, **map_options: Any) -> Splits:
+        """Encode a `Dataset`, a stream, or a dict of either, and warn once with the totals of what did not fit.
+
+        The processor keeps the train split's questions, and saves them. `map_options` are those of `Dataset.map`.
+        """
+        encoded = super().encode_dataset(data, batch_size, **map_options)
+        if (own := data.get("train") if isinstance(data, dict) else data) is not None:
+            self._notice(own)
+        return encoded
 
     def _saved_settings(self) -> JsonObject:
         return {

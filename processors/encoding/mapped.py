@@ -9,7 +9,7 @@ from typing import Any
 import datasets
 import pyarrow as pa
 from datasets.fingerprint import Hasher
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from jev_dataset import JevError
 from jev_dataset.errors import warn
@@ -48,7 +48,7 @@ class MappedProcessor:
 
     def __getstate__(self) -> dict[str, Any]:
         """What `map` fingerprints: the settings, the tokenizer and the version, and nothing that use changes."""
-        state = {name: value for name, value in sorted(vars(self).items()) if name not in ("_plain", "_has_warned")}
+        state = {name: value for name, value in sorted(vars(self).items()) if not name.startswith("_")}
         return {**state, "version": ENCODING_VERSION}
 
     def _fingerprint(self, data: datasets.Dataset, *arguments: Any) -> str:
@@ -121,5 +121,6 @@ class MappedProcessor:
         with reading(path) as saved:
             check_version(path, saved, PROCESSOR_VERSION)
             has_tokenizer = saved.pop("has_tokenizer")
-        check_config(name, **hub)
+        if check_config(name, **hub) == "jev_packed":  # it says nothing of the tokenizer, and the model checks it
+            hub = {**hub, "config": PreTrainedConfig()}
         return load_tokenizer(name, **hub) if has_tokenizer else None, saved

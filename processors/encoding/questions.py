@@ -2,10 +2,10 @@
 
 import itertools
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from jev_dataset.records.questions import Question, bare_question, parse_questio
 from jev_dataset.records.schema import Split, in_parts
 from jev_dataset.records.values import JsonObject
 from jev_dataset.tables.asking import DefaultQuestions
+from jev_dataset.tables.columns import OWN_KEYS
+from jev_dataset.tables.convert import columns_of
 from jev_dataset.tables.settings import TableSettings, settings_of
 
 from .. import ragged
@@ -23,12 +25,22 @@ from ..decisions.policy import question_key
 from .columns import Columns
 
 QUESTIONS_FILE = "jev_questions.json"
-_VERSION, _RECORDS, _FEW, _WARNINGS, _NAMED = 1, 1000, 1024, 5, 3
+_SINCE_2 = {"id", "group", "quote", "rows", "one_hot", *OWN_KEYS}  # the table settings that version 1 lacked
+_VERSION, _RECORDS, _FEW, _WARNINGS, _NAMED = 2, 1000, 1024, 5, 3
 Wording = tuple[str, str]  # a question's type, and its instructions as JSON text
 
 
 def _wording(question: Question) -> Wording:
     return question.type, question.instructions or '""'
+
+
+def warn_of_twins(names: Iterable[str], keys: Iterable[Hashable]) -> None:
+    first: dict[Hashable, str] = {}
+    if twins := [(first[key], name) for name, key in zip(names, keys) if first.setdefault(key, name) != name]:
+        warn(
+            f"The questions {show(twins[0][0])} and {show(twins[0][1])} have the same instructions and options. "
+            "A model never reads a question's name, so they are one question to it. Word each differently."
+        )
 
 
 @dataclass
@@ -38,6 +50,7 @@ class QuestionSet:
     defaults: DefaultQuestions = field(default_factory=DefaultQuestions)
     wordings: set[Wording] | None = None
     _warned: set[str] = field(default_factory=set)
+    _has_warned_of_twins: bool = False
 
     @classmethod
     def of(cls, datasets: Iterable[Split], table: TableSettings | None, most: int | None = None) -> "QuestionSet":
@@ -69,9 +82,11 @@ class QuestionSet:
         with reading(path) as saved:
             check_version(path, saved, _VERSION)
             try:
-                defaults = DefaultQuestions(saved["questions"], saved["table"] and settings_of(saved["table"]))
+                defaults = DefaultQuestions(saved["questions"], saved["table"] and settings_of(dict(saved["table"])))
                 found = cls(defaults, saved["wordings"] and {(kind, text) for kind, text in saved["wordings"]})
                 found.by_name()
+                if defaults.table and not all(column.kind for column in columns_of(defaults.table.questions)):
+                    raise TypeError("a question of its table has no type")
             except ValueError as error:
                 raise TypeError(error) from None
         return found
@@ -82,9 +97,43 @@ class QuestionSet:
     def save(self, folder: PathLike) -> None:
         table, wordings = self.defaults.table, self.wordings and sorted(self.wordings)
         saved = {"questions": self.defaults.questions, "table": table and table.to_dict(), "wordings": wordings}
+        settings: Any = saved["table"] or {"questions": {}}
+        is_new = any(not _SINCE_2.isdisjoint(each or ()) for each in (settings, *settings["questions"].values()))
+        text = json.dumps({"format_version": 1 + is_new, **saved}, indent=2, ensure_ascii=False)
+        Path(folder, QUESTIONS_FILE).unlink(missing_ok=True)
         if any(saved.values()):
-            text = json.dumps({"format_version": _VERSION, **saved}, indent=2, ensure_ascii=False)
             Path(folder, QUESTIONS_FILE).write_text(text + "\n", encoding="utf-8")
+
+    def extended(self, later: "QuestionSet") -> "QuestionSet":
+        """With the questions of further training. A choice that is asked as before keeps its earlier options too."""
+        if not (self.wordings or self.defaults.questions or self.defaults.table):
+            return later
+        asked: dict[str, Any] = dict(self.defaults.questions or {})
+        before = self.by_name()
+        for name, question in later.by_name().items():
+            is_same = name in before and _wording(before[name]) == _wording(question) and question.type == "choice"
+            new: dict[str, Any] = bare_question(question)
+            asked[name] = {**new, "criteria": asked[name]["criteria"] | new["criteria"]} if is_same else new
+        table = later.defaults.table or self.defaults.table
+        if table and (own := self.defaults.as_table()):
+            columns: dict[str, Any] = {**cast(JsonObject, own.questions), **cast(JsonObject, table.questions)}
+            for name in (
+                name
+                for name in columns
+                if name in asked and asked[name]["type"] == "choice" and not columns[name].get("one_hot")
+            ):
+                columns[name] = {**columns[name], "criteria": asked[name]["criteria"]}
+            table = replace(table, questions=columns)
+        return QuestionSet(
+            DefaultQuestions(asked or None, table), self.wordings and later.wordings and self.wordings | later.wordings
+        )
+
+    def warn_of_twins(self, columns: Columns) -> None:
+        """Once, if a record asks the same under two names."""
+        count = int(columns.question_counts[0])
+        if not self._has_warned_of_twins and len(set(columns.keys[:count])) < count:
+            self._has_warned_of_twins = True
+            warn_of_twins(columns.questions.field("name")[:count].to_pylist(), columns.keys[:count])
 
     def warn_of_new(self, columns: Columns, untrained: np.ndarray | None) -> None:
         """`untrained` marks the options that a readout has no weights for. Without it, the wordings tell."""

@@ -12,7 +12,7 @@ from .. import ragged
 from ..backbones.files import hub_options
 from ..batching.collator import JevCollator
 from ..encoding.jev import JevProcessor
-from ..inference.predictor import LIMITS, Predictor, device_of
+from ..inference.predictor import LIMITS, OF_BACKBONE, Predictor, device_of
 from ..inference.scorers.base import Logits
 from ..inference.scorers.packed import PackedScorer
 from ..modeling.biencoder.frozen import Frozen, cross_validate, read_frozen
@@ -26,8 +26,11 @@ def frozen_encoder(
     backbone: str, device: str | None = None, token_budget: int | None = None, **options: Any
 ) -> Predictor:
     """Any backbone, of which only the vectors are wanted."""
-    limits = {name: options.pop(name) for name in LIMITS if name in options} | {"on_overflow": "raise"}
-    processor = JevProcessor.from_backbone(backbone, option_layout="bi-encoder", **hub_options(**options), **limits)
+    limits = {name: options.pop(name) for name in (*LIMITS, *OF_BACKBONE) if name in options} | {
+        "on_overflow": "raise",
+        "option_layout": "bi-encoder",
+    }
+    processor = JevProcessor.from_backbone(backbone, **hub_options(**options), **limits)
     model = PackedDecisionModel.from_backbone(backbone, processor, **options)
     return Predictor(model.to(device_of(device)), processor, token_budget)
 

@@ -12,8 +12,7 @@ from datasets import Dataset
 from jev_dataset.display.results import Block, Line, Result, Table, paragraph
 from jev_dataset.errors import warn
 from jev_dataset.io.outputs import PathLike, staged_file
-from jev_dataset.reader import Data, Reader
-from jev_dataset.tables.asking import DefaultQuestions
+from jev_dataset.reader import Data, Reader, rereadable
 
 from ..backbones.files import find_file
 from ..backbones.kinds import Kind, kind_of
@@ -31,7 +30,7 @@ from .scored import Scored
 from .scoring import Reordered, order_sensitivity, score_model, score_responses, score_teacher
 from .summary import Summary, SummaryOptions, groups_of, summarise
 
-_SHOWN = 8
+_SHOWN, _MOST_SEEN = 8, 0.05
 _SAFE = ["macro_f1", "safe_threshold", "safe_coverage"]
 
 
@@ -202,18 +201,26 @@ def evaluate(
     >>> found.to_dict()["questions"], list(found.to_pandas().loc["question"].index)
     (48, ['angry', 'team', 'urgency'])
     """
-    reader, settings = Reader.taking(data, split, options), SummaryOptions(error_rate, resamples, seed)
-    reader.defaults = next(
-        (known for each in (model, compare) if each and (known := defaults_of(each, **options)).questions),
-        DefaultQuestions(),
+    data, settings, reading = rereadable(data), SummaryOptions(error_rate, resamples, seed), dict(options)
+    reader, own = (
+        Reader.taking(data, split, options),
+        [defaults_of(each, **options) for each in (model, compare) if each],
     )
+    reader.defaults = next((each for each in own if each.questions or each.table), own[0])
     if report:
         reader.protect(report, path_of(model), path_of(compare))
-    records = reader.stored(reader.choose("test"))
+    records = theirs = reader.stored(name := reader.choose("test"))
+    if compare and own[1].table and own[1] != reader.defaults:  # each model reads a table as it was trained to
+        second = Reader.taking(data, name, reading)
+        second.defaults = own[1]
+        if len(theirs := second.stored(name)) != len(records):
+            raise ValueError("the two models skip different rows, so they cannot be paired")
     frequencies, origin = _frequencies(model, reader, records, **options)
     with reader.locating():
         scored, baseline, predictor = _score(model, records, frequencies, bool(compare), **options)
-        other = _score(compare, records, frequencies, True, **options)[0] if compare else None
+        other = _score(compare, theirs, frequencies, True, **options)[0] if compare else None
+    if predictor and (seen := np.isin(scored.tags["copy"], predictor.policy.trained_on).mean()) > _MOST_SEEN:
+        warn(f"The model was trained on the states of {seen:.0%} of these answers, so the figures are too good.")
     if predictor:
         settings = replace(settings, stored_rate=predictor.policy.error_rate)
     part = f"the {reader.split} split of " * (len(reader.splits) > 1 or reader.split != "train")

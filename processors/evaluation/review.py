@@ -34,6 +34,10 @@ _COLUMNS = ["id", "text", "question", "label", "suggestion", "probability"]
 _BLOCK, _RECORDS, _SHOWN = 50_000, 256, 10
 
 
+def _columns(rows: list[JsonObject]) -> list[str]:
+    return list(dict.fromkeys([*_COLUMNS, *(name for row in rows for name in row)]))
+
+
 class _Found(NamedTuple):
     """The lower its `rank`, the sooner a person should look at it."""
 
@@ -46,7 +50,10 @@ class _Found(NamedTuple):
 
 @dataclass(repr=False)
 class Review(Result):
-    """`rows` are in the order in which to look at them. A record with no `id` has its number, from 1, in its place."""
+    """`rows` are in the order in which to look at them, each with its record's own fields.
+
+    A record with no `id` has its number, from 1, in its place.
+    """
 
     title: str
     rows: list[JsonObject]
@@ -56,7 +63,7 @@ class Review(Result):
         return {"rows": self.rows, "output": self.output}
 
     def to_pandas(self) -> pd.DataFrame:
-        return pd.DataFrame(self.rows, columns=_COLUMNS)
+        return pd.DataFrame(self.rows, columns=_columns(self.rows))
 
     def _blocks(self) -> Iterator[Block]:
         rows = [
@@ -119,7 +126,15 @@ def _row(found: _Found, records: Dataset) -> JsonObject:
     names = levels if question.type == "score" else question.options
     label = None if question.right_option is None else names[question.right_option]
     described = found.record + 1 if own_id is None else own_id, render(loads(record["state"])), question.name
-    return dict(zip(_COLUMNS, (*described, label, names[found.suggestion], found.probability)))
+    row = dict(zip(_COLUMNS, (*described, label, names[found.suggestion], found.probability)))
+    own, state = loads(record["extra"] or "{}"), loads(record["state"])
+    own |= state if isinstance(state, dict) and len(state) > 1 else {}
+    own = {
+        name: cell
+        for name, cell in own.items()
+        if name not in ("state", "questions") and (name, cell) != ("id", own_id)
+    }
+    return row | {f"column {name}" if name in row else name: cell for name, cell in own.items()}
 
 
 def review(
@@ -163,7 +178,7 @@ def review(
         warn(f"Only the first {limit:,} of {len(found):,} rows are kept; raise {setting('limit')} for more.")
     rows = [_row(each, records) for each in sorted(found)[:limit]]
     if output and as_table:
-        write_table(output, _COLUMNS, lambda: iter(rows))
+        write_table(output, {name: name for name in _columns(rows)}, lambda: iter(rows))
     elif output:
         with staged_file(output) as path, json_writer(path) as write:
             for row in rows:

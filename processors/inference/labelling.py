@@ -89,7 +89,7 @@ def _next_batch(entries: Iterator[Entry]) -> list[Entry]:
     batch, size = [], 0
     for entry in itertools.islice(entries, _BATCH):
         batch.append(entry)
-        if (size := size + len(entry.text)) >= _BATCH_CHARACTERS:
+        if (size := size + entry.size) >= _BATCH_CHARACTERS:
             break
     return batch
 
@@ -119,7 +119,7 @@ def _write_output(journal: BinaryIO, output: Path) -> None:
 
 def _label_into(teacher: Teacher, entries: Iterator[Entry], output: PathLike) -> Labelled:
     """Finished batches go to a hidden journal beside `output`, which itself appears only at the end."""
-    target = Path(output)
+    target = Path(output).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     path = target.with_name(f".{target.name}.journal")
     stats, counts, replies = TokenStats(), Labelled(os.fspath(output)), target.with_name(f".{target.name}.replies")

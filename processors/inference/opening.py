@@ -9,7 +9,7 @@ from jev_dataset.tables.asking import DefaultQuestions
 from ..backbones.files import LOADING, hub_options
 from ..backbones.kinds import Kind, kind_of
 from ..encoding.questions import QuestionSet
-from .predictor import LIMITS, Predictor
+from .predictor import LIMITS, OF_BACKBONE, Predictor
 
 Model = PathLike | Predictor
 
@@ -18,9 +18,9 @@ def open_model(
     model: Model, *, device: str | None = None, token_budget: int | None = None, **options: Any
 ) -> Predictor:
     """The predictor for a folder or a Hub id. These are keywords of every function that takes a `model`."""
-    if unknown := options.keys() - {*LIMITS, *LOADING, "option_layout"}:
+    if unknown := options.keys() - {*LIMITS, *LOADING, *OF_BACKBONE}:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    given = {name: value for name, value in options.items() if value}
+    given = {name: value for name, value in options.items() if value or value == ""}
     if not isinstance(model, Predictor):
         return Predictor.from_pretrained(model, device, token_budget, **given)
     if unused := sorted({*given, *["device"] * bool(device)} - {"token"}):

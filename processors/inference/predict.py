@@ -13,12 +13,11 @@ from jev_dataset.io.reading import valid
 from jev_dataset.io.writing import json_writer
 from jev_dataset.reader import Data, Reader, rereadable
 from jev_dataset.records.schema import to_tables
-from jev_dataset.records.values import encode, loads
+from jev_dataset.records.values import JsonObject, encode, loads
 from jev_dataset.tables.sources import Table
-from jev_dataset.tables.writing import is_table_name, write_table
+from jev_dataset.tables.writing import append_columns, as_arrow, is_table_name, write_table
 
 from ..decisions.answers import Response
-from ..layouts.rendering import render
 from .opening import Model, defaults_of, open_model, path_of
 from .predictor import Predictor
 from .tabular import AnswerColumns
@@ -37,36 +36,45 @@ def _responses(predictor: Predictor, reader: Reader, split: str, in_place: bool)
                 yield from predictor.responses(found)
 
 
-def _own_rows(reader: Reader, split: str) -> Iterator[Mapping[str, Any]]:
-    """A table's rows as they are stored. A record gives its own fields and its state."""
-    for table in reader.conversion.tables[split] if reader.conversion else ():
-        yield from (row for _, row in Table(table.source, table.wanted._replace(as_typed=True)).as_stored())
-    for entry in () if reader.conversion else reader.scan()[split]:
+def _record_rows(reader: Reader, split: str) -> Iterator[Mapping[str, Any]]:
+    """Each record's own fields, as its file has them."""
+    for entry in reader.scan()[split]:
         if isinstance(entry.result, JevError):
-            yield {"state": entry.text}
+            yield ({} if entry.result.id is None else {"id": entry.result.id}) | {"state": entry.text}
         else:
-            fields = loads(entry.result.extra or "{}") | {"state": render(loads(entry.result.state))}
+            fields = loads(entry.result.extra or "{}") | {"state": loads(entry.result.state)}
             yield {name: cell for name, cell in fields.items() if name != "questions"}
 
 
 def _write_table(responses: Iterator[Response], reader: Reader, split: str, output: PathLike) -> int:
     """The columns are known only after the last answer, so the responses wait in a scratch file."""
-    questions, count, has_skips = dict[str, None](), 0, False
+    read = reader.conversion.tables[split] if reader.conversion else []
+    tables = [Table(each.source, each.wanted._replace(as_typed=True)) for each in read]
+    arrow = as_arrow(tables) if os.fspath(output).lower().endswith(".parquet") else None
+    questions, count, has_skips = dict[str, str](), 0, False
+
+    def own_rows() -> Iterator[Mapping[str, Any]]:
+        return (row for table in tables for _, row in table.as_stored()) if tables else _record_rows(reader, split)
+
     with writing(output), tempfile.TemporaryFile() as scratch:
         for response in responses:
             scratch.write(encode(response) + b"\n")
-            questions |= dict.fromkeys(response["answers"])
+            for name, answer in response["answers"].items():
+                questions[name] = answer["type"] if questions.get(name, answer["type"]) == answer["type"] else "choice"
             count, has_skips = count + 1, has_skips or "skipped" in response
-        own = list({name: None for row in _own_rows(reader, split) for name in row})
+        own = dict.fromkeys(arrow[0].names if arrow else (name for row in own_rows() for name in row))
         added = AnswerColumns(own, questions, has_skips)
 
-        def rows() -> Iterator[Mapping[str, Any]]:
+        def cells() -> Iterator[JsonObject]:
             scratch.seek(0)
-            pairs = zip(_own_rows(reader, split), scratch, strict=True)
-            return ({**row, **added.cells(loads(line))} for row, line in pairs)
+            return (added.cells(loads(line)) for line in scratch)
 
-        tables = reader.conversion.tables[split] if reader.conversion else []
-        write_table(output, [*own, *added.names], rows, tables[0].schema if len(tables) == 1 else None)
+        if arrow:
+            append_columns(output, *arrow, added.schema, cells())
+        else:
+            typed = {key: name for table in tables for key, name in table.typed.items()}
+            columns = {key: typed.get(key, key) for key in (*own, *added.names)}
+            write_table(output, columns, lambda: ({**row, **new} for row, new in zip(own_rows(), cells(), strict=True)))
     return count
 
 

@@ -4,7 +4,7 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from jev_dataset.io.reading import Entry, parse_objects
 from jev_dataset.reader import Reader
 from jev_dataset.records.record import Record, id_of
 from jev_dataset.records.schema import FEATURES, Split, in_parts, to_tables
-from jev_dataset.records.values import Json, JsonObject
+from jev_dataset.records.values import Json, JsonObject, dumps
 
 from .. import ragged
 from ..backbones.files import hub_options, refuse_unimported
@@ -26,7 +26,6 @@ from ..backbones.kinds import Kind, kind_of
 from ..decisions.answers import Answer, Response
 from ..decisions.policy import Policy
 from ..encoding.jev import JevProcessor
-from ..encoding.questions import QuestionSet
 from ..encoding.stats import TokenStats
 from ..modeling.adapters import load_model
 from ..modeling.model import PackedDecisionModel
@@ -39,6 +38,7 @@ from .tabular import AnswerColumns
 Records = Split | Iterable[Json]
 _RECORDS = 256
 LIMITS = ("max_len", "max_state", "max_option", "truncate", "on_overflow")
+OF_BACKBONE = ("option_layout", "query_prompt", "document_prompt")  # for an untrained one
 
 
 _SCORERS = {"similarity": CachedScorer}  # by readout; any other is scored as it was trained
@@ -85,7 +85,7 @@ class Predictor:
         self.model, self.processor, self.budget = model, processor, budget
         self.name = os.path.basename(os.path.normpath(model.name_or_path or "jev_packed"))
         self.scorer = _SCORERS.get(model.config.readout, PackedScorer)(model, processor, budget)
-        self.question_set, self.documents = QuestionSet(), dict[str, str]()
+        self.question_set, self.documents = processor.question_set, dict[str, str]()
 
     @property
     def policy(self) -> Policy:
@@ -111,6 +111,7 @@ class Predictor:
         hub = hub_options(**options)
         limits = {key: options.pop(key) for key in LIMITS if key in options}
         kind, layout = kind_of(name, **hub), options.pop("option_layout", None)
+        limits |= {key: options.pop(key) for key in OF_BACKBONE if key in options}
         if kind is Kind.SENTENCE_ENCODER or (kind is Kind.LANGUAGE_MODEL and layout):
             model, processor = _untrained(name, layout or "bi-encoder", limits, **options)
         elif kind is Kind.LANGUAGE_MODEL:
@@ -125,7 +126,7 @@ class Predictor:
         model.name_or_path = os.fspath(name)
         predictor = cls(model.to(place), processor, budget)
         if kind is Kind.DECISION_MODEL:
-            predictor.question_set, predictor.documents = QuestionSet.read(name, **hub), read_documents(name, **hub)
+            predictor.documents = read_documents(name, **hub)
         return predictor
 
     def save_pretrained(self, directory: str | os.PathLike[str]) -> None:
@@ -138,6 +139,7 @@ class Predictor:
         if not np.isfinite(found.values).all():
             raise ValueError("the model gave logits that are not finite; its training may have diverged")
         self.question_set.warn_of_new(found.columns, found.untrained)
+        self.question_set.warn_of_twins(found.columns)
         return found
 
     def logits(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:
@@ -187,7 +189,7 @@ class Predictor:
     def _ask(self, record: JsonObject) -> JsonObject:
         if not (self.questions or record.get("questions")) and record.get("state") is not None:
             raise JevError("no questions", "this model has no fixed questions of its own, so a request must bring some")
-        return self.question_set.defaults.ask(record)
+        return self.question_set.defaults.ask(record, labelled=False)
 
     def _tables(self, records: Records) -> Iterator[pa.Table]:
         """Small tables, from a loaded data set or stream, from records in any dialect, or from texts."""
@@ -204,12 +206,15 @@ class Predictor:
             for entry in entries:
                 waiting.append(entry)
                 if not isinstance(entry.result, JevError) or entry.result.fatal:
-                    yield entry.record, len(entry.text)
+                    yield entry.record, entry.size
 
         def skipped() -> Iterator[Response]:
             while waiting and isinstance(error := waiting[0].result, JevError):
                 waiting.popleft()
-                yield {**self._response({}, 0, None), "skipped": f"{error.cause}: {error.detail}"}
+                yield {
+                    **self._response({}, 0, dumps({"id": cast(Json, error.id)})),
+                    "skipped": f"{error.cause}: {error.detail}",
+                }
 
         for found in self.stream_logits(to_tables(good())):
             for response in self.responses(found):
@@ -224,7 +229,8 @@ class Predictor:
         reader = Reader(frame, on_error="skip")
         reader.defaults, reader.labels = self.question_set.defaults, "ignored"
         responses = list(self.in_place(reader.in_place("train"))) if len(frame) else []
-        names = dict.fromkeys(name for response in responses for name in response["answers"]) or self.questions or {}
+        names = {name: answer["type"] for response in responses for name, answer in response["answers"].items()}
+        names = names or {name: question.type for name, question in self.question_set.by_name().items()}
         added = AnswerColumns(list(map(str, frame.columns)), names, any("skipped" in each for each in responses))
         answers = pd.DataFrame(list(map(added.cells, responses)), frame.index, added.names)
         return pd.concat([frame, answers], axis=1)

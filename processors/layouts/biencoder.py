@@ -34,9 +34,11 @@ class BiEncoder(Layout):
     ) -> dict[str, Any]:
         """Each text gets the tokens that sentence-transformers would give it."""
         encoder = read_sentence_encoder(name, **hub)
-        room = min(encoder.length or tokenizer.model_max_length, positions or MAX_STATE) - Frame.of(tokenizer).size
+        lengths = (min(each or tokenizer.model_max_length, positions or MAX_STATE) for each in encoder.lengths)
+        state, option = (length - Frame.of(tokenizer).size for length in lengths)
         prompt = SentencePrompt(*encoder.prefixes, encoder.lower_case)
-        return {"max_len": _UNLIMITED, "max_state": room, "max_option": min(room, MAX_OPTION), "prompt": prompt}
+        limits = {"max_len": _UNLIMITED, "max_state": state, "max_option": min(option, MAX_OPTION)}
+        return {**limits, "prompt": prompt, "truncate": "head" if tokenizer.truncation_side == "left" else "tail"}
 
     def positions_needed(
         self, states: np.ndarray, instructions: np.ndarray, options: np.ndarray, counts: np.ndarray, kinds: np.ndarray

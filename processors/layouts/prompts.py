@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from tokenizers import Regex
-from tokenizers.normalizers import Lowercase, Normalizer, Prepend, Replace
+from tokenizers.normalizers import Lowercase, Normalizer, Replace
 
 from jev_dataset.records.questions import Question
 from jev_dataset.records.values import Json, loads
@@ -40,7 +40,7 @@ class Prompt:
         return render(value)
 
     def normalizers(self) -> list[Normalizer]:
-        """What `state` does to a text, for a tokenizer file that must do it alone."""
+        """What `state` does to a text apart from its prefix, for a tokenizer file that must do it alone."""
         return []
 
     def instructions(self, value: Json) -> str:
@@ -77,7 +77,8 @@ class SentencePrompt(Prompt):
         return self._cased(self.state_prefix + render(value))
 
     def normalizers(self) -> list[Normalizer]:
-        return [Prepend(self.state_prefix)] * bool(self.state_prefix) + [Lowercase()] * self.lower_case
+        final_sigma = Replace(Regex(r"(?<=\p{Cased})Σ(?!\p{Cased})"), "ς")  # as Python lowers it
+        return [final_sigma, Lowercase()] * self.lower_case
 
     def instructions(self, value: Json) -> str:
         return "" if value is None else self._prefixed(render(value))

@@ -3,6 +3,8 @@
 import copy
 from typing import Any, TypedDict
 
+import msgspec
+from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, PreTrainedConfig
 
 from jev_dataset.records.values import JsonObject
@@ -74,3 +76,24 @@ class PackedDecisionConfig(PreTrainedConfig):
         if (found.get("text_config") or {}).get("_name_or_path"):
             found["text_config"]["_name_or_path"] = public_name(found["text_config"]["_name_or_path"])
         return found
+
+
+def check_saved(saved: dict[str, Any]) -> None:
+    """Raise a `TypeError` or a `KeyError` unless our fields of a `config.json` are whole."""
+    if saved.get("model_type") != PackedDecisionConfig.model_type:
+        return
+    fields = {
+        "pointer_size": int,
+        "learnt_pairs": int,
+        "temperatures": dict[str, Any] | None,
+        "thresholds": Thresholds | None,
+    }
+    try:
+        for name, kind in {**fields, "pooling": PoolingConfig | None}.items():
+            if name in saved:
+                msgspec.convert(saved[name], kind)
+        PackedDecisionConfig(
+            saved.get("text_config") or saved["remote_text_config"], remote_code=saved.get("remote_code")
+        )
+    except (ValueError, StrictDataclassError) as error:
+        raise TypeError(" ".join(str(error).split())[:300]) from None

@@ -169,6 +169,10 @@ def import_checkpoint(source: PathLike, output: PathLike, *, base: PathLike | No
         check_temperatures(temperatures)
         model.head = _pointer_head(parts.head, model.head.key.in_features, parts.head_size)
         model.config.pointer_size, model.config.temperatures = model.head.key.out_features, temperatures
+        if broken := [
+            key for key, each in model.state_dict().items() if each.is_floating_point() and not each.isfinite().all()
+        ]:
+            raise ValueError(f"{name} has weights that are not finite, in {broken[0]}")
         model.save_pretrained(folder)
         parts.processor.save_pretrained(folder)
     return Imported(family, os.fspath(output), model.verdict.path.name, parts.temperature)

@@ -3,11 +3,12 @@
 import os
 import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
+from transformers import MODEL_MAPPING, AutoConfig, AutoModel, PreTrainedModel
 
 from jev_dataset.io.outputs import PathLike
 
@@ -33,14 +34,10 @@ def text_model(model: PreTrainedModel) -> PreTrainedModel:
     raise UnsupportedBackbone(f"{model.config.model_type} has no text model that runs on its own")
 
 
-def _with_head(name: PathLike, **options: Any) -> PreTrainedModel:
-    config = backbones.text_config(os.fspath(name), **hub_options(**options))
-    if backbones.is_two_way(config):
-        raise UnsupportedBackbone(f"{name} is an encoder, and this layout takes a causal language model")
-    model, found = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True, **options)
-    if found["missing_keys"]:
-        raise UnsupportedBackbone(f"{name} is no whole language model: it lacks {min(found['missing_keys'])}")
-    return model
+def refuse_missing(name: PathLike, missing: Iterable[str]) -> None:
+    """transformers would give a tensor that the checkpoint lacks random values. A pooler is never read."""
+    if lacking := sorted(key for key in missing if "pooler" not in key):
+        raise UnsupportedBackbone(f"{name} is not whole: it lacks {lacking[0]}" + " and more" * (len(lacking) > 1))
 
 
 def load_backbone(
@@ -50,10 +47,15 @@ def load_backbone(
     if isinstance(source, str | os.PathLike):
         if "flash" in str(options.get("attn_implementation")):
             raise UnsupportedBackbone("flash attention cannot take the mask that isolates questions; use sdpa")
-        backbones.text_config(os.fspath(source), **hub_options(**options))
+        name, config = source, backbones.text_config(os.fspath(source), **hub_options(**options))
+        if auto_class is not AutoModel and backbones.is_two_way(config):
+            raise UnsupportedBackbone(f"{name} is an encoder, and this layout takes a causal language model")
         defaults = {"dtype": torch.float32, "trust_remote_code": False, "use_safetensors": True}
-        load = AutoModel.from_pretrained if auto_class is AutoModel else _with_head
-        source = load(source, **defaults | options)
+        source, found = auto_class.from_pretrained(name, **defaults | options, output_loading_info=True)
+        used = set(map(id, (text_model(source) if auto_class is AutoModel else source).parameters()))
+        refuse_missing(
+            name, (key for key, each in source.named_parameters() if key in found["missing_keys"] and id(each) in used)
+        )
     elif options:
         raise TypeError(f"{', '.join(options)} can only be given with a backbone's name")
     backbone = text_model(source) if auto_class is AutoModel else source
@@ -106,6 +108,15 @@ def resolve_remote_config(name: str | os.PathLike[str], options: dict[str, Any])
         config.text_config = type(kind.get_text_config()).from_dict(config.remote_text_config)
         config.text_config.name_or_path, config.remote_text_config = origin["name"], None
         options["config"] = config
+
+
+def unmap(model: torch.nn.Module) -> None:
+    """Loaded weights are views of their file, and Windows cannot replace a file that is mapped."""
+    for module in model.modules():
+        for parameter in module.parameters(recurse=False):
+            parameter.data = parameter.data.clone() if parameter.device.type == "cpu" else parameter.data
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, buffer.clone())
 
 
 def share_weights_like(directory: PathLike, config_name: str) -> None:

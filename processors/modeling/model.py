@@ -15,7 +15,7 @@ from jev_dataset.io.outputs import PathLike
 
 from ..backbones import config as backbones
 from ..backbones.config import UnsupportedBackbone
-from ..backbones.files import check_config, commit_of, hub_options
+from ..backbones.files import check_config, commit_of, find_file, hub_options, reading
 from ..batching.structure import structure_of
 from ..decisions.policy import Policy
 from ..encoding.jev import JevProcessor
@@ -24,8 +24,16 @@ from ..layouts.markers import IGNORE
 from ..layouts.options import LAYOUTS
 from .arithmetic import use_quickest_fp32
 from .attention.paths import embedding_of
-from .configuration import PackedDecisionConfig
-from .loading import empty_backbone, freeze_pooler, load_backbone, resolve_remote_config, share_weights_like
+from .configuration import PackedDecisionConfig, check_saved
+from .loading import (
+    empty_backbone,
+    freeze_pooler,
+    load_backbone,
+    refuse_missing,
+    resolve_remote_config,
+    share_weights_like,
+    unmap,
+)
 from .loss import question_keys, summed_loss
 from .probe import Verdict
 from .readouts import READOUTS
@@ -79,6 +87,8 @@ class PackedDecisionModel(PreTrainedModel):
     _keep_in_fp32_modules_strict = ["head"]
 
     def __init__(self, config: PackedDecisionConfig, backbone: PreTrainedModel | None = None) -> None:
+        if config.readout not in READOUTS:
+            raise ValueError(f"this model has the readout {config.readout!r}, and this release knows {list(READOUTS)}")
         asked = config._attn_implementation
         if backbone is not None:
             config.text_config = None  # or transformers would reset the backbone's attention implementation
@@ -186,19 +196,27 @@ class PackedDecisionModel(PreTrainedModel):
         if check_config(name, **options) != cls.config_class.model_type and (own := decision_settings(name, **options)):
             return cls._from_plain(name, own, **options)
         resolve_remote_config(name, options)
-        loaded = super().from_pretrained(name, *args, **{**options, "use_safetensors": True})
-        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        if path := find_file(name, "config.json", **options):
+            with reading(path) as saved:
+                check_saved(saved)
+        model, found = super().from_pretrained(
+            name, *args, **options | {"use_safetensors": True, "output_loading_info": True}
+        )
+        refuse_missing(name, found["missing_keys"])
+        if os.path.isdir(name):
+            unmap(model)
         freeze_pooler(model.backbone)
         model.revision = commit_of(name, **options)
         model.load_policy(name, **options)
         model._verdict = model.head.probe(model.backbone)
-        return loaded
+        return (model, found) if options.get("output_loading_info") else model
 
     @classmethod
     def _from_plain(cls, name: PathLike, own: dict[str, Any], **options: Any) -> "PackedDecisionModel":
         """A language model with a `decision.json`, which is how a model of the letters layout is saved."""
         readout = READOUTS["letters"]
         backbone, remote_code = load_backbone(name, readout.auto_class, **options)
+        unmap(backbone)
         for module in backbone.modules():
             module._is_hf_initialized = True
         own |= {"remote_code": remote_code, "readout": "letters", "format_version": readout.format_version}

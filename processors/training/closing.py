@@ -115,6 +115,7 @@ def _choose(
     if not frozen.brier < tuned.brier:  # the Brier score weighs both accuracy and confidence
         return predictor, tuned
     del predictor
+    gc.collect()
     _place(folder / FROZEN, folder, record, frequencies)
     return load(folder), frozen
 

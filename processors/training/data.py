@@ -2,7 +2,9 @@
 
 import itertools
 import os
+import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 
 import datasets
@@ -10,13 +12,14 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset, IterableDataset
 
-from jev_dataset import JevError
+from jev_dataset import JevError, JevWarning
 from jev_dataset.analysis.splits import hold_out_rows
 from jev_dataset.display.terminal import note
-from jev_dataset.errors import setting
+from jev_dataset.errors import setting, warn
 from jev_dataset.reader import Reader, rereadable
 from jev_dataset.records.record import copy_digest
 from jev_dataset.records.schema import Split
+from jev_dataset.tables.convert import Conversion
 from jev_dataset.tables.settings import TableSettings
 
 from .. import ragged
@@ -146,10 +149,27 @@ class RunData:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.sources = [LoadedSource(source, recipe) for source in recipe.sources]
+        self._share_options()
         self.budget = recipe.token_budget
         self.sequence_count: int | None = None  # in an epoch; a stream has none
         self.only_choices, self.teacher_mix = False, recipe.teacher_mix
+        self._known_digests: dict[str, np.ndarray] = {}
         self.out_of_fold: Logits | None = None  # for the training records, if the plan cross-validates
+
+    def _share_options(self) -> None:
+        """Tables get the options of them all, as the splits of one table do."""
+        readers = [each.reader for each in self.sources if not each.stored and each.reader.table]
+        if len(readers) > 1 and (first := readers[0].table) and all(each.table == first for each in readers):
+            parts = {
+                f"{n} {split}": part.files or [part.rows]
+                for n, each in enumerate(readers)
+                for split, part in each.parts.items()
+            }
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", JevWarning)  # each table repeats its own
+                settled = Conversion(parts, first).settled
+            for reader in readers:
+                reader.given = reader.table = settled
 
     def records(self, split: str) -> Dataset | None:
         found = [records for source in self.sources if (records := source.records(split)) is not None]
@@ -159,26 +179,35 @@ class RunData:
     def table(self) -> TableSettings | None:
         """How the first source was read, if it is a table."""
         first = self.sources[0]
-        return first.reader.conversion.settled if not first.stored and first.reader.conversion else None
+        return None if first.stored else first.reader.settled
 
     def question_set(self) -> QuestionSet:
         """An encoded folder keeps no training records, so its validation split stands in."""
         found = (source.records("validation") if source.stored else source.splits["train"] for source in self.sources)
         most = _STREAM_LABELS if self.recipe.streaming else None
         questions = QuestionSet.of([each for each in found if each is not None], self.table, most)
-        if self.recipe.init_from and questions.wordings:
-            earlier = QuestionSet.read(self.recipe.init_from, **self.recipe.hub).wordings
-            questions.wordings = earlier and earlier | questions.wordings
-        return questions
+        if not self.recipe.init_from:
+            return questions
+        earlier = QuestionSet.read(self.recipe.init_from, **self.recipe.hub)
+        return replace(
+            earlier.extended(questions),
+            wordings=earlier.wordings and questions.wordings and earlier.wordings | questions.wordings,
+        )
 
-    def trained_on(self) -> np.ndarray:
-        """The digests of the labelled training states. Of a stream, only the start is known."""
+    def _digests(self, split: str) -> np.ndarray:
+        """Of a split's distinct labelled states. Of a stream, only the start is known."""
         found, most = [np.zeros(0, np.int64)], _STREAM_LABELS // _SAMPLE if self.recipe.streaming else None
-        for source in (source for source in self.sources if not source.stored):
-            for table in itertools.islice(source.splits["train"].with_format("arrow").iter(_SAMPLE), most):
+        for source in self.sources if split not in self._known_digests else ():
+            records = source.records(split) if source.stored else source.splits.get(split)
+            for table in (
+                itertools.islice(records.with_format("arrow").iter(_SAMPLE), most) if records is not None else ()
+            ):
                 states = table["state"].filter(Columns(table).has_target)
                 found.append(np.fromiter(map(copy_digest, states.to_pylist()), np.int64))
-        return np.unique(np.concatenate(found))[:_MOST_DIGESTS]
+        return self._known_digests.setdefault(split, np.unique(np.concatenate(found)))
+
+    def trained_on(self) -> np.ndarray:
+        return self._digests("train")[:_MOST_DIGESTS]
 
     def source_names(self, split: str) -> np.ndarray:
         """For each of `records(split)`, the name that it goes by if it has no source of its own."""
@@ -277,6 +306,14 @@ class RunData:
             found = [source.sequences(split, processor) for source in self.sources]
             if split == self.recipe.eval_split and all(each is None for each in found):
                 raise JevError("no such split", setting("eval_split", split))
+        self._warn_of_shared_rows()
+
+    def _warn_of_shared_rows(self) -> None:
+        found = {split: self._digests(split) for split in ("train", "validation", "test")}
+        for one, other in itertools.combinations(found, 2):
+            if (shared := np.isin(found[other], found[one]).sum()) and 2 * shared >= len(found[other]):
+                count = f"{shared:,} of the {len(found[other]):,} {other} states"
+                warn(f"The {one} and {other} splits have the same rows ({count}), so the figures will be too good.")
 
     def for_validation(self, processor: JevProcessor) -> Dataset:
         found = [each for source in self.sources if (each := source.sequences("validation", processor)) is not None]

@@ -51,7 +51,7 @@ def claimed(recipe: Recipe) -> Iterator[Path]:
     if recipe.arguments.process_index != 0:
         yield folder
         return
-    _check(recipe, folder)
+    _check(recipe, folder.resolve())
     is_new, lock = not folder.exists(), FileLock(folder / ".train.lock", timeout=0)
     folder.mkdir(parents=True, exist_ok=True)
     try:

@@ -197,7 +197,11 @@ def make_recipe(
         return {name: settings[name] for name in names if name in settings}
 
     own, trainer = group(_field_names(RunOptions)), group(_field_names(TrainingArguments))
-    reading, encoding, loading = group(READING), group(_field_names(Settings)), group(LOADING)
+    reading, encoding, loading = (
+        group(READING),
+        group([*_field_names(Settings), "query_prompt", "document_prompt"]),
+        group(LOADING),
+    )
     if unknown := settings.keys() - {*own, *trainer, *reading, *encoding, *loading}:
         raise TypeError(f"train() got an unexpected keyword argument {min(unknown)!r}")
     given = frozenset(trainer if args is None else _field_names(TrainingArguments))

@@ -1,7 +1,9 @@
 """The bi-encoder's layout and head, against sentence-transformers, each text alone, and scikit-learn."""
 
 import copy
+import json
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,13 +16,16 @@ import jev_dataset
 from jev_dataset import JevWarning
 from jev_dataset.example import example_records
 from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone, fit_head, pack
+from processors.layouts.prompts import SentencePrompt
 from processors.modeling import arithmetic
 from processors.modeling.biencoder import logistic
 from processors.modeling.biencoder.texts import parse_batch
+from processors.training.plans.few_shot import with_options_as_states
 
 from ..support.oracle import assert_close, encode, gradients, logits_of, option_logits
 from ..support.records import make_records
 from ..support.sentences import save_encoder, save_sentence_encoder
+from ..support.zoo import make_tokenizer
 
 EXAMPLE = example_records()
 TEXTS = ["My Parcel is late.", "refund", "Please fix this right now, " * 6]
@@ -258,3 +263,36 @@ def test_the_quick_kernel_gives_the_plain_ones_result(monkeypatch):
         layer[0].weight.zero_()
         assert_close(copied(inputs), wanted, 1e-5)
     assert type(copied[0]) is arithmetic.Linear and copied(inputs).requires_grad
+
+
+def test_a_repositorys_side_and_lengths_and_the_users_prompts(tmp_path):
+    folder, model = save_sentence_encoder(tmp_path)
+    for name, more in [
+        ("tokenizer_config", {"truncation_side": "left"}),
+        ("sentence_bert_config", {"query_length": 9, "document_length": 7}),
+    ]:
+        path = Path(folder, f"{name}.json")
+        path.write_text(json.dumps(json.loads(path.read_text()) | more))
+    predictor = Predictor.from_pretrained(folder, query_prompt="query: ")
+    predictor.save_pretrained(tmp_path / "m")
+    saved = JevProcessor.from_pretrained(tmp_path / "m")
+    assert (saved.settings.truncate, saved.settings.max_state, saved.settings.max_option) == ("head", 7, 5)
+    assert saved.prompt.state("x") == "query: x"
+    path.write_text(
+        json.dumps({"modality_config": {"text": {"method": "get_text_features", "method_output_name": None}}})
+    )
+    with pytest.raises(ValueError, match="modality_config"):
+        Predictor.from_pretrained(folder)
+    Path(folder, "config.json").unlink()
+    Path(folder, "modules.json").write_text('[{"path": "", "type": "sentence_transformers.models.StaticEmbedding"}]')
+    with pytest.raises(ValueError, match="static embedding"):
+        Predictor.from_pretrained(folder)
+
+
+def test_an_options_text_gets_the_querys_prompt_as_an_example():
+    processor = JevProcessor(
+        make_tokenizer(), option_layout="bi-encoder", prompt=SentencePrompt("query: ", "passage: ")
+    )
+    asked = {"q": {"type": "choice", "criteria": ["billing", "shipping"], "label": "billing"}}
+    found = with_options_as_states(encode(processor, [{"state": "shipping", "questions": asked}] * 4), processor)
+    assert found[5]["input_ids"] == found[0]["input_ids"]

@@ -5,11 +5,15 @@ import re
 
 import numpy as np
 import pytest
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 import jev_dataset
 import processors
 from jev_dataset.example import example_records
 from processors import JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone
+from processors.inference.onnx.tokens import awkward_texts, standalone_tokenizer
+from processors.layouts.prompts import SentencePrompt
 
 from ..support.zoo import make_backbone, make_tokenizer
 
@@ -66,3 +70,30 @@ def test_what_cannot_be_exported_is_named_and_leaves_nothing(tmp_path):
     with pytest.raises(ValueError, match="no fixed questions"):
         processors.export(predictor("llama"), tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+def unigram():
+    pieces = [("<unk>", 0.0), ("<s>", 0.0), ("</s>", 0.0), *((each, -3.0) for each in ["▁", "▁query", *"<>/:sabquery"])]
+    backend = Tokenizer(models.Unigram(pieces, 0))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
+
+
+def with_words():
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens([AddedToken("  ", normalized=True), AddedToken("parcel", normalized=False)])
+    return tokenizer
+
+
+@pytest.mark.parametrize("make", [make_tokenizer, with_words, unigram])
+@pytest.mark.parametrize(
+    "prompt", [SentencePrompt("query: "), SentencePrompt("Query:", lower_case=True), SentencePrompt()]
+)
+def test_the_tokenizer_file_gives_the_processors_ids(make, prompt):
+    processor = JevProcessor(make(), option_layout="bi-encoder", prompt=prompt)
+    tokenizer, table = standalone_tokenizer(processor)
+    for text in [*awkward_texts(processor), "parcel", "a parcel  b</s>", "<s>"]:
+        ids = np.array(Tokenizer.from_str(tokenizer.to_str()).encode(text).ids)
+        assert (ids if table is None else table[ids]).tolist() == processor.plain([prompt.state(text)])[0].tolist(), (
+            text
+        )

@@ -71,3 +71,13 @@ def test_what_does_not_fit_is_refused(cli, tmp_path):
     torch.save({"base": "base", "head": {}, "more": Path("x")}, "kev/head.pt")
     assert "more than tensors" in cli("import", "kev", "-o", "out", status=1).err
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("damage, words", [(lambda each: None, "lacks"), (lambda each: each * torch.nan, "not finite")])
+def test_missing_and_broken_weights_are_refused(damage, words, cli, tmp_path):
+    save_k2_type(tmp_path / "k2")
+    weights = {name: each.clone() for name, each in load_file("k2/model.safetensors").items()}
+    name = next(name for name in weights if "down_proj" in name)
+    weights[name] = damage(weights[name])
+    save_file({name: each for name, each in weights.items() if each is not None}, "k2/model.safetensors")
+    assert words in cli("import", "k2", "-o", "out", status=1).err and not Path("out").exists()

@@ -175,6 +175,7 @@ def test_under_the_stock_trainer(layout, language_model, tmp_path):
     )
 
 
+@pytest.mark.filterwarnings("always")
 def test_a_model_at_chance_is_warned_of(language_model, cli, tmp_path):
     asked = [{"type": "choice", "criteria": list("wxyz"), "label": label} for label in "wxyz" * 10]
     path = write("in.jsonl", [{"state": "s", "questions": {"q": each}} for each in asked])

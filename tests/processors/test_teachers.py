@@ -50,7 +50,9 @@ class Mock(BaseHTTPRequestHandler):
         server.paid += [(request["state"], name) for name in request["questions"]]
         answer = {"type": "choice", "choice": "b", "confidence": 0.5, "probabilities": {"b": 0.75, "a": 0.25}}
         usage = {"input_tokens": 1, "output_tokens": 0}
-        self.reply(200, {"model": "m", "answers": dict.fromkeys(request["questions"], answer), "usage": usage})
+        self.reply(
+            200, server.edit({"model": "m", "answers": dict.fromkeys(request["questions"], answer), "usage": usage})
+        )
 
 
 @pytest.fixture
@@ -59,6 +61,7 @@ def server(monkeypatch):
     monkeypatch.setenv("TYPESAFE_API_KEY", KEY)
     with ThreadingHTTPServer(("127.0.0.1", 0), Mock) as mock:
         vars(mock).update(seen=[], paid=[], busy=0, most=0, wait=1, lock=threading.Lock(), fault=lambda request: None)
+        mock.edit = lambda reply: reply
         mock.url = f"http://127.0.0.1:{mock.server_port}"
         threading.Thread(target=mock.serve_forever, args=[0.01], daemon=True).start()
         yield mock
@@ -157,3 +160,51 @@ def test_a_long_request_is_not_compressed(server, monkeypatch):
     monkeypatch.setitem(compressors, "zstd", lambda body: body[::-1])
     processors.label(server.url, [{"state": "word " * 1000, "questions": ASKED}])
     assert server.paid == [("word " * 1000, "team")]
+
+
+def test_unlisted_options_share_what_is_left(server):
+    answer = {"type": "choice", "choice": "b", "confidence": 0.5, "probabilities": {"a": 0.25}}
+    server.edit = lambda reply: {**reply, "answers": {"team": answer}}
+    assert (
+        read(processors.label(server.url, [{"state": "s", "questions": ASKED}]))[0]["questions"]["team"]["teacher"]["b"]
+        == 0.75
+    )
+    (record,) = read(
+        [{"state": "s", "questions": {"q": {"type": "noul"}}, "answers": {"q": {"probabilities": {"true": 0.25}}}}]
+    )
+    assert record["questions"]["q"]["teacher"] == 0.25
+
+
+def test_one_large_record_lowers_no_limit(server):
+    server.fault = lambda request: 413 * (request["state"] == "s0" and len(request["questions"]) > 1)
+    asked = {name: {**ASKED["team"], "instructions": name} for name in "ab"}
+    processors.label(server.url, [{"state": f"s{n}", "questions": asked} for n in range(4)], concurrency=1)
+    assert [len(request["questions"]) for _, request in server.seen] == [2, 1, 1, 2, 2, 2]
+
+
+@pytest.mark.parametrize("status", [200, 308, 400, 405])
+def test_a_server_that_never_answers_stops_the_job(status, server, cli):
+    server.fault, server.edit = (
+        lambda request: status * (status != 200),
+        lambda reply: {"model": "m", "usage": reply["usage"]},
+    )
+    assert "does not answer" in cli("label", server.url, records(200), "-o", "out.jsonl", status=1).err
+    assert len(server.seen) < 60
+
+
+def test_nothing_is_asked_for_a_job_that_cannot_end(server, cli):
+    Path("folder.jsonl").mkdir()
+    Path(".out.jsonl.replies").write_text("not a database" * 20)
+    for output, words in [
+        ("folder.jsonl", "is a folder"),
+        ("in.jsonl/o.jsonl", "cannot write"),
+        ("out.jsonl", "damaged"),
+    ]:
+        assert words in cli("label", server.url, records(2), "-o", output, status=1).err
+    assert not server.seen
+
+
+def test_a_noul_with_no_words_is_asked_by_its_name(server):
+    server.edit = lambda reply: {**reply, "answers": {"spam": {"type": "noul", "noul": 0.5}}}
+    processors.label(server.url, [{"state": "s", "questions": {"spam": {"type": "noul"}}}])
+    assert server.seen[0][1]["questions"]["spam"]["instructions"] == "spam"

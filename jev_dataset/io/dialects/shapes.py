@@ -81,14 +81,16 @@ def read(record: JsonObject) -> JsonObject:
     return {**record, "questions": by_name(record["questions"])}
 
 
-def with_questions(record: JsonObject, shared: JsonObject) -> JsonObject:
+def with_questions(record: JsonObject, shared: JsonObject, labelled: bool = True) -> JsonObject:
     """A record under questions that are kept elsewhere. Its own entries add to them, and a field of a question's name
-    is that question's label."""
+    is that question's label, if labels are read."""
     own = record.get("questions") or {}
     if not isinstance(own, dict):
         return record
     labels = {
-        name: record[name] for name in shared if name != "state" and isinstance(record.get(name), str | int | float)
+        name: record[name]
+        for name in shared
+        if labelled and name != "state" and isinstance(record.get(name), str | int | float)
     }
     questions = {**shared, **own}
     for name, question in shared.items():

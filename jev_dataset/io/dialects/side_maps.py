@@ -47,12 +47,23 @@ def _expected(question: JsonObject, entry: Json) -> JsonObject:
     return {"label": entry}
 
 
+def _completed(kind: str, given: Any, options: list[str]) -> Json:
+    """Options that an answer does not list share what is left. Scaling the listed ones up could invert it."""
+    if not isinstance(given, dict) or not 0 < len(given) < len(options):
+        return given
+    listed = distribution(kind, dict.fromkeys(given, 1), options, "probabilities")
+    if not all(type(share) in (int, float) for share in given.values()) or (rest := 1 - sum(given.values())) < 1e-6:
+        return given
+    names = [str(number) if kind == "score" else name for number, name in enumerate(options) if not listed[number]]
+    return given | dict.fromkeys(names, rest / len(names))
+
+
 def answer_distribution(question: JsonObject, answer: JsonObject) -> Json:
     """The distribution in a System One answer, in a spelling that `soft` and `teacher` take."""
     kind = kind_of(question)
     _check_type(kind, answer)
-    if answer.get("probabilities") is not None:
-        return answer["probabilities"]
+    if (given := answer.get("probabilities")) is not None:
+        return _completed(kind, given, options_of(kind, question.get("criteria"))[0])
     if answer.get(kind) is None:
         raise JevError("answer without probabilities", show(answer))
     if kind == "noul":

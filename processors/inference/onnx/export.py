@@ -42,7 +42,7 @@ from ..modes import answering
 from ..opening import Model, open_model
 from ..predictor import Predictor
 from .graph import GRAPHS, Graph
-from .tokens import cut_of, standalone_tokenizer
+from .tokens import awkward_texts, cut_of, standalone_tokenizer
 
 TOLERANCE = 1e-4
 _MADE_UP, _OF_DATA, _BATCH, _ONE_FILE = 16, 1000, 8, 1_900_000_000
@@ -139,7 +139,7 @@ def _texts_of(data: Data, defaults: DefaultQuestions) -> list[str]:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter and the quantiser report on their own insides, by printing, logging and warning."""
+    """The exporter reports on its own insides, by printing, logging and warning."""
     logging.disable(logging.ERROR)
     try:
         with (
@@ -175,20 +175,6 @@ def _write_graph(graph: Graph, path: Path) -> None:
         node.metadata_props.clear()  # they hold stack traces, with this machine's paths
     program.model.graph.metadata_props.clear()
     program.save(path, external_data=4 * sum(each.numel() for each in graph.parameters()) > _ONE_FILE)
-
-
-def _quantise(path: Path) -> None:
-    import onnx
-    from onnxruntime.quantization import QuantType, quantize_dynamic
-
-    model, weights = onnx.load(path), path.with_suffix(".onnx.data")
-    del model.graph.value_info[:]  # the quantiser transposes weights, and would trip over their old shapes
-    is_large = weights.exists()
-    weights.unlink(missing_ok=True)
-    with _quietly():
-        # Seven bits a weight: on x86 CPUs without VNNI, eight can overflow the sums.
-        options = {"per_channel": True, "reduce_range": True, "use_external_data_format": is_large}
-        quantize_dynamic(model, path, ["MatMul"], weight_type=QuantType.QInt8, **options)
 
 
 def _run(folder: Path, texts: list[str]) -> np.ndarray:
@@ -248,6 +234,7 @@ def export(
         tokenizer.save(str(folder / "tokenizer.json"))
         texts = _made_up_texts(template, _MADE_UP * (4 if int8 and data is None else 1), processor.settings.max_state)
         texts = texts if data is None else [*_texts_of(data, defaults), *texts[-2:]]
+        texts += awkward_texts(processor)
         wanted = _wanted(predictor, template, texts)
         with warnings.catch_warnings(), answering(predictor.model):
             warnings.simplefilter("ignore", JevWarning)
@@ -262,7 +249,9 @@ def export(
             )
         found = Exported(os.fspath(output), wanted.shape[1], len(texts) * len(counts), error)
         if int8:
-            _quantise(folder / "model.onnx")
+            from .quantise import quantise
+
+            quantise(folder / "model.onnx")
             before, after = (
                 ragged.argmaxima(each.ravel(), np.tile(counts, len(texts))) for each in (wanted, _run(folder, texts))
             )

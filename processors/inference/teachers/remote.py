@@ -21,6 +21,8 @@ from ...encoding.stats import TokenStats
 from ...layouts.rendering import render
 from .base import Shares, Teacher
 
+_AGREEING = 8
+
 
 class Refused(Exception):
     """This record got no answer, though others may."""
@@ -28,6 +30,13 @@ class Refused(Exception):
 
 class TooManyQuestions(Refused):
     pass
+
+
+def _worded(question: Question) -> JsonObject:
+    """The API wants a noul to say something. One with no words has only its name."""
+    asked = bare_question(question)
+    is_mute = question.type == "noul" and asked.get("instructions") is None and not any(question.descriptions)
+    return {**asked, "instructions": question.name} if is_mute else asked
 
 
 def _shares(question: Question, answer: Json) -> Shares:
@@ -48,6 +57,7 @@ class RemoteTeacher(Teacher):
 
     def __init__(self) -> None:
         self._lock, self._replies = threading.Lock(), sqlite3.connect("", check_same_thread=False)
+        self._limits: list[int] = []
         super().__init__()
         self.key = uuid.uuid4().hex  # its batches are put together anew from the stored replies
 
@@ -55,28 +65,45 @@ class RemoteTeacher(Teacher):
         super().start_job(replies)
         self._replies.close()
         self._replies = sqlite3.connect(replies, check_same_thread=False, isolation_level=None)
-        self._replies.execute("PRAGMA synchronous = OFF")
-        self._replies.execute("CREATE TABLE IF NOT EXISTS replies (key PRIMARY KEY, shares)")
+        try:
+            self._replies.execute("PRAGMA synchronous = OFF")
+            self._replies.execute("CREATE TABLE IF NOT EXISTS replies (key PRIMARY KEY, shares)")
+            for (shares,) in self._replies.execute("SELECT shares FROM replies WHERE key IS NOT NULL"):
+                sum(loads(shares))
+        except (sqlite3.Error, ValueError, TypeError) as error:
+            self._replies.close()
+            raise ValueError(
+                f"the stored replies in {replies} are damaged ({error}); remove that file to ask anew"
+            ) from None
 
     @abstractmethod
     def _ask(self, state: Json, questions: JsonObject) -> Mapping[str, Any]:
         """The answers to one request, by question."""
 
     def _store(self, state: Json, missing: dict[str, Question], found: dict[str, Shares]) -> None:
+        """A limit that one record meets may be that of its size. It becomes the job's once several in a row have."""
+        most, asked = self.most_questions, len(missing)
         while missing:
-            part = dict(list(missing.items())[: self.most_questions])
+            part = dict(list(missing.items())[:most])
             try:
-                answers = self._ask(state, {question.name: bare_question(question) for question in part.values()})
+                answers = self._ask(state, {question.name: _worded(question) for question in part.values()})
             except TooManyQuestions:
                 if len(part) == 1:
                     raise
-                self.most_questions = min(self.most_questions, (len(part) + 1) // 2)
+                most = (len(part) + 1) // 2
                 continue
             new = {key: _shares(missing.pop(key), answers.get(question.name)) for key, question in part.items()}
             with self._lock, self._replies:
                 self._replies.execute("BEGIN")
                 self._replies.executemany("REPLACE INTO replies VALUES (?, ?)", zip(new, map(encode, new.values())))
             found |= new
+        with self._lock:
+            if most < self.most_questions:
+                self._limits.append(most)
+            elif asked > max(self._limits, default=asked):
+                self._limits = []
+            if len(self._limits) >= _AGREEING:
+                self.most_questions, self._limits = max(self._limits), []
 
     def _answer(self, record: Record) -> tuple[list[Shares] | str, bool]:
         """The probabilities, or why there are none; and whether all were known already."""

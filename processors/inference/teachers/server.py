@@ -15,6 +15,7 @@ from .remote import Refused, RemoteTeacher, TooManyQuestions
 KEY = "TYPESAFE_API_KEY"
 _RETRIES, _PATIENCE, _TIMEOUT = 4, 900.0, 120.0  # the client's own 30 seconds would cut a long Retry-After short
 _OUTAGE = 16  # requests in a row that the server could not serve
+_LONG_REFUSAL = 256  # and that it refused for any reason, once it has shown that it works
 _PINNED = re.compile(r"pinned to '(.+?)'; requested")
 _TOO_MANY = re.compile(
     r"questions.*(at most|too many|max|limit|more than)|(at most|too many|max|limit|more than).*questions"
@@ -22,7 +23,7 @@ _TOO_MANY = re.compile(
 
 
 class ServerTeacher(RemoteTeacher):
-    """A refused key or an outage stops the job. Any other failure costs only its record."""
+    """A refused key, an outage or endless refusals stop the job. Any other failure costs only its record."""
 
     def __init__(self, url: str, server_model: str | None = None, concurrency: int = 4) -> None:
         super().__init__()
@@ -37,7 +38,7 @@ class ServerTeacher(RemoteTeacher):
         base = url.rstrip("/").removesuffix("/systemone").removesuffix("/v1")
         self.name, self.concurrency = base + (f" ({server_model})" if server_model else ""), concurrency
         self._key, self._model, self._may_adopt = os.environ.get(KEY, "").strip(), server_model, not server_model
-        self._unserved, self._has_answered = 0, False
+        self._unserved, self._refused, self._has_answered = 0, 0, False
         retry = sdk.RetryPolicy(max_retries=_RETRIES, timeout=_PATIENCE)
         try:  # the client wants a key even for a server that needs none, and `transformers serve` cannot decompress
             self._client = sdk.TypeSafeClient(
@@ -56,16 +57,22 @@ class ServerTeacher(RemoteTeacher):
             status, lost = getattr(error, "status", 0), isinstance(error, sdk.TypeSafeAPIConnectionError)
             text = str(error).replace(self._key, "[the key]") if self._key else str(error)  # a server may echo it
         else:
-            self._unserved, self._has_answered = 0, True
-            return response.raw_http_response.json()["answers"]
+            reply = response.raw_http_response.json()
+            if isinstance(reply, dict) and isinstance(answers := reply.get("answers"), dict) and answers:
+                self._unserved, self._refused, self._has_answered = 0, 0, True
+                return answers
+            status, lost, text = 200, False, "its reply has no `answers`"
         if self._may_adopt and (pinned := _PINNED.search(text)) and pinned[1] != request["model"]:
             self._model = pinned[1]  # `transformers serve` answers only to the name that it was started with
             return self._ask(state, questions)
         if status in (401, 403):
             raise OSError(f"{self.name} refused the key in {KEY}{' (it is not set)' * (not self._key)}: {text}")
+        self._refused += 1
         self._unserved += lost or status == 429 or status >= 500
         if (
-            status in (402, 404)
+            status in (402, 404, 405)
+            or 300 <= status < 400
+            or self._refused >= (_LONG_REFUSAL if self._has_answered or self.recalled else 2 * _OUTAGE)
             or _PINNED.search(text)
             or self._unserved >= _OUTAGE
             or (lost and not self._has_answered)

@@ -37,7 +37,8 @@ class Similarity(SimilarityHead, Readout):
     @classmethod
     def prepare(cls, backbone: PreTrainedModel, processor: JevProcessor, name: str, **hub: Any) -> dict[str, Any]:
         encoder = read_sentence_encoder(name, **hub) if name else SentenceEncoder()
-        prefixes = [prefix.lower() if encoder.lower_case else prefix for prefix in encoder.prefixes]
+        prefixes = [processor.prompt.state_prefix, getattr(processor.prompt, "option_prefix", "")]
+        prefixes = [prefix.lower() if encoder.lower_case else prefix for prefix in prefixes]
         sizes = (len(processor.layout.frame.before) + processor.plain(prefixes)[1]).tolist()
         skipped = [size if prefix and not encoder.pools_prefix else 0 for prefix, size in zip(prefixes, sizes)]
         pooling = PoolingConfig(modes=encoder.pooling, layers=encoder.layers, skipped=skipped, width=encoder.width)
