@@ -2,11 +2,15 @@
 
 import contextlib
 import os
+import shutil
 from typing import Any
+
+import pyarrow.parquet as pq
 
 from .display.results import Written
 from .display.terminal import progress
-from .errors import setting
+from .errors import JevError, setting
+from .io.columnar import is_stored
 from .io.outputs import PathLike, staged_file
 from .io.writing import check_target, write_entries
 from .reader import Data, Reader
@@ -42,5 +46,13 @@ def save(
         for name, entries in splits.items():
             path = output.replace("{split}", name)
             reader.protect(path)
-            counts[name] = write_entries(progress(entries, name), stack.enter_context(staged_file(path)), to)
+            staged, files = stack.enter_context(staged_file(path)), reader.files.get(name, [])
+            if check_target(path)[1] and len(files) == 1 and not reader.given and is_stored(files[0]):
+                # Rows that were read by column have no text. If all were, the file is already what we would write.
+                sound = [not entry.text for entry in progress(entries, name)]
+                if all(sound) and len(sound) == pq.read_metadata(files[0]).num_rows:
+                    counts[name], _ = len(sound), shutil.copyfile(files[0], staged)
+                    continue
+                entries = (entry for entry in reader.scan()[name] if not isinstance(entry.result, JevError))
+            counts[name] = write_entries(progress(entries, name), staged, to)
     return Written(counts, output)

@@ -9,7 +9,9 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
+
+import msgspec
 
 from ..display.results import Block, Line, Result
 from ..display.terminal import printable, progress
@@ -26,6 +28,8 @@ _ANSWER = struct.Struct("<qH")  # which question, and which of its options by so
 _ENOUGH, _NEARLY_ALWAYS = 20, 0.9
 _MOST_NAMES = 10_000
 _WARNINGS_SHOWN = 10
+_ROWS, _REMEMBERED = 64, 4096
+_own_id: Any = msgspec.json.Decoder(msgspec.defstruct("Id", [("id", Any, None)])).decode
 _Repeat = tuple[Any, str, str, int, bytes]  # the shared value, a split, a file, a line, and the answers
 
 
@@ -55,7 +59,11 @@ class Audit:
         self._db.execute("CREATE TABLE records (state, id, split, file, line, answers)")
         self._db.execute("CREATE TABLE names (question PRIMARY KEY, name)")
         self._positions: dict[str | None, Counter[int]] = defaultdict(Counter)
-        self._known: dict[int, tuple[Question, int | None, bytes]] = {}
+        self._questions: dict[int, tuple[Question, int | None]] = {}  # by identity, as the next three are
+        self._answer_of: dict[int, bytes] = {}
+        self._disagreeing: set[int] = set()
+        self._asked: list[int] = []
+        self._rows: list[tuple[object, ...]] = []
         self._places: dict[str, int] = {}
         self._doubts = doubts
 
@@ -80,47 +88,52 @@ class Audit:
             self._note(self.warnings, "rounded number", Finding(entry.file, entry.line, None, rounding(number)))
         record = entry.result
         self._doubts.add(record, entry.file, entry.line)
-        own_id = loads(record.extra).get("id") if record.extra else None
-        split_number, file_number = (self._places.setdefault(name, len(self._places)) for name in (split, entry.file))
-        row = (
-            state_digest(record.state),
-            None if own_id is None else encode(own_id),
-            split_number,
-            file_number,
-            entry.line,
+        own_id = _own_id(record.extra).id if record.extra else None
+        places, state = self._places, state_digest(record.state)
+        numbers = places.setdefault(split, len(places)), places.setdefault(entry.file, len(places))
+        self._rows.append(
+            (state, None if own_id is None else encode(own_id), *numbers, entry.line, self._answers(record, entry))
         )
-        self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)", (*row, self._answers(record, entry)))
+        if len(self._rows) >= _ROWS:
+            self._flush()
+
+    def _flush(self) -> None:
+        self._db.executemany("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)", self._rows)
+        for identity, times in Counter(self._asked).items():
+            question, right = self._questions[identity]
+            if right is not None and question.type == "choice" and len(question.options) > 1:
+                self._positions[None][right] += times
+                if question.name in self._positions or len(self._positions) < _MOST_NAMES:
+                    self._positions[question.name][right] += times
+        self._rows, self._asked = [], []
+        if len(self._questions) > _REMEMBERED:
+            self._questions, self._answer_of, self._disagreeing = {}, {}, set()
+
+    def _meet(self, question: Question) -> None:
+        right = question.right_option
+        self._questions[id(question)] = question, right
+        self._answer_of[id(question)] = answer = b"" if right is None else _answer(question, right)
+        if answer:
+            self._db.execute("INSERT OR IGNORE INTO names VALUES (?, ?)", (_ANSWER.unpack(answer)[0], question.name))
+        if question.label not in (None, right):
+            self._disagreeing.add(id(question))
 
     def _answers(self, record: Record, entry: Entry) -> bytes:
-        if len(self._known) > 2048:
-            self._known.clear()
-        answers = []
-        for question in record.questions:
-            if id(question) not in self._known:  # the parser gives equal questions as one object
-                right = question.right_option
-                answer = b"" if right is None else _answer(question, right)
-                self._known[id(question)] = (question, right, answer)
-                if answer:
-                    self._db.execute(
-                        "INSERT OR IGNORE INTO names VALUES (?, ?)", (_ANSWER.unpack(answer)[0], question.name)
-                    )
-            _, right, answer = self._known[id(question)]
-            if right is None:
-                continue
-            answers.append(answer)
-            if question.label is not None and question.label != right:
-                detail = (
-                    f"the label is {show(question.options[question.label])}, but soft favours "
-                    f"{show(question.options[right])}"
+        """The parser gives equal questions as one object, so each is looked at once."""
+        asked = list(map(id, record.questions))
+        if None in (answers := list(map(self._answer_of.get, asked))):
+            for question in (each for each in record.questions if id(each) not in self._answer_of):
+                self._meet(question)
+            answers = list(map(self._answer_of.get, asked))
+        self._asked += asked
+        for question in () if self._disagreeing.isdisjoint(asked) else record.questions:
+            if id(question) in self._disagreeing:
+                label, right = (show(question.options[at or 0]) for at in (question.label, question.right_option))
+                found = Finding(
+                    entry.file, entry.line, question.name, f"the label is {label}, but soft favours {right}"
                 )
-                self._note(
-                    self.warnings, "label disagrees with soft", Finding(entry.file, entry.line, question.name, detail)
-                )
-            if question.type == "choice" and len(question.options) > 1:
-                self._positions[None][right] += 1
-                if question.name in self._positions or len(self._positions) < _MOST_NAMES:
-                    self._positions[question.name][right] += 1
-        return b"".join(answers)
+                self._note(self.warnings, "label disagrees with soft", found)
+        return b"".join(cast(list[bytes], answers))
 
     def _repeats(self, column: str) -> Iterator[Iterator[_Repeat]]:
         """The records that share a value of `column`, value by value."""
@@ -165,6 +178,7 @@ class Audit:
             self._note(self.warnings, "right answer nearly always in the same position", finding)
 
     def finish(self) -> None:
+        self._flush()
         for records in self._repeats("id"):
             own_id, _, first_file, first_line, _ = next(records)
             for _, _, file, line, _ in records:

@@ -7,13 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..errors import JevError, setting, warn
+from ..records.questions import Question, canonical_question
 from ..records.record import Record
 from ..records.schema import SCHEMA, TableBuffer
-from ..records.values import MAX_RECORD_BYTES, JsonObject, encode
+from ..records.values import MAX_RECORD_BYTES, JsonObject, encode, loads
 from .dialects import kev, side_maps
 from .reading import Entry
 
@@ -23,6 +25,7 @@ WRITERS: dict[str, Callable[[JsonObject], JsonObject]] = {
     "gold": side_maps.write_gold,
 }
 _LARGE = 1 << 14  # a smaller record cannot grow past the limit by being spelled out
+_REMEMBERED = 4096
 _CODECS = {"gz": "gzip", "zst": "zstd"}
 _EXTENSION = re.compile(r"\.(?:(parquet)|(jsonl|ndjson|json)(?:\.(gz|zst))?)$", re.IGNORECASE)
 
@@ -61,13 +64,17 @@ def _check_size(record: JsonObject) -> None:
         raise JevError("record too large", f"written out, it would pass the limit of {MAX_RECORD_BYTES >> 20} MiB")
 
 
-def _misfits(record: dict[str, Any], dialect: str) -> Iterator[str]:
+def _misfits_of_fields(record: dict[str, Any], dialect: str) -> Iterator[str]:
     for field in (*side_maps.SIDE_MAPS, "targets"):
         if isinstance(own := record.get(field), dict) and (field != "targets" or own.keys() & record["questions"]):
             yield (
                 f"a record's own field {field!r} looks like a map of labels, so read the file back with "
                 f"{setting('dialect', dialect)}"
             )
+
+
+def _misfits(record: dict[str, Any], dialect: str) -> Iterator[str]:
+    yield from _misfits_of_fields(record, dialect)
     for question in record["questions"].values():
         if dialect != "jev" and question.get("teacher") is not None:
             yield f"the {dialect} dialect has no teacher; it is written as an extra field, which other tools ignore"
@@ -94,11 +101,29 @@ def record_writer(path: Path, dialect: str = "jev") -> Iterator[Callable[[Record
         return
     misfits: Counter[str] = Counter()
     with json_writer(path) as write:
+        # A reader gives equal questions as one object, so each is written out, and looked over, only once.
+        known: dict[int, tuple[Question, msgspec.Raw, list[str]]] = {}
+
+        def spelled(question: Question) -> msgspec.Raw:
+            if id(question) not in known:
+                canonical = canonical_question(question)
+                unfit = list(_misfits({"questions": {"": canonical}}, dialect))
+                known[id(question)] = question, msgspec.Raw(encode(canonical)), unfit
+            _, text, unfit = known[id(question)]
+            if unfit:
+                misfits.update(unfit)
+            return text
 
         def write_line(record: Record, size: int) -> None:
-            canonical = record.canonical()
-            misfits.update(_misfits(canonical, dialect))
-            written = WRITERS[dialect](canonical)
+            if dialect == "jev":
+                if len(known) > _REMEMBERED:
+                    known.clear()
+                written = loads(record.extra or "{}") | {"state": msgspec.Raw(record.state)}
+                written["questions"] = {each.name: spelled(each) for each in record.questions}
+                misfits.update(_misfits_of_fields(written, dialect) if record.extra else ())
+            else:
+                misfits.update(_misfits(canonical := record.canonical(), dialect))
+                written = WRITERS[dialect](canonical)
             if size > _LARGE:
                 _check_size(written)
             write(written)

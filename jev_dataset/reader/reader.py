@@ -249,6 +249,10 @@ class Reader:
         """As `scan`, but a bad record is raised, or skipped on request."""
         return {split: self._good(split, True) for split in self._wanted()}
 
+    def tables(self, split: str) -> Iterator[pa.Table]:
+        """As `good`, in Arrow."""
+        return to_tables(valid(self._good(split, True)))
+
     def in_place(self, split: str) -> Iterator[Entry]:
         """As `good`, with the same warnings, but a skipped record keeps its place among the entries."""
         if self.on_error == "skip":

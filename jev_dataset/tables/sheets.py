@@ -100,7 +100,7 @@ def _named(rows: Iterable[tuple[int, list[Any]]], header: _Header, path: str, ty
     typed.update(zip(keys, names))
     width = max(place for place, name in enumerate(names, 1) if name)
     for line, cells in rows:
-        texts = [str(cell).strip() for cell in cells] if cells.count("") < len(cells) else []
+        texts = [str(cell).strip() for cell in cells]
         if not any(texts) or (width > 1 and _fold(texts[0]) == folded[0] and list(map(_fold, texts)) == folded):
             continue
         if len(cells) < width or any(texts[len(names) :]):
@@ -214,8 +214,8 @@ def _sheet_names(book: CalamineWorkbook, asked: str | int | None, path: str) -> 
 
 def _rows_of(sheet: CalamineSheet) -> Iterator[list[Any]]:
     """Row by row, since one stray cell can put a million empty ones above itself."""
-    margin = [""] * sheet.start[1] if sheet.start else []
-    return (margin + row for row in sheet.iter_rows()) if sheet.start else iter(())
+    margin, empty = [""] * sheet.start[1] if sheet.start else [], [""] * sheet.width
+    return (margin + row if row != empty else [] for row in sheet.iter_rows()) if sheet.start else iter(())
 
 
 def read_workbook(path: str, wanted: Wanted, typed: Names) -> Rows:
@@ -240,7 +240,7 @@ def read_workbook(path: str, wanted: Wanted, typed: Names) -> Rows:
     if len(found) > 1 and wanted.needed:
         raise JevError("several sheets fit", f"choose one of {show(list(found))} with `sheet`", path)
     body, header = next(iter(found.values()))
-    for line, row in _named(enumerate(body, header.line + 1), header, path, typed):
+    for line, row in _named((pair for pair in enumerate(body, header.line + 1) if pair[1]), header, path, typed):
         yield line, {name: int(cell) if _is_whole(cell) else cell for name, cell in row.items()}
 
 

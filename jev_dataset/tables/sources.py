@@ -44,6 +44,7 @@ class Table:
         self._class_labels: set[str] = set()
         self.schema: pa.Schema | None = None
         self.typed: Names = {}
+        self._sheet: list[tuple[int, dict[str, Any]]] = []  # a workbook is opened once
         self.named_classes: str | None = None  # a column of class names, even where they look like numbers
         self._textual: set[str] = set()  # a DataFrame's columns in which a missing value stands for an empty text
         if isinstance(source, str | os.PathLike):
@@ -134,8 +135,11 @@ class Table:
             yield from tool.read(self.source if os.path.isdir(self.source) else self.name, self.wanted)
         else:
             try:
-                read = read_workbook if is_workbook(self.source) else read_csv
-                yield from read(self.source, self.wanted, self.typed)
+                if is_workbook(self.source) and not self._sheet:
+                    self._sheet = list(read_workbook(self.source, self.wanted, self.typed))
+                yield from self._sheet or (
+                    [] if is_workbook(self.source) else read_csv(self.source, self.wanted, self.typed)
+                )
             except JevError as error:
                 error.file = self.name
                 raise

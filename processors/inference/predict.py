@@ -9,10 +9,8 @@ from jev_dataset.display.results import Written
 from jev_dataset.display.terminal import note, progress
 from jev_dataset.errors import JevError, setting
 from jev_dataset.io.outputs import PathLike, staged_file, writing
-from jev_dataset.io.reading import valid
 from jev_dataset.io.writing import json_writer
 from jev_dataset.reader import Data, Reader, rereadable
-from jev_dataset.records.schema import to_tables
 from jev_dataset.records.values import JsonObject, encode, loads
 from jev_dataset.tables.sources import Table
 from jev_dataset.tables.writing import append_columns, as_arrow, is_table_name, write_table
@@ -30,7 +28,7 @@ def _responses(predictor: Predictor, reader: Reader, split: str, in_place: bool)
         if in_place:
             yield from predictor.in_place(reader.in_place(split))
         else:
-            tables = to_tables(valid(reader.good()[split]))
+            tables = reader.tables(split)
             small = (table.slice(start, _RECORDS) for table in tables for start in range(0, len(table), _RECORDS))
             for found in predictor.stream_logits(small):
                 yield from predictor.responses(found)
