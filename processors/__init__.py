@@ -15,8 +15,10 @@ if TYPE_CHECKING:
     from .encoding.lengths import stats as stats
     from .encoding.stats import TokenStats as TokenStats
     from .evaluation.calibration import calibrate as calibrate
+    from .evaluation.drift import drift as drift
     from .evaluation.evaluate import evaluate as evaluate
     from .evaluation.metrics import compute_metrics as compute_metrics
+    from .evaluation.renaming import rename as rename
     from .evaluation.review import review as review
     from .inference.labelling import label as label
     from .inference.onnx.export import export as export
@@ -46,6 +48,7 @@ _HOMES = {
     "calibrate": "evaluation.calibration",
     "check_backbone": "modeling.check",
     "compute_metrics": "evaluation.metrics",
+    "drift": "evaluation.drift",
     "encode": "encoding.folders",
     "evaluate": "evaluation.evaluate",
     "export": "inference.onnx.export",
@@ -54,6 +57,7 @@ _HOMES = {
     "label": "inference.labelling",
     "pack": "batching.packing",
     "predict": "inference.predict",
+    "rename": "evaluation.renaming",
     "review": "evaluation.review",
     "serve": "inference.serving",
     "show": "batching.inspection",

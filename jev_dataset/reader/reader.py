@@ -33,7 +33,7 @@ from ..records.record import check_version
 from ..records.schema import FEATURES, Split, in_parts, to_dataset, to_tables
 from ..records.values import Json
 from ..tables.asking import DefaultQuestions, jev_questions
-from ..tables.convert import Conversion, Labels, as_saved_now, columns_of
+from ..tables.convert import Conversion, Labels, Unknown, as_saved_now, columns_of
 from ..tables.settings import Questions, State, TableSettings, settings_of
 from ..tables.sheets import Wanted
 from ..tables.sources import Table
@@ -70,8 +70,8 @@ class Reader:
         dialect, on_error, num_proc, questions, state: As in `load`.
 
     Attributes:
-        labels: Whether the job needs them, as for `Conversion`. Set it before reading.
-        defaults: A model's questions and table settings, for data that does not bring its own. Set it before reading.
+        labels, unknown_labels: Whether the job needs them, and what a model's unknown ones become, as for `Conversion`.
+        defaults: A model's questions and table settings, for data that does not bring its own. Set all three first.
     """
 
     def __init__(
@@ -97,6 +97,7 @@ class Reader:
         self.given, self.state = None if questions is None else settings_of(questions, state), state
         self.defaults = DefaultQuestions()
         self.labels: Labels = "needed"
+        self.unknown_labels: Unknown = "raise"
         self._loaded: dict[str, Split] = {}
         self.config, self.revision, self.token = config, data_revision, token
         self.dialect, self.on_error, self.num_proc = dialect, on_error, num_proc
@@ -156,8 +157,9 @@ class Reader:
         if self.table is None:
             return None
         sources = {split: part.files or [part.rows] for split, part in self.parts.items()}
+        unknown = self.unknown_labels if self.defaults.questions else "raise"
         may_lack = self.given is None and self.labels == "needed"  # a later export need not have every question
-        convert = partial(Conversion, sources, labels="optional" if may_lack else self.labels)
+        convert = partial(Conversion, sources, labels="optional" if may_lack else self.labels, unknown=unknown)
         return convert(self.table) if self.given else as_saved_now(convert, self.table)
 
     @property
@@ -168,7 +170,11 @@ class Reader:
     @cached_property
     def asking(self) -> Asking | None:
         if self.given is None:
-            return partial(self.defaults.ask, labelled=self.labels != "ignored") if self.defaults.questions else None
+            return (
+                partial(self.defaults.ask, labelled=self.labels != "ignored", unknown=self.unknown_labels)
+                if self.defaults.questions
+                else None
+            )
         try:
             return partial(
                 shapes.with_questions, shared=jev_questions(self.given.questions), labelled=self.labels != "ignored"

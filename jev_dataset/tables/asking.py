@@ -8,7 +8,8 @@ from ..errors import JevError, setting
 from ..io.dialects import shapes
 from ..records.questions import KINDS, parse_question
 from ..records.values import Json, JsonObject
-from .convert import columns_of
+from .columns import UNOFFERED
+from .convert import Unknown, columns_of
 from .settings import Questions, TableSettings
 
 
@@ -29,6 +30,25 @@ def jev_questions(questions: Questions) -> JsonObject:
     return dict(keyed)
 
 
+def with_unknown(record: JsonObject, add: bool) -> JsonObject:
+    """For a record whose questions are a model's: as `Column.allow_unknown`."""
+    asked: Any = record.get("questions")
+    for name, question in list(asked.items()) if isinstance(asked, dict) else ():
+        is_open = (
+            isinstance(question, dict)
+            and question.get("type") == "choice"
+            and isinstance(question.get("criteria"), dict)
+        )
+        if (
+            is_open
+            and isinstance(label := question.get("label"), str)
+            and label.strip().casefold() not in (each.strip().casefold() for each in question["criteria"])
+        ):
+            changes = {"criteria": {**question["criteria"], label: None}} if add else {"label": None, UNOFFERED: label}
+            asked = {**asked, name: question | changes}
+    return {**record, "questions": asked}
+
+
 @dataclass(frozen=True)
 class DefaultQuestions:
     """What a model knows of its data: its questions if they are a stable set, and how its table was read."""
@@ -36,13 +56,12 @@ class DefaultQuestions:
     questions: JsonObject | None = None
     table: TableSettings | None = None
 
-    def ask(self, record: JsonObject, labelled: bool = True) -> JsonObject:
+    def ask(self, record: JsonObject, labelled: bool = True, unknown: Unknown = "raise") -> JsonObject:
         """Records that have questions of their own keep them."""
-        return (
-            shapes.with_questions(record, self.questions, labelled)
-            if self.questions and not record.get("questions")
-            else record
-        )
+        if not self.questions or record.get("questions"):
+            return record
+        record = shapes.with_questions(record, self.questions, labelled)
+        return record if unknown == "raise" else with_unknown(record, unknown == "add")
 
     def as_table(self) -> TableSettings | None:
         """A model that was trained on records reads a table with a `state` column, and a column for each question."""

@@ -18,6 +18,7 @@ _KEYS = ("column", "columns", "type", "instructions", "criteria", "start", "sepa
 OWN_KEYS = ("instructions_column", "criteria_column", "criteria_columns")  # of a question that each row words itself
 _TYPES = ("choice", "score", "noul", "multi")
 _WIDEST_SCALE = 21
+UNOFFERED = "unoffered"  # a question's field for a label that is none of its options
 
 
 def _truth(label: str) -> int | None:
@@ -61,6 +62,7 @@ class Column:
             )
         self.one_hot = bool(truth(spec.get("one_hot")))
         self._seen, self._are_vectors = Survey(), False
+        self._unoffered: set[str] = set()
         self._bracketed: dict[str, str] = {}
         self._read_as: dict[str, str | None] = {}  # labels that stand for another spelling, or for an empty cell
 
@@ -284,8 +286,32 @@ class Column:
                 self._warn_of_odd_options()
         self._settle_spellings()
 
+    def allow_unknown(self, add: bool) -> None:
+        """Labels that are none of the options become options, or else are noted as `UNOFFERED`."""
+        known = {look_of(name) for name in self.names}
+        has_names = self.kind in ("choice", "multi") and self.start is None and not (self.one_hot or self._are_vectors)
+        unknown = {
+            look_of(label): label
+            for label in reversed(self._seen.counts)
+            if look_of(label) not in known and label not in self._read_as
+        }
+        if not has_names or not self.names or not unknown:
+            return
+        new = sorted(unknown.values())
+        self._read_as |= {label: unknown[look_of(label)] for label in self._seen.counts if look_of(label) in unknown}
+        if add:
+            self.criteria = (
+                self.criteria | dict.fromkeys(new) if isinstance(self.criteria, dict) else [*self.names, *new]
+            )
+            self.names = [*self.names, *new]
+        elif self.kind == "multi":
+            self._warn(f"the model does not ask about the labels {show(new)}, so they are not scored.")
+        self._unoffered = set() if add else set(new)
+
     def _index(self, label: str) -> float | None:
-        """None for the class id -1."""
+        """None for the class id -1, and for a label that is not offered."""
+        if label in self._unoffered:
+            return None
         if self.kind == "noul":
             return _yes_or_no(label)
         if self.start is None or (number := number_in(label)) is None:
@@ -339,7 +365,8 @@ class Column:
         if len(votes) == 1 and len(cells) == 1:
             return {"label": self.names[int(votes[0])] if self.kind == "choice" else votes[0]}
         if not votes:
-            return {}
+            missed = [label for cell in cells for label in self._labels(cell) if label in self._unoffered]
+            return {UNOFFERED: missed[0]} if missed else {}
         if self.kind == "noul":
             return {"soft": sum(votes) / len(votes)}
         return {

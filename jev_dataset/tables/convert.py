@@ -23,6 +23,7 @@ from .sheets import Wanted
 from .sources import Table, TableSource
 
 Labels = Literal["needed", "optional", "ignored"]
+Unknown = Literal["raise", "add", "note"]
 _RESERVED = ("state", "questions", "assets", "jev_format")
 
 
@@ -63,10 +64,15 @@ class Conversion:
     Args:
         labels: "optional" lets a label column be missing, as long as the settings say what its options are.
             "ignored" also leaves the labels unread, for a job that only answers.
+        unknown: What becomes of a label that is none of the options: an error, a new option, or a note in its question.
     """
 
     def __init__(
-        self, sources: Mapping[str, Sequence[TableSource]], settings: TableSettings, labels: Labels = "needed"
+        self,
+        sources: Mapping[str, Sequence[TableSource]],
+        settings: TableSettings,
+        labels: Labels = "needed",
+        unknown: Unknown = "raise",
     ) -> None:
         if not settings.state or not settings.questions:
             raise ValueError("name the column or columns of the state, and at least one question")
@@ -98,6 +104,8 @@ class Conversion:
             try:
                 column.names_classes = first == tables[0].named_classes
                 column.settle(categories, first in tables[0].ordered)
+                if unknown != "raise":
+                    column.allow_unknown(unknown == "add")
             except JevError as error:
                 raise error.at(tables[0].name) from None
             if (

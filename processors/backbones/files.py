@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants, try_to_load_from_cache
+from msgspec import ValidationError
 
 from jev_dataset.io.outputs import PathLike
 
@@ -42,7 +43,15 @@ def reading(path: PathLike) -> Iterator[Any]:
         if not isinstance(content := json.loads(Path(path).read_bytes()), dict):
             raise TypeError("it holds no JSON object")
         yield content
-    except (json.JSONDecodeError, UnicodeError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (
+        json.JSONDecodeError,
+        UnicodeError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+        ValidationError,
+    ) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} is damaged: {cause}") from None
 

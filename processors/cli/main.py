@@ -29,6 +29,8 @@ COMMANDS = {
     "calibrate": (models.calibrate, "processors.calibrate"),
     "label": (models.label, "processors.label"),
     "review": (models.review, "processors.review"),
+    "drift": (models.drift, "processors.drift"),
+    "rename": (models.rename, "processors.rename"),
     "export": (models.export, "processors.export"),
     "serve": (models.serve, "processors.serve"),
     "import": (models.import_, "processors.import_checkpoint"),

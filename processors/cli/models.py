@@ -27,6 +27,8 @@ def predict(parser: ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a folder or a Hub id")
     add("data", metavar="DATA", help=flags.DATA_HELP)
     add("-o", "--output", metavar="FILE", help="default: standard output")
+    add("--explain", action="store_true", help="give each answer the passages that it rests on")
+    add("--examples", metavar="DATA", help="labelled data; each response gets the three rows most like its text")
     flags.add_predictor(parser)
     flags.add_reading(parser, "the only one, or test")
 
@@ -42,6 +44,8 @@ def evaluate(parser: ArgumentParser) -> None:
     add("data", metavar="DATA", help=flags.DATA_HELP)
     add("--error-rate", type=flags.share, metavar="RATE", help="among automated answers (default: 0.05)")
     add("--compare", metavar="OTHER", help="a second MODEL, for a paired interval of the difference")
+    add("--changes", metavar="FILE", help="with --compare, write the rows whose answer differs")
+    add("--off-topic", metavar="DATA", help="texts that fit no option: how many are sent to review?")
     add("--report", metavar="HTML", help="write a page with plots, confusion tables and the most confident mistakes")
     add("--resamples", type=int, metavar="N", help="bootstrap samples (default: 200; 0 for no intervals)")
     add("--reorder", type=int, metavar="N", help="records to ask again with reversed options (default: 200)")
@@ -58,6 +62,8 @@ def calibrate(parser: ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a model's folder; with -o, also a Hub id or a backbone")
     add("data", metavar="DATA", help=flags.DATA_HELP)
     add("-o", "--output", metavar="DIR", help="save a calibrated copy here, as an untrained backbone needs")
+    add("--unfamiliar-rate", type=flags.share, metavar="RATE", help="ordinary texts to review as unfamiliar (0.05)")
+    add("--off-topic", metavar="DATA", help="texts that fit no option, to choose that rate by")
     add("--by-type", action="store_true", help="one temperature for each question type")
     add("--error-rate", type=flags.share, metavar="RATE", help="also store each question's safe threshold at this rate")
     flags.add_json(parser)
@@ -91,6 +97,30 @@ def review(parser: ArgumentParser) -> None:
     flags.add_json(parser)
     flags.add_predictor(parser)
     flags.add_reading(parser, "the only one, or train")
+
+
+def drift(parser: ArgumentParser) -> None:
+    """Test whether unlabelled traffic has changed since the model was calibrated.
+
+    The exit status is 1 if it has. It also shows groups of unfamiliar texts, which may be classes to add.
+    """
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a folder or a Hub id")
+    add("data", metavar="DATA", help=flags.DATA_HELP)
+    add("--report", metavar="HTML", help="write a page with plots")
+    flags.add_json(parser)
+    flags.add_predictor(parser)
+    flags.add_reading(parser, "the only one, or test")
+
+
+def rename(parser: ArgumentParser) -> None:
+    """Give options new names, or merge them, with no training."""
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a folder or a Hub id")
+    add("names", metavar="NAMES", help="YAML such as 'team: {Fraud: Trust, Cards: Billing}', or a file of it")
+    add("-o", "--output", required=True, metavar="DIR", help="a new or empty folder")
+    flags.add_json(parser)
+    flags.add_model(parser, weights=False)
 
 
 def export(parser: ArgumentParser) -> None:

@@ -11,6 +11,19 @@ from ..layouts.rendering import render
 Reason = Literal["empty", "cut", "uncalibrated", "unfamiliar", "unsure"]
 
 
+class _OfObject(TypedDict, total=False):
+    field: str
+
+
+class Evidence(_OfObject):
+    """A passage, as `state[start:end]`. In an object, the offsets are into the text of its `field`."""
+
+    text: str
+    start: int
+    end: int
+    weight: float
+
+
 class Answer(TypedDict, total=False):
     """Which of these an answer has depends on its `type`. docs/format.md lists them."""
 
@@ -23,6 +36,16 @@ class Answer(TypedDict, total=False):
     probabilities: dict[str, float]
     needs_review: bool
     review_reason: Reason | None
+    evidence: list[Evidence]
+
+
+class Example(TypedDict):
+    """A labelled row that is like the state. One with no `id` has its number, from 1, in its place."""
+
+    id: Json
+    state: Json
+    labels: dict[str, Json]
+    similarity: float
 
 
 class _Extras(TypedDict, total=False):
@@ -30,6 +53,7 @@ class _Extras(TypedDict, total=False):
     skipped: str
     cut: bool
     familiarity: float
+    examples: list[Example]
 
 
 class Response(_Extras):

@@ -11,4 +11,7 @@ def to_json(values: np.ndarray, dtype: str) -> dict[str, Any]:
 
 
 def from_json(saved: dict[str, Any]) -> np.ndarray:
-    return np.frombuffer(base64.b64decode(saved["base64"]), saved["dtype"]).reshape(saved["shape"]).copy()
+    try:
+        return np.frombuffer(base64.b64decode(saved["base64"]), saved["dtype"]).reshape(saved["shape"]).copy()
+    except ValueError as error:
+        raise TypeError(error) from None

@@ -20,6 +20,8 @@ from .. import ragged
 from ..backbones.files import check_version, find_file, reading
 from . import arrays
 from .answers import Answer, Reason, to_answer
+from .familiarity import Familiarity
+from .traffic import Traffic
 
 POLICY_FILE, _VERSION = "jev_policy.json", 1
 
@@ -102,12 +104,21 @@ class Policy:
         error_rate: That of the latest thresholds. With None, answers are not marked.
         measurements: By a question's key, and then by how the states were cut.
         trained_on: The sorted `copy_digest`s of the training states.
+        traffic: Its answers to the held-out states.
     """
 
     temperatures: dict[str, float] = field(default_factory=dict)
     error_rate: float | None = None
     measurements: dict[str, dict[str, Measurement]] = field(default_factory=dict)
     trained_on: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    familiarity: Familiarity | None = None
+    traffic: Traffic | None = None
+
+    @property
+    def model_version(self) -> int:
+        """The oldest format of a model whose readers follow this policy. Earlier ones would automate the unfamiliar."""
+        every = (each for own in self.measurements.values() for each in own.values())
+        return 3 if any(each.least_score is not None or each.temperature for each in every) else 1
 
     @property
     def thresholds(self) -> Thresholds | None:
@@ -170,13 +181,19 @@ class Policy:
 
     def to_json(self) -> str:
         measurements = {key: {cut: asdict(own[cut]) for cut in own} for key, own in self.measurements.items()}
-        saved = {"format_version": _VERSION, "temperatures": self.temperatures, "error_rate": self.error_rate}
+        saved: dict[str, Any] = {
+            "format_version": _VERSION,
+            "temperatures": self.temperatures,
+            "error_rate": self.error_rate,
+        }
         saved |= {"measurements": measurements, "trained_on": arrays.to_json(self.trained_on, "<i8")}
+        saved |= {"familiarity": self.familiarity and self.familiarity.to_json()}
+        saved |= {"traffic": self.traffic and self.traffic.to_json()}
         return json.dumps(saved, indent=1) + "\n"
 
     def save(self, folder: PathLike) -> None:
         """A model whose `config.json` says all there is gets no file."""
-        if self.measurements or len(self.trained_on):
+        if self.measurements or len(self.trained_on) or self.familiarity or self.traffic:
             Path(folder, POLICY_FILE).write_text(self.to_json(), encoding="utf-8")
         else:
             Path(folder, POLICY_FILE).unlink(missing_ok=True)
@@ -189,4 +206,7 @@ class Policy:
             check_version(path, saved, _VERSION)
             stored = saved["measurements"]
             measurements = {key: {cut: Measurement(**own[cut]) for cut in own} for key, own in stored.items()}
-            return cls(saved["temperatures"], saved["error_rate"], measurements, arrays.from_json(saved["trained_on"]))
+            trained_on = arrays.from_json(saved["trained_on"])
+            familiarity = saved["familiarity"] and Familiarity.from_json(saved["familiarity"])
+            traffic = saved["traffic"] and Traffic.from_json(saved["traffic"])
+            return cls(saved["temperatures"], saved["error_rate"], measurements, trained_on, familiarity, traffic)

@@ -24,9 +24,9 @@ class Safe(NamedTuple):
     needed: int | None
 
 
-def check_error_rate(rate: float) -> None:
+def check_error_rate(rate: float, name: str = "error_rate") -> None:
     if not 0 <= rate <= 1:
-        raise ValueError(f"{setting('error_rate')} must be between 0 and 1, not {rate}")
+        raise ValueError(f"{setting(name)} must be between 0 and 1, not {rate}")
 
 
 def _sequence(answers: int, rate: float) -> np.ndarray:

@@ -42,6 +42,8 @@ def distinct(values: pa.Array) -> tuple[np.ndarray, list[Any]]:
 
 class Columns:
     questions: Any  # a struct array, whose fields the stubs cannot know
+    asked: "Columns | None" = None  # see `renames.as_trained`
+    merges: Sequence[Any] = ()
 
     def __init__(self, table: pa.Table) -> None:
         for version in table["jev_format"].unique().to_pylist():
@@ -109,6 +111,10 @@ class Columns:
     @cached_property
     def teacher(self) -> np.ndarray:
         return self._weights("teacher")
+
+    @property
+    def has_label(self) -> np.ndarray:
+        return ragged.sums(ragged.sums(self.gold, self.option_counts), self.question_counts) > 0
 
     @property
     def has_target(self) -> np.ndarray:

@@ -31,7 +31,8 @@ _DIFFERENCES = {"digests": "other data", "shards": "another number of shards", "
 
 
 def _identity(processor: JevProcessor) -> JsonObject:
-    prompt = {"prompt": described} if (described := processor.prompt_settings()) else {}
+    prompt: JsonObject = {"prompt": described} if (described := processor.prompt_settings()) else {}
+    prompt |= {"renames": json.loads(json.dumps(processor.renames))} if processor.renames else {}
     return {"tokenizer": processor.plain.digest, "bos": processor.bos_token_id, **asdict(processor.settings), **prompt}
 
 
@@ -107,13 +108,19 @@ class EncodedFolder:
     @property
     def settings(self) -> dict[str, Any]:
         return {
-            key: value for key, value in self.manifest["processor"].items() if key not in ("tokenizer", "bos", "prompt")
+            key: value
+            for key, value in self.manifest["processor"].items()
+            if key not in ("tokenizer", "bos", "prompt", "renames")
         }
 
     def check(self, processor: JevProcessor) -> None:
         stored, wanted = self.manifest["processor"], _identity(processor)
         if (stored["tokenizer"], stored["bos"]) != (wanted["tokenizer"], wanted["bos"]):
             raise ValueError(f"{self.folder} was encoded with another tokenizer; encode it again for this backbone")
+        if stored.get("renames") != wanted.get("renames"):
+            raise ValueError(
+                f"{self.folder} was encoded with other names for the options; encode it again for this model"
+            )
         if changed := [
             f"{key} {stored[key]}, not {wanted.get(key)}" for key in stored if stored[key] != wanted.get(key)
         ]:

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,12 @@ from .. import ragged
 from .columns import Columns, distinct
 
 FREQUENCIES_FILE = "label_frequencies.json"
-_RECORDS = 256
+_RECORDS, _MARK = 256, "\x1f"
 _PRIOR = 0.5  # added to every count, so that an option never seen keeps some probability
 
 
 def _option_keys(columns: Columns) -> tuple[np.ndarray, list[str]]:
-    questions, mark = columns.questions, "\x1f"
+    questions, mark = columns.questions, _MARK
     join: Any = pc.binary_join_element_wise  # its stub takes no plain separator
     asked = join(questions.field("type"), questions.field("name"), mark).take(ragged.owners(columns.option_counts))
     return distinct(join(asked, questions.field("options").flatten(), mark))
@@ -46,6 +46,19 @@ class Frequencies:
         which, keys = _option_keys(columns)
         counts = np.array([self.counts.get(key, 0) for key in keys])[which]
         return ragged.log_softmax(np.log(counts + _PRIOR), columns.option_counts)
+
+
+def count_key(kind: str, question: str, option: str) -> str:
+    return _MARK.join([kind, question, option])
+
+
+def renamed_counts(counts: Mapping[str, float], question: str, names: Mapping[str, str]) -> dict[str, float]:
+    """The counts, with new names for some options of a choice."""
+    keys = {count_key("choice", question, old): count_key("choice", question, new) for old, new in names.items()}
+    found = Frequencies()
+    for key, count in counts.items():
+        found.update({keys.get(key, key): count})
+    return found.counts
 
 
 def count_labels(datasets: Iterable[Split], records: int | None = None) -> Frequencies:

@@ -3,10 +3,12 @@
 import copy
 import inspect
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from operator import index
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 from datasets import Dataset, Features
 from transformers import PreTrainedTokenizerBase
@@ -25,10 +27,11 @@ from ..layouts.options import LAYOUTS, PROMPTS
 from ..layouts.prompts import Prompt
 from ..tokenization.plain import PlainText
 from .assembly import Assembly, sequence_features
-from .columns import Columns, RecordBatch, as_table
+from .columns import RecordBatch, as_table
 from .mapped import MappedProcessor, load_tokenizer
 from .questions import QuestionSet, warn_of_twins
-from .settings import PROMPTED_VERSION, Settings
+from .renames import Rename, as_trained
+from .settings import PROCESSOR_VERSION, PROMPTED_VERSION, Settings
 
 _PREFIXES = {"query_prompt": "state_prefix", "document_prompt": "option_prefix"}
 _SAMPLED = 20_000  # records whose questions are looked at
@@ -78,6 +81,7 @@ class JevProcessor(MappedProcessor):
     """
 
     file_name = PROCESSOR_FILE
+    renames: Sequence[Rename] = ()
     _questions: QuestionSet | None = None  # those that it was saved with
     _trained_on: tuple[Split, ...] = ()
 
@@ -136,6 +140,7 @@ class JevProcessor(MappedProcessor):
         tokenizer, saved = cls._read(name, **hub)
         with reading(str(find_file(name, cls.file_name, **hub))):
             markers, new_markers = (list(map(index, saved.pop(key))) for key in ("markers", "new_markers"))
+            renames = msgspec.convert(saved.pop("renames", []), list[Rename])
             if described := saved.get("prompt"):
                 if (kind := described.pop("name")) not in PROMPTS:
                     raise ValueError(f"{name} has the prompt {kind!r}, and this release knows {', '.join(PROMPTS)}")
@@ -144,6 +149,7 @@ class JevProcessor(MappedProcessor):
         processor = cls(tokenizer, **{**saved, **options})
         if list(processor.markers) != markers:
             raise ValueError(f"the tokenizer in {name} is not the one that this processor was saved with")
+        vars(processor).update({"renames": renames} if renames else {})
         processor.new_markers, processor._questions = new_markers, QuestionSet.read(name, **hub)
         return processor
 
@@ -182,7 +188,7 @@ class JevProcessor(MappedProcessor):
             self._notice(own)
         return encoded
 
-    def _saved_settings(self) -> JsonObject:
+    def _saved_settings(self) -> dict[str, Any]:
         return {
             **asdict(self.settings),
             "two_way": self.two_way,
@@ -190,6 +196,7 @@ class JevProcessor(MappedProcessor):
             "new_markers": self.new_markers,
             **({"prompt": prompt} if (prompt := self.prompt_settings()) else {}),
             "format_version": max(self.layout.format_version, PROMPTED_VERSION if prompt else 1),
+            **({"format_version": PROCESSOR_VERSION, "renames": self.renames} if self.renames else {}),
         }
 
     def prompt_settings(self) -> JsonObject:
@@ -221,7 +228,7 @@ class JevProcessor(MappedProcessor):
         return self._plain
 
     def assemble(self, batch: RecordBatch) -> Assembly:
-        columns = Columns(as_table(batch))
+        columns = as_trained(as_table(batch), self.renames)
         return Assembly(columns, self.prompt, self.plain, self.markers, self.bos_token_id, self.layout, self.settings)
 
     def encode_batch(self, batch: RecordBatch, indices: list[int] | None = None) -> pa.Table:

@@ -27,6 +27,7 @@ from .fitting import fit_policy, fit_temperatures, is_enough, too_little, unseen
 from .metrics import Metrics, Outcomes
 from .scored import Scored
 from .scoring import score_model
+from .unlabelled import OffTopic, against, best_rate, in_words, off_topic_answers
 from .wording import stored_thresholds
 
 _ENOUGH = 30  # answers to tell a model from chance
@@ -39,7 +40,7 @@ def warn_of_collapse(scored: Scored, baseline: Scored, predictor: Predictor | No
     is_chance = len(scored) >= _ENOUGH and hits <= chance.sum() + 2 * np.sqrt((chance * (1 - chance)).sum())
     rates = f"it is right {hits / len(scored):.1%} of the time, and a guess {chance.mean():.1%}"
     guesses = f"The model is no better than chance: {rates}. "
-    has_collapsed = (scored.gold * scored.log_probs).sum() < 0.99 * (baseline.gold * baseline.log_probs).sum()
+    has_collapsed = Outcomes(scored).nll.sum() > 0.99 * Outcomes(baseline).nll.sum()
     # An uncalibrated model can have a poor NLL and still be right far more often.
     has_collapsed &= hits <= (usual := Outcomes(baseline).correct.sum()) + 2 * np.sqrt(usual)
     collapse = "The model has collapsed to the label frequencies: its answers tell no more than the baseline's."
@@ -57,10 +58,11 @@ class Calibration(Result):
     stored_in: str | None
     thresholds: Thresholds | None = None
     _policy: Policy | None = None  # None if there was too little data to store one
+    off_topic: OffTopic | None = None
 
     def to_dict(self) -> dict[str, Any]:
         found = {"temperatures": self.temperatures, "before": self.before, "after": self.after}
-        return {**found, "thresholds": self.thresholds}
+        return {**found, "thresholds": self.thresholds, "off_topic": self.off_topic}
 
     def _blocks(self) -> Iterator[Block]:
         stages = {"before": self.before, "after": self.after}
@@ -71,6 +73,8 @@ class Calibration(Result):
             yield Line(f"Stored the temperatures {listed} in {self.stored_in or 'the predictor'}")
         if self._policy and self.thresholds:
             yield paragraph(stored_thresholds(self._policy))
+        if self.off_topic:
+            yield paragraph(in_words(self.off_topic))
 
 
 def calibrate(
@@ -79,6 +83,8 @@ def calibrate(
     *,
     by_type: bool = False,
     error_rate: float | None = None,
+    unfamiliar_rate: float | None = None,
+    off_topic: Data | None = None,
     output: PathLike | None = None,
     split: str | None = None,
     **options: Any,
@@ -88,6 +94,8 @@ def calibrate(
     Args:
         by_type: Fit one temperature for each question type.
         error_rate: Also store each question's safe threshold at this rate. A model that has thresholds keeps its rate.
+        unfamiliar_rate: The share of ordinary states that may go to review as unfamiliar. At first it is 0.05.
+        off_topic: Texts that fit none of the options. Without `unfamiliar_rate`, they choose it.
         output: A new folder for a calibrated copy, with the same weights. An untrained backbone needs one.
         split: By default the only one, or validation.
         options: For reading the data, and for loading the model.
@@ -96,6 +104,7 @@ def calibrate(
     >>> list(found.temperatures)
     ['choice', 'score', 'noul']
     """
+    reading = dict(options)
     folder, reader = None if output else path_of(model), Reader.taking(data, split, options)
     if folder is not None and not os.path.isdir(folder):
         raise FileNotFoundError(f"{folder}: no such folder; for a model on the Hub, give {setting('output')}")
@@ -105,7 +114,8 @@ def calibrate(
     if output:
         check_new_folder(output)
     check_error_rate(error_rate or 0)
-    reader.defaults = defaults_of(model, **options)
+    check_error_rate(unfamiliar_rate or 0, "unfamiliar_rate")
+    reader.defaults, reader.unknown_labels = defaults_of(model, **options), "note"
     records = reader.stored(reader.choose("validation"))
     if reader.split == "test":
         warn("Fitting on the test split makes its figures too good.")
@@ -121,7 +131,12 @@ def calibrate(
         warn(too_little(held_out))
         return Calibration(dict.fromkeys(KINDS, 1.0) | usable, before, before, None, old.thresholds)
     rate = old.error_rate if error_rate is None else error_rate
-    policy = fit_policy(old, held_out, fit_temperatures(held_out, by_type), rate)
+    others = None if off_topic is None else off_topic_answers(predictor, off_topic, "validation", reading)
+    if unfamiliar_rate is None and others:
+        unfamiliar_rate = best_rate(held_out, others)
+    if (others or unfamiliar_rate) and not old.familiarity:
+        warn("This model keeps no centroids of its training states, so it cannot tell what is unfamiliar.")
+    policy = fit_policy(old, held_out, fit_temperatures(held_out, by_type), rate, unfamiliar_rate)
     warn_of_collapse(scored.tempered(policy), baseline, predictor)
     if folder is not None:
         store_calibration(Path(folder), predictor.model, policy)
@@ -133,6 +148,5 @@ def calibrate(
         with staged_folder(output) as staged:
             predictor.save_pretrained(staged)
     after = Outcomes(held_out.tempered(policy)).summary()
-    return Calibration(
-        policy.temperatures, before, after, os.fspath(output) if output else folder, policy.thresholds, policy
-    )
+    stored_in, caught = os.fspath(output) if output else folder, against(policy, held_out, others) if others else None
+    return Calibration(policy.temperatures, before, after, stored_in, policy.thresholds, policy, caught)

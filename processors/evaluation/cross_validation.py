@@ -11,6 +11,7 @@ from jev_dataset.analysis.splits import units_of
 from .. import ragged
 from ..backbones.files import hub_options
 from ..batching.collator import JevCollator
+from ..decisions.familiarity import out_of_fold_scores
 from ..encoding.jev import JevProcessor
 from ..inference.predictor import LIMITS, OF_BACKBONE, Predictor, device_of
 from ..inference.scorers.base import Logits
@@ -54,7 +55,15 @@ def cross_validated(
     found.values[found.scored] = cross_validate(
         model.head, frozen, np.repeat(folds, found.columns.question_counts)[numbers]
     )
-    return frozen, found
+    records = ragged.owners(found.columns.question_counts)[numbers]
+    own = np.zeros(len(frozen.problem.vectors), np.int64)
+    own[frozen.problem.states] = folds[records]
+    scores = dict(
+        zip(records.tolist(), out_of_fold_scores(frozen.problem.vectors.numpy(), own)[frozen.problem.states].tolist())
+    )
+    return frozen, found._replace(
+        states=[state._replace(score=scores.get(at, np.inf)) for at, state in enumerate(found.states)]
+    )
 
 
 def out_of_fold(encoder: Predictor, data: Dataset) -> Scored | None:

@@ -10,7 +10,7 @@ import pandas as pd
 from datasets import Dataset
 
 from jev_dataset.display.results import Block, Line, Result, Table, paragraph
-from jev_dataset.errors import warn
+from jev_dataset.errors import setting, warn
 from jev_dataset.io.outputs import PathLike, staged_file
 from jev_dataset.reader import Data, Reader, rereadable
 
@@ -26,9 +26,11 @@ from .bootstrap import Difference, paired
 from .calibration import warn_of_collapse
 from .metrics import Outcomes
 from .report import to_html
+from .rows import changed_rows, write_rows
 from .scored import Scored
 from .scoring import Reordered, order_sensitivity, score_model, score_responses, score_teacher
 from .summary import Summary, SummaryOptions, groups_of, summarise
+from .unlabelled import OffTopic, against, in_words, off_topic_answers
 
 _SHOWN, _MOST_SEEN = 8, 0.05
 _SAFE = ["macro_f1", "safe_threshold", "safe_coverage"]
@@ -47,6 +49,7 @@ class Evaluation(Result):
     difference: Difference | None = None
     differences: dict[str, Difference] = field(default_factory=dict)
     compared_with: str | None = None
+    off_topic: OffTopic | None = None
 
     @property
     def accuracy(self) -> float:
@@ -61,7 +64,12 @@ class Evaluation(Result):
         return self.summary["ece"]
 
     def to_dict(self) -> dict[str, Any]:
-        found = {**self.summary, "baseline_from": self.baseline_from, "reordered": self.reordered}
+        found = {
+            **self.summary,
+            "baseline_from": self.baseline_from,
+            "reordered": self.reordered,
+            "off_topic": self.off_topic,
+        }
         if self.difference:
             each = {name: {**one.values, "intervals": one.intervals} for name, one in self.differences.items()}
             whole = {**self.difference.values, "intervals": self.difference.intervals}
@@ -117,6 +125,9 @@ class Evaluation(Result):
             yield paragraph(deployed, "bold")
         yield paragraph(wording.threshold_advice(summary), "" if deployed else "bold")
         yield paragraph(wording.best_threshold(summary))
+        yield from map(paragraph, wording.unoffered(summary))
+        if self.off_topic:
+            yield paragraph(in_words(self.off_topic))
         yield Line("")
         yield Table(f"{summary['questions']:,} questions in {summary['records']:,} records", *wording.overall(summary))
         yield from self._details()
@@ -177,6 +188,8 @@ def evaluate(
     *,
     error_rate: float = 0.05,
     compare: Model | None = None,
+    changes: PathLike | None = None,
+    off_topic: Data | None = None,
     report: PathLike | None = None,
     resamples: int = 200,
     reorder: int = 200,
@@ -191,6 +204,8 @@ def evaluate(
             that `label` takes.
         error_rate: The share of automated answers that may be wrong.
         compare: A second model or file, for a paired interval of the difference.
+        changes: With `compare`, a .csv, .xlsx, .parquet or .jsonl file for the rows whose answer differs.
+        off_topic: Texts that fit none of the options, to see how many of them the model sends to review.
         report: An HTML file to write, with plots, confusion tables and the most confident mistakes.
         resamples: Bootstrap samples for the 95% intervals; 0 for none.
         reorder: Records to ask again with their options reversed.
@@ -207,12 +222,17 @@ def evaluate(
         [defaults_of(each, **options) for each in (model, compare) if each],
     )
     reader.defaults = next((each for each in own if each.questions or each.table), own[0])
-    if report:
-        reader.protect(report, path_of(model), path_of(compare))
+    reader.unknown_labels = "note"
+    if changes and not compare:
+        raise ValueError(f"{setting('changes')} needs {setting('compare')}")
+    for output in filter(None, (report, changes)):
+        reader.protect(
+            output, path_of(model), path_of(compare), off_topic if isinstance(off_topic, str | os.PathLike) else None
+        )
     records = theirs = reader.stored(name := reader.choose("test"))
     if compare and own[1].table and own[1] != reader.defaults:  # each model reads a table as it was trained to
-        second = Reader.taking(data, name, reading)
-        second.defaults = own[1]
+        second = Reader.taking(data, name, dict(reading))
+        second.defaults, second.unknown_labels = own[1], "note"
         if len(theirs := second.stored(name)) != len(records):
             raise ValueError("the two models skip different rows, so they cannot be paired")
     frequencies, origin = _frequencies(model, reader, records, **options)
@@ -230,6 +250,10 @@ def evaluate(
     found.baseline_from = origin
     if predictor and reorder > 0:
         found.reordered = order_sensitivity(predictor, records, reorder, seed)
+    if off_topic is not None:
+        if predictor is None:
+            raise ValueError(f"{setting('off_topic')} needs a model, and not a server or saved responses")
+        found.off_topic = against(predictor.policy, scored, off_topic_answers(predictor, off_topic, "test", reading))
     if compare and other:
         both = _in_common(scored, other)
 
@@ -240,6 +264,8 @@ def evaluate(
         found.difference = difference(np.arange(len(both[0])))
         found.differences = {name: difference(at) for name, at in groups_of(both[0].tags["question"]).items()}
         found.compared_with = _name(compare)
+        if changes:
+            write_rows(changes, changed_rows(*both, records))
     warn_of_collapse(scored, baseline, predictor)
     if report:
         with staged_file(report) as path:

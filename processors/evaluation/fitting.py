@@ -1,5 +1,6 @@
 """Fits a `Policy` on held-out answers: its temperatures, and a measurement for each question."""
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -11,11 +12,12 @@ from jev_dataset.records.questions import KINDS
 from .. import ragged
 from ..decisions.policy import Measurement, Policy, is_temperature, pool_key
 from ..decisions.thresholds import safe_among
+from ..decisions.traffic import Answers, Traffic
 from .metrics import Outcomes
 from .scored import Scored, members_of
 
 LOWEST, HIGHEST = 0.05, 20.0
-_FEWEST_STATES, _FEWEST_ANSWERS = 10, 30
+_FEWEST_STATES, _FEWEST_ANSWERS, _MOST_QUESTIONS = 10, 30, 200
 _FEWEST_POOLED = 30  # questions that are each asked of one state; a few odd ones say nothing of the next
 
 
@@ -38,7 +40,8 @@ def _temperature(scored: Scored) -> float:
 
 def fit_temperatures(untempered: Scored, by_type: bool = False) -> dict[str, float]:
     """The temperature of each question type. A type that the data lacks gets the shared one."""
-    temperatures = dict.fromkeys(KINDS, _temperature(untempered))
+    untempered = untempered.select(ragged.sums(np.isneginf(untempered.log_probs), untempered.counts) == 0)
+    temperatures = dict.fromkeys(KINDS, _temperature(untempered) if len(untempered) else 1.0)
     for kind in np.unique(untempered.kinds) if by_type else ():
         temperatures[KINDS[kind]] = _temperature(untempered.select(untempered.kinds == kind))
     return temperatures
@@ -65,14 +68,16 @@ def too_little(scored: Scored | None) -> str:
     return f"The model was not calibrated, since there are too few labels. It takes {needed}, and {found}."
 
 
-def _measure(scored: Scored, name: str, rate: float, is_pool: bool) -> dict[str, Measurement]:
+def _measure(
+    scored: Scored, name: str, rate: float, is_pool: bool, least_score: float | None
+) -> dict[str, Measurement]:
     """One question's measurements: on whole states, and on cut ones."""
     found = {}
     for cut, members in members_of(np.array([state.cut for state in scored.tags["state"]])).items():
         own = scored.select(members)
         outcomes, states = Outcomes(own), own.tags["state"]
         longest = None if cut else 2 * int(np.percentile([state.tokens for state in states], 99)) + 16
-        bounds = Measurement(name, KINDS[own.kinds[0]], rate, None, longest=longest)
+        bounds = Measurement(name, KINDS[own.kinds[0]], rate, None, longest=longest, least_score=least_score)
         covered = np.array([bounds.covers(state) and not state.is_empty for state in states])
         safe = safe_among(outcomes.confidence, outcomes.correct, covered, own.independent(not is_pool), rate)
         share = len(own) / len(scored)
@@ -80,31 +85,77 @@ def _measure(scored: Scored, name: str, rate: float, is_pool: bool) -> dict[str,
     return found
 
 
-def _measurements(tempered: Scored, rate: float) -> dict[str, dict[str, Measurement]]:
+def _measurements(tempered: Scored, rate: float, least_score: float | None) -> dict[str, dict[str, Measurement]]:
     by_key, found = tempered.by("key"), {}
     is_once = np.zeros(len(tempered), bool)
     for members in by_key.values():
         is_once[members] = len(set(tempered.tags["copy"][members].tolist())) == 1
     for kind in np.unique(tempered.kinds[is_once]):
         if len(pool := tempered.select(is_once & (tempered.kinds == kind))) >= _FEWEST_POOLED:
-            found[pool_key(KINDS[kind])] = _measure(pool, f"({pool_key(KINDS[kind])})", rate, True)
+            found[pool_key(KINDS[kind])] = _measure(pool, f"({pool_key(KINDS[kind])})", rate, True, least_score)
     for key, members in by_key.items():
         # Where there is a pool, a question that merely came up a few times is better served by that.
         if pool_key(KINDS[tempered.kinds[members[0]]]) not in found or len(members) >= _FEWEST_POOLED:
-            found[key] = _measure(tempered.select(members), tempered.tags["question"][members[0]], rate, False)
+            found[key] = _measure(
+                tempered.select(members), tempered.tags["question"][members[0]], rate, False, least_score
+            )
     return found
 
 
-def fit_policy(before: Policy, scored: Scored, temperatures: dict[str, float], error_rate: float | None) -> Policy:
+def scores_of(scored: Scored) -> np.ndarray:
+    """The familiarity scores of the distinct states that are not empty."""
+    states = scored.tags["state"][np.unique(scored.tags["copy"], return_index=True)[1]]
+    return np.array([state.score for state in states if not state.is_empty and state.score < np.inf])
+
+
+def least_score(scores: np.ndarray, rate: float) -> float | None:
+    """On average, a share of at most `rate` of new states like these falls below it."""
+    lost = min(len(scores), int(rate * (len(scores) + 1)))
+    return float(np.sort(scores)[lost - 1]) if lost else None
+
+
+def traffic_of(decided: Scored) -> Traffic:
+    """Each state counts once, and only the commonest questions count."""
+    own, found = decided.select(decided.independent()), Traffic(scores_of(decided))
+    confidence = np.exp(ragged.maxima(own.log_probs, own.counts))
+    given = np.asarray(own.names)[ragged.offsets_of(own.counts)[:-1] + ragged.argmaxima(own.log_probs, own.counts)]
+    for key, at in sorted(own.by("key").items(), key=lambda item: -len(item[1]))[:_MOST_QUESTIONS]:
+        if len(at) >= _FEWEST_STATES:
+            reviewed = int((own.tags["reason"][at] != "").sum())
+            found.questions[key] = Answers(own.tags["question"][at[0]], confidence[at], Counter(given[at]), reviewed)
+    return found
+
+
+def fit_policy(
+    before: Policy,
+    scored: Scored,
+    temperatures: dict[str, float],
+    error_rate: float | None,
+    unfamiliar_rate: float | None = None,
+) -> Policy:
     """A question that the data lacks keeps its measurements, and with them the temperature that they were made at."""
-    policy = replace(before, temperatures=temperatures, error_rate=error_rate, measurements={})
-    if error_rate is None:
-        return policy
-    usable = {kind: value for kind, value in before.temperatures.items() if is_temperature(value)}
-    kept = {
-        key: {
-            cut: replace(each, temperature=each.temperature or usable.get(each.type, 1.0)) for cut, each in own.items()
+    policy, least = replace(before, temperatures=temperatures, error_rate=error_rate, measurements={}), None
+    if before.familiarity and len(scores := scores_of(scored)):
+        rate = before.familiarity.rate if unfamiliar_rate is None else unfamiliar_rate
+        policy, least = (
+            replace(policy, familiarity=replace(before.familiarity.beside(scores), rate=rate)),
+            least_score(scores, rate),
+        )
+    if error_rate is not None:
+        usable = {kind: value for kind, value in before.temperatures.items() if is_temperature(value)}
+        kept = {
+            key: {
+                cut: replace(each, temperature=each.temperature or usable.get(each.type, 1.0))
+                for cut, each in own.items()
+            }
+            for key, own in before.measurements.items()
         }
-        for key, own in before.measurements.items()
-    }
-    return replace(policy, measurements=kept | _measurements(scored.tempered(policy), error_rate))
+        policy = replace(policy, measurements=kept | _measurements(scored.tempered(policy), error_rate, least))
+    traffic = traffic_of(scored.decided(policy))
+    if before.traffic:
+        traffic.questions |= {
+            key: each
+            for key, each in before.traffic.questions.items()
+            if key in policy.measurements and key not in traffic.questions
+        }
+    return replace(policy, traffic=traffic)

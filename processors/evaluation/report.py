@@ -45,7 +45,7 @@ class Matrix(NamedTuple):
 
 
 @cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
         autoescape=True,
@@ -53,7 +53,7 @@ def _template() -> jinja2.Template:
         undefined=jinja2.StrictUndefined,
     )
     pages.filters["text"] = lambda value: printable(str(value), keep="\n")
-    return pages.get_template("report.html.jinja")
+    return pages.get_template(name)
 
 
 def _reliability(outcomes: Outcomes) -> Curve:
@@ -110,8 +110,9 @@ def _mistakes(scored: Scored, outcomes: Outcomes, data: Dataset) -> Table:
         number, name = int(scored.records[index]), scored.tags["question"][index]
         record = data[number]
         question = next(each for each in record["questions"] if each["name"] == name)
+        options = [*question["options"], scored.tags["unoffered"][index]]
         right, given = (
-            _level(pick, question["descriptions"][pick]) if question["type"] == "score" else question["options"][pick]
+            _level(pick, question["descriptions"][pick]) if question["type"] == "score" else options[pick]
             for pick in (outcomes.expected[index], outcomes.predicted[index])
         )
         state, own_id = render(loads(record["state"])), id_of(record["extra"])
@@ -133,11 +134,12 @@ def to_html(
     }
     options = {name: group["options"] for name, group in questions.items() if "options" in group and name in shown}
     levels = _levels(data, shown)
-    return _template().render(
+    return template("report.html.jinja").render(
         whole_page=whole_page,
         title=title,
         summary=summary,
         deployed=wording.deployed(summary),
+        unoffered=wording.unoffered(summary),
         advice=wording.threshold_advice(summary),
         best=wording.best_threshold(summary),
         overall=Table("", *wording.overall(summary)),

@@ -12,14 +12,13 @@ from datasets import Dataset
 from jev_dataset.display.results import Block, Line, Result, Table
 from jev_dataset.display.terminal import progress
 from jev_dataset.errors import JevError, setting, warn
-from jev_dataset.io.outputs import PathLike, staged_file
-from jev_dataset.io.writing import json_writer
+from jev_dataset.io.outputs import PathLike
 from jev_dataset.reader import Data, Reader
 from jev_dataset.records.questions import Question
-from jev_dataset.records.record import id_of, state_digest
+from jev_dataset.records.record import state_digest
 from jev_dataset.records.schema import in_parts
 from jev_dataset.records.values import JsonObject, loads
-from jev_dataset.tables.writing import is_table_name, write_table
+from jev_dataset.tables.writing import is_table_name
 
 from .. import ragged
 from ..backbones.kinds import Kind, kind_of
@@ -29,13 +28,10 @@ from ..inference.predictor import Predictor
 from ..layouts.rendering import render
 from .cross_validation import frozen_encoder, out_of_fold
 from .metrics import Outcomes
+from .rows import columns_of, row_about, write_rows
 
 _COLUMNS = ["id", "text", "question", "label", "suggestion", "probability"]
 _BLOCK, _RECORDS, _SHOWN = 50_000, 256, 10
-
-
-def _columns(rows: list[JsonObject]) -> list[str]:
-    return list(dict.fromkeys([*_COLUMNS, *(name for row in rows for name in row)]))
 
 
 class _Found(NamedTuple):
@@ -63,7 +59,7 @@ class Review(Result):
         return {"rows": self.rows, "output": self.output}
 
     def to_pandas(self) -> pd.DataFrame:
-        return pd.DataFrame(self.rows, columns=_columns(self.rows))
+        return pd.DataFrame(self.rows, columns=columns_of(self.rows, _COLUMNS))
 
     def _blocks(self) -> Iterator[Block]:
         rows = [
@@ -121,20 +117,12 @@ def _uncertain(predictor: Predictor, records: Dataset) -> list[_Found]:
 
 def _row(found: _Found, records: Dataset) -> JsonObject:
     record = records[found.record]
-    question, own_id = Question(**record["questions"][found.place]), id_of(record["extra"])
+    question = Question(**record["questions"][found.place])
     levels = [render(loads(text or "null")) for text in question.descriptions]
     names = levels if question.type == "score" else question.options
     label = None if question.right_option is None else names[question.right_option]
-    described = found.record + 1 if own_id is None else own_id, render(loads(record["state"])), question.name
-    row = dict(zip(_COLUMNS, (*described, label, names[found.suggestion], found.probability)))
-    own, state = loads(record["extra"] or "{}"), loads(record["state"])
-    own |= state if isinstance(state, dict) and len(state) > 1 else {}
-    own = {
-        name: cell
-        for name, cell in own.items()
-        if name not in ("state", "questions") and (name, cell) != ("id", own_id)
-    }
-    return row | {f"column {name}" if name in row else name: cell for name, cell in own.items()}
+    cells = question.name, label, names[found.suggestion], found.probability
+    return row_about(record, found.record, dict(zip(_COLUMNS[2:], cells)))
 
 
 def review(
@@ -163,10 +151,11 @@ def review(
     """
     if (backbone is None) == (model is None):
         raise ValueError(f"give either {setting('backbone')}, to find wrong labels, or {setting('model')}")
-    reader, as_table = Reader.taking(data, split, options), output and is_table_name(output)
+    reader = Reader.taking(data, split, options)
     if model is not None:
         reader.defaults, reader.labels = defaults_of(model, **options), "optional"
     if output:
+        is_table_name(output)  # it refuses a kind that is only read
         reader.protect(output, path_of(model or backbone))
     records = reader.stored(reader.choose("train"))
     with reader.locating():
@@ -177,10 +166,6 @@ def review(
     if len(found) > limit:
         warn(f"Only the first {limit:,} of {len(found):,} rows are kept; raise {setting('limit')} for more.")
     rows = [_row(each, records) for each in sorted(found)[:limit]]
-    if output and as_table:
-        write_table(output, {name: name for name in _columns(rows)}, lambda: iter(rows))
-    elif output:
-        with staged_file(output) as path, json_writer(path) as write:
-            for row in rows:
-                write(row)
+    if output:
+        write_rows(output, rows, _COLUMNS)
     return Review(title, rows, os.fspath(output) if output else None)

@@ -19,7 +19,8 @@ from jev_dataset.records.labels import distribution
 from jev_dataset.records.questions import Question, canonical_question
 from jev_dataset.records.record import Record, copy_digest, digest, group_of, source_of
 from jev_dataset.records.schema import in_parts
-from jev_dataset.records.values import Json, encode
+from jev_dataset.records.values import Json, encode, loads
+from jev_dataset.tables.columns import UNOFFERED
 
 from .. import ragged
 from ..decisions.policy import State
@@ -49,6 +50,10 @@ def _per_question(texts: pa.Array, convert: Callable[[str], str]) -> np.ndarray:
     return np.array([convert(value) for value in values], dtype="O")[which]
 
 
+def _unoffered(extra: str | None) -> str:
+    return str(loads(extra).get(UNOFFERED) or "") if extra and UNOFFERED in extra else ""
+
+
 def _beside_baseline(
     columns: Columns,
     log_probs: np.ndarray,
@@ -56,8 +61,9 @@ def _beside_baseline(
     first_record: int,
     answered: np.ndarray | bool = True,
     states: list[State] | None = None,
+    labelled: bool = True,
 ) -> tuple[Scored, Scored]:
-    """One table's questions that are labelled and answered."""
+    """One table's questions that are answered, and labelled too unless that is waived."""
     records, table = ragged.owners(columns.question_counts), columns.table
     own_source = _per_question(columns.questions.field("extra"), source_of)
     record_source = _per_question(table["extra"].combine_chunks(), source_of)[records]
@@ -76,8 +82,10 @@ def _beside_baseline(
     }
     names = _per_question(columns.questions.field("options").flatten(), str)
     scored = Scored(log_probs, columns.gold, columns.option_counts, columns.kinds, first_record + records, tags, names)
-    kept = scored.is_labelled & answered
-    return scored.select(kept), replace(scored, log_probs=frequencies.log_probs(columns)).select(kept)
+    missed = _per_question(columns.questions.field("extra"), _unoffered)
+    both = [each.with_misses(missed) for each in (scored, replace(scored, log_probs=frequencies.log_probs(columns)))]
+    kept = (both[0].is_labelled | (not labelled)) & answered
+    return both[0].select(kept), both[1].select(kept)
 
 
 def _joined(pairs: list[tuple[Scored, Scored]]) -> tuple[Scored, Scored]:
@@ -87,12 +95,14 @@ def _joined(pairs: list[tuple[Scored, Scored]]) -> tuple[Scored, Scored]:
     return scored, baseline
 
 
-def score_logits(every: Iterable[Logits], frequencies: Frequencies) -> tuple[Scored, Scored]:
+def score_logits(every: Iterable[Logits], frequencies: Frequencies, labelled: bool = True) -> tuple[Scored, Scored]:
     """The labelled questions as a model answered them, before any temperature, and as the baseline does."""
     pairs, first = [], 0
     for found in every:
         log_probs = ragged.log_softmax(found.values, found.columns.option_counts)
-        pairs.append(_beside_baseline(found.columns, log_probs, frequencies, first, found.answered, found.states))
+        pairs.append(
+            _beside_baseline(found.columns, log_probs, frequencies, first, found.answered, found.states, labelled)
+        )
         first += len(found.states)
     return _joined(pairs)
 
@@ -113,7 +123,8 @@ def score_teacher(teacher: Teacher, data: Dataset, frequencies: Frequencies) -> 
     pairs, first = [], 0
     for table in progress(_tables(data), "Asking", -(-len(data) // _RECORDS), "batches"):
         columns = Columns(table)
-        is_asked = ragged.sums(ragged.sums(columns.gold, columns.option_counts), columns.question_counts) > 0
+        is_missed = _per_question(columns.questions.field("extra"), _unoffered) != ""
+        is_asked = columns.has_label | (ragged.sums(is_missed, columns.question_counts) > 0)
         records = map(Record, columns.states, columns.stored_questions(), itertools.repeat(None))
         given = iter(teacher.shares(list(itertools.compress(records, is_asked)))[0])
         shares = [next(given) if asked else None for asked in np.repeat(is_asked, columns.question_counts)]

@@ -55,6 +55,7 @@ class Group(Metrics, _OfQuestion):
 
 
 class Summary(Group):
+    unoffered: dict[str, dict[str, int]]  # by question, the labels that are none of its options
     records: int
     error_rate: float
     by: dict[str, dict[str, Group]]
@@ -131,4 +132,14 @@ def summarise(scored: Scored, baseline: Scored, options: SummaryOptions) -> Summ
         for name, groups in groupings.items()
     }
     records = len(np.unique(scored.records))
-    return {**group(np.arange(len(scored))), "records": records, "error_rate": options.error_rate, "by": by}
+    unoffered: dict[str, dict[str, int]] = {}
+    for (name, label), count in Counter(zip(scored.tags["question"], scored.tags["unoffered"])).most_common():
+        if label:
+            unoffered.setdefault(name, {})[label] = count
+    return {
+        **group(np.arange(len(scored))),
+        "unoffered": unoffered,
+        "records": records,
+        "error_rate": options.error_rate,
+        "by": by,
+    }

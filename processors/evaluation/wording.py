@@ -1,6 +1,6 @@
 """Metrics as the tables and sentences that the terminal, the report and the card share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -104,6 +104,16 @@ def deployed(summary: Summary) -> str | None:
     return f"{text} Its thresholds allow {percent(found['error_rate'])}." + f" For review: {reasons}." * bool(reasons)
 
 
+def unoffered(summary: Summary) -> Iterator[str]:
+    for name, labels in summary["unoffered"].items():
+        listed = ", ".join(f"{show(label)} ({count:,})" for label, count in list(labels.items())[:8])
+        yield (
+            f"Question {show(name)} does not offer these labels, so each counts as a miss: {listed}"
+            + ", ..." * (len(labels) > 8)
+            + "."
+        )
+
+
 def threshold_advice(summary: Summary) -> str:
     rate = percent(summary["error_rate"])
     if summary["safe_threshold"] is None:
@@ -129,6 +139,8 @@ def stored_thresholds(policy: Policy) -> str:
     lacking = {name: safe.needed for name, safe in found.items() if safe.threshold is None}
     share = np.mean([sum(each.coverage for each in own) for own in strata] or 0)
     text = f"At an error rate of {percent(rate)}, {share:.1%} of answers need no review."
+    if policy.familiarity and policy.model_version > 1 and policy.familiarity.rate:
+        text += f" Up to {percent(policy.familiarity.rate)} of ordinary texts go to review as unfamiliar."
     if lacking:
         why = why_none(max(filter(None, lacking.values()), default=None))
         text += f" All answers to {show(list(lacking))} need it, since no threshold is safe: {why}."

@@ -16,11 +16,12 @@ from jev_dataset.tables.sources import Table
 from jev_dataset.tables.writing import append_columns, as_arrow, is_table_name, write_table
 
 from ..decisions.answers import Response
+from .examples import Examples
 from .opening import Model, defaults_of, open_model, path_of
 from .predictor import Predictor
-from .tabular import AnswerColumns
+from .tabular import AnswerColumns, keys_of
 
-_RECORDS = 128
+_RECORDS, _SHARED = 128, ("questions", "state", "token", "on_error")
 
 
 def _responses(predictor: Predictor, reader: Reader, split: str, in_place: bool) -> Iterator[Response]:
@@ -49,7 +50,7 @@ def _write_table(responses: Iterator[Response], reader: Reader, split: str, outp
     read = reader.conversion.tables[split] if reader.conversion else []
     tables = [Table(each.source, each.wanted._replace(as_typed=True)) for each in read]
     arrow = as_arrow(tables) if os.fspath(output).lower().endswith(".parquet") else None
-    questions, count, has_skips = dict[str, str](), 0, False
+    questions, count, keys = dict[str, str](), 0, set[str]()
 
     def own_rows() -> Iterator[Mapping[str, Any]]:
         return (row for table in tables for _, row in table.as_stored()) if tables else _record_rows(reader, split)
@@ -59,9 +60,10 @@ def _write_table(responses: Iterator[Response], reader: Reader, split: str, outp
             scratch.write(encode(response) + b"\n")
             for name, answer in response["answers"].items():
                 questions[name] = answer["type"] if questions.get(name, answer["type"]) == answer["type"] else "choice"
-            count, has_skips = count + 1, has_skips or "skipped" in response
+            keys.update(keys_of(response))
+            count += 1
         own = dict.fromkeys(arrow[0].names if arrow else (name for row in own_rows() for name in row))
-        added = AnswerColumns(own, questions, has_skips)
+        added = AnswerColumns(own, questions, keys)
 
         def cells() -> Iterator[JsonObject]:
             scratch.seek(0)
@@ -77,13 +79,22 @@ def _write_table(responses: Iterator[Response], reader: Reader, split: str, outp
 
 
 def predict(
-    model: Model, data: Data, output: PathLike | None = None, *, split: str | None = None, **options: Any
+    model: Model,
+    data: Data,
+    output: PathLike | None = None,
+    *,
+    explain: bool = False,
+    examples: Data | None = None,
+    split: str | None = None,
+    **options: Any,
 ) -> Iterator[Response] | Written:
     """Answer records or a table's rows, in their order and in bounded memory.
 
     Args:
         output: A .csv, .tsv, .xlsx or .parquet file gets the data's own columns, and four more for each question.
             Any other name gets the responses as JSON Lines. Without it they are yielded.
+        explain: Give each answer its `evidence`, the passages that it rests on.
+        examples: Labelled data, such as the training data. Each response gets the three rows most like its state.
         split: By default the only one, or test.
         options: For reading the data, and for loading the model.
 
@@ -91,13 +102,22 @@ def predict(
     [['team', 'angry', 'urgency']]
     """
     as_table = bool(output and is_table_name(output))
+    labelled = (
+        None
+        if examples is None
+        else Reader.taking(examples, None, {key: options[key] for key in options if key in _SHARED})
+    )
     reader = Reader.taking(rereadable(data) if as_table else data, split, options)
     reader.defaults, reader.labels = defaults_of(model, **options), "ignored"
     if output:
-        reader.protect(output, path_of(model))
+        for each in filter(None, (reader, labelled)):
+            each.protect(output, path_of(model))
     split = reader.choose("test")
     reader.survey()
-    predictor = open_model(model, **options)
+    predictor = open_model(model, **options).explaining(explain)
+    if labelled:
+        labelled.defaults, labelled.unknown_labels, predictor = reader.defaults, "add", predictor.copy()
+        predictor.examples = Examples(predictor.scorer, labelled.stored(labelled.choose("train")))
     responses, count = _responses(predictor, reader, split, as_table or bool(reader.conversion)), 0
     if not output:
         return responses

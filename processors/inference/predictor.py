@@ -1,6 +1,9 @@
 """`Predictor`: requests in, System One responses out."""
 
+import copy
+import functools
 import itertools
+import math
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -30,10 +33,11 @@ from ..encoding.stats import TokenStats
 from ..modeling.adapters import load_model
 from ..modeling.model import PackedDecisionModel
 from .documents import read_documents, save_documents
-from .scorers.base import Logits
+from .examples import Examples
+from .scorers.base import Logits, Scorer
 from .scorers.cached import CachedScorer
 from .scorers.packed import PackedScorer
-from .tabular import AnswerColumns
+from .tabular import AnswerColumns, keys_of
 
 Records = Split | Iterable[Json]
 _RECORDS = 256
@@ -80,11 +84,13 @@ class Predictor:
     ['team', 'angry', 'urgency']
     """
 
+    examples: Examples | None = None
+
     def __init__(self, model: PackedDecisionModel, processor: JevProcessor, budget: int | None = None) -> None:
         model.check_processor(processor)
         self.model, self.processor, self.budget = model, processor, budget
         self.name = os.path.basename(os.path.normpath(model.name_or_path or "jev_packed"))
-        self.scorer = _SCORERS.get(model.config.readout, PackedScorer)(model, processor, budget)
+        self.scorer: Scorer = _SCORERS.get(model.config.readout, PackedScorer)(model, processor, budget)
         self.question_set, self.documents = processor.question_set, dict[str, str]()
 
     @property
@@ -135,11 +141,30 @@ class Predictor:
         self.question_set.save(directory)
         save_documents(self.documents, directory)
 
+    def copy(self) -> "Predictor":
+        """Another predictor on the same model, whose own attributes may be changed."""
+        return copy.copy(self)
+
+    def explaining(self, explain: bool = True) -> "Predictor":
+        """A predictor whose answers have their `evidence`."""
+        if not explain:
+            return self
+        other = self.copy()
+        other.scorer = self.scorer.explaining()
+        return other
+
     def _checked(self, found: Logits) -> Logits:
+        """With renamed options as they were asked, and with each state's familiarity."""
         if not np.isfinite(found.values).all():
             raise ValueError("the model gave logits that are not finite; its training may have diverged")
         self.question_set.warn_of_new(found.columns, found.untrained)
         self.question_set.warn_of_twins(found.columns)
+        if found.columns.asked:
+            values = functools.reduce(lambda logits, merge: merge(logits), found.columns.merges, found.values)
+            found = found._replace(columns=found.columns.asked, values=values, untrained=None)
+        if found.vectors is not None and (familiarity := self.policy.familiarity):
+            scores = familiarity.scores(found.vectors).tolist()
+            found = found._replace(states=[state._replace(score=score) for state, score in zip(found.states, scores)])
         return found
 
     def logits(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:
@@ -171,6 +196,7 @@ class Predictor:
 
     def _responses(self, found: Logits, extras: list[Any]) -> Iterator[Response]:
         (which, questions), policy = found.columns.distinct_questions, self.policy
+        nearest = self.examples and found.vectors is not None and iter(self.examples.nearest(found.vectors))
         asked = zip(map(questions.__getitem__, which.tolist()), found.columns.keys, self.probabilities(found))
         for count, tokens, extra, state in zip(
             found.columns.question_counts, found.tokens.tolist(), extras, found.states
@@ -181,6 +207,10 @@ class Predictor:
             )
             if state.cut:
                 response["cut"] = True
+            if policy.familiarity and state.score < math.inf:
+                response["familiarity"] = policy.familiarity.share(state.score)
+            if nearest:
+                response["examples"] = next(nearest)
             yield response
 
     def responses(self, found: Logits) -> Iterator[Response]:
@@ -231,7 +261,9 @@ class Predictor:
         responses = list(self.in_place(reader.in_place("train"))) if len(frame) else []
         names = {name: answer["type"] for response in responses for name, answer in response["answers"].items()}
         names = names or {name: question.type for name, question in self.question_set.by_name().items()}
-        added = AnswerColumns(list(map(str, frame.columns)), names, any("skipped" in each for each in responses))
+        added = AnswerColumns(
+            list(map(str, frame.columns)), names, {key for each in responses for key in keys_of(each)}
+        )
         answers = pd.DataFrame(list(map(added.cells, responses)), frame.index, added.names)
         return pd.concat([frame, answers], axis=1)
 

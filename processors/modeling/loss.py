@@ -1,4 +1,4 @@
-"""The loss of every readout, and what the metrics need beside it."""
+"""The loss of every readout, and the other outputs that all of them share."""
 
 import torch
 
@@ -19,3 +19,10 @@ def question_keys(input_ids: torch.Tensor, decide_index: torch.Tensor) -> torch.
     distance = decide_index - torch.arange(input_ids.shape[1], device=input_ids.device)
     mixed = (input_ids * 1_000_003 + distance * 7_368_787) % 2_147_483_647
     return torch.zeros_like(input_ids).scatter_add(1, decide_index, mixed * mixed % 2_147_483_647)
+
+
+def state_vectors(hidden: torch.Tensor, position_ids: torch.Tensor, part_start: torch.Tensor) -> torch.Tensor:
+    """A unit vector for each record of the batch. A token of padding counts as a record."""
+    record, in_state = (position_ids.flatten() == 0).cumsum(0) - 1, position_ids.gather(1, part_start).flatten() == 0
+    sums = hidden.new_zeros(int(record[-1]) + 1, hidden.shape[2], dtype=torch.float32)
+    return torch.nn.functional.normalize(sums.index_add(0, record[in_state], hidden.flatten(0, 1)[in_state].float()))

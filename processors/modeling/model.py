@@ -34,7 +34,7 @@ from .loading import (
     share_weights_like,
     unmap,
 )
-from .loss import question_keys, summed_loss
+from .loss import question_keys, state_vectors, summed_loss
 from .probe import Verdict
 from .readouts import READOUTS
 from .readouts.base import Batch
@@ -56,6 +56,7 @@ class DecisionOutput(ModelOutput):
         option_question: At each `</opt>`, the index of its question's `<decide>`; -100 elsewhere.
         targets, augmented, question_types: As the collator gave them.
         question_keys: In evaluation, at each `<decide>`, a number that equal questions share.
+        state_vectors: With `output_state_vectors`, the mean of each state's last hidden states, as `[states, H]`.
         hidden_states: With `output_hidden_states`, the backbone's, each `[B, L, H]`.
     """
 
@@ -67,6 +68,7 @@ class DecisionOutput(ModelOutput):
     hidden_states: tuple[torch.Tensor, ...] | None = None
     question_types: torch.Tensor | None = None
     question_keys: torch.Tensor | None = None
+    state_vectors: torch.Tensor | None = None
 
 
 class PackedDecisionModel(PreTrainedModel):
@@ -125,7 +127,7 @@ class PackedDecisionModel(PreTrainedModel):
 
     @policy.setter
     def policy(self, policy: Policy) -> None:
-        self._policy = policy
+        self._policy, self.config.format_version = policy, max(self.head.format_version, policy.model_version)
         self.config.temperatures, self.config.thresholds = policy.temperatures, policy.thresholds
 
     def load_policy(self, name: PathLike, **options: Any) -> None:
@@ -259,6 +261,8 @@ class PackedDecisionModel(PreTrainedModel):
         if self.training and torch.is_grad_enabled() and (self.config.temperatures or self.config.thresholds):
             self.policy = self.policy.uncalibrated()
             warn("Training changes the weights, so the model's temperatures were dropped. Calibrate it afterwards.")
+        elif self.training and torch.is_grad_enabled() and self._policy.familiarity:
+            self.policy = self.policy.uncalibrated()
 
     def save_pretrained(self, directory: PathLike, *args: Any, **options: Any) -> None:
         """Weights keep the names that they have in memory. `Trainer` would skip renamed ones when it resumes."""
@@ -331,7 +335,11 @@ class PackedDecisionModel(PreTrainedModel):
         option_question = decide_index.masked_fill(~is_option, IGNORE)
         hidden = scores.hidden_states if every_layer else None
         keys = None if self.training or loss is None else question_keys(input_ids, decide_index)
-        return DecisionOutput(loss, scores.logits, option_question, targets, augmented, hidden, question_types, keys)
+        vectors = None
+        if kwargs.get("output_state_vectors") and scores.hidden_states:
+            vectors = state_vectors(scores.hidden_states[-1], position_ids, part_start)
+        outputs = option_question, targets, augmented, hidden, question_types, keys, vectors
+        return DecisionOutput(loss, scores.logits, *outputs)
 
 
 AutoConfig.register(PackedDecisionConfig.model_type, PackedDecisionConfig, exist_ok=True)

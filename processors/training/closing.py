@@ -2,6 +2,7 @@
 
 import gc
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from jev_dataset.errors import JevError, JevWarning, setting, warn
 from jev_dataset.example import example_records
 from jev_dataset.records.questions import KINDS
 
+from ..decisions.familiarity import Familiarity
 from ..decisions.policy import Policy
 from ..encoding.frequencies import Frequencies, save_frequencies
 from ..evaluation.calibration import warn_of_collapse
@@ -70,8 +72,20 @@ def _answers(predictor: Predictor, data: RunData, split: str, frequencies: Frequ
     return scored, baseline
 
 
-def _score(predictor: Predictor, recipe: Recipe, data: RunData, frequencies: Frequencies, policy: Policy) -> _Scores:
+def _with_familiarity(predictor: Predictor, data: RunData) -> Policy:
+    """Unless a plan had the vectors of the training states at hand, a sample of them is read once more."""
+    policy = replace(predictor.policy.uncalibrated(), familiarity=predictor.policy.familiarity)
+    policy = replace(policy, trained_on=data.trained_on())
+    if policy.familiarity or not (
+        states := data.some_states(plan_for(predictor.processor.option_layout).familiar_characters)
+    ):
+        return policy
+    return replace(policy, familiarity=Familiarity.fit(predictor.scorer.state_vectors(states)))
+
+
+def _score(predictor: Predictor, recipe: Recipe, data: RunData, frequencies: Frequencies) -> _Scores:
     """The temperature comes from the validation split. Thresholds also use the test rows of a table that we split."""
+    policy = predictor.model.policy = _with_familiarity(predictor, data)
     splits = dict.fromkeys(["validation", recipe.eval_split or "test"])
     found = {split: answers for split in splits if (answers := _answers(predictor, data, split, frequencies))}
     held_out = own = unseen(found["validation"][0], policy, "the validation split") if "validation" in found else None
@@ -82,7 +96,9 @@ def _score(predictor: Predictor, recipe: Recipe, data: RunData, frequencies: Fre
         held_out = Scored.join([own, unseen(found["test"][0], policy, "the test split")])
     if held_out and own and is_enough(held_out):
         rate = _TABLE_RATE if recipe.error_rate is None and data.table else recipe.error_rate
-        policy = fit_policy(policy, held_out, fit_temperatures(own if is_enough(own) else held_out), rate)
+        policy = fit_policy(
+            policy, held_out, fit_temperatures(own if is_enough(own) else held_out), rate, recipe.unfamiliar_rate
+        )
     brier = float(Outcomes(own.tempered(policy)).brier.mean()) if own else float("nan")
     split = next(reversed(found), None)
     return _Scores(
@@ -97,7 +113,7 @@ def _place(staged: Path, folder: Path, record: RunRecord, frequencies: Frequenci
 
 
 def _choose(
-    folder: Path, recipe: Recipe, data: RunData, record: RunRecord, frequencies: Frequencies, policy: Policy
+    folder: Path, recipe: Recipe, data: RunData, record: RunRecord, frequencies: Frequencies
 ) -> tuple[Predictor, _Scores]:
     """Score the model in `folder`, and put the frozen fit there if it is better. One model is loaded at a time."""
 
@@ -105,9 +121,9 @@ def _choose(
         gc.collect()
         return Predictor.from_pretrained(place, str(recipe.arguments.device), **recipe.reloading)
 
-    frozen = _score(load(folder / FROZEN), recipe, data, frequencies, policy) if (folder / FROZEN).exists() else None
+    frozen = _score(load(folder / FROZEN), recipe, data, frequencies) if (folder / FROZEN).exists() else None
     predictor = load(folder)
-    tuned = _score(predictor, recipe, data, frequencies, policy)
+    tuned = _score(predictor, recipe, data, frequencies)
     if frozen is None:
         return predictor, tuned
     before, after = (Outcomes(each.answers[0]).summary() if each.answers else None for each in (frozen, tuned))
@@ -143,24 +159,22 @@ def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord) -> Ru
         record["frozen"] = {"kept": True, "frozen": None, "tuned": None}
     plan = plan_for(str(record["processor"]["option_layout"]))
     plan.after_trainer(staged, recipe)
-    earlier = Policy.read(recipe.init_from, **recipe.hub) if recipe.init_from else Policy()
-    questions, policy = data.question_set(), Policy(trained_on=np.union1d(earlier.trained_on, data.trained_on()))
+    questions = data.question_set()
     record["questions"] = list(questions.defaults.questions or ()) or None
     for place in filter(Path.exists, (staged, folder / FROZEN)):
         questions.save(place)
-        policy.save(place)
     _place(staged, folder, record, frequencies)
     try:
         if plan.shows_untrained and not recipe.init_from:
             record["untrained"] = _untrained(recipe, data, record, frequencies)
-        predictor, scores = _choose(folder, recipe, data, record, frequencies, policy)
+        predictor, scores = _choose(folder, recipe, data, record, frequencies)
     except Exception:
         warn(f"The model is saved in {folder}, but scoring it failed. `calibrate` and `evaluate` can try again.")
         raise
     run, predictor.name = Run(recipe.arguments.output_dir, predictor, None, record), folder.resolve().name
     predictor.model.policy = policy = scores.policy
     record["temperatures"] = policy.temperatures or dict.fromkeys(KINDS if scores.held_out else (), 1.0)
-    if not policy.temperatures and (scores.held_out or data.table):
+    if not policy.temperatures and (scores.held_out or (data.table and not recipe.init_from)):
         note(too_little(scores.held_out))
     if recipe.error_rate is not None and policy.error_rate is None:
         warn("No thresholds were stored, for want of a labelled validation split that is large enough.")

@@ -19,12 +19,15 @@ from jev_dataset.errors import setting, warn
 from jev_dataset.reader import Reader, rereadable
 from jev_dataset.records.record import copy_digest
 from jev_dataset.records.schema import Split
+from jev_dataset.tables.asking import DefaultQuestions
 from jev_dataset.tables.convert import Conversion
 from jev_dataset.tables.settings import TableSettings
 
 from .. import ragged
 from ..backbones.files import public_name
 from ..batching.packing import pack, shown_lengths
+from ..decisions.familiarity import MOST_STATES
+from ..decisions.policy import Policy
 from ..encoding.columns import Columns
 from ..encoding.folders import EncodedFolder, is_encoded
 from ..encoding.frequencies import Frequencies, count_labels
@@ -60,9 +63,10 @@ def _with_teacher_mix(sequences: Split, alpha: float | None) -> Split:
 class LoadedSource:
     """One source's splits, whether it holds records or the sequences that `encode` wrote."""
 
-    def __init__(self, source: Source, recipe: Recipe) -> None:
+    def __init__(self, source: Source, recipe: Recipe, defaults: DefaultQuestions) -> None:
         self.source, self.recipe = source, recipe
         self.reader = Reader(rereadable(source.data), **recipe.reading)
+        self.reader.defaults, self.reader.unknown_labels = defaults, "add"
         self.name = "the synthetic example" if recipe.example else self.reader.name
         self.stored = EncodedFolder(self.reader.name) if is_encoded(source.data) else None
         self.holds_out = True
@@ -148,12 +152,15 @@ class LoadedSource:
 class RunData:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self.sources = [LoadedSource(source, recipe) for source in recipe.sources]
+        self.earlier = QuestionSet.read(recipe.init_from, **recipe.hub) if recipe.init_from else QuestionSet()
+        self.earlier_policy = Policy.read(recipe.init_from, **recipe.hub) if recipe.init_from else Policy()
+        self.sources = [LoadedSource(source, recipe, self.earlier.defaults) for source in recipe.sources]
         self._share_options()
         self.budget = recipe.token_budget
         self.sequence_count: int | None = None  # in an epoch; a stream has none
         self.only_choices, self.teacher_mix = False, recipe.teacher_mix
         self._known_digests: dict[str, np.ndarray] = {}
+        self.knows_what_is_familiar = True  # not if most of what the model has learnt from is not at hand
         self.out_of_fold: Logits | None = None  # for the training records, if the plan cross-validates
 
     def _share_options(self) -> None:
@@ -167,7 +174,7 @@ class RunData:
             }
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", JevWarning)  # each table repeats its own
-                settled = Conversion(parts, first).settled
+                settled = Conversion(parts, first, *(("optional", "add") if self.recipe.init_from else ())).settled
             for reader in readers:
                 reader.given = reader.table = settled
 
@@ -188,7 +195,7 @@ class RunData:
         questions = QuestionSet.of([each for each in found if each is not None], self.table, most)
         if not self.recipe.init_from:
             return questions
-        earlier = QuestionSet.read(self.recipe.init_from, **self.recipe.hub)
+        earlier = self.earlier
         return replace(
             earlier.extended(questions),
             wordings=earlier.wordings and questions.wordings and earlier.wordings | questions.wordings,
@@ -207,7 +214,24 @@ class RunData:
         return self._known_digests.setdefault(split, np.unique(np.concatenate(found)))
 
     def trained_on(self) -> np.ndarray:
-        return self._digests("train")[:_MOST_DIGESTS]
+        earlier = self.earlier_policy.trained_on
+        return np.union1d(earlier, self._digests("train"))[:_MOST_DIGESTS]
+
+    def some_states(self, characters: int) -> list[str]:
+        """Labelled training states from all over, up to about so many characters. Encoded data keeps none."""
+        parts = [each.splits["train"] for each in self.sources if not each.stored and self.knows_what_is_familiar]
+        found: list[str] = []
+        for records in parts:
+            is_stored, size, start = isinstance(records, Dataset), 0, len(found)
+            mixed = records.shuffle(seed=0, keep_in_memory=True) if is_stored else records.take(_STREAM_LABELS)
+            for table in mixed.with_format("arrow").iter(_SAMPLE // 8):
+                for state in table["state"].filter(Columns(table).has_target).to_pylist():
+                    if size < characters / len(parts) and len(found) - start < MOST_STATES / len(parts):
+                        size += len(state)
+                        found.append(state)
+                if size >= characters / len(parts) or len(found) - start >= MOST_STATES / len(parts):
+                    break
+        return found
 
     def source_names(self, split: str) -> np.ndarray:
         """For each of `records(split)`, the name that it goes by if it has no source of its own."""

@@ -68,6 +68,7 @@ class RunOptions:
     head_learning_rate: float | None = None
     eval_split: str | None = None
     error_rate: float | None = None
+    unfamiliar_rate: float | None = None
     early_stopping: int | None = None
 
 
@@ -119,6 +120,7 @@ class Recipe(RunOptions):
         if self.early_stopping is not None and self.early_stopping < 1:
             raise ValueError(f"{setting('early_stopping')} must be at least 1, not {self.early_stopping}")
         check_error_rate(self.error_rate or 0)
+        check_error_rate(self.unfamiliar_rate or 0, "unfamiliar_rate")
         self._check_arguments()
 
     def _check_arguments(self) -> None:

@@ -87,6 +87,7 @@ def _fit(recipe: Recipe, data: RunData, callbacks: Sequence[TrainerCallback], fo
         save(STAGING)
         record["seconds"] = time.monotonic() - began
         return record
+    plan.warn_of_forgetting()
     callbacks = [*callbacks, *plan.before_trainer(model, lambda: save(FROZEN))]
     if recipe.early_stopping:
         callbacks = [*callbacks, EarlyStoppingCallback(recipe.early_stopping)]

@@ -57,7 +57,8 @@ def _model(recipe: Recipe, processor: JevProcessor) -> PackedDecisionModel:
         model = load_model(recipe.init_from, processor, **{"dtype": torch.float32, **recipe.loading})
         if model.config.temperatures and recipe.arguments.process_index == 0:
             note(
-                "The old temperature does not suit new weights. It is dropped, and fitted again on a validation split."
+                "The old temperature and thresholds do not suit new weights, so they are dropped. A validation split, "
+                "or `calibrate` on fresh labels, fits them again."
             )
         model.name_or_path, model.policy = recipe.init_from, model.policy.uncalibrated()
     elif recipe.backbone == TINY:

@@ -19,7 +19,7 @@ from processors.evaluation.scored import Scored
 from ..support.records import FIXTURES, TICKET
 from ..support.tickets import QUICK, tickets
 
-TEXTS = list(tickets(30, 2000).text)
+TEXTS = list(tickets(30, 300).text)
 
 
 def reasons(predict, question, texts=TEXTS, name="q"):
@@ -49,8 +49,8 @@ def test_empty_cut_and_long_states_need_review(router, trained):
             assert response.get("cut", False) == (reason == "cut")
     assert predict(TEXTS[0] * 7)["answers"]["team"]["review_reason"] == "unfamiliar"
     assert Predictor.from_pretrained(trained, max_state=4)(TEXTS[0])["answers"]["team"]["review_reason"] == "cut"
-    frame = predict(pd.DataFrame({"text": [TEXTS[0], " "]}))
-    assert list(frame.team_needs_review) == [False, True] and frame.team_review_reason[1] == "empty"
+    frame = predict(pd.DataFrame({"text": [*TEXTS, " "]}))
+    assert frame.team_needs_review.mean() < 0.3 and frame.team_review_reason[30] == "empty"
 
 
 @pytest.mark.filterwarnings("ignore:Not everything fits")
@@ -71,7 +71,15 @@ def simulated(rng, count, copies, unit):
     tags = {"key": number * 0, "question": number * 0, "copy": number, "group": number, unit: number // copies}
     tags["state"] = np.fromiter([State()] * len(number), "O")
     log_probs, gold = np.log(np.stack([confidence, 1 - confidence], 1)), np.stack([right, ~right], 1) * 1.0
-    return Scored(log_probs.ravel(), gold.ravel(), np.full(len(number), 2), number * 0, number, tags)
+    return Scored(
+        log_probs.ravel(),
+        gold.ravel(),
+        np.full(len(number), 2),
+        number * 0,
+        number,
+        tags,
+        np.tile(["a", "b"], len(number)),
+    )
 
 
 @pytest.mark.parametrize("unit", ["copy", "group"])

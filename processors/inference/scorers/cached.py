@@ -11,6 +11,7 @@ from jev_dataset.records.record import Record, is_blank
 from jev_dataset.records.schema import to_table
 from jev_dataset.records.values import dumps, loads
 
+from ... import ragged
 from ...batching.collator import JevCollator
 from ...batching.packing import as_one_pack
 from ...decisions.policy import State
@@ -58,8 +59,15 @@ class CachedScorer(PackedScorer):
         """The order of options cannot matter."""
         self._drop_if_stale()
         asked, found = self._parsed(sequences, found)
-        found.values[found.scored] = self.model.text_reader(self.budget, self._vectors).logits(asked).cpu().numpy()
-        return found
+        reading, records = (
+            self.model.text_reader(self.budget, self._vectors).read(asked),
+            ragged.owners(found.columns.question_counts),
+        )
+        found.values[found.scored] = reading.logits.cpu().numpy()
+        vectors = np.zeros((len(found.states), reading.vectors.shape[1]), np.float32)
+        asking, first = np.unique(records[found.answered], return_index=True)
+        vectors[asking] = reading.vectors.cpu().numpy()[reading.states[first]]
+        return found._replace(vectors=vectors)
 
     def _prepare(self, record: Record, state_size: int) -> _Prepared | None:
         sequences, found = self.encode(to_table([record]), 0)
@@ -92,4 +100,6 @@ class CachedScorer(PackedScorer):
             vector = normalize(self.model.text_reader().embed(framed, np.array([len(framed)]), np.ones(1, bool)))
             values = prepared.weights.logits(vector)[0].cpu().numpy()
         states = [State(is_blank(state), "", len(ids))]
-        return prepared.found._replace(values=values, tokens=prepared.found.tokens + len(ids), states=states)
+        return prepared.found._replace(
+            values=values, tokens=prepared.found.tokens + len(ids), states=states, vectors=vector.cpu().numpy()
+        )

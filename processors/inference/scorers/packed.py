@@ -20,6 +20,10 @@ class _Reversing(JevCollator):
         return option_orders.reversed_order(counts, self.processor.layout.reorders(kinds))
 
 
+def _records_of(sequences: pa.Table) -> np.ndarray:
+    return np.cumsum(sequences.flatten()["stats.processed"].to_numpy()) - 1
+
+
 class PackedScorer(Scorer):
     def __init__(self, model: PackedDecisionModel, processor: JevProcessor, budget: int | None) -> None:
         self.model, self.processor, self.budget = model, processor, budget
@@ -29,7 +33,7 @@ class PackedScorer(Scorer):
         assembly = self.processor.assemble(table)
         sequences, columns = assembly.table(self.processor.features, first_record), assembly.columns
         stats, numbers = sequences.flatten(), sequences["question_ids"]
-        record_of = np.cumsum(stats["stats.processed"].to_numpy()) - 1
+        record_of = _records_of(sequences)
         first_questions = ragged.offsets_of(columns.question_counts)[record_of]
         answered = np.zeros(len(columns.kinds), bool)
         answered[np.repeat(first_questions, ragged.lengths_of(numbers)) + ragged.values_of(numbers)] = True
@@ -46,15 +50,20 @@ class PackedScorer(Scorer):
         counts = ragged.lengths_of(sequences["gold"])
         starts, own = ragged.offsets_of(counts), np.flatnonzero(found.scored)
         bins = fill_bins(ragged.lengths_of(sequences["input_ids"]).tolist(), budget)
-        packed = join_sequences(sequences, bins)
+        packed, records, vectors = join_sequences(sequences, bins), _records_of(sequences), dict[int, np.ndarray]()
         for index, members in enumerate(bins):
             batch = collator([as_one_pack(packed.slice(index, 1))])
             del batch["labels"], batch["targets"]
-            logits = self.model(**{name: values.to(device) for name, values in batch.items()}).logits.cpu()
+            output = self.model(
+                **{name: values.to(device) for name, values in batch.items()}, output_state_vectors=True
+            )
+            logits = output.logits.cpu()
+            if output.state_vectors is not None:
+                vectors.update(zip(records[members].tolist(), output.state_vectors.cpu().numpy()))
             shown, places = batch["option_index"] >= 0, own[ragged.ranges(starts[members], counts[members])]
             found.values[places[batch["option_index"][shown].numpy()]] = logits[shown].numpy()
         self.model.head.inspect(found.values[own], found.columns.option_counts[found.answered])
-        return found
+        return found._replace(vectors=np.stack([vectors[record] for record in sorted(vectors)]) if vectors else None)
 
     def score(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:
         with answering(self.model):

@@ -113,8 +113,7 @@ def _fit(head: SimilarityHead, frozen: Frozen, chosen: np.ndarray) -> tuple[torc
 
 def fit_table(head: SimilarityHead, frozen: Frozen) -> None:
     weights, log_scale = _fit(head, frozen, np.ones(len(frozen.kinds), bool))
-    every, first = np.unique(np.concatenate([frozen.keys, head.keys[1:].cpu().numpy()]), return_index=True)
-    head.set_table(every, torch.cat([weights, head.table[1:].detach().float().cpu()])[first])
+    head.update_table(frozen.keys, weights)
     head.log_scale.data.fill_(log_scale)
 
 

@@ -108,6 +108,11 @@ class SimilarityHead(nn.Module):
         self.keys = _on(np.append(_NO_PAIR, keys), self.table)
         self.table = nn.Parameter(pad(weights, (0, 0, 1, 0)).to(self.table), self.table.requires_grad)
 
+    def update_table(self, keys: np.ndarray, weights: torch.Tensor) -> None:
+        """Other pairs keep their weights."""
+        every, first = np.unique(np.concatenate([keys, self.keys[1:].cpu().numpy()]), return_index=True)
+        self.set_table(every, torch.cat([weights, self.table[1:].detach().float().cpu()])[first])
+
     def look_up(self, asked: QuestionBatch) -> Lookup:
         keys = self.keys.cpu().numpy()
         slots = np.searchsorted(keys, asked.pairs, "right") - 1

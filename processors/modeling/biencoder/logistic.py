@@ -1,5 +1,6 @@
 """Penalised logistic regression on frozen vectors, for questions with any options and with soft targets."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -35,6 +36,15 @@ class Problem:
         used, states = np.unique(self.states[questions], return_inverse=True)
         per_question = (states, self.counts[questions], self.groups[questions])
         return Problem(self.vectors[used], *per_question, self.pairs[options], self.targets[options])
+
+    @classmethod
+    def join(cls, parts: Sequence["Problem"]) -> "Problem":
+        firsts = ragged.offsets_of(np.array([len(part.vectors) for part in parts]))
+        states = np.concatenate([part.states + first for part, first in zip(parts, firsts)])
+        others = (
+            np.concatenate([getattr(part, name) for part in parts]) for name in ("counts", "groups", "pairs", "targets")
+        )
+        return cls(torch.cat([part.vectors for part in parts]), states, *others)
 
     def logits(self, weights: torch.Tensor) -> torch.Tensor:
         """Each option's state's vector times its pair's row of `weights`."""
@@ -115,8 +125,11 @@ def _strengths(problem: Problem, prior: torch.Tensor, group_of: np.ndarray) -> t
     return torch.from_numpy(chosen[group_of]), prior if first is None else first
 
 
-def fit_weights(problem: Problem, prior: torch.Tensor) -> torch.Tensor:
-    """The weights, `[pairs, size + 1]` with the bias last, that fit the targets and stay near `prior`."""
+def fit_weights(problem: Problem, prior: torch.Tensor, strength: float | None = None) -> torch.Tensor:
+    """The weights, `[pairs, size + 1]` with the bias last, that fit the targets and stay near `prior`.
+
+    Without a `strength`, each question's penalty is chosen on held-out states.
+    """
     centre = problem.vectors.mean(0)
     centred = problem.vectors - centre
     variances, axes = torch.linalg.eigh(centred.T @ centred / len(centred))
@@ -126,7 +139,9 @@ def fit_weights(problem: Problem, prior: torch.Tensor) -> torch.Tensor:
 
     group_of = np.zeros(len(prior), np.int64)
     group_of[problem.pairs] = np.repeat(problem.groups, problem.counts)
-    penalties, start = _strengths(problem, prior, group_of)
+    penalties, start = (
+        (torch.full((len(prior),), strength), prior) if strength else _strengths(problem, prior, group_of)
+    )
     weights = _solve(problem, prior, start, penalties, 25)
     slopes = weights[:, :-1] @ axes.T / scale
     return torch.cat([slopes, weights[:, -1:] - slopes @ centre[:, None]], 1)

@@ -1,6 +1,7 @@
 """Runs a backbone and a head over a batch, and reads each distinct text once."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +13,14 @@ from .head import Lookup, OptionWeights, SimilarityHead, Vectors
 from .texts import QuestionBatch, Texts
 
 _CACHED = 1 << 16  # texts; about 100 MB at a width of 384
+
+
+class Reading(NamedTuple):
+    """Each option's logit, in fp32; the vectors of the batch's distinct states; and each question's among them."""
+
+    logits: torch.Tensor
+    vectors: torch.Tensor
+    states: np.ndarray
 
 
 @dataclass
@@ -64,10 +73,10 @@ class TextReader:
         with torch.autocast(self.head.table.device.type, enabled=False):
             return self.head.weights(asked, found, vectors), vectors(states)
 
-    def logits(self, asked: QuestionBatch) -> torch.Tensor:
-        """A logit for each option of the batch, in fp32."""
+    def read(self, asked: QuestionBatch) -> Reading:
         states = np.flatnonzero(asked.texts.is_state)
         weights, vectors = self.weights(asked, self.head.look_up(asked), states)
-        state_of = torch.from_numpy(np.searchsorted(states, asked.states)[asked.question_of]).to(vectors.device)
+        own = np.searchsorted(states, asked.states)
+        state_of = torch.from_numpy(own[asked.question_of]).to(vectors.device)
         with torch.autocast(vectors.device.type, enabled=False):
-            return weights.logits(vectors, state_of)
+            return Reading(weights.logits(vectors, state_of), vectors, own)

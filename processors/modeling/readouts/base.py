@@ -96,6 +96,7 @@ class Readout(torch.nn.Module):
         path = folder / "config.json"
         saved = json.loads(path.read_bytes() if path.exists() else config.to_json_string())
         saved |= {"temperatures": policy.temperatures, "thresholds": policy.thresholds}
+        saved["format_version"] = max(self.format_version, policy.model_version)
         return {path.name: json.dumps(saved, indent=2) + "\n"}
 
     def inspect(self, logits: np.ndarray, counts: np.ndarray) -> None:

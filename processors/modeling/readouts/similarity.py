@@ -72,5 +72,5 @@ class Similarity(SimilarityHead, Readout):
         if batch.mask is not None and not torch.equal(as_boolean(batch.mask), dense_mask(batch.structure)):
             raise ValueError("a bi-encoder reads each text on its own, and cannot follow a mask of your own")
         self.training_passes += torch.is_grad_enabled()
-        found = self.reader(backbone, path, self, batch.budget).logits(parse_batch(batch.tensors))
+        found = self.reader(backbone, path, self, batch.budget).read(parse_batch(batch.tensors)).logits
         return Scores(found.new_zeros(batch["input_ids"].shape).masked_scatter(batch["option_index"] >= 0, found))

@@ -11,11 +11,12 @@ import pyarrow as pa
 from transformers import PreTrainedConfig, TrainerCallback
 
 from jev_dataset.display.terminal import note
-from jev_dataset.errors import setting
+from jev_dataset.errors import setting, warn
 from jev_dataset.records.schema import Split
 
 from ...batching.bins import fitting_budget
 from ...encoding.choice import TINY
+from ...encoding.frequencies import count_key
 from ...encoding.jev import JevProcessor
 from ...modeling.model import PackedDecisionModel
 from ..data import RunData
@@ -38,10 +39,13 @@ class Plan:
     Attributes:
         arguments: A copy of the recipe's, whose gaps the run fills.
         shows_untrained: Whether the backbone can answer as it is, so that the closing table scores it too.
+        familiar_characters: How much training text is read again at the end, to learn what is familiar.
         ceiling: The tokens that the device takes in a step.
     """
 
     needs_trainer, shuffles_options, shows_untrained, ceiling = True, True, False, 2048
+
+    familiar_characters = 60_000
 
     def __init__(self, recipe: Recipe, data: RunData, processor: JevProcessor) -> None:
         self.recipe, self.data, self.processor = recipe, data, processor
@@ -55,6 +59,17 @@ class Plan:
 
     def before_adapter(self, model: PackedDecisionModel) -> None:
         """The first stage."""
+
+    def warn_of_forgetting(self) -> None:
+        """For a run that changes a trained backbone."""
+        known, counts = self.data.earlier.by_name(), self.data.frequencies().counts if self.recipe.init_from else {}
+        options = [(name, option) for name, each in known.items() for option in each.options]
+        unseen = [pair for pair in options if count_key(known[pair[0]].type, *pair) not in counts]
+        if 2 * len(unseen) > len(options) and self.arguments.process_index == 0:
+            warn(
+                f"The data has no example of {len(unseen):,} of the model's {len(options):,} options, and fine-tuning "
+                f"may make it forget them. Add the earlier data with {setting('source')}."
+            )
 
     def before_trainer(self, model: PackedDecisionModel, keep: Callable[[], None]) -> list[TrainerCallback]:
         """The second. `keep` saves the model as it is, to fall back on. It returns callbacks for `Trainer`."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence, Sized
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -12,25 +13,29 @@ from jev_dataset.errors import warn
 
 from ...backbones.config import UnsupportedBackbone
 from ...backbones.sentences import read_sentence_encoder
+from ...batching.collator import JevCollator
+from ...decisions.familiarity import Familiarity
 from ...encoding.choice import TINY
 from ...encoding.columns import Columns
+from ...encoding.frequencies import count_key, count_labels
 from ...encoding.jev import JevProcessor
 from ...evaluation.cross_validation import cross_validated
 from ...layouts.biencoder import BiEncoder
 from ...layouts.prompts import DEFAULT_PROMPT
-from ...modeling.fitting import fit_head
+from ...modeling.biencoder.frozen import read_frozen
 from ...modeling.model import PackedDecisionModel
 from ...modeling.readouts.base import HeadFit
 from ..data import RunData
 from ..recipe import Recipe
 from .base import ENOUGH_STEPS, Choice, Plan
 from .few_shot import DROP_TOKENS, FEW_SEQUENCES, SOFTENING, Sharpening, with_options_as_states
+from .rehearsal import fit_further, widened
 
 _MOST_OPTIONS = 0.8  # the share of options that must repeat
 _OFTEN, _OFTEN_SHARE = 50, 0.2  # an option repeats if so many records of the sample offer it, or this share of them
 _ENOUGH_RECORDS, _MOST_EPOCHS = 27_000, 8  # the records are those of all epochs together
 _FEWEST_RECORDS, _STEPS = 16, 850
-_FEWEST_FOLDED, _MOST_FOLDED = 50, 5000
+_FEWEST_FOLDED, _MOST_FOLDED, _MOST_ADDED = 50, 5000, 5000
 
 
 def _options_repeat(sample: pa.Table) -> bool:
@@ -66,38 +71,78 @@ def _suits_folds(recipe: Recipe, data: RunData) -> bool:
     return _FEWEST_FOLDED <= sum(len(each.reader.stored("train")) for each in data.sources) <= _MOST_FOLDED
 
 
+def _is_addition(recipe: Recipe, data: RunData) -> bool:
+    """Whether a trained model gets so few more rows that fine-tuning on them alone would make it forget."""
+    asks_to_tune = recipe.lora_rank or "learning_rate" in recipe.given
+    if (
+        not data.earlier.defaults.questions
+        or recipe.streaming
+        or asks_to_tune
+        or any(each.stored for each in data.sources)
+    ):
+        return False
+    tables = [each.reader.stored("train") for each in data.sources]
+    if (rows := sum(map(len, tables))) > _MOST_ADDED:
+        return False
+    counts = count_labels(tables).counts
+    has_all = all(
+        count_key(each.type, name, option) in counts
+        for name, each in data.earlier.by_name().items()
+        for option in each.options
+    )
+    return not has_all or rows < (len(data.earlier_policy.trained_on) or _MOST_ADDED) / 2
+
+
 class BiEncoderPlan(Plan):
-    shuffles_options = False
+    shuffles_options, familiar_characters = False, 600_000
 
     def __init__(self, recipe: Recipe, data: RunData, processor: JevProcessor) -> None:
         self._asks_for_steps = recipe.arguments.max_steps > 0 or "num_train_epochs" in recipe.given
         self._cross_validates = recipe.freeze_backbone and not self._asks_for_steps and _suits_folds(recipe, data)
+        self._rehearses = not self._asks_for_steps and _is_addition(recipe, data)
         for source in data.sources:
-            source.holds_out = not self._cross_validates
+            source.holds_out = not (self._cross_validates or self._rehearses)
         super().__init__(recipe, data, processor)
         is_few = (data.sequence_count or math.inf) <= FEW_SEQUENCES
-        self.is_few_shot = is_few and data.only_choices and not recipe.freeze_backbone
+        self.is_few_shot = is_few and data.only_choices and not (recipe.freeze_backbone or self._rehearses)
         if self.is_few_shot:
             self.sequences = with_options_as_states(self.sequences, processor).shuffle(seed=self.arguments.seed)
 
+    def _fit_further(self, model: PackedDecisionModel, collator: JevCollator) -> HeadFit | None:
+        questions, familiarity = self.data.question_set().by_name(), self.data.earlier_policy.familiarity
+        encoded = self.processor.encode_dataset(widened(self.data.records("train"), questions))
+        if (new := read_frozen(model.text_reader(), collator, encoded, 1)) is None:
+            return None
+        self.say("There are few new rows, so the encoder stays as it is, and the head keeps its earlier answers")
+        fit_further(model, collator, new, questions, familiarity)
+        model.policy = replace(
+            model.policy, familiarity=familiarity and familiarity.extended(new.problem.vectors.numpy())
+        )
+        self.data.knows_what_is_familiar = familiarity is not None
+        return HeadFit(new.sequences, len(new.keys), new.covered)
+
     def _fit_head(self, model: PackedDecisionModel) -> HeadFit:
         data, processor = self.data, self.processor
+        collator = JevCollator(processor, teacher_mix=data.teacher_mix)
+        if self._rehearses and (fit := self._fit_further(model, collator)):
+            return fit
         found = self._cross_validates and cross_validated(model, processor, data.records("train"), data.teacher_mix)
-        if not found:
-            return fit_head(model, processor, self.sequences, data.teacher_mix)
-        if found[0].covered == 1:
-            self.say(f"All {found[0].sequences:,} records train the head, and cross-validation calibrates it")
+        if (frozen := found[0] if found else read_frozen(model.text_reader(), collator, self.sequences)) is None:
+            return HeadFit(0, 0, 0.0)
+        if found and frozen.covered == 1:
+            self.say(f"All {frozen.sequences:,} records train the head, and cross-validation calibrates it")
             data.out_of_fold = found[1]
-        return model.head.fit_frozen(model.config, found[0])
+        model.policy = replace(model.policy, familiarity=Familiarity.fit(frozen.problem.vectors.numpy()))
+        return model.head.fit_frozen(model.config, frozen)
 
     def before_adapter(self, model: PackedDecisionModel) -> None:
         recipe, device, sequences = self.recipe, self.arguments.device, self.sequences
         self.say("Fitting the head on the frozen encoder, which takes one pass over the states")
         with torch.autocast(device.type, torch.bfloat16, enabled=self.arguments.bf16):
-            self.fit = fit = self._fit_head(model.to(device))
+            self.fit = fit = self._fit_head(model.to(device).eval())
         if recipe.freeze_backbone and fit.pairs and isinstance(sequences, Sized) and fit.sequences < len(sequences):
             warn(f"The head was fitted on a sample of {fit.sequences:,} of the {len(sequences):,} training sequences.")
-        self.needs_trainer = not recipe.freeze_backbone or fit.covered < 1 or self._asks_for_steps
+        self.needs_trainer = not (recipe.freeze_backbone or self._rehearses) or fit.covered < 1 or self._asks_for_steps
         if recipe.backbone != TINY:  # there is no marker to learn, and they are half the work
             model.get_input_embeddings().requires_grad_(False)
 
@@ -107,6 +152,7 @@ class BiEncoderPlan(Plan):
             self.say(f"Each step leaves out {DROP_TOKENS:.0%} of the states' tokens", "drop_tokens")
         if self.fit.pairs:
             keep()
+        model.policy = model.policy.uncalibrated()
         if not self.fit.pairs or self.recipe.freeze_backbone or self.recipe.init_from:
             return []
         model.head.table.data *= SOFTENING

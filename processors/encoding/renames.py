@@ -1,0 +1,73 @@
+"""Options under new names. The model still reads the old ones, so its probabilities stay as they were."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypedDict
+
+import numpy as np
+import pyarrow as pa
+
+from jev_dataset.records.questions import Question
+from jev_dataset.records.record import Record
+from jev_dataset.records.schema import to_table
+
+from .. import ragged
+from .columns import Columns
+
+
+class Rename(TypedDict):
+    """One change to one choice.
+
+    Attributes:
+        options: In their old order, each one's old name and description, and its new name and description.
+        temperature: The one under which merged options get the sum of their probabilities.
+    """
+
+    instructions: str | None
+    options: list[tuple[str, str | None, str, str | None]]
+    temperature: float
+
+
+class Merge(NamedTuple):
+    """How the options that a model read become those that were asked. `owners` has an entry for each that it read."""
+
+    owners: np.ndarray
+    temperature: float
+
+    def __call__(self, logits: np.ndarray) -> np.ndarray:
+        order, counts = np.argsort(self.owners, kind="stable"), np.bincount(self.owners)
+        peaks = ragged.maxima(logits[order], counts)
+        totals = ragged.sums(np.exp((logits[order] - np.repeat(peaks, counts)) / self.temperature), counts)
+        return peaks + np.log(totals) * self.temperature
+
+
+def _as_before(question: Question, rename: Rename) -> tuple[Question, list[int]]:
+    """The question with the old options, and for each the number of the new one. Their targets are shared out."""
+    if question.type != "choice" or (question.instructions or '""') != (rename["instructions"] or '""'):
+        return question, list(range(len(question.options)))
+    asked = {option: number for number, option in enumerate(zip(question.options, question.descriptions))}
+    known = [(name, text, asked[new, said]) for name, text, new, said in rename["options"] if (new, said) in asked]
+    taken = {number for _, _, number in known}
+    names, texts, owners = map(list, zip(*known, *((*option, n) for option, n in asked.items() if n not in taken)))
+    sizes, soft = np.bincount(owners), question.soft
+    if soft is None and question.label is not None:
+        soft = [float(number == question.label) for number in range(len(asked))]
+    soft, teacher = (each and (np.array(each) / sizes)[owners].tolist() for each in (soft, question.teacher))
+    return question._replace(options=names, descriptions=texts, label=None, soft=soft, teacher=teacher), owners
+
+
+def as_trained(table: pa.Table, renames: Sequence[Rename]) -> Columns:
+    """Records with the options that the model knows. `asked` and `merges` lead back to them as they were given."""
+    given = Columns(table)
+    if not renames:
+        return given
+    questions, merges = given.stored_questions(), list[Merge]()
+    for rename in reversed(renames):
+        found = [[_as_before(question, rename) for question in own] for own in questions]
+        counts = np.array([len(question.options) for own in questions for question in own])
+        numbers = [owners for own in found for _, owners in own]
+        owners = np.concatenate(numbers) + np.repeat(ragged.offsets_of(counts)[:-1], list(map(len, numbers)))
+        merges.insert(0, Merge(owners, rename["temperature"]))
+        questions = [[question for question, _ in own] for own in found]
+    columns = Columns(to_table(list(map(Record, given.states, questions, table["extra"].to_pylist()))))
+    columns.asked, columns.merges = given, merges
+    return columns

@@ -1,0 +1,62 @@
+"""Rows for a person to look at. Each has its record's id and own fields, so that it can be found again."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+
+from jev_dataset.io.outputs import PathLike, staged_file
+from jev_dataset.io.writing import json_writer
+from jev_dataset.records.record import id_of
+from jev_dataset.records.values import JsonObject, loads
+from jev_dataset.tables.writing import is_table_name, write_table
+
+from .. import ragged
+from ..layouts.rendering import render
+from .metrics import Outcomes
+from .scored import Scored
+
+_CHANGED = ["id", "text", "question", "label", "answer", "probability", "other_answer", "other_probability"]
+
+
+def row_about(record: Mapping[str, Any], number: int, cells: JsonObject) -> JsonObject:
+    """A record with no `id` has its number, from 1, in its place."""
+    own, state, own_id = loads(record["extra"] or "{}"), loads(record["state"]), id_of(record["extra"])
+    row = {"id": number + 1 if own_id is None else own_id, "text": render(state), **cells}
+    own |= state if isinstance(state, dict) and len(state) > 1 else {}
+    kept = (name for name, cell in own.items() if name not in ("state", "questions") and (name, cell) != ("id", own_id))
+    return row | {f"column {name}" if name in row else name: own[name] for name in kept}
+
+
+def columns_of(rows: Sequence[JsonObject], first: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys([*first, *(name for row in rows for name in row)]))
+
+
+def write_rows(output: PathLike, rows: Sequence[JsonObject], first: Sequence[str] = tuple(_CHANGED)) -> None:
+    if is_table_name(output):
+        return write_table(output, {name: name for name in columns_of(rows, first)}, lambda: iter(rows))
+    with staged_file(output) as path, json_writer(path) as write:
+        for row in rows:
+            write(row)
+
+
+def changed_rows(first: Scored, second: Scored, records: Dataset) -> list[JsonObject]:
+    """The questions that two models answer differently, in the order of the data."""
+    outcomes = Outcomes(first), Outcomes(second)
+    starts = [ragged.offsets_of(each.counts)[:-1] for each in (first, second)]
+    one, other = (
+        np.asarray(each.names)[at + own.predicted] for each, at, own in zip((first, second), starts, outcomes)
+    )
+    labels, rows = np.asarray(first.names)[starts[0] + outcomes[0].expected], []
+    for at in np.flatnonzero(one != other):
+        cells = (
+            first.tags["question"][at],
+            labels[at],
+            one[at],
+            float(outcomes[0].confidence[at]),
+            other[at],
+            float(outcomes[1].confidence[at]),
+        )
+        rows.append(row_about(records[number := int(first.records[at])], number, dict(zip(_CHANGED[2:], cells))))
+    return rows
