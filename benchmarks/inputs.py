@@ -1,6 +1,7 @@
 """The data and the reference program that the benchmarks share."""
 
 import argparse
+import csv
 import gzip
 import importlib.util
 import itertools
@@ -10,7 +11,10 @@ import random
 from pathlib import Path
 
 SETS = ("nlupp-banking", "banking77", "emobank", "jevbench")
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
+TOKENIZER, ENCODER = "HuggingFaceTB/SmolLM2-135M", "sentence-transformers/all-MiniLM-L6-v2"
+# CLINC150's intents about money have one of these in their names.
+_MONEY = "bank card credit bill transfer balance pay pin account transact spend interest fraud apr exchange limit fee"
+_MONEY += " check deposit 401 income tax routing"
 
 
 def one_core():
@@ -21,7 +25,7 @@ def one_core():
 
 def parser(about, reference="jev_encode.py"):
     found = argparse.ArgumentParser(description=about)
-    found.add_argument("--data", type=Path, required=True, help=f"a folder that holds {', '.join(SETS)}")
+    found.add_argument("--data", type=Path, required=True, help="a folder that holds the data sets, by name")
     if reference:
         found.add_argument("--reference", type=Path, required=True, help=f"the path of {reference}")
     return found
@@ -34,10 +38,22 @@ def load_program(path):
     return module
 
 
+def read(data, name, split):
+    if (table := data / name / f"{split}.csv.gz").exists():
+        with gzip.open(table, "rt", encoding="utf-8") as file:
+            return list(csv.DictReader(file))
+    with gzip.open(data / name / f"{split}.jsonl.gz") as file:
+        return [json.loads(line) for line in file]
+
+
+def other_topics(data, split):
+    rows = read(data, "clinc150", split)
+    return [row["text"] for row in rows if not any(word in row["intent"] for word in _MONEY.split())]
+
+
 def read_set(data, name):
     """A set's training records, shuffled. The baselines need labels, so unlabelled questions get their first option."""
-    with gzip.open(data / name / ("cases.jsonl.gz" if name == "jevbench" else "train.jsonl.gz")) as file:
-        records = [json.loads(line) for line in file]
+    records = read(data, name, "cases" if name == "jevbench" else "train")
     for record in records:
         for question in record["questions"].values():
             first = next(iter(question["criteria"])) if question["type"] == "choice" else 0

@@ -4,7 +4,6 @@ Each time runs from the records to the scored test split, on one core and with a
 pass (see `passes`), which is the unit of `passes` in the output.
 """
 
-import gzip
 import importlib
 import itertools
 import json
@@ -31,15 +30,10 @@ OURS = {
 SETFIT_PAIRS = {True: 3200, False: 8000}  # with few labels, and with all
 
 
-def read(data, name, split):
-    with gzip.open(data / name / f"{split}.jsonl.gz") as file:
-        return [json.loads(line) for line in file]
-
-
 def splits_of(data, row):
     """A few-shot row has the first records of each intent, and no validation split."""
     name, shots = ROWS[row]
-    splits = {split: read(data, name, split) for split in ("train", "validation", "test")}
+    splits = {split: inputs.read(data, name, split) for split in ("train", "validation", "test")}
     if shots:
         seen, first = Counter(), []
         for record in splits["train"]:
@@ -177,7 +171,7 @@ def measure(method, backbone, splits, seed):
 
 def main():
     parser = inputs.parser(__doc__, reference=None)
-    parser.add_argument("--backbone", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--backbone", default=inputs.ENCODER)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     every = ["regression", "setfit", "zero-shot", "held-out", *OURS]
     parser.add_argument("--methods", nargs="+", choices=every, default=["regression", "setfit", "frozen", "default"])

@@ -3,7 +3,8 @@
 import random
 
 from . import inputs
-from .quality import read, states
+from .inputs import read
+from .quality import states
 
 
 def main():

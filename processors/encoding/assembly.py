@@ -17,6 +17,7 @@ from ..decisions.policy import State
 from ..layouts.base import Layout
 from ..layouts.markers import Markers
 from ..layouts.prompts import Context, Prompt
+from ..tokenization.passages import Passage
 from ..tokenization.plain import PlainText
 from .columns import Columns
 from .settings import ENCODING_VERSION, Settings
@@ -40,6 +41,8 @@ def sequence_features(vocabulary: int) -> Features:
 class Assembly:
     """One batch on its way from texts to sequences. Sizes count tokens, markers included."""
 
+    passages: dict[int, list[Passage]] = {}  # by record, of a state that was split
+
     def __init__(
         self,
         columns: Columns,
@@ -62,6 +65,7 @@ class Assembly:
         self._unknown = ragged.sums(self.pool == tokenize.unknown_id, self.lengths)
         if contexts := prompt.contexts():
             self._drop_contexts(contexts)
+        self._read_states(prompt)
         self.record_of = ragged.owners(columns.question_counts)
         self.opening = 1 if bos is None else 2
 
@@ -74,6 +78,9 @@ class Assembly:
         self.positions = layout.positions_needed(
             self.state_sizes[self.record_of], frame, self.option_sizes, columns.option_counts, columns.kinds
         )
+
+    def _read_states(self, prompt: Prompt) -> None:
+        """A subclass may give a state other tokens than its text's."""
 
     def _drop_contexts(self, contexts: Sequence[Context]) -> None:
         """The texts are listed once for each role, each time without the tokens of that role's context."""

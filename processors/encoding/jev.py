@@ -29,11 +29,13 @@ from ..tokenization.plain import PlainText
 from .assembly import Assembly, sequence_features
 from .columns import RecordBatch, as_table
 from .mapped import MappedProcessor, load_tokenizer
+from .passages import PassageAssembly
 from .questions import QuestionSet, warn_of_twins
 from .renames import Rename, as_trained
 from .settings import PROCESSOR_VERSION, PROMPTED_VERSION, Settings
 
 _PREFIXES = {"query_prompt": "state_prefix", "document_prompt": "option_prefix"}
+_ASSEMBLIES = {"passages": PassageAssembly}  # by layout
 _SAMPLED = 20_000  # records whose questions are looked at
 
 
@@ -67,8 +69,8 @@ class JevProcessor(MappedProcessor):
         max_len: Tokens in a sequence. Further questions go to another sequence, which repeats the state.
         max_state, max_option: Longer states and options are cut, and counted.
         option_layout: "sequential"; "isolated" for options that see neither each other nor their order;
-            "bi-encoder", where the state, the instructions and each option see only themselves; or "likelihood" or
-            "letters", where a language model's own head answers.
+            "bi-encoder", where the state, the instructions and each option see only themselves; "passages", which
+            is that for long states; or "likelihood" or "letters", where a language model's own head answers.
         max_positions: The backbone's position limit.
         truncate: The part of a long state to drop: "tail", "head" or "middle".
         on_overflow: "raise" or "skip" when a question does not fit even alone.
@@ -229,7 +231,8 @@ class JevProcessor(MappedProcessor):
 
     def assemble(self, batch: RecordBatch) -> Assembly:
         columns = as_trained(as_table(batch), self.renames)
-        return Assembly(columns, self.prompt, self.plain, self.markers, self.bos_token_id, self.layout, self.settings)
+        kind = _ASSEMBLIES.get(self.option_layout, Assembly)
+        return kind(columns, self.prompt, self.plain, self.markers, self.bos_token_id, self.layout, self.settings)
 
     def encode_batch(self, batch: RecordBatch, indices: list[int] | None = None) -> pa.Table:
         tables, first = [], indices[0] if indices else None

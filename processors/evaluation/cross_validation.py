@@ -41,14 +41,9 @@ def _folds(data: Dataset, count: int) -> np.ndarray:
     return np.unique(units_of(data), return_inverse=True)[1] % count
 
 
-def cross_validated(
-    model: PackedDecisionModel, processor: JevProcessor, data: Dataset, teacher_mix: float | None
-) -> tuple[Frozen, Logits] | None:
-    """The records as the frozen encoder reads them, and each one's logits from a head that never saw it."""
-    sequences, found = PackedScorer(model, processor, None).encode(data.with_format("arrow")[:], 0)
-    collator = JevCollator(processor, teacher_mix=teacher_mix)
-    if (frozen := read_frozen(model.text_reader(), collator, Dataset(sequences, fingerprint="cv"))) is None:
-        return None
+def cross_validated(model: PackedDecisionModel, processor: JevProcessor, data: Dataset, frozen: Frozen) -> Logits:
+    """Each record's logits from a head that never saw it. `frozen` was read from these records, in their order."""
+    _, found = PackedScorer(model, processor, None).encode(data.with_format("arrow")[:], 0)
     numbers = np.flatnonzero(found.answered)[frozen.numbers]
     found = found._replace(answered=np.isin(np.arange(len(found.answered)), numbers))
     folds = _folds(data, 2 * FOLDS if len(data) <= _SMALL else FOLDS)
@@ -61,7 +56,7 @@ def cross_validated(
     scores = dict(
         zip(records.tolist(), out_of_fold_scores(frozen.problem.vectors.numpy(), own)[frozen.problem.states].tolist())
     )
-    return frozen, found._replace(
+    return found._replace(
         states=[state._replace(score=scores.get(at, np.inf)) for at, state in enumerate(found.states)]
     )
 

@@ -50,6 +50,7 @@ class Evaluation(Result):
     differences: dict[str, Difference] = field(default_factory=dict)
     compared_with: str | None = None
     off_topic: OffTopic | None = None
+    explainer: Predictor | None = None  # finds the evidence that the report shows
 
     @property
     def accuracy(self) -> float:
@@ -95,7 +96,8 @@ class Evaluation(Result):
             yield Table(title, *wording.differences_by_question(shown))
 
     def to_html(self, whole_page: bool = True) -> str:
-        return to_html(self.title, self.summary, self._scored, self._records, list(self._compared()), whole_page)
+        compared = list(self._compared())
+        return to_html(self.title, self.summary, self._scored, self._records, compared, self.explainer, whole_page)
 
     def _repr_html_(self) -> str:
         return self.to_html(whole_page=False)
@@ -248,6 +250,7 @@ def evaluate(
         f"{_name(model)} on {part}{_name(reader.name)}", summarise(scored, baseline, settings), scored, records
     )
     found.baseline_from = origin
+    found.explainer = predictor if predictor and predictor.scorer.can_explain else None
     if predictor and reorder > 0:
         found.reordered = order_sensitivity(predictor, records, reorder, seed)
     if off_topic is not None:

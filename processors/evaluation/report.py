@@ -16,6 +16,8 @@ from jev_dataset.records.labels import as_text
 from jev_dataset.records.record import id_of
 from jev_dataset.records.values import loads
 
+from ..decisions.answers import Response
+from ..inference.predictor import Predictor
 from ..layouts.rendering import render
 from . import wording
 from .metrics import BINS, METRICS, Outcomes
@@ -104,8 +106,8 @@ def _most_confused(question: str, counts: Confusion) -> Table:
     return Table(f"{question}: the most confused pairs", ["right", "given", "times"], wrong[:20])
 
 
-def _mistakes(scored: Scored, outcomes: Outcomes, data: Dataset) -> Table:
-    rows = []
+def _mistakes(scored: Scored, outcomes: Outcomes, data: Dataset, predictor: Predictor | None) -> Table:
+    rows, explained = [], dict[int, Response]()
     for index in outcomes.by_confidence[~outcomes.correct[outcomes.by_confidence]][:_MISTAKES].tolist():
         number, name = int(scored.records[index]), scored.tags["question"][index]
         record = data[number]
@@ -118,12 +120,23 @@ def _mistakes(scored: Scored, outcomes: Outcomes, data: Dataset) -> Table:
         state, own_id = render(loads(record["state"])), id_of(record["extra"])
         shown = state if len(state) <= 500 else state[:500] + " …"
         known_as = f"record {number + 1}" if own_id is None else as_text(own_id)
-        rows.append((known_as, shown, name, right, given, f"{outcomes.confidence[index]:.3f}"))
-    return Table("", ["id", "state", "question", "right", "given", "probability"], rows)
+        rows.append([known_as, shown, name, right, given, f"{outcomes.confidence[index]:.3f}"])
+        if predictor:
+            explained[number] = explained.get(number) or predictor(data.select([number]), explain=True)[0]
+            rows[-1].append("".join(each["text"] for each in explained[number]["answers"][name]["evidence"][:1]))
+    return Table(
+        "", ["id", "state", "question", "right", "given", "probability", *["evidence"] * bool(predictor)], rows
+    )
 
 
 def to_html(
-    title: str, summary: Summary, scored: Scored, data: Dataset, compared: list[Table], whole_page: bool = True
+    title: str,
+    summary: Summary,
+    scored: Scored,
+    data: Dataset,
+    compared: list[Table],
+    explainer: Predictor | None,
+    whole_page: bool = True,
 ) -> str:
     """The report as a page of its own, or as a part of a notebook's."""
     outcomes, questions = Outcomes(scored), summary["by"]["question"]
@@ -147,7 +160,7 @@ def to_html(
         compared=compared,
         reliability=_reliability(outcomes),
         risk=_risk(outcomes, summary["error_rate"]),
-        mistakes=_mistakes(scored, outcomes, data),
+        mistakes=_mistakes(scored, outcomes, data, explainer),
         matrices=[_matrix(name, counts, levels.get(name, {})) for name, counts in shown.items() if is_small[name]],
         confused=[_most_confused(name, counts) for name, counts in shown.items() if not is_small[name]],
         confusions_of=len(shown) if len(shown) < len(every) else None,

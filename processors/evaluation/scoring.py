@@ -33,6 +33,7 @@ from ..layouts.markers import SCORE
 from .scored import Scored
 
 _RECORDS = 256
+_CHARACTERS = 500  # a longer state counts as several records of a sample
 
 
 class Reordered(TypedDict):
@@ -185,9 +186,10 @@ def score_responses(path: str, data: Dataset, frequencies: Frequencies) -> tuple
 
 def order_sensitivity(predictor: Predictor, data: Dataset, records: int, seed: int) -> Reordered:
     """How many choices and nouls change their answer when their options are reversed, on a sample of records."""
-    chosen = np.sort(np.random.default_rng(seed).permutation(len(data))[:records])
+    chosen = np.random.default_rng(seed).permutation(len(data))[:records]
+    sizes = np.array(list(map(len, data.select(chosen)["state"])))
     asked = changed = 0
-    for table in _tables(data.select(chosen)):
+    for table in _tables(data.select(np.sort(chosen[sizes.cumsum() - sizes < records * _CHARACTERS]))):
         forward, backward = predictor.logits(table), predictor.logits(table, reverse=True)
         counts = forward.columns.option_counts
         counted = forward.answered & (forward.columns.kinds != SCORE) & (counts > 1)

@@ -37,6 +37,7 @@ from .examples import Examples
 from .scorers.base import Logits, Scorer
 from .scorers.cached import CachedScorer
 from .scorers.packed import PackedScorer
+from .scorers.passages import PassageScorer
 from .tabular import AnswerColumns, keys_of
 
 Records = Split | Iterable[Json]
@@ -45,7 +46,7 @@ LIMITS = ("max_len", "max_state", "max_option", "truncate", "on_overflow")
 OF_BACKBONE = ("option_layout", "query_prompt", "document_prompt")  # for an untrained one
 
 
-_SCORERS = {"similarity": CachedScorer}  # by readout; any other is scored as it was trained
+_SCORERS = {"similarity": CachedScorer, "passages": PassageScorer}  # by readout; any other is scored as it was trained
 
 
 def device_of(device: str | None) -> torch.device:
@@ -118,8 +119,9 @@ class Predictor:
         limits = {key: options.pop(key) for key in LIMITS if key in options}
         kind, layout = kind_of(name, **hub), options.pop("option_layout", None)
         limits |= {key: options.pop(key) for key in OF_BACKBONE if key in options}
+        cuts = limits.keys() & {"max_state", "truncate"}
         if kind is Kind.SENTENCE_ENCODER or (kind is Kind.LANGUAGE_MODEL and layout):
-            model, processor = _untrained(name, layout or "bi-encoder", limits, **options)
+            model, processor = _untrained(name, layout or ("bi-encoder" if cuts else "passages"), limits, **options)
         elif kind is Kind.LANGUAGE_MODEL:
             refuse_unimported(name, **hub)
             advice = f"to ask a language model as it is, give {setting('option_layout', 'likelihood')}"
@@ -197,14 +199,17 @@ class Predictor:
     def _responses(self, found: Logits, extras: list[Any]) -> Iterator[Response]:
         (which, questions), policy = found.columns.distinct_questions, self.policy
         nearest = self.examples and found.vectors is not None and iter(self.examples.nearest(found.vectors))
-        asked = zip(map(questions.__getitem__, which.tolist()), found.columns.keys, self.probabilities(found))
+        evidence = found.evidence or itertools.repeat(None)
+        asked = zip(map(questions.__getitem__, which.tolist()), found.columns.keys, self.probabilities(found), evidence)
         for count, tokens, extra, state in zip(
             found.columns.question_counts, found.tokens.tolist(), extras, found.states
         ):
-            own = itertools.islice(asked, count)
-            response = self._response(
-                {q.name: policy.answer(q, key, p, state) for q, key, p in own if p}, tokens, extra
-            )
+            response = self._response({}, tokens, extra)
+            for question, key, shares, passages in itertools.islice(asked, count):
+                if shares:
+                    answer = response["answers"][question.name] = policy.answer(question, key, shares, state)
+                    if passages is not None:
+                        answer["evidence"] = passages
             if state.cut:
                 response["cut"] = True
             if policy.familiarity and state.score < math.inf:
@@ -273,19 +278,22 @@ class Predictor:
             yield from self.responses(found)
 
     @overload
-    def __call__(self, records: str | Mapping[str, Json]) -> Response: ...  # type: ignore[overload-overlap]
+    def __call__(self, records: str | Mapping[str, Json], *, explain: bool = False) -> Response: ...  # type: ignore[overload-overlap]
     @overload
-    def __call__(self, records: pd.DataFrame) -> pd.DataFrame: ...  # type: ignore[overload-overlap]
+    def __call__(self, records: pd.DataFrame, *, explain: bool = False) -> pd.DataFrame: ...  # type: ignore[overload-overlap]
     @overload
-    def __call__(self, records: Records) -> list[Response]: ...
+    def __call__(self, records: Records, *, explain: bool = False) -> list[Response]: ...
 
     def __call__(
-        self, records: str | Mapping[str, Json] | pd.DataFrame | Records
+        self, records: str | Mapping[str, Json] | pd.DataFrame | Records, *, explain: bool = False
     ) -> Response | list[Response] | pd.DataFrame:
         """The response to one record or text; for a list or a data set of them, a list of responses.
 
         A DataFrame comes back with the answers as new columns. A row that cannot be read stays, with the reason.
+        With `explain`, each answer has its `evidence`: the passages that it rests on, heaviest first.
         """
+        if explain:
+            return self.explaining()(records)
         if isinstance(records, pd.DataFrame):
             return self._frame(records)
         if not isinstance(records, str | Mapping):

@@ -186,6 +186,7 @@ def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord) -> Ru
         run.evaluation = Evaluation(
             f"{predictor.name} on the {scores.split} split", summary, scores.answers[0], records
         )
+        run.evaluation.explainer = predictor if predictor.scorer.can_explain else None
         warn_of_collapse(*scores.answers, predictor)
     if recipe.example:
         run.example = predictor({**example_records()["test"][0], "state": EXAMPLE_MESSAGE})

@@ -1,11 +1,9 @@
 """From a run's sources to its packs: loaded, encoded, mixed and packed."""
 
 import itertools
-import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
 
 import datasets
 import numpy as np
@@ -13,13 +11,10 @@ import pyarrow as pa
 from datasets import Dataset, IterableDataset
 
 from jev_dataset import JevError, JevWarning
-from jev_dataset.analysis.splits import hold_out_rows
 from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting, warn
-from jev_dataset.reader import Reader, rereadable
 from jev_dataset.records.record import copy_digest
 from jev_dataset.records.schema import Split
-from jev_dataset.tables.asking import DefaultQuestions
 from jev_dataset.tables.convert import Conversion
 from jev_dataset.tables.settings import TableSettings
 
@@ -29,22 +24,17 @@ from ..batching.packing import pack, shown_lengths
 from ..decisions.familiarity import MOST_STATES
 from ..decisions.policy import Policy
 from ..encoding.columns import Columns
-from ..encoding.folders import EncodedFolder, is_encoded
-from ..encoding.frequencies import Frequencies, count_labels
+from ..encoding.frequencies import Frequencies
 from ..encoding.jev import JevProcessor
 from ..encoding.questions import QuestionSet
 from ..encoding.stats import TokenStats
 from ..inference.scorers.base import Logits
 from ..layouts.markers import CHOICE
-from .recipe import Recipe, Source
-from .streams import by_reader, endless, share_of
+from .recipe import Recipe
+from .sources import SAMPLE, STREAM_LABELS, LoadedSource
+from .streams import by_reader, endless
 
 Budget = Callable[[pa.Table, np.ndarray], int]  # from a sample of sequences, and their lengths
-_SAMPLE = 1024
-_LARGE = 50 << 20  # bytes that take long enough to read to deserve a bar
-_STREAM_LABELS = 20_000
-_HELD_OUT_SHARE, _HELD_OUT_ROWS = 0.15, 5000  # for each of validation and test
-_SMALLEST_TABLE = 100  # a smaller one has no rows to spare
 _MOST_DIGESTS = 1_000_000
 
 
@@ -60,95 +50,6 @@ def _with_teacher_mix(sequences: Split, alpha: float | None) -> Split:
     return sequences.with_format("arrow").map(_append_teacher_mix, **options).with_format(None)
 
 
-class LoadedSource:
-    """One source's splits, whether it holds records or the sequences that `encode` wrote."""
-
-    def __init__(self, source: Source, recipe: Recipe, defaults: DefaultQuestions) -> None:
-        self.source, self.recipe = source, recipe
-        self.reader = Reader(rereadable(source.data), **recipe.reading)
-        self.reader.defaults, self.reader.unknown_labels = defaults, "add"
-        self.name = "the synthetic example" if recipe.example else self.reader.name
-        self.stored = EncodedFolder(self.reader.name) if is_encoded(source.data) else None
-        self.holds_out = True
-        if "train" not in (names := self.stored.manifest["records"] if self.stored else self.reader.splits):
-            raise JevError("no train split", f"there are {list(names)}", self.name)
-
-    @property
-    def is_one_table(self) -> bool:
-        return not self.stored and self.reader.table is not None and self.reader.splits == ["train"]
-
-    @cached_property
-    def splits(self) -> Mapping[str, Split]:
-        if not self._held_out:
-            return {} if self.stored else self.reader.load(streaming=self.recipe.streaming)
-        parts = {split: self.reader.stored("train").select(rows) for split, rows in self._held_out.items()}
-        return parts | ({"train": parts["train"].to_iterable_dataset()} if self.recipe.streaming else {})
-
-    @cached_property
-    def _held_out(self) -> dict[str, list[int]]:
-        """The rows of each split, if the source is one table that is large enough to spare some."""
-        if not self.is_one_table or not self.holds_out or len(records := self.reader.stored("train")) < _SMALLEST_TABLE:
-            return {}
-        rows = hold_out_rows(records, min(_HELD_OUT_SHARE, _HELD_OUT_ROWS / len(records)), 0)
-        if not all(rows.values()):
-            return {}
-        if self.recipe.arguments.process_index == 0:
-            sizes = f"{len(rows['validation']):,} to choose a model on and {len(rows['test']):,} to score it on"
-            note(f"Of the {len(records):,} rows of {self.name}, some are held out: {sizes}. Both set thresholds.")
-        return rows
-
-    @property
-    def is_large(self) -> bool:
-        files = [] if self.stored else list(itertools.chain(*self.reader.files.values()))
-        return any("://" in path for path in files) or sum(map(os.path.getsize, files)) > _LARGE
-
-    def records(self, split: str) -> Dataset | None:
-        """A split's records, stored even when training streams; None if there is no such split."""
-        if self.stored:
-            return self.stored.records(split)
-        found = self.splits.get(split)
-        return self.reader.stored(split) if isinstance(found, IterableDataset) else found
-
-    def sequences(self, split: str, processor: JevProcessor) -> Dataset:
-        if self.stored:
-            self.stored.check(processor)
-            return self.stored.sequences(split)
-        if (records := self.records(split)) is None:
-            return None
-        with self.reader.locating():
-            try:
-                alone = datasets.DatasetDict({split: records})
-                return processor.encode_dataset(alone, num_proc=self.reader.num_proc)[split]
-            except JevError as error:
-                if self._held_out and error.record is not None:
-                    error.split, error.record = "train", self._held_out[split][error.record]
-                raise
-
-    def stream(self, processor: JevProcessor, reader: int, readers: int) -> IterableDataset:
-        """One reader's training sequences. Records are shared out before they are encoded."""
-        if self.stored:
-            return share_of(self.sequences("train", processor).to_iterable_dataset(), reader, readers)
-        return processor.encode_dataset(share_of(self.splits["train"], reader, readers))
-
-    def digest(self) -> str:
-        return self.stored.digest("train") if self.stored else self.reader.digest("train")
-
-    def sample(self) -> pa.Table:
-        """Some training records: the first of a stream, and otherwise from all over."""
-        records = (
-            self.reader.load(streaming=self.recipe.streaming)["train"] if self.is_one_table else self.splits["train"]
-        )
-        if isinstance(records, Dataset) and len(records) > _SAMPLE:
-            starts = np.linspace(0, len(records) - 32, _SAMPLE // 32).astype(int).tolist()
-            return pa.concat_tables([records.with_format("arrow")[start : start + 32] for start in starts])
-        return next(iter(records.with_format("arrow").iter(_SAMPLE)))
-
-    def frequencies(self) -> Frequencies:
-        if self.stored:
-            return self.stored.frequencies()
-        return count_labels([self.splits["train"]], _STREAM_LABELS if self.recipe.streaming else None)
-
-
 class RunData:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -156,6 +57,10 @@ class RunData:
         self.earlier_policy = Policy.read(recipe.init_from, **recipe.hub) if recipe.init_from else Policy()
         self.sources = [LoadedSource(source, recipe, self.earlier.defaults) for source in recipe.sources]
         self._share_options()
+        self.unlabelled = [each for each in self.sources if not each.has_target.all()]
+        self.sources = [
+            each for each in self.sources if each.has_target.any() or not len(each.has_target)
+        ] or self.sources
         self.budget = recipe.token_budget
         self.sequence_count: int | None = None  # in an epoch; a stream has none
         self.only_choices, self.teacher_mix = False, recipe.teacher_mix
@@ -174,9 +79,10 @@ class RunData:
             }
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", JevWarning)  # each table repeats its own
-                settled = Conversion(parts, first, *(("optional", "add") if self.recipe.init_from else ())).settled
+                settled = Conversion(parts, first, "optional", "add" if self.recipe.init_from else "raise").settled
             for reader in readers:
                 reader.given = reader.table = settled
+                reader.labels = "needed" if reader is readers[0] and not self.recipe.init_from else "optional"
 
     def records(self, split: str) -> Dataset | None:
         found = [records for source in self.sources if (records := source.records(split)) is not None]
@@ -191,7 +97,7 @@ class RunData:
     def question_set(self) -> QuestionSet:
         """An encoded folder keeps no training records, so its validation split stands in."""
         found = (source.records("validation") if source.stored else source.splits["train"] for source in self.sources)
-        most = _STREAM_LABELS if self.recipe.streaming else None
+        most = STREAM_LABELS if self.recipe.streaming else None
         questions = QuestionSet.of([each for each in found if each is not None], self.table, most)
         if not self.recipe.init_from:
             return questions
@@ -203,11 +109,11 @@ class RunData:
 
     def _digests(self, split: str) -> np.ndarray:
         """Of a split's distinct labelled states. Of a stream, only the start is known."""
-        found, most = [np.zeros(0, np.int64)], _STREAM_LABELS // _SAMPLE if self.recipe.streaming else None
+        found, most = [np.zeros(0, np.int64)], STREAM_LABELS // SAMPLE if self.recipe.streaming else None
         for source in self.sources if split not in self._known_digests else ():
             records = source.records(split) if source.stored else source.splits.get(split)
             for table in (
-                itertools.islice(records.with_format("arrow").iter(_SAMPLE), most) if records is not None else ()
+                itertools.islice(records.with_format("arrow").iter(SAMPLE), most) if records is not None else ()
             ):
                 states = table["state"].filter(Columns(table).has_target)
                 found.append(np.fromiter(map(copy_digest, states.to_pylist()), np.int64))
@@ -223,8 +129,8 @@ class RunData:
         found: list[str] = []
         for records in parts:
             is_stored, size, start = isinstance(records, Dataset), 0, len(found)
-            mixed = records.shuffle(seed=0, keep_in_memory=True) if is_stored else records.take(_STREAM_LABELS)
-            for table in mixed.with_format("arrow").iter(_SAMPLE // 8):
+            mixed = records.shuffle(seed=0, keep_in_memory=True) if is_stored else records.take(STREAM_LABELS)
+            for table in mixed.with_format("arrow").iter(SAMPLE // 8):
                 for state in table["state"].filter(Columns(table).has_target).to_pylist():
                     if size < characters / len(parts) and len(found) - start < MOST_STATES / len(parts):
                         size += len(state)
@@ -245,10 +151,22 @@ class RunData:
             total.update(source.frequencies().counts)
         return total
 
+    @property
+    def unlabelled_count(self) -> int:
+        return sum(int((~each.has_target).sum()) for each in self.unlabelled)
+
+    def unlabelled_sequences(self, processor: JevProcessor, most: int) -> pa.Table:
+        """A sample of the training records that have no label, encoded."""
+        parts = [each.unlabelled(most // len(self.unlabelled)) for each in self.unlabelled]
+        encoded = processor.encode_dataset(datasets.concatenate_datasets(parts))
+        if any(each.source.teacher_mix is not None for each in self.sources):
+            encoded = _with_teacher_mix(encoded, None)
+        return encoded.with_format("arrow")[:]
+
     def _check_targets(self, loaded: LoadedSource, sequences: Split) -> None:
         def has(column: str) -> bool:
-            most = _STREAM_LABELS // _SAMPLE if self.recipe.streaming else None
-            tables = itertools.islice(sequences.with_format("arrow").iter(_SAMPLE), most)
+            most = STREAM_LABELS // SAMPLE if self.recipe.streaming else None
+            tables = itertools.islice(sequences.with_format("arrow").iter(SAMPLE), most)
             return any(ragged.values_of(table[column]).any() for table in tables)
 
         taught = loaded.source.teacher_mix is not None or self.teacher_mix is not None
@@ -265,12 +183,12 @@ class RunData:
                 note(f"{bare:,} of the {stats.questions:,} training questions in {loaded.name} have no label.{hint}")
 
     def _taught(self, parts: list[Split]) -> list[Split]:
-        if all(source.teacher_mix is None for source in self.recipe.sources):
+        if all(each.source.teacher_mix is None for each in self.sources):
             return parts
-        return [_with_teacher_mix(part, source.teacher_mix) for part, source in zip(parts, self.recipe.sources)]
+        return [_with_teacher_mix(part, each.source.teacher_mix) for part, each in zip(parts, self.sources)]
 
     def _mixed(self, parts: list[Split]) -> Split:
-        sources, seed, parts = self.recipe.sources, self.recipe.arguments.seed, self._taught(parts)
+        sources, seed, parts = [each.source for each in self.sources], self.recipe.arguments.seed, self._taught(parts)
         if self.recipe.streaming:
             parts = [endless(part, seed) for part in parts]
         elif len(parts) > 1 and any(source.weight for source in sources):
@@ -288,7 +206,7 @@ class RunData:
         if not recipe.packing:
             return sequences
         if self.budget is None:
-            sample = next(iter(sequences.with_format("arrow").iter(_SAMPLE)))
+            sample = next(iter(sequences.with_format("arrow").iter(SAMPLE)))
             lengths = shown_lengths(sample, processor.markers, processor.bos_token_id is not None, recipe.max_options)
             self.budget = default(sample, lengths)
         return pack(sequences, processor, self.budget, recipe.max_options)
@@ -302,11 +220,11 @@ class RunData:
         ]
         for source, part in zip(self.sources, parts):
             self._check_targets(source, part)
-        heads = (next(iter(part.with_format("arrow").iter(_SAMPLE))) for part in parts)
+        heads = (next(iter(part.with_format("arrow").iter(SAMPLE))) for part in parts)
         self.only_choices = all((ragged.values_of(head["question_types"]) == CHOICE).all() for head in heads)
         if streaming:
             return datasets.concatenate_datasets(
-                [part.take(_STREAM_LABELS // len(parts)) for part in self._taught(parts)]
+                [part.take(STREAM_LABELS // len(parts)) for part in self._taught(parts)]
             )
         mixed = self._mixed(parts)
         self.sequence_count = len(mixed)

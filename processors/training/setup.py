@@ -178,6 +178,8 @@ def start_run(recipe: Recipe, data: RunData) -> tuple[Plan, PackedDecisionModel]
         processor, model = _processor_and_model(recipe, data)
         plan = plan_for(processor.option_layout)(recipe, data, processor)
         data.check_held_out(processor)
+    if data.unlabelled_count and not plan.uses_unlabelled:
+        plan.say(f"{data.unlabelled_count:,} training rows have no label, and are left out")
     _choose_arithmetic(plan, model)
     plan.before_adapter(model)
     return plan, _trainable(recipe, model, processor)

@@ -106,6 +106,14 @@ def _fitted(predictor: Predictor, template: Record) -> Predictor:
     """The same model with all questions in one sequence, and with room for them behind the longest state."""
     processor, model = copy.copy(predictor.processor), predictor.model
     settings = processor.settings = replace(processor.settings, max_len=1 << 30, on_overflow="raise")
+    if settings.max_state > (whole := vars(processor.prompt).get("longest_whole", settings.max_state)):
+        if model.head.weighs_passages:
+            reason = "a tokenizer.json cannot split a text into passages; `serve` takes the model as it is"
+            raise UnsupportedBackbone(f"the passages layout cannot be exported to ONNX, since {reason}")
+        note(
+            f"An export cannot split a state into passages, so it cuts one at {whole:,} tokens, and sends it to review."
+        )
+        settings = processor.settings = replace(settings, max_state=whole)
     parts = processor.assemble(to_table([template]))
     if losses := TokenStats.of(parts.table(processor.features)).losses():
         warn(losses)

@@ -12,6 +12,7 @@ from ...backbones.config import UnsupportedBackbone
 from ...batching.structure import dense_mask, structure_of
 from ...layouts.rule import Structure
 from ...modeling.attention.paths import Mask, run_backbone
+from ...modeling.biencoder.head import SimilarityHead
 from ...modeling.biencoder.texts import parse_batch
 from ...modeling.model import PackedDecisionModel
 from .tokens import Cut
@@ -107,7 +108,10 @@ class SimilarityGraph(Graph):
             )
         hidden = run_backbone(self.backbone, False, input_ids=input_ids, attention_mask=attention_mask)[-1]
         sizes = attention_mask.sum(1)
-        return self.weights.logits(normalize(self.head.pooling(hidden, sizes, sizes > 0)))
+        vectors = normalize(self.head.pooling(hidden, sizes, sizes > 0))
+        return self.weights.logits(
+            SimilarityHead.row_logits(self.head, self.weights.values[:, : self.head.size + 1], vectors, np.ones(0))
+        )
 
 
-GRAPHS = {"pointer": PointerGraph, "similarity": SimilarityGraph}  # by readout
+GRAPHS = {"pointer": PointerGraph, "similarity": SimilarityGraph, "passages": SimilarityGraph}  # by readout

@@ -1,7 +1,7 @@
 """The interface of a scorer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -13,9 +13,11 @@ from jev_dataset.records.questions import parse_question
 from jev_dataset.records.record import Record
 from jev_dataset.records.schema import in_parts, to_table
 
+from ...decisions.answers import Evidence
 from ...decisions.policy import State
 from ...encoding.columns import Columns
 from ...encoding.stats import TokenStats
+from ...tokenization.passages import Passage
 
 _STATES = 512
 
@@ -24,7 +26,7 @@ class Logits(NamedTuple):
     """One table's raw logits, one an option. `answered` is False for a question that the processor skipped.
 
     `untrained` marks the options that the readout has no weights for, if it keeps weights by option. `vectors` has a
-    unit vector for each state.
+    unit vector for each state, `passages` are those of the records that were split, and `evidence` is by question.
     """
 
     columns: Columns
@@ -35,6 +37,8 @@ class Logits(NamedTuple):
     states: list[State]
     untrained: np.ndarray | None = None
     vectors: np.ndarray | None = None
+    passages: Mapping[int, list[Passage]] = {}
+    evidence: list[list[Evidence]] | None = None
 
     @property
     def scored(self) -> np.ndarray:
@@ -43,6 +47,8 @@ class Logits(NamedTuple):
 
 
 class Scorer(ABC):
+    can_explain = False
+
     @abstractmethod
     def score(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:
         """`reverse` shows choices' and nouls' options last to first."""

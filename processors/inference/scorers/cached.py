@@ -17,6 +17,7 @@ from ...batching.packing import as_one_pack
 from ...decisions.policy import State
 from ...encoding.jev import JevProcessor
 from ...modeling.biencoder.head import OptionWeights
+from ...modeling.biencoder.reading import Reading, state_vectors
 from ...modeling.biencoder.texts import QuestionBatch, parse_batch
 from ...modeling.model import PackedDecisionModel
 from ..modes import answering
@@ -55,19 +56,23 @@ class CachedScorer(PackedScorer):
         untrained[found.scored] = self.model.head.look_up(asked).slots == 0
         return asked, found._replace(untrained=untrained if self.model.config.learnt_pairs else None)
 
-    def _run(self, sequences: pa.Table, found: Logits, reverse: bool) -> Logits:
-        """The order of options cannot matter."""
+    def _read(self, sequences: pa.Table, found: Logits) -> tuple[QuestionBatch, Reading, Logits]:
         self._drop_if_stale()
         asked, found = self._parsed(sequences, found)
-        reading, records = (
-            self.model.text_reader(self.budget, self._vectors).read(asked),
-            ragged.owners(found.columns.question_counts),
-        )
+        return asked, self.model.text_reader(self.budget, self._vectors).read(asked), found
+
+    def _run(self, sequences: pa.Table, found: Logits, reverse: bool) -> Logits:
+        """The order of options cannot matter."""
+        asked, reading, found = self._read(sequences, found)
         found.values[found.scored] = reading.logits.cpu().numpy()
-        vectors = np.zeros((len(found.states), reading.vectors.shape[1]), np.float32)
-        asking, first = np.unique(records[found.answered], return_index=True)
-        vectors[asking] = reading.vectors.cpu().numpy()[reading.states[first]]
+        vectors = np.zeros((len(found.states), reading.passages.shape[1]), np.float32)
+        asking, first = np.unique(ragged.owners(found.columns.question_counts)[found.answered], return_index=True)
+        vectors[asking] = state_vectors(reading.passages, asked.passage_counts).cpu().numpy()[asked.states[first]]
         return found._replace(vectors=vectors)
+
+    def _longest_whole(self) -> int:
+        settings = self.processor.settings
+        return min(settings.max_state, (settings.max_positions or 1 << 30) - self.processor.layout.frame.size)
 
     def _prepare(self, record: Record, state_size: int) -> _Prepared | None:
         sequences, found = self.encode(to_table([record]), 0)
@@ -84,8 +89,7 @@ class CachedScorer(PackedScorer):
         if len(record.state) > _CHARACTERS or sum(len(each.options) for each in record.questions) > _OPTIONS:
             return None
         ids = processor.plain([processor.prompt.state(state := loads(record.state))])[0]
-        limit = min(processor.settings.max_state, (processor.settings.max_positions or 1 << 30) - frame.size)
-        if not 0 < len(ids) <= limit or 10 * (ids == processor.plain.unknown_id).sum() > len(ids):
+        if not 0 < len(ids) <= self._longest_whole() or 10 * (ids == processor.plain.unknown_id).sum() > len(ids):
             return None
         with answering(self.model):
             self._drop_if_stale()
@@ -98,7 +102,8 @@ class CachedScorer(PackedScorer):
                 return None
             framed = np.array([*frame.before, *ids.tolist(), *frame.after])
             vector = normalize(self.model.text_reader().embed(framed, np.array([len(framed)]), np.ones(1, bool)))
-            values = prepared.weights.logits(vector)[0].cpu().numpy()
+            every = self.model.head.row_logits(prepared.weights.values, vector, np.ones(1))
+            values = prepared.weights.logits(every)[0].cpu().numpy()
         states = [State(is_blank(state), "", len(ids))]
         return prepared.found._replace(
             values=values, tokens=prepared.found.tokens + len(ids), states=states, vectors=vector.cpu().numpy()

@@ -39,9 +39,8 @@ class PackedScorer(Scorer):
         answered[np.repeat(first_questions, ragged.lengths_of(numbers)) + ragged.values_of(numbers)] = True
         tokens = np.bincount(record_of, stats["stats.num_tokens"].to_numpy()).astype(np.int64)
         values = np.zeros(columns.option_counts.sum())
-        return sequences, Logits(
-            columns, values, answered, tokens, TokenStats.of(sequences), assembly.described_states()
-        )
+        described = TokenStats.of(sequences), assembly.described_states()
+        return sequences, Logits(columns, values, answered, tokens, *described, passages=assembly.passages)
 
     def _run(self, sequences: pa.Table, found: Logits, reverse: bool) -> Logits:
         device, static = self.model.device, self.model.verdict.path.needs_static_shapes

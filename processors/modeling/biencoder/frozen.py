@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
 
-from jev_dataset.records.schema import Split
+from jev_dataset.records.schema import Split, in_parts
 
 from ... import ragged
 from ...batching.collator import JevCollator
@@ -15,12 +16,14 @@ from ...batching.packing import as_one_pack
 from ...layouts.markers import CHOICE
 from .head import SimilarityHead
 from .logistic import Problem, best_scale, fit_weights
-from .reading import TextReader
+from .propagation import Fit, Pool
+from .reading import TextReader, state_vectors
 from .texts import QuestionBatch, parse_batch
 
-_SEQUENCES, _OPTIONS = 50_000, 8_000_000  # the sample ends at whichever comes first
+_SEQUENCES, _OPTIONS, _PASSAGES = 50_000, 8_000_000, 300_000  # the sample ends at whichever comes first
 _MOST_PAIRS = 8192
 _BATCH = 256
+_PSEUDO_STRENGTH = 0.5  # of the penalty, since some pseudo-labels are wrong
 _PRIOR_SHARE = 0.4  # of the scale that suits the texts alone; with few labels, a stronger prior did worse
 
 
@@ -29,28 +32,32 @@ class Frozen:
     """The labelled questions whose options repeat, about states that are vectors.
 
     Attributes:
-        keys, meanings: For each of the problem's pairs: its key, and what its text means, as weights.
+        keys, meanings, instructions: For each pair: its key, what its text means as weights, and its question's vector.
         numbers, kinds: For each of the problem's questions: its place among all that were read, and its type.
         sequences, covered: How many sequences were read, and the share of labelled questions that are here.
+        pools: Unlabelled states for some of the questions. Every fit adds their pseudo-labels.
     """
 
     problem: Problem
     keys: np.ndarray
     meanings: torch.Tensor
+    instructions: torch.Tensor
     numbers: np.ndarray
     kinds: np.ndarray
     sequences: int
     covered: float
+    pools: list[Pool] = field(default_factory=list)
 
 
 def _sample(encoded: Split, collator: JevCollator) -> Iterator[tuple[QuestionBatch, np.ndarray, int]]:
     """Batches of questions, with their options' targets and their number of sequences."""
-    sequences = options = 0
-    for table in encoded.with_format("arrow").iter(_BATCH):
+    sequences = options = passages = 0
+    for table in in_parts(encoded.with_format("arrow").iter(_BATCH)):
         asked = parse_batch(batch := collator([as_one_pack(table)]))
         yield asked, batch["targets"][batch["option_index"] >= 0].numpy(), len(table)
         sequences, options = sequences + len(table), options + len(asked.options)
-        if sequences >= _SEQUENCES or options >= _OPTIONS:
+        passages += len(asked.passages)
+        if sequences >= _SEQUENCES or options >= _OPTIONS or passages >= _PASSAGES:
             return
 
 
@@ -70,6 +77,7 @@ def read_frozen(reader: TextReader, collator: JevCollator, encoded: Split, fewes
     if not len(keys := _repeated_pairs(encoded, collator, fewest)):
         return None
     meanings, is_read = torch.zeros(len(keys), reader.head.size + 1), np.zeros(len(keys), bool)
+    instructions = torch.zeros(len(keys), reader.head.size)
     vectors, columns, states, sequences, labelled = [], [], 0, 0, 0
     for asked, targets, size in _sample(encoded, collator):
         has_label = ragged.sums(targets, asked.counts) > 0
@@ -77,38 +85,56 @@ def read_frozen(reader: TextReader, collator: JevCollator, encoded: Split, fewes
         kept = has_label & (ragged.sums(keys[pairs] != asked.pairs, asked.counts) == 0)
         unread = np.flatnonzero((keys[pairs] == asked.pairs) & ~is_read[pairs])
         unread = unread[np.unique(pairs[unread], return_index=True)[1]]
-        # Each record gets a vector of its own, so that questions stay in the order of their states.
         opens = np.diff(asked.states[kept], prepend=-1) != 0
         own_states = asked.states[kept][opens]
-        found = reader.vectors(asked.texts, np.union1d(own_states, reader.head.texts_needed(asked, unread)))
+        own = asked.passages_of(own_states)
+        found = reader.vectors(asked.texts, np.union1d(own, reader.head.texts_needed(asked, unread)))
+        instructions[pairs[unread]] = found(asked.instructions[asked.question_of[unread]]).float().cpu()
         meanings[pairs[unread]], is_read[pairs[unread]] = reader.head.meanings(asked, unread, found).float().cpu(), True
-        vectors.append(found(own_states).cpu())
+        vectors.append(found(own).cpu())
         shown, groups = kept[asked.question_of], asked.texts.keys[asked.instructions] + asked.kinds.astype(np.uint64)
         per_question = (states + np.cumsum(opens) - 1, asked.counts[kept], groups[kept], asked.kinds[kept])
-        columns.append((*per_question, kept, pairs[shown], targets[shown]))
+        columns.append((*per_question, kept, pairs[shown], targets[shown], asked.passage_counts[own_states]))
         states, sequences, labelled = states + len(own_states), sequences + size, labelled + int(has_label.sum())
-    state_of, counts, groups, kinds, kept, pairs, targets = map(np.concatenate, zip(*columns))
+    state_of, counts, groups, kinds, kept, pairs, targets, sizes = map(np.concatenate, zip(*columns))
     if not kept.any():
         return None
     used, pairs = np.unique(pairs, return_inverse=True)
-    problem = Problem(torch.cat(vectors), state_of, counts, np.unique(groups, return_inverse=True)[1], pairs, targets)
-    return Frozen(problem, keys[used], meanings[used], np.flatnonzero(kept), kinds, sequences, len(counts) / labelled)
+    passages, groups = torch.cat(vectors), np.unique(groups, return_inverse=True)[1]
+    problem = Problem(state_vectors(passages, sizes), state_of, counts, groups, pairs, targets)
+    of_pairs, problem = (
+        (keys[used], meanings[used], instructions[used]),
+        reader.head.as_problem(problem, passages, sizes),
+    )
+    return Frozen(problem, *of_pairs, np.flatnonzero(kept), kinds, sequences, len(counts) / labelled)
 
 
-@torch.autocast("cpu", enabled=False)
-def _fit(head: SimilarityHead, frozen: Frozen, chosen: np.ndarray) -> tuple[torch.Tensor, float]:
-    """The weights for the chosen questions, and the log of the scale that suits the texts alone.
-
-    The prior is each option's text, or the weights that the head has for it already.
-    """
+def _prior(head: SimilarityHead, frozen: Frozen, chosen: np.ndarray) -> tuple[torch.Tensor, float]:
+    """Each option's text, or the weights that the head has for it; and the log of the scale that suits the texts."""
     log_scale, choices = head.log_scale.detach().float().cpu(), chosen & (frozen.kinds == CHOICE)
     if choices.any():
         log_scale = torch.tensor(math.log(best_scale(frozen.problem.select(choices), frozen.meanings, 1, 200)))
-    prior, old_keys = _PRIOR_SHARE * log_scale.exp().item() * frozen.meanings, head.keys[1:].cpu().numpy()
-    _, new, old = np.intersect1d(frozen.keys, old_keys, return_indices=True)
+    prior = head.as_rows(_PRIOR_SHARE * log_scale.exp().item() * frozen.meanings, frozen.instructions)
+    _, new, old = np.intersect1d(frozen.keys, head.keys[1:].cpu().numpy(), return_indices=True)
     prior[new] = head.table[1:].detach().float().cpu()[old]
-    with torch.enable_grad():
-        return fit_weights(frozen.problem.select(chosen), prior) if chosen.any() else prior, log_scale.item()
+    return prior, log_scale.item()
+
+
+def fit_of(head: SimilarityHead, frozen: Frozen) -> Fit:
+    return partial(fit_weights, prior=_prior(head, frozen, np.ones(len(frozen.kinds), bool))[0])
+
+
+def _fit(head: SimilarityHead, frozen: Frozen, chosen: np.ndarray) -> tuple[torch.Tensor, float]:
+    """The weights for the chosen questions, and the log of the texts' scale."""
+    prior, log_scale = _prior(head, frozen, chosen)
+    weights = frozen.problem.select(chosen).fit(prior) if chosen.any() else prior
+    for pool in frozen.pools:
+        if (own := chosen[frozen.problem.groups == pool.labelled.groups[0]]).any():
+            more = pool.pseudo_labelled(own, partial(fit_weights, prior=prior))
+            both = Problem.join([pool.labelled.select(own), more.select(ragged.sums(more.targets, more.counts) > 0)])
+            rows = torch.from_numpy(np.unique(both.pairs))
+            weights[rows] = (weights + fit_weights(both, prior, _PSEUDO_STRENGTH))[rows] / 2
+    return weights, log_scale
 
 
 def fit_table(head: SimilarityHead, frozen: Frozen) -> None:

@@ -16,6 +16,7 @@ from torch.nn.functional import normalize, pad
 from ... import ragged
 from ...layouts.markers import NOUL
 from ..configuration import PackedDecisionConfig
+from .logistic import Problem
 from .pooling import Pooling, PoolingConfig
 from .texts import QuestionBatch
 
@@ -61,13 +62,13 @@ class OptionWeights(NamedTuple):
     shared_text: torch.Tensor
     shared_question: torch.Tensor
 
-    def logits(self, states: torch.Tensor, state_of: torch.Tensor | None = None) -> torch.Tensor:
-        """A logit for each option, given `[states, size]` vectors and each option's state; or else for every state.
+    def logits(self, every: torch.Tensor, state_of: torch.Tensor | None = None) -> torch.Tensor:
+        """A logit for each option, given the `[states, rows]` logits and each option's state; or else for every state.
 
         Learnt weights outbid any text, so a new option beside learnt ones would never win. There the texts decide how
         much probability the learnt options get together, and the learnt weights decide how they share it.
         """
-        every, first = pad(states, (0, 1), value=1) @ self.values.T, torch.zeros_like(self.own)
+        first = torch.zeros_like(self.own)
         if state_of is not None:
             every, first = every.flatten(), state_of * len(self.values)
         logits = every.index_select(-1, first + self.own)
@@ -86,6 +87,7 @@ class SimilarityHead(nn.Module):
     """
 
     keys: torch.Tensor
+    row_parts = 1  # a row holds so many vectors, each with one number behind it
 
     def __init__(self, config: PackedDecisionConfig, hidden_size: int) -> None:
         nn.Module.__init__(self)
@@ -94,7 +96,7 @@ class SimilarityHead(nn.Module):
         self.log_scale = nn.Parameter(torch.zeros(1))
         self.inner, self.outer = nn.Linear(3 * self.size + 4, _HIDDEN), nn.Linear(_HIDDEN, self.size + 1)
         self.register_buffer("keys", torch.full((pairs + 1,), _NO_PAIR))
-        self.table = nn.Parameter(torch.zeros(pairs + 1, self.size + 1))
+        self.table = nn.Parameter(torch.zeros(pairs + 1, self.row_parts * (self.size + 1)))
 
     @torch.no_grad()
     def start(self) -> None:
@@ -133,10 +135,22 @@ class SimilarityHead(nn.Module):
 
     def _from_text(self, asked: QuestionBatch, options: np.ndarray, vectors: Vectors) -> torch.Tensor:
         question, meant = asked.question_of[options], self.meanings(asked, options, vectors)
-        asking, offered = vectors(asked.instructions[question]) * self.size**0.5, meant[:, :-1] * self.size**0.5
+        instructions = vectors(asked.instructions[question])
+        asking, offered = instructions * self.size**0.5, meant[:, :-1] * self.size**0.5
         flags = np.column_stack([asked.kinds[question, None] == np.arange(3), np.minimum(asked.levels[options], 1)])
         inputs = torch.cat([asking, offered, asking * offered, _on(flags, meant)], 1).to(self.inner.weight.dtype)
-        return self.log_scale.float().exp() * meant + self.outer(nn.functional.gelu(self.inner(inputs)))
+        weights = self.log_scale.float().exp() * meant + self.outer(nn.functional.gelu(self.inner(inputs)))
+        return self.as_rows(weights, instructions)
+
+    def as_rows(self, weights: torch.Tensor, instructions: torch.Tensor) -> torch.Tensor:
+        return weights
+
+    def row_logits(self, rows: torch.Tensor, passages: torch.Tensor, counts: np.ndarray) -> torch.Tensor:
+        """`[states, rows]`. Here each state is one passage."""
+        return pad(passages, (0, 1), value=1) @ rows.T
+
+    def as_problem(self, problem: Problem, passages: torch.Tensor, counts: np.ndarray) -> Problem:
+        return problem
 
     def weights(self, asked: QuestionBatch, found: Lookup, vectors: Vectors) -> OptionWeights:
         """The network runs even on no option, so that every rank has a gradient for every weight."""

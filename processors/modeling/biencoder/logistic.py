@@ -46,6 +46,7 @@ class Problem:
         )
         return cls(torch.cat([part.vectors for part in parts]), states, *others)
 
+    @torch.autocast("cpu", enabled=False)
     def logits(self, weights: torch.Tensor) -> torch.Tensor:
         """Each option's state's vector times its pair's row of `weights`."""
         step, found = max(1, _CHUNK // len(weights)), []
@@ -59,6 +60,9 @@ class Problem:
     def biased_logits(self, weights: torch.Tensor) -> np.ndarray:
         """As `logits`, for weights whose last column is a bias."""
         return self.logits(weights[:, :-1]).numpy() + weights[:, -1].numpy()[self.pairs]
+
+    def fit(self, prior: torch.Tensor, strength: float | None = None) -> torch.Tensor:
+        return fit_weights(self, prior, strength)
 
     def losses(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each question's cross-entropy, and its slope at each logit."""
@@ -125,11 +129,14 @@ def _strengths(problem: Problem, prior: torch.Tensor, group_of: np.ndarray) -> t
     return torch.from_numpy(chosen[group_of]), prior if first is None else first
 
 
+@torch.autocast("cpu", enabled=False)
+@torch.enable_grad()
 def fit_weights(problem: Problem, prior: torch.Tensor, strength: float | None = None) -> torch.Tensor:
     """The weights, `[pairs, size + 1]` with the bias last, that fit the targets and stay near `prior`.
 
     Without a `strength`, each question's penalty is chosen on held-out states.
     """
+    problem = Problem.join([problem])
     centre = problem.vectors.mean(0)
     centred = problem.vectors - centre
     variances, axes = torch.linalg.eigh(centred.T @ centred / len(centred))

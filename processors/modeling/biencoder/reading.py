@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import normalize, pad
 from transformers import PreTrainedModel
 
+from ... import ragged
 from ..attention.paths import Path
 from .head import Lookup, OptionWeights, SimilarityHead, Vectors
 from .texts import QuestionBatch, Texts
@@ -16,11 +17,19 @@ _CACHED = 1 << 16  # texts; about 100 MB at a width of 384
 
 
 class Reading(NamedTuple):
-    """Each option's logit, in fp32; the vectors of the batch's distinct states; and each question's among them."""
+    """Each option's logit, in fp32, and what it was made from."""
 
     logits: torch.Tensor
-    vectors: torch.Tensor
-    states: np.ndarray
+    passages: torch.Tensor
+    weights: OptionWeights
+
+
+def state_vectors(passages: torch.Tensor, counts: np.ndarray) -> torch.Tensor:
+    """The direction of the mean of each state's passages."""
+    if len(passages) == len(counts):
+        return passages
+    owners = torch.from_numpy(ragged.owners(counts)).to(passages.device)
+    return normalize(passages.new_zeros(len(counts), passages.shape[1]).index_add(0, owners, passages))
 
 
 @dataclass
@@ -74,9 +83,8 @@ class TextReader:
             return self.head.weights(asked, found, vectors), vectors(states)
 
     def read(self, asked: QuestionBatch) -> Reading:
-        states = np.flatnonzero(asked.texts.is_state)
-        weights, vectors = self.weights(asked, self.head.look_up(asked), states)
-        own = np.searchsorted(states, asked.states)
-        state_of = torch.from_numpy(own[asked.question_of]).to(vectors.device)
-        with torch.autocast(vectors.device.type, enabled=False):
-            return Reading(weights.logits(vectors, state_of), vectors, own)
+        weights, passages = self.weights(asked, self.head.look_up(asked), asked.passages)
+        state_of = torch.from_numpy(asked.states[asked.question_of]).to(passages.device)
+        with torch.autocast(passages.device.type, enabled=False):
+            every = self.head.row_logits(weights.values, passages, asked.passage_counts)
+            return Reading(weights.logits(every, state_of), passages, weights)

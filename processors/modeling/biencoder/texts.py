@@ -9,7 +9,7 @@ import torch
 
 from ... import ragged
 from ...layouts.hashing import splitmix
-from ...layouts.markers import CHOICE, DECIDE, EMPTY, PADDING, STATE
+from ...layouts.markers import CHOICE, DECIDE, EMPTY, PADDING, PASSAGE, STATE
 
 
 @dataclass
@@ -31,12 +31,15 @@ class QuestionBatch:
     """A batch's questions, with their texts as indices into `texts`.
 
     Attributes:
-        states, instructions, kinds, counts: For each question: its two texts, its type and its number of options.
+        passages, passage_counts: The texts of the batch's states, and how many each state has. Mostly that is one.
+        states, instructions, kinds, counts: For each question: its state, its text, its type, its number of options.
         options: For each option, its text.
         levels: For each option: a score's level, 1 for a noul's "true", and otherwise 0.
     """
 
     texts: Texts
+    passages: np.ndarray
+    passage_counts: np.ndarray
     states: np.ndarray
     instructions: np.ndarray
     kinds: np.ndarray
@@ -47,6 +50,9 @@ class QuestionBatch:
     @cached_property
     def question_of(self) -> np.ndarray:
         return ragged.owners(self.counts)
+
+    def passages_of(self, states: np.ndarray) -> np.ndarray:
+        return self.passages[ragged.ranges(ragged.offsets_of(self.passage_counts)[states], self.passage_counts[states])]
 
     @cached_property
     def pairs(self) -> np.ndarray:
@@ -60,7 +66,7 @@ def parse_batch(batch: Mapping[str, torch.Tensor]) -> QuestionBatch:
     ids, positions, token_roles, numbers = given.cpu().numpy()
     starts = np.flatnonzero(positions == 0)
     sizes, role = np.diff(starts, append=len(ids)), token_roles[starts]
-    is_state, is_read = role == STATE, (role != PADDING) & (role < EMPTY)
+    is_state, is_read = (role == STATE) | (role == PASSAGE), (role != PADDING) & (role < EMPTY)
     keys = (np.add.reduceat(splitmix(ids << 32 | positions), starts) + is_state) * is_read
     keys, first, text_of = np.unique(keys, return_index=True, return_inverse=True)
     texts = Texts(ids, starts[first], (sizes * is_read)[first], keys, is_state[first])
@@ -69,13 +75,15 @@ def parse_batch(batch: Mapping[str, torch.Tensor]) -> QuestionBatch:
     ends, decides = starts + sizes - 1, np.flatnonzero(role >= DECIDE)
     options = np.flatnonzero(numbers[ends] >= 0)
     counts = np.diff(np.searchsorted(options, decides), prepend=0)
-    states = np.flatnonzero(is_state)
+    states = np.flatnonzero(role == STATE)
     kinds, question_of = role[decides] - DECIDE, ragged.owners(counts)
     levels = np.zeros(len(options), np.int64)
     levels[np.lexsort((numbers[ends[options]], question_of))] = ragged.ranges(counts * 0, counts)
     return QuestionBatch(
         texts,
-        states=text_of[states[np.searchsorted(states, decides) - 1]],
+        passages=text_of[is_state],
+        passage_counts=np.add.reduceat(is_state.astype(np.int64), states),
+        states=np.searchsorted(states, decides) - 1,
         instructions=text_of[decides - counts - 1],
         kinds=kinds,
         counts=counts,

@@ -12,8 +12,14 @@ from ..recipe import Recipe
 from .base import Choice, Plan
 from .biencoder import BiEncoderPlan, layout_for_encoder
 from .language import LettersPlan, LikelihoodPlan, layouts_for_decoder
+from .passages import PassagesPlan
 
-PLANS: dict[str, type[Plan]] = {"similarity": BiEncoderPlan, "likelihood": LikelihoodPlan, "letters": LettersPlan}
+PLANS: dict[str, type[Plan]] = {
+    "similarity": BiEncoderPlan,
+    "passages": PassagesPlan,
+    "likelihood": LikelihoodPlan,
+    "letters": LettersPlan,
+}
 
 
 def plan_for(layout: str) -> type[Plan]:

@@ -45,7 +45,7 @@ class Plan:
 
     needs_trainer, shuffles_options, shows_untrained, ceiling = True, True, False, 2048
 
-    familiar_characters = 60_000
+    familiar_characters, uses_unlabelled = 60_000, False
 
     def __init__(self, recipe: Recipe, data: RunData, processor: JevProcessor) -> None:
         self.recipe, self.data, self.processor = recipe, data, processor

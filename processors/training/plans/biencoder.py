@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import torch
+from datasets import concatenate_datasets
 from transformers import PreTrainedConfig, TrainerCallback
 
 from jev_dataset.errors import warn
@@ -21,6 +22,7 @@ from ...encoding.frequencies import count_key, count_labels
 from ...encoding.jev import JevProcessor
 from ...evaluation.cross_validation import cross_validated
 from ...layouts.biencoder import BiEncoder
+from ...layouts.passages import Passages
 from ...layouts.prompts import DEFAULT_PROMPT
 from ...modeling.biencoder.frozen import read_frozen
 from ...modeling.model import PackedDecisionModel
@@ -30,7 +32,9 @@ from ..recipe import Recipe
 from .base import ENOUGH_STEPS, Choice, Plan
 from .few_shot import DROP_TOKENS, FEW_SEQUENCES, SOFTENING, Sharpening, with_options_as_states
 from .rehearsal import fit_further, widened
+from .unlabelled import FEWEST_STATES, MOST_STATES, Unlabelled
 
+_MOST_CUT = 0.1  # the share of states that may be cut, and so be sent to review
 _MOST_OPTIONS = 0.8  # the share of options that must repeat
 _OFTEN, _OFTEN_SHARE = 50, 0.2  # an option repeats if so many records of the sample offer it, or this share of them
 _ENOUGH_RECORDS, _MOST_EPOCHS = 27_000, 8  # the records are those of all epochs together
@@ -59,6 +63,14 @@ def layout_for_encoder(recipe: Recipe, samples: Sequence[pa.Table]) -> Choice:
         read_sentence_encoder(recipe.start, **recipe.hub)
     except UnsupportedBackbone as error:
         return Choice(None, str(error))
+    if not recipe.encoding.keys() & {"max_state", "truncate"}:
+        processor = JevProcessor.from_backbone(
+            recipe.start, option_layout=BiEncoder.name, **recipe.hub, **recipe.encoding
+        )
+        cut = [bool(state.cut) for sample in samples for state in processor.assemble(sample).described_states()]
+        if np.mean(cut) > _MOST_CUT:
+            outrun = f"{np.mean(cut):.0%} of the states outrun the encoder's {processor.settings.max_state:,} tokens"
+            return Choice(Passages.name, f"{outrun}, and so they are read whole, as passages")
     return Choice(BiEncoder.name, "the backbone is an encoder and the options repeat, so each text is read only once")
 
 
@@ -68,7 +80,7 @@ def _suits_folds(recipe: Recipe, data: RunData) -> bool:
         return False
     if any("validation" in each.reader.splits for each in data.sources):
         return False
-    return _FEWEST_FOLDED <= sum(len(each.reader.stored("train")) for each in data.sources) <= _MOST_FOLDED
+    return _FEWEST_FOLDED <= sum(len(each.labelled()) for each in data.sources) <= _MOST_FOLDED
 
 
 def _is_addition(recipe: Recipe, data: RunData) -> bool:
@@ -81,7 +93,7 @@ def _is_addition(recipe: Recipe, data: RunData) -> bool:
         or any(each.stored for each in data.sources)
     ):
         return False
-    tables = [each.reader.stored("train") for each in data.sources]
+    tables = [each.labelled() for each in data.sources]
     if (rows := sum(map(len, tables))) > _MOST_ADDED:
         return False
     counts = count_labels(tables).counts
@@ -94,17 +106,19 @@ def _is_addition(recipe: Recipe, data: RunData) -> bool:
 
 
 class BiEncoderPlan(Plan):
-    shuffles_options, familiar_characters = False, 600_000
+    shuffles_options, familiar_characters, suits_short_texts = False, 600_000, True
 
     def __init__(self, recipe: Recipe, data: RunData, processor: JevProcessor) -> None:
         self._asks_for_steps = recipe.arguments.max_steps > 0 or "num_train_epochs" in recipe.given
         self._cross_validates = recipe.freeze_backbone and not self._asks_for_steps and _suits_folds(recipe, data)
-        self._rehearses = not self._asks_for_steps and _is_addition(recipe, data)
+        self._rehearses = self.suits_short_texts and not self._asks_for_steps and _is_addition(recipe, data)
         for source in data.sources:
             source.holds_out = not (self._cross_validates or self._rehearses)
         super().__init__(recipe, data, processor)
-        is_few = (data.sequence_count or math.inf) <= FEW_SEQUENCES
+        is_few = self.suits_short_texts and (data.sequence_count or math.inf) <= FEW_SEQUENCES
         self.is_few_shot = is_few and data.only_choices and not (recipe.freeze_backbone or self._rehearses)
+        has_pool = data.unlabelled_count >= max(FEWEST_STATES, data.sequence_count or 0)
+        self.uses_unlabelled = is_few and has_pool and not self._rehearses
         if self.is_few_shot:
             self.sequences = with_options_as_states(self.sequences, processor).shuffle(seed=self.arguments.seed)
 
@@ -121,17 +135,30 @@ class BiEncoderPlan(Plan):
         self.data.knows_what_is_familiar = familiarity is not None
         return HeadFit(new.sequences, len(new.keys), new.covered)
 
+    def _add_unlabelled(self, unlabelled: Unlabelled) -> None:
+        count, more = self.data.unlabelled_count, unlabelled.sequences()
+        if not len(more):
+            self.say(f"The {count:,} rows with no label are left out, since they did not help to guess held-out labels")
+            return
+        self.say(f"Of the {count:,} rows with no label, {len(more):,} take their neighbours' label and are trained on")
+        if not self.recipe.freeze_backbone:
+            self.sequences = concatenate_datasets([self.sequences, more]).shuffle(seed=self.arguments.seed)
+            self.data.sequence_count = len(self.sequences)
+
     def _fit_head(self, model: PackedDecisionModel) -> HeadFit:
         data, processor = self.data, self.processor
         collator = JevCollator(processor, teacher_mix=data.teacher_mix)
         if self._rehearses and (fit := self._fit_further(model, collator)):
             return fit
-        found = self._cross_validates and cross_validated(model, processor, data.records("train"), data.teacher_mix)
-        if (frozen := found[0] if found else read_frozen(model.text_reader(), collator, self.sequences)) is None:
+        records = data.records("train") if self._cross_validates else None
+        sequences = self.sequences if records is None else processor.encode_dataset(records)
+        if (frozen := read_frozen(model.text_reader(), collator, sequences)) is None:
             return HeadFit(0, 0, 0.0)
-        if found and frozen.covered == 1:
+        if self.uses_unlabelled:
+            self._add_unlabelled(Unlabelled(model, collator, frozen, data.unlabelled_sequences(processor, MOST_STATES)))
+        if records is not None and frozen.covered == 1:
             self.say(f"All {frozen.sequences:,} records train the head, and cross-validation calibrates it")
-            data.out_of_fold = found[1]
+            data.out_of_fold = cross_validated(model, processor, records, frozen)
         model.policy = replace(model.policy, familiarity=Familiarity.fit(frozen.problem.vectors.numpy()))
         return model.head.fit_frozen(model.config, frozen)
 

@@ -92,6 +92,5 @@ def fit_further(
         )
         is_new = ragged.sums(problem.targets * ~is_known[problem.pairs], problem.counts) > 0
         parts += [drawn, *[problem.select(is_new)] * (_NEW_WEIGHT - 1)]
-    with torch.enable_grad():
-        head.update_table(new.keys, fit_weights(Problem.join(parts), weights, _STRENGTH))
+    head.update_table(new.keys, fit_weights(Problem.join(parts), weights, _STRENGTH))
     model.config.learnt_pairs = len(head.keys) - 1

@@ -1,0 +1,190 @@
+"""Long states with MiniLM: ContractNLI, and a Banking77 text among three MCTest stories.
+
+With `--fold`, a quarter of ContractNLI's training contracts stands in for its test split.
+"""
+
+import random
+import tempfile
+
+import numpy as np
+
+from . import inputs
+from .language import SMALL
+
+OURS = {
+    "cut": {"option_layout": "bi-encoder", "freeze_backbone": True},
+    "frozen": {"freeze_backbone": True},
+    "defaults": {},
+}
+
+
+def with_interval(hits):
+    """The mean over all questions, and its 95% interval from resampling whole contracts."""
+    totals, counts = np.array([(sum(each), len(each)) for each in hits], float).T
+    draws = np.random.default_rng(0).integers(len(hits), size=(2000, len(hits)))
+    means = totals[draws].sum(1) / counts[draws].sum(1)
+    return [round(float(each), 3) for each in (totals.sum() / counts.sum(), *np.quantile(means, [0.025, 0.975]))]
+
+
+def baseline(method, train, test):
+    """A logistic regression for each question, with C chosen by cross-validation on `train`."""
+    from sklearn.dummy import DummyClassifier
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import KFold, cross_val_score
+
+    from processors.tokenization.passages import fields, sentences
+
+    from .passes import PlainEncoder
+
+    texts = [record["state"] for record in train + test]
+    if method == "mean":
+        encoder = PlainEncoder(inputs.ENCODER)
+        vectors = np.stack([encoder([each.text for each in sentences(*fields(text))]).mean(0) for text in texts])
+    else:
+        vectors = (
+            TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True).fit(texts[: len(train)]).transform(texts)
+        )
+    labels = np.array([[each["label"] for each in record["questions"].values()] for record in train + test]).T
+    seen, asked = vectors[: len(train)], vectors[len(train) :]
+
+    def model(own, c):
+        is_learnable = method != "frequencies" and np.sort(np.unique(own, return_counts=True)[1])[:-1].sum() > 4
+        return LogisticRegression(C=c, max_iter=500) if is_learnable else DummyClassifier()
+
+    def score(c):
+        return sum(cross_val_score(model(own, c), seen, own, cv=KFold(4)).mean() for own in labels[:, : len(train)])
+
+    c = max((10, 100, 1000), key=score)
+    hits = [
+        model(own[: len(train)], c).fit(seen, own[: len(train)]).predict(asked) == own[len(train) :] for own in labels
+    ]
+    return {"accuracy": with_interval(np.transpose(hits))}
+
+
+def hits_of(records, responses):
+    return [
+        [response["answers"][name]["choice"] == question["label"] for name, question in record["questions"].items()]
+        for record, response in zip(records, responses)
+    ]
+
+
+def removals(predict, records, responses, names):
+    """How often an answer changes without its top passage, and without a random one."""
+    from processors.tokenization.passages import fields, sentences
+
+    rng, changed = random.Random(0), []
+    for record, response in zip(records, responses):
+        text, asked = record["state"], []
+        for name in (own := names(record)):
+            top, other = response["answers"][name]["evidence"][0], rng.choice(sentences(*fields(text)))
+            for start, end in ((top["start"], top["end"]), (other.start, other.end)):
+                asked.append({"state": text[:start] + text[end:], "questions": {name: record["questions"][name]}})
+        given = [next(iter(each["answers"].values()))["choice"] for each in predict(asked)]
+        changed += [answer != response["answers"][own[at // 2]]["choice"] for at, answer in enumerate(given)]
+    return {
+        "changed_without_top": float(np.mean(changed[::2])),
+        "changed_without_random": float(np.mean(changed[1::2])),
+    }
+
+
+def ours(train, test, **settings):
+    import processors
+
+    with tempfile.TemporaryDirectory() as folder:
+        run = processors.train({"train": train}, inputs.ENCODER, folder, **settings)
+    predict = run.predictor
+    responses = predict(test, explain=predict.scorer.can_explain)
+    found = {"accuracy": with_interval(hits_of(test, responses)), "training_seconds": run.record["seconds"]}
+    found["nll"] = float(np.mean([
+        -np.log(response["answers"][name]["probabilities"][question["label"]])
+        for record, response in zip(test, responses)
+        for name, question in record["questions"].items()
+    ]))  # fmt: skip
+    if predict.scorer.can_explain:
+        overlaps = [
+            [
+                any(top["start"] < end and start < top["end"] for start, end in spans)
+                for name, spans in record["evidence"].items()
+                for top in response["answers"][name]["evidence"][:1]
+            ]
+            for record, response in zip(test, responses)
+        ]
+        found |= {
+            "evidence": with_interval(overlaps),
+            **removals(predict, test, responses, lambda each: list(each["evidence"])),
+        }
+    return found
+
+
+def untrained(backbone, test, **settings):
+    import processors
+
+    from .passes import timed
+
+    responses, seconds = timed(processors.Predictor.from_pretrained(backbone, **settings), test)
+    return {
+        "accuracy": with_interval(hits_of(test, responses)),
+        "cut": sum("cut" in each for each in responses),
+        "seconds": seconds,
+    }
+
+
+def needles(data, split, intents, count, rng):
+    """The text goes between two sentences, anywhere. Training and test records have stories of their own."""
+    from processors.tokenization.passages import fields, sentences
+
+    stories, records = [record["state"] for record in inputs.read(data, "mctest", split)], []
+    texts = [(each["state"], each["questions"]["intent"]["label"]) for each in inputs.read(data, "banking77", split)]
+    for intent in intents:
+        for text in rng.sample([text for text, label in texts if label == intent], count):
+            hay = "\n\n".join(rng.sample(stories, 3))
+            at = rng.choice(sentences(*fields(hay))).start
+            question = {"type": "choice", "instructions": "Which team?", "criteria": intents, "label": intent}
+            records.append({"state": f"{hay[:at]}{text} {hay[at:]}", "questions": {"team": question}})
+    return records
+
+
+def needle(data, seed):
+    import processors
+
+    rng = random.Random(seed)
+    intents = rng.sample(list(inputs.read(data, "banking77", "validation")[0]["questions"]["intent"]["criteria"]), 10)
+    train, test = needles(data, "train", intents, 25, rng), needles(data, "test", intents, 20, rng)
+    with tempfile.TemporaryDirectory() as folder:
+        predict = processors.train({"train": train}, inputs.ENCODER, folder, freeze_backbone=True).predictor
+    responses = predict(test, explain=True)
+    found = {
+        "accuracy": float(np.mean(hits_of(test, responses))),
+        "no_labels": untrained(inputs.ENCODER, test)["accuracy"][0],
+    }
+    return found | removals(predict, test[::5], responses[::5], lambda _: ["team"])
+
+
+def main():
+    every = ["frequencies", "tf-idf", "mean", "no-labels", *OURS, "likelihood", "needle"]
+    parser = inputs.parser(__doc__, reference=None)
+    parser.add_argument("--methods", nargs="+", choices=every, default=every)
+    parser.add_argument("--fold", type=int, choices=range(4))
+    args = parser.parse_args()
+    inputs.one_core()
+    train, test = (inputs.read(args.data, "contract-nli", split) for split in ("train", "test"))
+    if args.fold is not None:
+        train, test = [each for at, each in enumerate(train) if at % 4 != args.fold], train[args.fold :: 4]
+    for method in args.methods:
+        if method == "needle":
+            for seed in range(5):
+                inputs.report(method=method, seed=seed, **needle(args.data, seed))
+        elif method == "likelihood":
+            inputs.report(
+                method=method, **untrained(SMALL, test[:20], option_layout=method, max_state=7000, max_len=8192)
+            )
+        elif method == "no-labels":
+            inputs.report(method=method, **untrained(inputs.ENCODER, test))
+        else:
+            found = ours(train, test, **OURS[method]) if method in OURS else baseline(method, train, test)
+            inputs.report(method=method, **found)
+
+
+if __name__ == "__main__":
+    main()

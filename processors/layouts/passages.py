@@ -1,0 +1,62 @@
+"""The bi-encoder's layout for long states: `<state> passage <state> passage … | <q> …`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from .base import Arranged
+from .biencoder import BiEncoder
+from .markers import PASSAGE
+from .prompts import Prompt, SentencePrompt
+from .spans import Spans
+
+MAX_STATE = 1 << 18
+
+
+@dataclass
+class PassagePrompt(SentencePrompt):
+    """A state of up to `longest_whole` tokens is one passage. A longer one is split into `longest_passage` or fewer."""
+
+    name = "passages"
+
+    longest_whole: int = 254
+    longest_passage: int = 80  # on contracts, it found the evidence more often than whole sentences did
+
+
+class Passages(BiEncoder):
+    """Each passage is a text of its own. `roles` marks those that go on from the one before."""
+
+    name, readout, format_version = "passages", "passages", 3
+    prompt: PassagePrompt
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt | None = None) -> None:
+        super().__init__(tokenizer, prompt or PassagePrompt())
+        if not isinstance(self.prompt, PassagePrompt):
+            raise ValueError("a model keeps its layout, and this one was not made to read passages")
+
+    @classmethod
+    def settings_for(
+        cls, name: str, tokenizer: PreTrainedTokenizerBase, positions: int | None, **hub: Any
+    ) -> dict[str, Any]:
+        found = super().settings_for(name, tokenizer, positions, **hub)
+        lengths = {
+            "longest_whole": (most := found["max_state"]),
+            "longest_passage": min(most, PassagePrompt.longest_passage),
+        }
+        return {**found, "max_state": MAX_STATE, "prompt": PassagePrompt(**vars(found["prompt"]), **lengths)}
+
+    def positions_needed(
+        self, states: np.ndarray, instructions: np.ndarray, options: np.ndarray, counts: np.ndarray, kinds: np.ndarray
+    ) -> np.ndarray:
+        longest = np.minimum(states, self.prompt.longest_whole + 1)
+        return super().positions_needed(longest, instructions, options, counts, kinds)
+
+    def arrange(self, ids: np.ndarray, spans: Spans, kinds: np.ndarray) -> Arranged:
+        """A record whose questions were all skipped is an empty state, and nothing goes on from that."""
+        arranged = super().arrange(ids, spans, kinds)
+        goes_on = (np.diff(np.searchsorted(spans.questions, spans.records)) == 0) & (np.diff(spans.records) > 1)
+        arrays = arranged.arrays
+        arrays["roles"][np.isin(arrays["part_start"], arranged.spans.records[1:][goes_on])] = PASSAGE
+        return arranged

@@ -1,0 +1,139 @@
+"""One source of a run: its splits, and the rows that it holds out or that have no label."""
+
+import itertools
+import os
+from collections.abc import Mapping
+from functools import cached_property
+
+import datasets
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset, IterableDataset
+
+from jev_dataset import JevError
+from jev_dataset.analysis.splits import hold_out_rows
+from jev_dataset.display.terminal import note
+from jev_dataset.reader import Reader, rereadable
+from jev_dataset.records.schema import Split, in_parts
+from jev_dataset.tables.asking import DefaultQuestions
+
+from ..encoding.columns import Columns
+from ..encoding.folders import EncodedFolder, is_encoded
+from ..encoding.frequencies import Frequencies, count_labels
+from ..encoding.jev import JevProcessor
+from .recipe import Recipe, Source
+from .streams import share_of
+
+SAMPLE, STREAM_LABELS = 1024, 20_000
+_LARGE = 50 << 20  # bytes that take long enough to read to deserve a bar
+_HELD_OUT_SHARE, _HELD_OUT_ROWS = 0.15, 5000  # for each of validation and test
+_SMALLEST_TABLE = 100  # a smaller one has no rows to spare
+
+
+class LoadedSource:
+    """One source's splits, whether it holds records or the sequences that `encode` wrote."""
+
+    def __init__(self, source: Source, recipe: Recipe, defaults: DefaultQuestions) -> None:
+        self.source, self.recipe = source, recipe
+        self.reader = Reader(rereadable(source.data), **recipe.reading)
+        self.reader.defaults, self.reader.unknown_labels = defaults, "add"
+        self.name = "the synthetic example" if recipe.example else self.reader.name
+        self.stored = EncodedFolder(self.reader.name) if is_encoded(source.data) else None
+        self.holds_out = True
+        if "train" not in (names := self.stored.manifest["records"] if self.stored else self.reader.splits):
+            raise JevError("no train split", f"there are {list(names)}", self.name)
+
+    @property
+    def is_one_table(self) -> bool:
+        return not self.stored and self.reader.table is not None and self.reader.splits == ["train"]
+
+    @cached_property
+    def _loaded(self) -> Mapping[str, Split]:
+        return {} if self.stored else self.reader.load(streaming=self.recipe.streaming)
+
+    @cached_property
+    def has_target(self) -> np.ndarray:
+        """For each training record, whether it has a label or a teacher. Streams and encoded data are not looked at."""
+        if self.stored or (self.recipe.streaming and not self.is_one_table):
+            return np.ones(0, bool)
+        tables = in_parts(self.reader.stored("train").with_format("arrow").iter(8 * SAMPLE))
+        return np.concatenate([np.ones(0, bool), *(Columns(table).has_target for table in tables)])
+
+    def labelled(self) -> Dataset:
+        """The training records that can be learnt from, before any is held out. With none, it is all of them."""
+        records, rows = self.reader.stored("train"), np.flatnonzero(self.has_target)
+        return records.select(rows) if 0 < len(rows) < len(records) else records
+
+    def unlabelled(self, most: int) -> Dataset:
+        rows = np.random.default_rng(0).permutation(np.flatnonzero(~self.has_target))[:most]
+        return self.reader.stored("train").select(np.sort(rows))
+
+    @cached_property
+    def splits(self) -> Mapping[str, Split]:
+        if not self._rows:
+            return self._loaded
+        parts = {split: self.reader.stored("train").select(rows) for split, rows in self._rows.items()}
+        parts |= {"train": parts["train"].to_iterable_dataset()} if self.recipe.streaming else {}
+        return {**({} if self.is_one_table else self._loaded), **parts}
+
+    @cached_property
+    def _rows(self) -> dict[str, np.ndarray]:
+        """The training rows that each split gets, unless training gets them all. A large table spares some."""
+        rows = np.flatnonzero(self.has_target)
+        if self.is_one_table and self.holds_out and len(rows) >= _SMALLEST_TABLE:
+            parts = hold_out_rows(self.labelled(), min(_HELD_OUT_SHARE, _HELD_OUT_ROWS / len(rows)), 0)
+            if all(parts.values()):
+                sizes = f"{len(parts['validation']):,} to choose a model on and {len(parts['test']):,} to score it on"
+                if self.recipe.arguments.process_index == 0:
+                    note(f"Of the {len(rows):,} rows of {self.name}, some are held out: {sizes}. Both set thresholds.")
+                return {split: rows[own] for split, own in parts.items()}
+        return {"train": rows} if 0 < len(rows) < len(self.has_target) else {}
+
+    @property
+    def is_large(self) -> bool:
+        files = [] if self.stored else list(itertools.chain(*self.reader.files.values()))
+        return any("://" in path for path in files) or sum(map(os.path.getsize, files)) > _LARGE
+
+    def records(self, split: str) -> Dataset | None:
+        """A split's records, stored even when training streams; None if there is no such split."""
+        if self.stored:
+            return self.stored.records(split)
+        found = self.splits.get(split)
+        return self.reader.stored(split) if isinstance(found, IterableDataset) else found
+
+    def sequences(self, split: str, processor: JevProcessor) -> Dataset:
+        if self.stored:
+            self.stored.check(processor)
+            return self.stored.sequences(split)
+        if (records := self.records(split)) is None:
+            return None
+        with self.reader.locating():
+            try:
+                alone = datasets.DatasetDict({split: records})
+                return processor.encode_dataset(alone, num_proc=self.reader.num_proc)[split]
+            except JevError as error:
+                if split in self._rows and error.record is not None:
+                    error.split, error.record = "train", int(self._rows[split][error.record])
+                raise
+
+    def stream(self, processor: JevProcessor, reader: int, readers: int) -> IterableDataset:
+        """One reader's training sequences. Records are shared out before they are encoded."""
+        if self.stored:
+            return share_of(self.sequences("train", processor).to_iterable_dataset(), reader, readers)
+        return processor.encode_dataset(share_of(self.splits["train"], reader, readers))
+
+    def digest(self) -> str:
+        return self.stored.digest("train") if self.stored else self.reader.digest("train")
+
+    def sample(self) -> pa.Table:
+        """Some training records: the first of a stream, and otherwise from all over."""
+        records = self._loaded["train"]
+        if isinstance(records, Dataset) and len(records) > SAMPLE:
+            starts = np.linspace(0, len(records) - 32, SAMPLE // 32).astype(int).tolist()
+            return pa.concat_tables([records.with_format("arrow")[start : start + 32] for start in starts])
+        return next(iter(records.with_format("arrow").iter(SAMPLE)))
+
+    def frequencies(self) -> Frequencies:
+        if self.stored:
+            return self.stored.frequencies()
+        return count_labels([self.splits["train"]], STREAM_LABELS if self.recipe.streaming else None)
