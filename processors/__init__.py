@@ -1,5 +1,6 @@
 """Encoding, training, evaluating and answering. Each name is imported on first use, so importing this is quick."""
 
+import sys
 from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from .inference.onnx.export import export as export
     from .inference.predict import predict as predict
     from .inference.predictor import Predictor as Predictor
-    from .inference.serving import serve as serve
+    from .inference.server.serve import serve as serve
     from .modeling.adapters import add_lora as add_lora
     from .modeling.check import check_backbone as check_backbone
     from .modeling.fitting import fit_head as fit_head
@@ -59,7 +60,7 @@ _HOMES = {
     "predict": "inference.predict",
     "rename": "evaluation.renaming",
     "review": "evaluation.review",
-    "serve": "inference.serving",
+    "serve": "inference.server.serve",
     "show": "batching.inspection",
     "stats": "encoding.lengths",
     "train": "training.run",
@@ -67,14 +68,20 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 
+def _register_with_pipeline(*_: object) -> None:
+    """This makes `pipeline("decision")` know our models. It is experimental, so a change in it must not stop us."""
+    with suppress(ImportError, AttributeError, TypeError):
+        import_module(".inference.pipeline", __name__)
+
+
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     found = getattr(import_module(f".{_HOMES[name]}", __name__), name)
-    if name in ("PackedDecisionModel", "Predictor", "train"):
-        # This makes `pipeline("decision")` know our models. It is experimental, so a change in it must not stop us.
-        with suppress(ImportError, AttributeError, TypeError):
-            import_module(".inference.pipeline", __name__)
+    if name in ("PackedDecisionModel", "train") or (name == "Predictor" and "torch" in sys.modules):
+        _register_with_pipeline()
+    elif name == "Predictor":  # which must not import torch for an export
+        import_module("wrapt").register_post_import_hook(_register_with_pipeline, "transformers.pipelines")
     return found
 
 

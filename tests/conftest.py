@@ -105,6 +105,16 @@ def router(tmp_path_factory, backbone):
 
 
 @pytest.fixture(scope="session")
+def exported(tmp_path_factory, router):
+    """The folder of the router as ONNX."""
+    from processors import export
+
+    pytest.importorskip("onnxruntime")
+    export(router, folder := tmp_path_factory.mktemp("exports") / "exported")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def language_model(tmp_path_factory):
     """The folder of a tiny random chat model."""
     from .support.zoo import save_language_model

@@ -15,6 +15,8 @@ from jev_dataset.io.outputs import PathLike
 
 HEAD_FILES = {"Kev": "head.pt", "K2-Type": "pointer_head.safetensors"}
 LOADING = ("revision", "trust_remote_code", "dtype", "attn_implementation", "token")  # keywords of our functions
+LIMITS = ("max_len", "max_state", "max_option", "truncate", "on_overflow")
+OF_BACKBONE = ("option_layout", "query_prompt", "document_prompt")  # for an untrained one
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
 
 

@@ -15,14 +15,21 @@ class Kind(Enum):
     """Each value is the file that tells the kind. The first one found decides."""
 
     DECISION_MODEL = PROCESSOR_FILE
+    EXPORT = "jev_export.json"
     SENTENCE_ENCODER = "modules.json"
     LANGUAGE_MODEL = "config.json"
     SERVER = "a URL"
     UNKNOWN = "none of those"
 
 
+OURS = (Kind.DECISION_MODEL, Kind.EXPORT)
+
+
 def kind_of(name: PathLike, **options: Any) -> Kind:
     if os.fspath(name).lower().startswith(("http://", "https://")):
         return Kind.SERVER
     kinds = () if os.path.isfile(name) else (kind for kind in Kind if kind.value.endswith(".json"))
-    return next((kind for kind in kinds if find_file(name, kind.value, **options)), Kind.UNKNOWN)
+    is_export = all(os.path.isfile(os.path.join(name, file)) for file in ("model.onnx", "labels.json"))  # of any age
+    return next(
+        (kind for kind in kinds if find_file(name, kind.value, **options)), Kind.EXPORT if is_export else Kind.UNKNOWN
+    )

@@ -6,7 +6,7 @@ from typing import Any
 DIALECTS = ("jev", "kev", "gold", "expected", "answers", "rows")
 DATA_HELP = "records or a table: a file, a glob, a folder of splits, or a Hub id"
 READING = ("split", "dialect", "on_error", "config", "data_revision", "questions", "state")
-LAYOUTS = ("sequential", "isolated", "bi-encoder", "likelihood", "letters")
+LAYOUTS = ("sequential", "isolated", "bi-encoder", "passages", "likelihood", "letters")
 
 
 def positive(text: str) -> int:

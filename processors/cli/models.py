@@ -136,13 +136,12 @@ def export(parser: ArgumentParser) -> None:
 
 
 def serve(parser: ArgumentParser) -> None:
-    """Answer System One requests at /v1/systemone, through `transformers serve`."""
+    """Answer System One requests at /v1/systemone. If JEV_API_KEY is set, they must bring that key."""
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a folder or a Hub id")
+    add("model", metavar="MODEL", help="a model, an export, a sentence encoder or a language model")
     add("--host", help="default: localhost")
     add("--port", type=flags.positive, help="default: 8000")
-    add("--device", help="default: cuda if there is one, else cpu")
-    add("--trust-remote-code", action="store_true", default=None, help="run the backbone's own code")
+    flags.add_predictor(parser)
 
 
 def import_(parser: ArgumentParser) -> None:

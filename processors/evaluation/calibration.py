@@ -14,11 +14,10 @@ from jev_dataset.io.outputs import PathLike, check_new_folder, staged_folder
 from jev_dataset.reader import Data, Reader
 from jev_dataset.records.questions import KINDS
 
-from ..backbones.kinds import Kind, kind_of
+from ..backbones.kinds import OURS, PROCESSOR_FILE, kind_of
 from ..decisions.policy import Policy, Thresholds, is_temperature
 from ..decisions.thresholds import check_error_rate
 from ..encoding.frequencies import count_labels
-from ..encoding.jev import JevProcessor
 from ..encoding.questions import QuestionSet
 from ..inference.opening import Model, defaults_of, open_model, path_of
 from ..inference.predictor import Predictor
@@ -35,7 +34,7 @@ _ENOUGH = 30  # answers to tell a model from chance
 
 def warn_of_collapse(scored: Scored, baseline: Scored, predictor: Predictor | None) -> None:
     """Warn if the answers are no better than guesses, or if their NLL is not even 1% below the label frequencies'."""
-    advice = f" Try more training, {predictor.processor.layout.poor_advice}." if predictor else ""
+    advice = f" Try more training, {predictor.poor_advice}." if predictor else ""
     chance, hits = 1 / scored.counts, Outcomes(scored).correct.sum()
     is_chance = len(scored) >= _ENOUGH and hits <= chance.sum() + 2 * np.sqrt((chance * (1 - chance)).sum())
     rates = f"it is right {hits / len(scored):.1%} of the time, and a guess {chance.mean():.1%}"
@@ -108,9 +107,9 @@ def calibrate(
     folder, reader = None if output else path_of(model), Reader.taking(data, split, options)
     if folder is not None and not os.path.isdir(folder):
         raise FileNotFoundError(f"{folder}: no such folder; for a model on the Hub, give {setting('output')}")
-    if folder is not None and kind_of(folder) is not Kind.DECISION_MODEL:
+    if folder is not None and kind_of(folder) not in OURS:
         advice = f"give {setting('output')} for a calibrated copy, or `train` with {setting('freeze_backbone')}"
-        raise FileNotFoundError(f"{folder} has no {JevProcessor.file_name}, so it is not a decision model; {advice}")
+        raise FileNotFoundError(f"{folder} has no {PROCESSOR_FILE}, so it is not a decision model; {advice}")
     if output:
         check_new_folder(output)
     check_error_rate(error_rate or 0)
@@ -139,8 +138,8 @@ def calibrate(
     policy = fit_policy(old, held_out, fit_temperatures(held_out, by_type), rate, unfamiliar_rate)
     warn_of_collapse(scored.tempered(policy), baseline, predictor)
     if folder is not None:
-        store_calibration(Path(folder), predictor.model, policy)
-    predictor.model.policy = policy
+        store_calibration(Path(folder), predictor, policy)
+    predictor.policy = policy
     predictor.documents |= recalibrated(predictor.documents, policy)
     if output:
         if predictor.questions is None:

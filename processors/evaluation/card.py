@@ -6,16 +6,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TypedDict
 
-from transformers import PreTrainedModel
-
 from jev_dataset.display.markdown import block, code, table
 from jev_dataset.errors import warn
 from jev_dataset.io.outputs import staged_file, writing
 from jev_dataset.records.values import JsonObject
 
 from ..backbones.files import public_name
-from ..decisions.policy import POLICY_FILE, Policy
+from ..decisions.policy import Policy
 from ..inference.documents import CARD, RUN_FILE, SPARE_CARD, read_documents
+from ..inference.predictor import Predictor
 from .metrics import Metrics
 from .summary import Summary
 from .wording import beside_baseline
@@ -100,14 +99,16 @@ def _card(run: RunRecord) -> str:
     return "\n\n".join(sections) + "\n"
 
 
-def _write_all(folder: Path, texts: dict[str, str]) -> None:
+def _write_all(folder: Path, texts: Mapping[str, str | bytes]) -> None:
     """Every file is written before any takes its place."""
     if SPARE_CARD in texts:
         warn(f"{folder / CARD} was edited, so it stays. The model's new card is {SPARE_CARD} beside it.")
     with ExitStack() as stack:
         for name, text in texts.items():
             with writing(folder / name):
-                stack.enter_context(staged_file(folder / name)).write_text(text, encoding="utf-8")
+                stack.enter_context(staged_file(folder / name)).write_bytes(
+                    text.encode() if isinstance(text, str) else text
+                )
 
 
 def _run_files(documents: Mapping[str, str], run: RunRecord) -> dict[str, str]:
@@ -131,8 +132,8 @@ def store_run(folder: Path, run: RunRecord) -> None:
     _write_all(folder, _run_files(read_documents(folder), run))
 
 
-def store_calibration(folder: Path, model: PreTrainedModel, policy: Policy, run: RunRecord | None = None) -> None:
+def store_calibration(folder: Path, predictor: Predictor, policy: Policy, run: RunRecord | None = None) -> None:
     """Write the policy, and its part of the config, the run's record and the card."""
     documents = read_documents(folder)
-    texts = model.head.stored_policy(folder, model.config, policy) | {POLICY_FILE: policy.to_json()}
-    _write_all(folder, (_run_files(documents, run) if run else recalibrated(documents, policy)) | texts)
+    texts = predictor.policy_files(folder, policy)
+    _write_all(folder, {**(_run_files(documents, run) if run else recalibrated(documents, policy)), **texts})

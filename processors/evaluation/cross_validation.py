@@ -9,11 +9,12 @@ from datasets import Dataset
 from jev_dataset.analysis.splits import units_of
 
 from .. import ragged
-from ..backbones.files import hub_options
+from ..backbones.files import LIMITS, OF_BACKBONE, hub_options
 from ..batching.collator import JevCollator
 from ..decisions.familiarity import out_of_fold_scores
 from ..encoding.jev import JevProcessor
-from ..inference.predictor import LIMITS, OF_BACKBONE, Predictor, device_of
+from ..inference.loading import device_of
+from ..inference.predictor import Predictor
 from ..inference.scorers.base import Logits
 from ..inference.scorers.packed import PackedScorer
 from ..modeling.biencoder.frozen import Frozen, cross_validate, read_frozen

@@ -15,7 +15,7 @@ from jev_dataset.io.outputs import PathLike, staged_file
 from jev_dataset.reader import Data, Reader, rereadable
 
 from ..backbones.files import find_file
-from ..backbones.kinds import Kind, kind_of
+from ..backbones.kinds import OURS, Kind, kind_of
 from ..encoding.frequencies import FREQUENCIES_FILE, Frequencies, count_labels, read_frequencies
 from ..inference.opening import Model, defaults_of, path_of
 from ..inference.predictor import Predictor
@@ -142,10 +142,8 @@ class Evaluation(Result):
 
 
 def _frequencies(model: Model, reader: Reader, records: Dataset, **options: Any) -> tuple[Frequencies, str]:
-    place = model.model.name_or_path if isinstance(model, Predictor) else os.fspath(model)
-    has_files = (
-        os.path.isdir(place) if isinstance(model, Predictor) else kind_of(place, **options) is Kind.DECISION_MODEL
-    )
+    place = model.place if isinstance(model, Predictor) else os.fspath(model)
+    has_files = os.path.isdir(place) if isinstance(model, Predictor) else kind_of(place, **options) in OURS
     if has_files and (stored := find_file(place, FREQUENCIES_FILE, **options)):
         return read_frequencies(stored), "the model's training data"
     if reader.split != "train" and "train" in reader.splits:

@@ -6,10 +6,10 @@ from typing import Any
 from jev_dataset.io.outputs import PathLike
 from jev_dataset.tables.asking import DefaultQuestions
 
-from ..backbones.files import LOADING, hub_options
-from ..backbones.kinds import Kind, kind_of
+from ..backbones.files import LIMITS, LOADING, OF_BACKBONE, hub_options
+from ..backbones.kinds import OURS, kind_of
 from ..encoding.questions import QuestionSet
-from .predictor import LIMITS, OF_BACKBONE, Predictor
+from .predictor import Predictor
 
 Model = PathLike | Predictor
 
@@ -25,18 +25,14 @@ def open_model(
         return Predictor.from_pretrained(model, device, token_budget, **given)
     if unused := sorted({*given, *["device"] * bool(device)} - {"token"}):
         raise ValueError(f"{', '.join(unused)} cannot apply to a Predictor that is already loaded")
-    if not token_budget:
-        return model
-    other = Predictor(model.model, model.processor, token_budget)
-    other.question_set, other.documents = model.question_set, model.documents
-    return other
+    return model.with_budget(token_budget) if token_budget else model
 
 
 def defaults_of(model: Model, **options: Any) -> DefaultQuestions:
     """A model's questions and table settings, without loading its weights."""
     if isinstance(model, Predictor):
         return model.question_set.defaults
-    is_model = kind_of(model, **options) is Kind.DECISION_MODEL
+    is_model = kind_of(model, **options) in OURS
     return QuestionSet.read(model, **hub_options(**options)).defaults if is_model else DefaultQuestions()
 
 

@@ -14,7 +14,7 @@ from jev_dataset.io.outputs import PathLike
 from jev_dataset.io.reading import parse_objects
 from jev_dataset.records.questions import Question
 from jev_dataset.records.schema import to_tables
-from jev_dataset.records.values import MAX_OPTIONS, Json
+from jev_dataset.records.values import Json
 
 from .. import ragged
 from ..backbones.files import check_config, find_file, hub_options
@@ -44,19 +44,9 @@ if find_spec("transformers.decision"):
 
         processor: JevProcessor
 
-        @classmethod
-        def uncapped(cls, model: str) -> "Prompts":
-            """The server takes as many options as there are labels. It sends this to the model's process with each
-            request, so the processor is loaded there."""
-            prompts = cls(labels=dict.fromkeys(("choice", "score"), ["A"] * MAX_OPTIONS))
-            prompts.model = model
-            return prompts
-
         def prepare_inputs(
             self, request: Json, tokenizer: PreTrainedTokenizerBase
         ) -> list[tuple[dict[str, Any], list[_Question]]]:
-            if not hasattr(self, "processor"):
-                self.processor = JevProcessor.from_pretrained(self.model)
             request = json.loads(request) if isinstance(request, str) else request
             (table,) = to_tables(parse_objects([request], "request"))
             sequences = self.processor.encode_batch(table)

@@ -6,17 +6,16 @@ import itertools
 import math
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, cast, overload
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast, overload
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import torch
 from datasets import Dataset, IterableDataset
 
-from jev_dataset.errors import JevError, setting, show, warn
-from jev_dataset.io.outputs import PathLike
+from jev_dataset.errors import JevError, show, warn
 from jev_dataset.io.reading import Entry, parse_objects
 from jev_dataset.reader import Reader
 from jev_dataset.records.record import Record, id_of
@@ -24,47 +23,22 @@ from jev_dataset.records.schema import FEATURES, Split, in_parts, to_tables
 from jev_dataset.records.values import Json, JsonObject, dumps
 
 from .. import ragged
-from ..backbones.files import hub_options, refuse_unimported
+from ..backbones.files import hub_options
 from ..backbones.kinds import Kind, kind_of
 from ..decisions.answers import Answer, Response
-from ..decisions.policy import Policy
-from ..encoding.jev import JevProcessor
+from ..decisions.policy import POLICY_FILE, Policy
 from ..encoding.stats import TokenStats
-from ..modeling.adapters import load_model
-from ..modeling.model import PackedDecisionModel
 from .documents import read_documents, save_documents
 from .examples import Examples
 from .scorers.base import Logits, Scorer
-from .scorers.cached import CachedScorer
-from .scorers.packed import PackedScorer
-from .scorers.passages import PassageScorer
 from .tabular import AnswerColumns, keys_of
+
+if TYPE_CHECKING:
+    from ..encoding.jev import JevProcessor
+    from ..modeling.model import PackedDecisionModel
 
 Records = Split | Iterable[Json]
 _RECORDS = 256
-LIMITS = ("max_len", "max_state", "max_option", "truncate", "on_overflow")
-OF_BACKBONE = ("option_layout", "query_prompt", "document_prompt")  # for an untrained one
-
-
-_SCORERS = {"similarity": CachedScorer, "passages": PassageScorer}  # by readout; any other is scored as it was trained
-
-
-def device_of(device: str | None) -> torch.device:
-    try:
-        return torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"cannot use the device {device!r}: {error}") from None
-
-
-def _untrained(
-    name: PathLike, layout: str, limits: dict[str, Any], **options: Any
-) -> tuple[PackedDecisionModel, JevProcessor]:
-    processor = JevProcessor.from_backbone(name, option_layout=layout, **hub_options(**options), **limits)
-    if not (caveat := processor.layout.zero_shot):
-        raise ValueError(f"the {layout} layout has a new head, so it must be trained before it can answer")
-    model = PackedDecisionModel.from_backbone(name, processor, **options)
-    warn(f"{name} is untrained, so it answers zero-shot: {caveat}.")
-    return model, processor
 
 
 class Predictor:
@@ -87,12 +61,15 @@ class Predictor:
 
     examples: Examples | None = None
 
-    def __init__(self, model: PackedDecisionModel, processor: JevProcessor, budget: int | None = None) -> None:
+    def __init__(self, model: "PackedDecisionModel", processor: "JevProcessor", budget: int | None = None) -> None:
+        from .loading import scorer_for  # it imports torch
+
         model.check_processor(processor)
         self.model, self.processor, self.budget = model, processor, budget
         self.name = os.path.basename(os.path.normpath(model.name_or_path or "jev_packed"))
-        self.scorer: Scorer = _SCORERS.get(model.config.readout, PackedScorer)(model, processor, budget)
+        self.scorer: Scorer = scorer_for(model, processor, budget)
         self.question_set, self.documents = processor.question_set, dict[str, str]()
+        self.poor_advice = processor.layout.poor_advice
 
     @property
     def policy(self) -> Policy:
@@ -100,10 +77,19 @@ class Predictor:
             self.model.policy = self.model.policy.with_named(named, self.question_set.by_name())
         return self.model.policy
 
+    @policy.setter
+    def policy(self, policy: Policy) -> None:
+        self.model.policy = policy
+
     @property
     def questions(self) -> JsonObject | None:
         """The questions that the model was trained on, if they were a stable set."""
         return self.question_set.defaults.questions
+
+    @property
+    def place(self) -> str:
+        """The folder or the Hub id that the model came from."""
+        return self.model.name_or_path
 
     @classmethod
     def from_pretrained(
@@ -113,29 +99,33 @@ class Predictor:
 
         A sentence encoder answers zero-shot, and so does a causal language model with `option_layout="likelihood"`
         or "letters". `max_len`, `max_state`, `max_option`, `truncate` and `on_overflow` override the processor's own.
+        An export runs on onnxruntime, and torch is not imported.
         """
-        place = device_of(device)
-        hub = hub_options(**options)
-        limits = {key: options.pop(key) for key in LIMITS if key in options}
-        kind, layout = kind_of(name, **hub), options.pop("option_layout", None)
-        limits |= {key: options.pop(key) for key in OF_BACKBONE if key in options}
-        cuts = limits.keys() & {"max_state", "truncate"}
-        if kind is Kind.SENTENCE_ENCODER or (kind is Kind.LANGUAGE_MODEL and layout):
-            model, processor = _untrained(name, layout or ("bi-encoder" if cuts else "passages"), limits, **options)
-        elif kind is Kind.LANGUAGE_MODEL:
-            refuse_unimported(name, **hub)
-            advice = f"to ask a language model as it is, give {setting('option_layout', 'likelihood')}"
-            raise FileNotFoundError(f"{name} has no {JevProcessor.file_name}, so it is not a decision model; {advice}")
-        else:
-            processor = JevProcessor.from_pretrained(name, **hub, **limits)
-            if layout not in (None, processor.option_layout):
-                raise ValueError(f"{name} was trained in the {processor.option_layout} layout, and a model keeps that")
-            model = load_model(name, processor, **options)
-        model.name_or_path = os.fspath(name)
-        predictor = cls(model.to(place), processor, budget)
+        if (kind := kind_of(name, **options)) is Kind.EXPORT:
+            from .onnx.predictor import ExportPredictor
+
+            return ExportPredictor(name, device, budget, **options)
+        from .loading import load
+
+        predictor = cls(*load(name, kind, device, **options), budget)
         if kind is Kind.DECISION_MODEL:
-            predictor.documents = read_documents(name, **hub)
+            predictor.documents = read_documents(name, **hub_options(**options))
         return predictor
+
+    def fingerprint(self) -> Json:
+        """It changes whenever the logits may."""
+        tensors = self.model.state_dict().values()
+        sample = [tensor.flatten()[:: 1 + tensor.numel() // 64].float().tolist() for tensor in tensors]
+        return [sample, vars(self.processor.settings)]
+
+    def policy_files(self, folder: Path, policy: Policy) -> dict[str, str | bytes]:
+        """What must be written to give the model in `folder` this policy."""
+        return self.model.head.stored_policy(folder, self.model.config, policy) | {POLICY_FILE: policy.to_json()}
+
+    def with_budget(self, budget: int) -> "Predictor":
+        other = Predictor(self.model, self.processor, budget)
+        other.question_set, other.documents = self.question_set, self.documents
+        return other
 
     def save_pretrained(self, directory: str | os.PathLike[str]) -> None:
         self.model.save_pretrained(directory)
@@ -272,6 +262,18 @@ class Predictor:
         answers = pd.DataFrame(list(map(added.cells, responses)), frame.index, added.names)
         return pd.concat([frame, answers], axis=1)
 
+    def parse(self, request: str | Mapping[str, Json]) -> tuple[Record, int]:
+        """A request as a record, with its size."""
+        return next(
+            parse_objects([{"state": request} if isinstance(request, str) else dict(request)], asking=self._ask)
+        )
+
+    def answer(self, requests: Sequence[tuple[Record, int]]) -> list[Response]:
+        """The responses to parsed requests."""
+        if len(requests) == 1 and (found := self.scorer.score_one(requests[0][0])):
+            return list(self._responses(self._checked(found), [requests[0][0].extra]))
+        return [response for found in self.stream_logits(to_tables(requests)) for response in self.responses(found)]
+
     def stream(self, records: Records) -> Iterator[Response]:
         """One response a record, in order and in bounded memory."""
         for found in self.stream_logits(self._tables(records)):
@@ -298,8 +300,4 @@ class Predictor:
             return self._frame(records)
         if not isinstance(records, str | Mapping):
             return list(self.stream(records))
-        request = {"state": records} if isinstance(records, str) else records
-        ((record, size),) = parse_objects([dict(request)], asking=self._ask)
-        if (found := self.scorer.score_one(record)) is None:
-            (found,) = self.stream_logits(to_tables([(record, size)]))
-        return next(self._responses(self._checked(found), [record.extra]))
+        return self.answer([self.parse(records)])[0]

@@ -14,6 +14,7 @@ from jev_dataset.errors import JevError, JevWarning, setting, warn
 from jev_dataset.example import example_records
 from jev_dataset.records.questions import KINDS
 
+from ..backbones.files import LIMITS
 from ..decisions.familiarity import Familiarity
 from ..decisions.policy import Policy
 from ..encoding.frequencies import Frequencies, save_frequencies
@@ -26,7 +27,7 @@ from ..evaluation.scored import Scored
 from ..evaluation.scoring import score_logits, score_model
 from ..evaluation.summary import SummaryOptions, summarise
 from ..inference.documents import read_documents
-from ..inference.predictor import LIMITS, Predictor
+from ..inference.predictor import Predictor
 from .data import RunData
 from .folder import FROZEN, STAGING, move_in
 from .plans import plan_for
@@ -190,6 +191,6 @@ def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord) -> Ru
         warn_of_collapse(*scores.answers, predictor)
     if recipe.example:
         run.example = predictor({**example_records()["test"][0], "state": EXAMPLE_MESSAGE})
-    store_calibration(folder, predictor.model, policy, record)
+    store_calibration(folder, predictor, policy, record)
     predictor.documents = read_documents(folder)
     return run

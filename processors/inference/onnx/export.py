@@ -4,7 +4,6 @@ import contextlib
 import copy
 import io
 import itertools
-import json
 import logging
 import os
 import random
@@ -17,14 +16,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer
 
 from jev_dataset.display.results import Block, Result, paragraph
 from jev_dataset.display.terminal import note
-from jev_dataset.errors import JevWarning, setting, warn
+from jev_dataset.errors import JevWarning, setting, show, warn
 from jev_dataset.io.outputs import PathLike, staged_folder
 from jev_dataset.io.reading import parse_objects
 from jev_dataset.reader import Data, Reader
+from jev_dataset.records.questions import bare_question
 from jev_dataset.records.record import Record
 from jev_dataset.records.schema import to_table
 from jev_dataset.records.values import dumps, loads
@@ -36,57 +35,49 @@ from ... import ragged
 from ...backbones.config import UnsupportedBackbone
 from ...batching.collator import JevCollator
 from ...batching.packing import as_one_pack
+from ...decisions.policy import POLICY_FILE, Policy, question_key
+from ...encoding.frequencies import FREQUENCIES_FILE
+from ...encoding.questions import QuestionSet
 from ...encoding.stats import TokenStats
 from ...layouts.rendering import render
+from ..documents import save_documents
 from ..modes import answering
 from ..opening import Model, open_model
 from ..predictor import Predictor
+from ..scorers.onnx import OnnxScorer
+from .folder import GRAPH, TOKENIZER, Description
 from .graph import GRAPHS, Graph
-from .tokens import awkward_texts, cut_of, standalone_tokenizer
+from .tokens import awkward_texts, blank_ids, cut_of, standalone_tokenizer
 
-TOLERANCE = 1e-4
+TOLERANCE, _OPSET = 1e-4, 20
 _MADE_UP, _OF_DATA, _BATCH, _ONE_FILE = 16, 1000, 8, 1_900_000_000
-_README = """# A decision model as ONNX
-
-It needs only `pip install onnxruntime tokenizers`. Run this in the model's folder:
-
-```python
-import json
-import numpy as np, onnxruntime, tokenizers
-
-tokenizer = tokenizers.Tokenizer.from_file("tokenizer.json")
-session = onnxruntime.InferenceSession("model.onnx")
-labels = json.load(open("labels.json", encoding="utf-8"))
-batch = tokenizer.encode_batch(["Your text", "Another text"])
-inputs = {"input_ids": [each.ids for each in batch], "attention_mask": [each.attention_mask for each in batch]}
-(probabilities,) = session.run(["probabilities"], {name: np.array(rows, np.int64) for name, rows in inputs.items()})
-print([(question, option, float(share)) for (question, option), share in zip(labels, probabilities[0])])
-```
-
-`probabilities` has a row for each text, and a column for each `[question, option]` pair in `labels.json`. Each
-question's columns sum to 1. A yes/no question has the options `false` and `true`, and a score's options are the
-indices of its levels. The temperature is built in. The tokenizer pads by itself, and long texts are cut as in training.
-Write a state of several fields as one `name: value` line for each.
-"""
 
 
 @dataclass(repr=False)
 class Exported(Result):
-    """`error` is the largest gap to `Predictor`'s probabilities before any quantising, over `answers` answers."""
+    """`error` is the largest gap to `Predictor`'s probabilities before any quantising, over `answers` answers.
+
+    `has_guarantee` says whether the export has thresholds that were measured on it.
+    """
 
     output: str
     columns: int
     answers: int
     error: float
     changed: int | None = None
+    has_guarantee: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     def _blocks(self) -> Iterator[Block]:
-        text = f"Wrote {self.output}. On {self.answers:,} answers it is within {self.error:.1e} of Predictor."
+        text = f"Wrote {self.output}. On {self.answers:,} answers it is within {self.error:.1e} of Predictor"
+        text += ", and decides alike."
         if self.changed is not None:
             text += f" Quantising to int8 then changed {self.changed:,} of those answers."
+            text += " The guarantee does not hold for those weights, so the thresholds were left out."
+        if not self.has_guarantee:
+            text += " Every answer needs review until `calibrate` has measured thresholds on the export."
         yield paragraph(text)
 
 
@@ -125,7 +116,7 @@ def _fitted(predictor: Predictor, template: Record) -> Predictor:
     if model.device.type != "cpu" or model.backbone.dtype != torch.float32:
         model = copy.deepcopy(model).to("cpu", torch.float32)
     fitted = Predictor(model, processor)
-    fitted.question_set = predictor.question_set
+    fitted.question_set, fitted.documents = predictor.question_set, predictor.documents
     return fitted
 
 
@@ -170,9 +161,10 @@ def _write_graph(graph: Graph, path: Path) -> None:
                 graph.eval(),
                 (ids, ids.clone()),
                 input_names=["input_ids", "attention_mask"],
-                output_names=["probabilities"],
+                output_names=["logits", "state_vector"],
                 dynamic_shapes=[{0: "batch", 1: "tokens"}] * 2,
                 dynamo=True,
+                opset_version=_OPSET,
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0][:200]
@@ -185,24 +177,67 @@ def _write_graph(graph: Graph, path: Path) -> None:
     program.save(path, external_data=4 * sum(each.numel() for each in graph.parameters()) > _ONE_FILE)
 
 
-def _run(folder: Path, texts: list[str]) -> np.ndarray:
-    """As a user would, from the files."""
-    import onnxruntime
+def _describe(predictor: Predictor, template: Record, folder: Path) -> tuple[Description, np.ndarray | None]:
+    """Write all but the graph and the policy. The table leads from the tokenizer file's ids to the model's."""
+    processor, defaults = predictor.processor, predictor.question_set.defaults
+    (tokenizer, table), settings, cut = standalone_tokenizer(processor), processor.settings, cut_of(processor)
+    tokenizer.save(str(folder / TOKENIZER))
+    columns = defaults.table.state_columns if defaults.table and not isinstance(defaults.table.state, str) else None
+    blank = blank_ids(tokenizer, processor, table)
+    empty = tokenizer.encode(render(dict.fromkeys(columns, "")) if columns else " ").ids
+    about = Description(
+        questions={each.name: bare_question(each) for each in template.questions},
+        prompt=processor.prompt.name,
+        limit=cut.limit,
+        frame=cut.limit - settings.max_state + processor.prompt.marker_in_limit,
+        cut=f"{settings.truncate} {settings.max_state}",
+        vocabulary=max(processor.vocab_size, tokenizer.get_vocab_size()) if table is None else len(table),
+        unknown_id=processor.plain.unknown_id if table is None else -1,
+        blank_ids=blank,
+        blank_content=int(np.isin(empty, blank, invert=True).sum()),
+    )
+    about.save(folder, columns)
+    is_own = about.questions == {name: bare_question(each) for name, each in predictor.question_set.by_name().items()}
+    own_table = defaults.table and replace(defaults.table, questions=about.questions)
+    QuestionSet(defaults if is_own else DefaultQuestions(about.questions, own_table)).save(folder)
+    save_documents({name: text for name, text in predictor.documents.items() if name == FREQUENCIES_FILE}, folder)
+    return about, table
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
-    session = onnxruntime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
-    tokenizer, found = Tokenizer.from_file(str(folder / "tokenizer.json")), []
-    for start in range(0, len(texts), _BATCH):
-        batch = tokenizer.encode_batch(texts[start : start + _BATCH])
-        inputs = {"input_ids": [each.ids for each in batch], "attention_mask": [each.attention_mask for each in batch]}
-        found.append(session.run(None, {name: np.array(rows, np.int64) for name, rows in inputs.items()})[0])
-    return np.concatenate(found)
+
+def _store(folder: Path, policy: Policy, about: Description) -> None:
+    from .decisions import with_decisions
+
+    (folder / GRAPH).write_bytes(with_decisions(folder / GRAPH, policy, about))
+    (folder / POLICY_FILE).write_text(policy.to_json(), encoding="utf-8")
 
 
-def _wanted(predictor: Predictor, template: Record, texts: list[str]) -> np.ndarray:
-    found = predictor.logits(to_table([template._replace(state=dumps(text)) for text in texts]))
-    return np.concatenate([shares or [] for shares in predictor.probabilities(found)]).reshape(len(texts), -1)
+def _check(predictor: Predictor, template: Record, texts: list[str], folder: Path) -> tuple[np.ndarray, float]:
+    """Run the files, and refuse them if they differ. It returns `Predictor`'s probabilities and the largest gap."""
+    found, policy = (
+        predictor.logits(to_table([template._replace(state=dumps(text)) for text in texts])),
+        predictor.policy,
+    )
+    shares = [each or [] for each in predictor.probabilities(found)]
+    outputs = ["probabilities", "needs_review", "familiarity"]
+    probabilities, reviewed, familiarity = OnnxScorer(folder).run(texts, outputs)[0]
+    wanted, name = np.concatenate(shares).reshape(len(texts), -1), predictor.model.backbone.config.model_type
+    if not (error := float(np.abs(probabilities - wanted).max())) <= TOLERANCE:
+        raise UnsupportedBackbone(f"{name} does not export exactly: its probabilities are off by {error:.1e}")
+    keys = iter(zip(found.columns.keys, map(max, shares), itertools.cycle(template.questions)))
+    for text, state, decided, share in zip(texts, found.states, reviewed, familiarity):
+        # At the very edge of a threshold, rounding may decide.
+        ends = [(state._replace(score=state.score + slack), slack) for slack in (TOLERANCE, -TOLERANCE)]
+        is_alike = not policy.familiarity or (
+            policy.familiarity.share(ends[1][0].score) - TOLERANCE
+            <= share
+            <= policy.familiarity.share(ends[0][0].score) + TOLERANCE
+        )
+        for needs_review, (key, top, question) in zip(decided, keys):
+            allowed = {policy.review_reason(key, question.type, top + slack, own) is not None for own, slack in ends}
+            is_alike &= needs_review in allowed or (needs_review and not any(map(str.isalnum, text)))
+        if not is_alike:
+            raise UnsupportedBackbone(f"{name} does not export exactly: it decides otherwise about {show(text)}")
+    return wanted, error
 
 
 def export(
@@ -214,14 +249,15 @@ def export(
     data: Data | None = None,
     **options: Any,
 ) -> Exported:
-    """Write `model.onnx`, `tokenizer.json`, `labels.json` and a README, which run on onnxruntime and tokenizers alone.
+    """Write a model with its questions and its policy as files that run on onnxruntime and tokenizers alone.
 
-    Nothing is written unless the result is within 1e-4 of `Predictor`. It needs the extra `jev-dataset[onnx]`.
+    Nothing is written unless the result is within 1e-4 of `Predictor` and decides as it does. It needs the extra
+    `jev-dataset[onnx]`.
 
     Args:
         output: A new or empty folder.
         questions: The questions to build in, as for `load`. By default they are the model's own.
-        int8: Quantise the weights, and count the answers that change.
+        int8: Quantise the weights, and count the answers that change. The result must be calibrated anew.
         data: Check on its first 1,000 states too. By default only texts made from the questions' words are used.
         options: For loading the model.
 
@@ -238,33 +274,29 @@ def export(
         template = _template(defaults, questions)
         predictor = _fitted(predictor, template)
         processor, counts = predictor.processor, np.array([len(each.options) for each in template.questions])
-        tokenizer, id_table = standalone_tokenizer(processor)
-        tokenizer.save(str(folder / "tokenizer.json"))
+        about, id_table = _describe(predictor, template, folder)
         texts = _made_up_texts(template, _MADE_UP * (4 if int8 and data is None else 1), processor.settings.max_state)
         texts = texts if data is None else [*_texts_of(data, defaults), *texts[-2:]]
-        texts += awkward_texts(processor)
-        wanted = _wanted(predictor, template, texts)
+        texts += [*awkward_texts(processor), "", " \n\u200b"]
         with warnings.catch_warnings(), answering(predictor.model):
             warnings.simplefilter("ignore", JevWarning)
             batch = JevCollator(processor)([as_one_pack(processor.encode_batch(to_table([template])))])
             graph = GRAPHS[net.config.readout](predictor.model, batch, cut_of(processor))
             graph.id_table = None if id_table is None else torch.from_numpy(id_table)
-            _write_graph(graph, folder / "model.onnx")
-        error = float(np.abs(_run(folder, texts) - wanted).max())
-        if not error <= TOLERANCE:
-            raise UnsupportedBackbone(
-                f"{net.backbone.config.model_type} does not export exactly: its probabilities are off by {error:.1e}"
-            )
+            for merge in processor.assemble(to_table([template])).columns.merges:
+                graph.merge(merge)
+            _write_graph(graph, folder / GRAPH)
+        _store(folder, policy := predictor.policy, about)
+        wanted, error = _check(predictor, template, texts, folder)
         found = Exported(os.fspath(output), wanted.shape[1], len(texts) * len(counts), error)
         if int8:
             from .quantise import quantise
 
-            quantise(folder / "model.onnx")
-            before, after = (
-                ragged.argmaxima(each.ravel(), np.tile(counts, len(texts))) for each in (wanted, _run(folder, texts))
-            )
+            quantise(folder / GRAPH)
+            _store(folder, policy := replace(policy, measurements={}), about)
+            both = wanted, OnnxScorer(folder).run(texts, ["probabilities"])[0][0]
+            before, after = (ragged.argmaxima(each.ravel(), np.tile(counts, len(texts))) for each in both)
             found.changed = int((before != after).sum())
-        labels = [[each.name, option] for each in template.questions for option in each.options]
-        (folder / "labels.json").write_text(json.dumps(labels, ensure_ascii=False) + "\n", encoding="utf-8")
-        (folder / "README.md").write_text(_README, encoding="utf-8")
+        measured = (policy.measured(question_key(each), each.type) for each in template.questions)
+        found.has_guarantee = any(each.threshold is not None for own in measured for each in own.values())
     return found

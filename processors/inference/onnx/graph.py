@@ -1,4 +1,4 @@
-"""A model with its questions built in, as a module from a batch of states to probabilities."""
+"""A model with its questions built in, as a module from a batch of states to logits."""
 
 from collections.abc import Mapping
 
@@ -10,6 +10,7 @@ from torch.nn.functional import normalize, pad
 from ... import ragged
 from ...backbones.config import UnsupportedBackbone
 from ...batching.structure import dense_mask, structure_of
+from ...encoding.renames import Merge
 from ...layouts.rule import Structure
 from ...modeling.attention.paths import Mask, run_backbone
 from ...modeling.biencoder.head import SimilarityHead
@@ -17,11 +18,12 @@ from ...modeling.biencoder.texts import parse_batch
 from ...modeling.model import PackedDecisionModel
 from .tokens import Cut
 
+Outputs = tuple[torch.Tensor, torch.Tensor]
 _NEVER = -1e9
 
 
 class Graph(nn.Module):
-    """For the softmax, options are laid out as `[questions, most options]`.
+    """It gives each option's logit, and the state's vector. `decisions` adds the rest.
 
     Args:
         batch: What the collator makes of a record with all the questions.
@@ -31,32 +33,33 @@ class Graph(nn.Module):
         super().__init__()
         self.backbone, self.head, self.cut = model.backbone, model.head, cut
         self.id_table: torch.Tensor | None = None  # from the tokenizer file's ids to the model's
-        kinds = batch["question_types"][batch["question_types"] >= 0].tolist()
         self.is_option = batch["option_index"][0] >= 0
-        counts = batch["decide_index"][0][self.is_option].unique_consecutive(return_counts=True)[1]
-        self.real = torch.arange(int(counts.max())) < counts[:, None]
-        self.grid = (torch.from_numpy(ragged.offsets_of(counts.numpy())[:-1, None]) + self.real.cumsum(1) - 1).flatten()
-        self.columns = torch.from_numpy(np.flatnonzero(self.real))
-        self.temperatures = torch.from_numpy(model.policy.temperature_of(np.array(kinds))).float()[:, None]
+        self.merges: list[tuple[torch.Tensor, torch.Tensor, float]] = []
 
-    def _logits(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+    def merge(self, merge: Merge) -> None:
+        """Renamed options are laid out as `[new options, most old ones]`."""
+        counts = np.bincount(merge.owners)
+        real = np.arange(counts.max()) < counts[:, None]
+        grid = np.argsort(merge.owners, kind="stable")[ragged.offsets_of(counts)[:-1, None] + real.cumsum(1) - 1]
+        self.merges.append((torch.from_numpy(grid), torch.from_numpy(real), merge.temperature))
+
+    def _read(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> Outputs:
         raise NotImplementedError
 
     def _shortened(self, ids: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """A tokenizer can cut only one end. This drops the tokens behind the first `front` that pass the limit."""
+        """Drops the tokens behind the first `front` that pass the limit."""
         # A slice would not do: torch 2.9 leaves it out of the graph if the example is shorter than the limit.
         place, size = torch.arange(torch.sym_min(ids.shape[1], self.cut.limit)), mask.sum(1, keepdim=True)
         taken = place + (place >= self.cut.front) * (size - self.cut.limit).clamp(min=0)
         return ids.gather(1, taken), mask.gather(1, taken)
 
-    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> Outputs:
         if self.id_table is not None:
             input_ids = self.id_table[input_ids]
-        if self.cut.side is None:
-            input_ids, attention_mask = self._shortened(input_ids, attention_mask)
-        logits = self._logits(input_ids, attention_mask).index_select(1, self.grid).unflatten(1, self.real.shape)
-        logits = (logits / self.temperatures).masked_fill(~self.real, _NEVER)
-        return logits.softmax(2).flatten(1).index_select(1, self.columns)
+        logits, vectors = self._read(*self._shortened(input_ids, attention_mask))
+        for grid, real, temperature in self.merges:
+            logits = (logits[:, grid] / temperature).masked_fill(~real, _NEVER).logsumexp(2) * temperature
+        return logits, vectors
 
 
 class PointerGraph(Graph):
@@ -77,7 +80,7 @@ class PointerGraph(Graph):
         place = asked.cumsum(0) - 1
         self.options, self.decides = place[self.is_option], place[batch["decide_index"][0][self.is_option]]
 
-    def _logits(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+    def _read(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> Outputs:
         (rows, width), size = input_ids.shape, self.ids.shape[1]
         step, every = torch.arange(width), torch.arange(width + size)
         sees_state = (attention_mask == 1)[:, None] & ((step <= every[:, None]) | self.path.two_way)
@@ -86,7 +89,8 @@ class PointerGraph(Graph):
         ids, seen = torch.cat([input_ids, self.ids.expand(rows, -1)], 1), torch.cat([sees_state, sees_questions], 2)
         only_positions = Structure(positions, positions, positions, positions)
         hidden = self.path.hidden_states(self.backbone, ids, only_positions, seen[:, None])[-1]
-        return self.head.logits(*(hidden.index_select(1, each + width) for each in (self.options, self.decides)))
+        logits = self.head.logits(*(hidden.index_select(1, each + width) for each in (self.options, self.decides)))
+        return logits, normalize((hidden * pad(attention_mask, (0, size))[:, :, None]).sum(1))
 
 
 class SimilarityGraph(Graph):
@@ -98,7 +102,7 @@ class SimilarityGraph(Graph):
         asked = parse_batch(batch)
         self.weights, _ = model.text_reader().weights(asked, model.head.look_up(asked), asked.states[:0])
 
-    def _logits(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+    def _read(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> Outputs:
         if self.filler is not None:  # with no frame, an empty text is read as one such token
             input_ids, attention_mask = pad(input_ids, (0, 1), value=self.filler), pad(attention_mask, (0, 1))
             first = input_ids[:, :1].masked_fill(attention_mask[:, :1] == 0, self.filler)
@@ -109,9 +113,8 @@ class SimilarityGraph(Graph):
         hidden = run_backbone(self.backbone, False, input_ids=input_ids, attention_mask=attention_mask)[-1]
         sizes = attention_mask.sum(1)
         vectors = normalize(self.head.pooling(hidden, sizes, sizes > 0))
-        return self.weights.logits(
-            SimilarityHead.row_logits(self.head, self.weights.values[:, : self.head.size + 1], vectors, np.ones(0))
-        )
+        rows = self.weights.values[:, : self.head.size + 1]  # the rest of a row is for weighing passages
+        return self.weights.logits(SimilarityHead.row_logits(self.head, rows, vectors, np.ones(0))), vectors
 
 
 GRAPHS = {"pointer": PointerGraph, "similarity": SimilarityGraph, "passages": SimilarityGraph}  # by readout

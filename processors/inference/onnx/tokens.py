@@ -1,4 +1,4 @@
-"""A `tokenizer.json` that turns a state into the ids that the model was trained on, and pads and cuts by itself."""
+"""A `tokenizer.json` that turns a state into the ids that the model was trained on, and pads by itself."""
 
 import json
 import re
@@ -7,15 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers, processors
 
+from jev_dataset.records.record import BLANKS
+
 from ...encoding.jev import JevProcessor
 from ...tokenization.fast import AWKWARD, with_model
 from ...tokenization.restricted import RestrictedBPETokenizer
+from .folder import MOST_TOKENS
 
 _UNMATCHABLE = "\U0010fffe\U0010ffff"
 
 
 class Cut(NamedTuple):
-    """`limit` counts a state's frame too. The tokenizer cuts on `side`; if that is None, the graph does at `front`."""
+    """`limit` counts a state's frame too. The graph cuts at `front`; the tokenizer cuts a far longer text on `side`."""
 
     limit: int
     side: str | None
@@ -92,6 +95,14 @@ def _prepending(tokenizer: Tokenizer, prefix: str) -> tuple[Tokenizer, dict[int,
     return found, {found.token_to_id(_UNMATCHABLE + each["content"]): each["id"] for each in words}
 
 
+def blank_ids(tokenizer: Tokenizer, processor: JevProcessor, table: np.ndarray | None) -> list[int]:
+    """The file's ids that stand for spaces or invisible characters, or for a part of one."""
+    own = np.arange(max(tokenizer.get_vocab().values()) + 1) if table is None else table
+    texts = processor.tokenizer.batch_decode(np.arange(len(processor.tokenizer))[:, None].tolist())
+    blank = [number for number, text in enumerate(texts) if not text.strip(BLANKS)]
+    return np.flatnonzero(np.isin(own, [*blank, *processor.plain(list(BLANKS))[0]])).tolist()
+
+
 def awkward_texts(processor: JevProcessor) -> list[str]:
     """Texts on which a tokenizer file is most likely to differ from the processor."""
     added = [token.content for token in processor.tokenizer.added_tokens_decoder.values()]
@@ -133,5 +144,5 @@ def standalone_tokenizer(processor: JevProcessor) -> tuple[Tokenizer, np.ndarray
     tokenizer.post_processor = processors.TemplateProcessing(" ".join(template), special_tokens=special)
     tokenizer.enable_padding(pad_id=shift + processor.pad_token_id)
     if cut.side:
-        tokenizer.enable_truncation(cut.limit, direction=cut.side)
+        tokenizer.enable_truncation(max(MOST_TOKENS, cut.limit + 1), direction=cut.side)
     return tokenizer, table if shift else None

@@ -58,10 +58,8 @@ class LocalTeacher(Teacher):
 
     def __init__(self, predictor: Predictor, all_or_none: bool = False) -> None:
         super().__init__()
-        tensors = predictor.model.state_dict().values()
-        sample = [tensor.flatten()[:: 1 + tensor.numel() // 64].float().tolist() for tensor in tensors]
         self.predictor, self.name, self._all_or_none = predictor, predictor.name, all_or_none
-        self.key = str(digest(encode([sample, predictor.policy.to_json(), vars(predictor.processor.settings)])))
+        self.key = str(digest(encode([predictor.fingerprint(), predictor.policy.to_json()])))
 
     def shares(self, records: Sequence[Record], first: int = 0) -> tuple[list[Shares | None], TokenStats]:
         found = self.predictor.logits(to_table(records), first)

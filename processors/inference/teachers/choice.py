@@ -7,8 +7,8 @@ from jev_dataset.errors import setting
 from ...backbones.files import hub_options, refuse_unimported
 from ...backbones.kinds import Kind, kind_of
 from ...encoding.mapped import load_tokenizer
+from ..loading import device_of
 from ..opening import Model, open_model, path_of
-from ..predictor import device_of
 from .base import LocalTeacher, Teacher
 from .server import ServerTeacher
 

@@ -13,7 +13,7 @@ from ..attention.paths import Path
 from .head import Lookup, OptionWeights, SimilarityHead, Vectors
 from .texts import QuestionBatch, Texts
 
-_CACHED = 1 << 16  # texts; about 100 MB at a width of 384
+_CACHED = 1 << 14  # texts; about 30 MB at a width of 384
 
 
 class Reading(NamedTuple):

@@ -1,0 +1,119 @@
+"""What follows a launch, with MiniLM: off-topic texts, new classes, corrections and drift. All is scored on test."""
+
+import random
+import tempfile
+import warnings
+
+import numpy as np
+import pandas as pd
+
+from . import inputs
+
+ASKED = {"state": "text", "questions": {"intent": "What does the customer want?"}}
+
+
+def table(data, name, split):
+    rows = inputs.read(data, name, split)
+    if name == "banking77":
+        rows = [{"text": each["state"], "intent": each["questions"]["intent"]["label"]} for each in rows]
+    return pd.DataFrame(rows)
+
+
+def trained(rows, folder, validation=None, **settings):
+    import processors
+
+    splits = {"train": rows} if validation is None else {"train": rows, "validation": validation}
+    start = {} if "init_from" in settings else {"backbone": inputs.ENCODER, "questions": ASKED}
+    return processors.train(splits, output_dir=folder, **start, **settings).predictor
+
+
+def right(predict, rows):
+    return (
+        np.array([each["answers"]["intent"]["choice"] for each in predict(list(rows.text))]) == rows.intent.to_numpy()
+    )
+
+
+def separation(name, predict, known, others):
+    from sklearn.metrics import roc_auc_score
+
+    responses, is_known = predict([*known, *others]), np.arange(len(known) + len(others)) < len(known)
+    tops = [max(each["answers"]["intent"]["probabilities"].values()) for each in responses]
+    for score, values in {"familiarity": [each["familiarity"] for each in responses], "top probability": tops}.items():
+        values = np.array(values)
+        caught = (values[~is_known] < np.quantile(values[is_known], 0.05)).mean()
+        inputs.report(pair=name, score=score, auroc=roc_auc_score(is_known, values), caught=caught)
+    automated = np.array([not each["answers"]["intent"]["needs_review"] for each in responses])
+    lost = np.mean([each["answers"]["intent"]["review_reason"] == "unfamiliar" for each in responses[: len(known)]])
+    inputs.report(pair=name, others_automated=automated[~is_known].mean(), known_lost=lost)
+
+
+def familiarity(data, folder):
+    off_topic = list(table(data, "clinc150-off-topic", "test").text)
+    for name in ("clinc150", "banking77"):
+        train, validation, test = (table(data, name, split) for split in ("train", "validation", "test"))
+        separation(name, trained(train, f"{folder}/{name}", validation), list(test.text), off_topic)
+    out = random.Random(1).sample(sorted(set(train.intent)), 27)
+    train, validation, known = (each[~each.intent.isin(out)] for each in (train, validation, test))
+    predict = trained(train, f"{folder}/50", validation)
+    separation("27 held out", predict, list(known.text), list(test.text[test.intent.isin(out)]))
+
+
+def new_classes(data, folder):
+    """A model of 67 intents gets five examples of one more, ten times over. Then 500 texts are tested for drift."""
+    import processors
+
+    train, validation, test = (table(data, "banking77", split) for split in ("train", "validation", "test"))
+    new = sorted(set(train.intent))[3::8]
+    old_train, old_validation, old_test = (each[~each.intent.isin(new)] for each in (train, validation, test))
+    first = trained(old_train, f"{folder}/67", old_validation, freeze_backbone=True)
+    sample, found = old_test.iloc[::2], []
+    before = right(first, sample).mean()
+    for intent in new:
+        further = trained(train[train.intent == intent][:5], f"{folder}/68", init_from=f"{folder}/67")
+        found.append((before - right(further, sample).mean(), right(further, test[test.intent == intent]).mean()))
+    lost, recall = np.transpose(found)
+    inputs.report(
+        before=before, lost=lost.mean(), most_lost=lost.max(), recall=recall.mean(), least_recall=recall.min()
+    )
+
+    # The held-out rows are drawn anew each time too, since a test's false alarms are over both samples.
+    pool, alarms = old_train.sample(frac=1, random_state=0), []
+    predict = trained(pool[:3000], f"{folder}/drift", freeze_backbone=True)
+    for draw in range(40):
+        rows = pool[3000:].sample(1000, random_state=draw)
+        processors.calibrate(predict, rows[:500], error_rate=0.05)
+        changed = pd.concat(
+            [
+                rows[550:],
+                (own := train[train.intent == new[draw % 10]]).sample(50, replace=len(own) < 50, random_state=draw),
+            ]
+        )
+        alarms.append([processors.drift(predict, each[["text"]]).drifted for each in (rows[500:], changed)])
+    inputs.report(draws=len(alarms), false_alarms=np.mean(alarms, 0)[0], found_new_intent=np.mean(alarms, 0)[1])
+
+
+def corrections(data, folder):
+    rows, test = table(data, "banking77", "train").sample(frac=1, random_state=0), table(data, "banking77", "test")
+    first = trained(rows[:2500], f"{folder}/first", freeze_backbone=True)
+    wrong = (later := rows[2500:4500])[~right(first, later)][:100]
+    further = trained(wrong, f"{folder}/further", init_from=f"{folder}/first")
+    afresh = trained(pd.concat([rows[:2500], wrong]), f"{folder}/afresh", freeze_backbone=True)
+    inputs.report(
+        **{name: right(each, test).mean() for name, each in dict(before=first, further=further, afresh=afresh).items()}
+    )
+
+
+def main():
+    parts = {each.__name__: each for each in (familiarity, new_classes, corrections)}
+    parser = inputs.parser(__doc__, reference=None)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    args = parser.parse_args()
+    inputs.one_core()
+    warnings.simplefilter("ignore")
+    for name in args.parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[name](args.data, folder)
+
+
+if __name__ == "__main__":
+    main()

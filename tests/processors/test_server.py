@@ -1,0 +1,226 @@
+"""Our server on loopback: a real process for an export, and a thread for what needs the model held still."""
+
+import gzip
+import http.client
+import json
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import uvicorn
+
+import jev_dataset
+import processors
+from processors import Predictor
+from processors.inference.server import app, bodies
+
+from ..support.processes import environment, free_port
+from ..support.tickets import tickets
+
+pytestmark = pytest.mark.filterwarnings("ignore::jev_dataset.JevWarning")
+TEXTS = list(tickets(12, 300).text)
+NO_TORCH = """
+import sys
+from processors.cli.main import main
+status = main(["predict", sys.argv[2], "in.csv", "-o", "out.csv"]) or main(sys.argv[1:])
+sys.exit(status or len({"torch", "transformers"} & set(sys.modules)))
+"""
+
+
+def call(port, body=None, path="/v1/systemone", **headers):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+    body = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+    connection.request(
+        "GET" if body is None else "POST", path, body, {k.replace("_", "-"): v for k, v in headers.items()}
+    )
+    reply = connection.getresponse()
+    content = reply.read()
+    connection.close()
+    return reply.status, json.loads(content) if "json" in reply.getheader("content-type", "") else content.decode()
+
+
+def wait_until(is_so):
+    for _ in range(1200):
+        try:
+            if is_so():
+                return
+        except ConnectionError:
+            pass
+        time.sleep(0.05)
+    pytest.fail("it did not happen in a minute")
+
+
+class Served:
+    """`gate` holds the model's thread, and `batches` lists the states that it was given."""
+
+    def __init__(self, predictor):
+        self.gate, self.batches, answer, self.port = threading.Event(), [], predictor.answer, free_port()
+
+        def held(requests):
+            self.batches.append([json.loads(record.state) for record, _ in requests])
+            self.gate.wait()
+            return answer(requests)
+
+        self.gate.set()
+        self.service = app.Service(predictor, "")
+        explaining, predictor.answer = predictor.explaining, held
+        predictor.explaining = lambda explain: (
+            Predictor(predictor.model, predictor.processor).explaining() if explain else explaining(False)
+        )
+        self.server = uvicorn.Server(uvicorn.Config(self.service.app(), port=self.port, log_level="warning", ws="none"))
+
+
+@pytest.fixture
+def serve():
+    running = []
+
+    def start(predictor):
+        running.append((served := Served(predictor), thread := threading.Thread(target=served.server.run)))
+        thread.start()
+        wait_until(lambda: served.server.started)
+        return served
+
+    yield start
+    for served, thread in running:
+        served.gate.set()
+        served.server.should_exit = True
+        thread.join()
+
+
+@pytest.fixture
+def served(serve, router):
+    return serve(Predictor.from_pretrained(router))
+
+
+def test_an_export_is_served_without_torch_behind_a_key_until_sigterm(exported, tmp_path, monkeypatch):
+    sdk = pytest.importorskip("typesafe_sdk")
+    tickets(3).to_csv(tmp_path / "in.csv")
+    port, predict = free_port(), Predictor.from_pretrained(exported)
+    command = [sys.executable, "-c", NO_TORCH, "serve", exported, "--port", str(port)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, cwd=tmp_path, env=environment(JEV_API_KEY="sesame"), **pipes) as server:
+        try:
+            wait_until(lambda: server.poll() is not None or call(port, path="/health")[0] == 200)
+            assert call(port, TEXTS[0])[0] == call(port, TEXTS[0], Authorization="Bearer s\xe9same")[0] == 401
+            long = " ".join(TEXTS * 5)  # the client compresses it
+            assert call(port, {"state": long}, Authorization="Bearer sesame") == (200, predict(long))
+            client = sdk.TypeSafeClient(api_key="sesame", base_url=f"http://127.0.0.1:{port}", compression="zstd")
+            assert client.system_one(state=long, questions=predict.questions).answers["angry"].noul == pytest.approx(
+                predict(long)["answers"]["angry"]["noul"]
+            )
+            assert [each.name for each in client.models.list().models] == ["exported"]
+            monkeypatch.setenv("TYPESAFE_API_KEY", "sesame")
+            taught = processors.label(f"http://127.0.0.1:{port}", [{"state": TEXTS[0], "questions": predict.questions}])
+            assert jev_dataset.to_record(taught[0])["questions"]["team"]["teacher"] == pytest.approx(
+                predict(TEXTS[0])["answers"]["team"]["probabilities"]
+            )
+            with socket.create_connection(("127.0.0.1", port)) as slow:
+                slow.sendall(
+                    b"POST /v1/systemone HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer sesame\r\n"
+                    b'Content-Length: 4\r\n\r\n"H'
+                )
+                call(port, path="/health")
+                server.send_signal(signal.SIGTERM)
+                time.sleep(0.3)
+                slow.sendall(b'i"')
+                assert slow.recv(12) == b"HTTP/1.1 200"
+            server.wait(60)
+        finally:
+            server.kill()
+            log = server.stdout.read()
+    assert server.returncode == 0 and "parcel" not in log and "_needs_review" in (tmp_path / "out.csv").read_text(), log
+
+
+def test_a_batch_answers_each_alone_and_a_bad_request_fails_alone(served, router):
+    wide = {"state": "Hi", "questions": {"q": {"type": "noul", "instructions": "long " * 3000}}}
+    served.gate.clear()
+    with ThreadPoolExecutor(16) as pool:
+        first = pool.submit(call, served.port, "first")
+        wait_until(lambda: served.batches)
+        replies = [
+            pool.submit(call, served.port, each) for each in [wide, *({"state": t, "model": "any"} for t in TEXTS)]
+        ]
+        wait_until(lambda: len(served.service.batcher) == 13)
+        served.gate.set()
+    (status, refusal), *replies = (each.result() for each in replies)
+    assert (
+        first.result()[0] == 200
+        and len(served.batches[1]) == 13
+        and status == 422
+        and "does not fit" in refusal["detail"]
+    )
+    for (_, found), wanted in zip(replies, map(Predictor.from_pretrained(router), TEXTS), strict=True):
+        assert found.keys() == wanted.keys() and found["answers"]["angry"] == pytest.approx(
+            wanted["answers"]["angry"], abs=1e-5
+        )
+    call(served.port, " ")
+    metrics = call(served.port, path="/metrics")[1]
+    assert 'jev_answers_reviewed_total{reason="empty"} 2.0' in metrics and "jev_batch_size_sum 15.0" in metrics
+    assert "jev_request_latency_seconds_count 14.0" in metrics and 'jev_requests_total{status="422"} 1.0' in metrics
+
+
+def test_a_full_queue_refuses_and_a_client_that_hangs_up_leaves_nothing(served, monkeypatch):
+    monkeypatch.setattr(app, "MOST_WAITING", 1)
+    served.gate.clear()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(call, served.port, "first")
+        wait_until(lambda: served.batches)
+        with socket.create_connection(("127.0.0.1", served.port)) as leaving:
+            leaving.sendall(b'POST /v1/systemone HTTP/1.1\r\nHost: a\r\nContent-Length: 6\r\n\r\n"gone"')
+            wait_until(lambda: len(served.service.batcher))
+            assert call(served.port, "third")[0] == 429
+        wait_until(lambda: not len(served.service.batcher))
+        served.gate.set()
+    assert call(served.port, "last")[0] == 200 and served.batches == [["first"], ["last"]]
+
+
+def test_bad_bodies_are_refused_with_the_cause(served):
+    huge = b" " * (bodies.MOST_BYTES + 1)
+    for body, headers, status, cause in [
+        (b"{", {}, 400, "JSON"),
+        (b"\xff", {}, 400, "utf-8"),
+        (b"[" * 100_000, {}, 400, "deep"),
+        (b'{"state": "a", "state": "b"}', {}, 422, "twice"),
+        ([1], {}, 422, "an object"),
+        ({}, {}, 422, "state"),
+        ({"state": "a", "questions": {"q": {"type": "rank"}}}, {}, 422, "question 'q'"),
+        ({"state": "a", "explain": True}, {}, 422, "cannot explain"),
+        (b"", {"Content_Length": str(1 << 40)}, 413, "4 MiB"),
+        (gzip.compress(huge), {"Content_Encoding": "gzip"}, 413, "4 MiB"),
+        (bodies.zstd.compress(huge * 20), {"Content_Encoding": "zstd"}, 413, "4 MiB"),
+        (b"abc", {"Content_Encoding": "zstd"}, 400, "not valid zstd"),
+        (b"abc", {"Content_Encoding": "br"}, 415, "gzip"),
+    ]:
+        found = call(served.port, body, **headers)
+        assert found[0] == status and cause in found[1]["detail"], found
+    assert call(served.port, gzip.compress(b'\xef\xbb\xbf"Hi"'), Content_Encoding="gzip")[0] == 200
+    assert (
+        "/v1/systemone" in call(served.port, path="/openapi.json")[1]["paths"]
+        and call(served.port, path="/docs")[0] == 200
+    )
+
+
+def test_evidence_on_request(serve, backbone):
+    served = serve(Predictor.from_pretrained(backbone, option_layout="passages"))
+    request = {"state": "Hello", "questions": {"q": {"type": "noul"}}}
+    assert "evidence" not in call(served.port, request)[1]["answers"]["q"]
+    for reply in (
+        call(served.port, {**request, "explain": True}),
+        call(served.port, request, "/v1/systemone?explain=true"),
+    ):
+        assert reply[1]["answers"]["q"]["evidence"][0]["text"] == "Hello"
+
+
+def test_a_language_model_is_served_as_it_is_and_a_taken_port_is_named(language_model, monkeypatch):
+    started = []
+    monkeypatch.setattr(uvicorn.Server, "run", lambda self, sockets: started.append(sockets[0].getsockname()[0]))
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    processors.serve(language_model, port=0)
+    assert started == ["127.0.0.1"]
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(OSError, match="cannot listen on localhost"):
+        processors.serve(language_model, port=taken.getsockname()[1])
