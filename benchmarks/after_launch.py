@@ -99,7 +99,10 @@ def corrections(data, folder):
     further = trained(wrong, f"{folder}/further", init_from=f"{folder}/first")
     afresh = trained(pd.concat([rows[:2500], wrong]), f"{folder}/afresh", freeze_backbone=True)
     inputs.report(
-        **{name: right(each, test).mean() for name, each in dict(before=first, further=further, afresh=afresh).items()}
+        **{
+            name: right(each, test).mean()
+            for name, each in {"before": first, "further": further, "afresh": afresh}.items()
+        }
     )
 
 

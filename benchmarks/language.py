@@ -5,6 +5,7 @@ Every row uses the defaults of `train` apart from what it names, and is scored o
 
 import random
 import tempfile
+import time
 
 from . import inputs
 
@@ -41,18 +42,18 @@ def main():
     LanguagePlan.shows_untrained = False  # it has rows of its own
     for row in args.rows:
         name, backbone, count, settings = ROWS[row]
-        splits, seconds = splits_of(args.data, name, count), 0.0
+        splits, start = splits_of(args.data, name, count), time.process_time()
         with tempfile.TemporaryDirectory() as folder:
             if count:
-                run = processors.train(splits, backbone, folder, **settings)
-                found, seconds = run.evaluation, run.record["seconds"]
+                found = processors.train(splits, backbone, folder, **settings).evaluation
             else:
                 found = processors.evaluate(backbone, splits["test"], reorder=0, **settings)
+        minutes = (time.process_time() - start) / 60  # with calibration and scoring
         for kind, own in found.summary["by"]["type"].items():
             figures = {metric: own[metric] for metric in ("questions", "accuracy", "nll")}
             spans = {metric: [round(each, 3) for each in own["intervals"][metric]] for metric in ("accuracy", "nll")}
             baseline = {metric: round(own["baseline"][metric], 3) for metric in spans}
-            inputs.report(row=row, type=kind, **figures, intervals=spans, baseline=baseline, training_seconds=seconds)
+            inputs.report(row=row, type=kind, **figures, intervals=spans, baseline=baseline, cpu_minutes=minutes)
 
 
 if __name__ == "__main__":

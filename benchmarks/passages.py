@@ -5,6 +5,7 @@ With `--fold`, a quarter of ContractNLI's training contracts stands in for its t
 
 import random
 import tempfile
+import time
 
 import numpy as np
 
@@ -91,11 +92,12 @@ def removals(predict, records, responses, names):
 def ours(train, test, **settings):
     import processors
 
+    start = time.process_time()
     with tempfile.TemporaryDirectory() as folder:
-        run = processors.train({"train": train}, inputs.ENCODER, folder, **settings)
-    predict = run.predictor
+        predict = processors.train({"train": train}, inputs.ENCODER, folder, **settings).predictor
+    minutes = (time.process_time() - start) / 60
     responses = predict(test, explain=predict.scorer.can_explain)
-    found = {"accuracy": with_interval(hits_of(test, responses)), "training_seconds": run.record["seconds"]}
+    found = {"accuracy": with_interval(hits_of(test, responses)), "cpu_minutes": minutes}
     found["nll"] = float(np.mean([
         -np.log(response["answers"][name]["probabilities"][question["label"]])
         for record, response in zip(test, responses)
@@ -120,13 +122,12 @@ def ours(train, test, **settings):
 def untrained(backbone, test, **settings):
     import processors
 
-    from .passes import timed
-
-    responses, seconds = timed(processors.Predictor.from_pretrained(backbone, **settings), test)
+    predict, start = processors.Predictor.from_pretrained(backbone, **settings), time.process_time()
+    responses = predict(test)
     return {
         "accuracy": with_interval(hits_of(test, responses)),
         "cut": sum("cut" in each for each in responses),
-        "seconds": seconds,
+        "cpu_seconds": time.process_time() - start,
     }
 
 

@@ -1,0 +1,62 @@
+"""What a small table automates, and how often its threshold misses 5% on the rows that were not drawn.
+
+Each draw takes its rows from ten Banking77 intents, and every twentieth picks ten others.
+"""
+
+import random
+import tempfile
+import warnings
+
+import numpy as np
+import pandas as pd
+
+from . import inputs
+from .after_launch import ASKED, table
+
+
+def cache_vectors():
+    """A frozen encoder gives a text the same vector in every draw, so each is read once."""
+    import torch
+
+    from processors.modeling.biencoder.reading import TextReader
+
+    known, embed = {}, TextReader.embed
+
+    def cached(reader, ids, sizes, is_state):
+        texts = np.split(ids, sizes.cumsum()[:-1])
+        if new := [at for at, text in enumerate(texts) if text.tobytes() not in known]:
+            found = embed(reader, np.concatenate([texts[at] for at in new]), sizes[new], is_state[new])
+            known.update(zip((texts[at].tobytes() for at in new), found))
+        return torch.stack([known[text.tobytes()] for text in texts])
+
+    TextReader.embed = cached
+
+
+def main():
+    parser = inputs.parser(__doc__, reference=None)
+    parser.add_argument("--rows", type=int, default=400)
+    parser.add_argument("--draws", type=int, default=200)
+    parser.add_argument("--fine-tune", action="store_true")
+    args = parser.parse_args()
+    inputs.one_core()
+    warnings.simplefilter("ignore")
+    import processors
+
+    if not args.fine_tune:
+        cache_vectors()
+    every, found = pd.concat([table(args.data, "banking77", split) for split in ("train", "validation", "test")]), []
+    for draw in range(args.draws):
+        intents = random.Random(draw if args.fine_tune else draw // 20).sample(sorted(set(every.intent)), 10)
+        rows = every[every.intent.isin(intents)].sample(frac=1, random_state=draw)
+        settings = {"questions": ASKED, "freeze_backbone": not args.fine_tune}
+        with tempfile.TemporaryDirectory() as folder:
+            predict = processors.train(rows[: args.rows], inputs.ENCODER, folder, **settings).predictor
+        deployed = processors.evaluate(predict, rows[args.rows :], resamples=0, reorder=0).summary["deployed"]
+        found.append((deployed["coverage"], deployed["error"] or 0))
+    coverage, error = np.transpose(found)
+    shares = {"automated": coverage.mean(), "draws_with_none": (coverage == 0).mean(), "misses": (error > 0.05).mean()}
+    inputs.report(rows=args.rows, draws=args.draws, **shares, error=(coverage @ error) / coverage.sum())
+
+
+if __name__ == "__main__":
+    main()
