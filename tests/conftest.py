@@ -46,13 +46,13 @@ class Result:
 
 @pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
-    """Runs the command in `tmp_path`, and checks its exit status."""
+    """Runs the command in `tmp_path`, and checks its exit status unless that is None."""
     monkeypatch.chdir(tmp_path)
 
     def run(*argv, status=0):
         capsys.readouterr()
         result = Result(main([str(word) for word in argv]), *capsys.readouterr())
-        assert result.status == status, result.err
+        assert status in (None, result.status), result.err
         return result
 
     return run

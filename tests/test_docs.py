@@ -1,8 +1,9 @@
-"""Runs each page's code in order, in one folder, with a tiny backbone and two training steps."""
+"""Runs each page's code in order, in one folder, with tiny backbones and two training steps."""
 
 import functools
 import re
 import shlex
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -11,20 +12,63 @@ import processors
 from jev_dataset.example import example_records
 
 from .support.records import ROOT, read, write
+from .support.sentences import save_sentence_encoder
+from .support.tickets import tickets
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(python|sh|yaml|json)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-PRETRAINED = re.compile(r"sentence-transformers/all-MiniLM-L6-v2|HuggingFaceTB/SmolLM2-135M|openai-community/gpt2")
+BLOCK = re.compile(r"^ *```(python|sh|bash|yaml|json)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
+ENCODER, LANGUAGE_MODEL = (
+    "sentence-transformers/all-MiniLM-L6-v2",
+    r"HuggingFaceTB/SmolLM2-135M[-\w]*|openai-community/gpt2",
+)
+# A line that needs a download, a server, several devices or the benchmarks' data; or a comment.
+NEEDS_MORE = re.compile(r"^(pip|curl|torchrun|accelerate|python -m benchmarks|#)|^jev-dataset serve|\bkev\b")
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return save_sentence_encoder(tmp_path_factory.mktemp("docs"))[0]
+
+
+def write_the_readers_files():
+    Path("data").mkdir()
+    for split, records in example_records().items():
+        write(f"data/{split}.jsonl", records[:36])
+    table = tickets(480, 100).rename(columns={"text": "message"}).replace({"f1": "shipping", "account": "billing"})
+    for number, name in enumerate(["tickets", "week1", "week2", "week3"]):
+        table[120 * number : 120 * number + 120].to_csv(f"{name}.csv", index=False)
+    table[:40].to_csv("sample.csv", index=False)
+    table[40:64][["id", "message"]].to_csv("texts.csv", index=False)
+    table[-3:][["id", "message"]].to_csv("new.csv", index=False)
+    table[:20].assign(message=lambda rows: "QZX ### " + rows["id"])[["id", "message"]].to_csv(
+        "off-topic.csv", index=False
+    )
+    table[:5].assign(message=lambda rows: "Send it back " + rows["id"], team="returns").to_csv(
+        "corrections.csv", index=False
+    )
+
+
+def run_line(cli, line):
+    command, _, saved = line.partition(" > ")
+    command, may_fail, _ = command.partition(" || ")
+    program, *argv = shlex.split(command)
+    assert program == "jev-dataset"
+    takes_steps = argv[0] == "train" and not {"--freeze-backbone", "corrections.csv"} & set(argv)
+    result = cli(*argv, *["--max-steps", 2] * takes_steps, status=None if may_fail else 0)
+    assert not (may_fail and "error" in result.err)
+    if saved:
+        Path(saved).write_text(result.out)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
-def test_the_code_runs(page, cli, backbone, monkeypatch):
+def test_the_code_runs(page, cli, encoder, language_model, monkeypatch):
+    if "jev-dataset export" in page.read_text():
+        pytest.importorskip("onnxruntime")
     monkeypatch.setattr(processors, "train", functools.partial(processors.train, max_steps=2), raising=False)
-    Path("data").mkdir()
-    for split, records in example_records().items():
-        write(f"data/{split}.jsonl", records[:24])
-    names = {}
-    for language, code in BLOCK.findall(PRETRAINED.sub(backbone, page.read_text())):
+    write_the_readers_files()
+    names, text = {}, re.sub(LANGUAGE_MODEL, str(language_model), page.read_text().replace(ENCODER, encoder))
+    for language, code in BLOCK.findall(text):
+        code = textwrap.dedent(code)
         if language == "python":
             exec(compile(code, str(page), "exec"), names)
         elif language == "yaml":
@@ -32,13 +76,10 @@ def test_the_code_runs(page, cli, backbone, monkeypatch):
         elif language == "json":
             Path("record.json").write_text(code)
             assert len(read("record.json")) == 1
-        for line in code.splitlines() * (language == "sh"):
-            command, _, saved = line.partition(" > ")
-            program, *argv = shlex.split(command)
-            assert program == "jev-dataset"
-            printed = cli(*argv, *["--max-steps", 2] * (argv[0] == "train")).out
-            if saved:
-                Path(saved).write_text(printed)
+        else:
+            for line in code.splitlines():
+                if not NEEDS_MORE.search(line):
+                    run_line(cli, line)
 
 
 def test_links_lead_somewhere():

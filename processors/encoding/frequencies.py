@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from .. import ragged
 from .columns import Columns, distinct
 
 FREQUENCIES_FILE = "label_frequencies.json"
-_RECORDS, _MARK = 256, "\x1f"
+_RECORDS, _OFTEN, _MARK = 256, 10, "\x1f"
 _PRIOR = 0.5  # added to every count, so that an option never seen keeps some probability
 
 
@@ -70,6 +71,17 @@ def count_labels(datasets: Iterable[Split], records: int | None = None) -> Frequ
         ):
             frequencies.add(table)
     return frequencies
+
+
+def count_own_labels(data: Split) -> Frequencies:
+    """For a baseline of the data itself. An option that few records offer is left out, or it would tell its label."""
+    offers, records = Counter[str](), 0
+    for table in in_parts(data.with_format("arrow").iter(_RECORDS)):
+        which, keys = _option_keys(Columns(table))
+        offers.update(dict(zip(keys, np.bincount(which).tolist())))
+        records += len(table)
+    often = max(2, min(_OFTEN, records / 5))
+    return Frequencies({key: count for key, count in count_labels([data]).counts.items() if offers[key] >= often})
 
 
 def save_frequencies(frequencies: Frequencies, folder: Path) -> None:

@@ -17,7 +17,7 @@ from jev_dataset.records.questions import KINDS
 from ..backbones.kinds import OURS, PROCESSOR_FILE, kind_of
 from ..decisions.policy import Policy, Thresholds, is_temperature
 from ..decisions.thresholds import check_error_rate
-from ..encoding.frequencies import count_labels
+from ..encoding.frequencies import count_own_labels
 from ..encoding.questions import QuestionSet
 from ..inference.opening import Model, defaults_of, open_model, path_of
 from ..inference.predictor import Predictor
@@ -120,7 +120,7 @@ def calibrate(
         warn("Fitting on the test split makes its figures too good.")
     predictor = open_model(model, **options)
     with reader.locating():
-        scored, baseline = score_model(predictor, records, count_labels([records]))
+        scored, baseline = score_model(predictor, records, count_own_labels(records))
     old, held_out = predictor.policy, unseen(scored, predictor.policy, reader.name)
     usable = {kind: value for kind, value in old.temperatures.items() if is_temperature(value)}
     before = Outcomes((held_out or scored).tempered(Policy(usable))).summary()

@@ -16,7 +16,7 @@ from jev_dataset.reader import Data, Reader, rereadable
 
 from ..backbones.files import find_file
 from ..backbones.kinds import OURS, Kind, kind_of
-from ..encoding.frequencies import FREQUENCIES_FILE, Frequencies, count_labels, read_frequencies
+from ..encoding.frequencies import FREQUENCIES_FILE, Frequencies, count_labels, count_own_labels, read_frequencies
 from ..inference.opening import Model, defaults_of, path_of
 from ..inference.predictor import Predictor
 from ..inference.teachers.base import LocalTeacher
@@ -148,7 +148,7 @@ def _frequencies(model: Model, reader: Reader, records: Dataset, **options: Any)
         return read_frequencies(stored), "the model's training data"
     if reader.split != "train" and "train" in reader.splits:
         return count_labels([reader.load("train")["train"]]), "the train split"
-    return count_labels([records]), "the scored data itself"
+    return count_own_labels(records), "the scored data itself"
 
 
 def _score(
