@@ -1,4 +1,4 @@
-"""Files written in format version 1 keep opening. Never regenerate them: add a folder for a new version."""
+"""Files written in earlier releases keep opening. Never regenerate them: add a folder for a new version."""
 
 import json
 import shutil
@@ -39,8 +39,8 @@ def test_the_restricted_tokenizer_and_the_completion_processor():
 @pytest.mark.parametrize("name", ["config.json", "jev_processor.json", "tokenizer_config.json"])
 def test_a_later_version_is_refused(name, tmp_path):
     path = shutil.copytree(V1 / "model", tmp_path / "model") / name
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 3}))
-    with pytest.raises(ValueError, match="format version 3"):
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 4}))
+    with pytest.raises(ValueError, match="format version 4"):
         Predictor.from_pretrained(path.parent)
 
 
@@ -59,6 +59,23 @@ def test_only_a_bi_encoder_is_written_as_version_2(version, tmp_path):
     Predictor.from_pretrained(FIXTURES / f"v{version}" / "model").save_pretrained(tmp_path)
     for name in ("config.json", "jev_processor.json"):
         assert json.loads((tmp_path / name).read_text())["format_version"] == version
+
+
+def flat(value, path=""):
+    if isinstance(value, dict | list):
+        parts = value.items() if isinstance(value, dict) else enumerate(value)
+        return {key: leaf for name, each in parts for key, leaf in flat(each, f"{path}/{name}").items()}
+    return {path: value}
+
+
+@pytest.mark.parametrize("name", ["likelihood", "letters", "passages", "renamed", "export"])
+def test_version_3_with_its_policy_and_an_export(name):
+    if name == "export":
+        pytest.importorskip("onnxruntime")
+    saved = json.loads((FIXTURES / "v3" / "answers.json").read_text())
+    found = Predictor.from_pretrained(FIXTURES / "v3" / name)(saved["texts"])
+    wanted = flat(saved["responses"][name])
+    assert {key: flat(found)[key] for key in wanted} == pytest.approx(wanted, abs=1e-3)
 
 
 def test_a_models_questions(tmp_path):

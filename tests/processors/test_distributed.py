@@ -104,13 +104,19 @@ def assert_like_one_process(cli, train, folder):
     assert evaluation(folder)["eval_nll"] == pytest.approx(evaluation("one")["eval_nll"], abs=1e-4)
 
 
-def test_ddp_under_torchrun_and_accelerate(cli, tmp_path, train):
+def test_ddp_under_torchrun_and_accelerate(cli, tmp_path, train, language_model):
     stream = [*train, *RESUMABLE, "--streaming"]
     apart = bi_encoder(tmp_path, "bert")
     long = write(tmp_path / "long.jsonl", make_records(6, state_words=(20, 40)))
     hybrid = ["train", long, "--backbone", save_backbone("qwen3_5_text", tmp_path / "hybrid"), *BY_RECORD]
     hybrid += ["--learning-rate", 0.01, "--head-learning-rate", 0.01]  # longer steps blow rounding errors up
+    own_head = {
+        layout: ["train", data, "--backbone", language_model, "--option-layout", layout, *BY_RECORD, "-o", layout]
+        for layout, data in [("likelihood", "apart.jsonl"), ("letters", "long.jsonl")]
+    }
+    own_head = {layout: [*call, "--learning-rate", 0.01] for layout, call in own_head.items()}
     first = [
+        *own_head.values(),
         [*hybrid, "-o", "shared", "--gradient-checkpointing"],
         [*apart, "-o", "apart"],
         [*train, "-o", "ddp", *BY_RECORD, *EVALUATED],
@@ -136,6 +142,9 @@ def test_ddp_under_torchrun_and_accelerate(cli, tmp_path, train):
     torch.testing.assert_close(weights("shared"), weights("shared-alone"), atol=1e-5, rtol=0)
     cli(*apart, "-o", "apart-alone", "--gradient-accumulation-steps", 2)
     torch.testing.assert_close(weights("apart"), weights("apart-alone"), atol=1e-4, rtol=0)
+    for layout, call in own_head.items():
+        cli(*call, "-o", f"{layout}-alone", "--gradient-accumulation-steps", 2)
+        torch.testing.assert_close(weights(layout), weights(f"{layout}-alone"), atol=1e-4, rtol=0)
 
 
 def test_fsdp2(cli, tmp_path, train):
