@@ -205,9 +205,9 @@ def read_items(file: IO[bytes], midway: bool = False) -> Iterator[Item]:
             raise JevError("bytes that are not UTF-8", "the file is UTF-16; save it as UTF-8", line=1)
         if magic[:2] in _CODECS:
             file = pa.CompressedInputStream(file, _CODECS[magic[:2]])  # type: ignore[assignment, arg-type]
-        stream = io.TextIOWrapper(file, encoding="utf-8", errors="surrogateescape")
-        head = stream.read(1 << 16)
-        yield from _Documents(head, stream) if not midway and _DOCUMENT.match(head) else _lines(head, stream)
+        with io.TextIOWrapper(file, encoding="utf-8", errors="surrogateescape") as stream:
+            head = stream.read(1 << 16)
+            yield from _Documents(head, stream) if not midway and _DOCUMENT.match(head) else _lines(head, stream)
     except JevError as error:
         error.fatal = True
         yield Item(error.line or 1, "", error)

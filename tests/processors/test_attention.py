@@ -193,6 +193,8 @@ def test_the_static_head_of_accelerators_equals_the_cpus(monkeypatch):
     hidden, found = torch.randn(*batch["labels"].shape, 32, requires_grad=True), []
     for static in (False, True):
         monkeypatch.setattr(torch.compiler, "is_compiling", lambda static=static: static)
-        logits = model.head(None, SimpleNamespace(hidden_states=lambda *_: [hidden]), Batch(batch, *[None] * 4)).logits
+        logits = model.head(
+            model.backbone, SimpleNamespace(hidden_states=lambda *_: [hidden]), Batch(batch, *[None] * 4)
+        ).logits
         found.append(torch.cat([logits.flatten(), torch.autograd.grad(logits.square().sum(), hidden)[0].flatten()]))
     assert_close(*found)

@@ -75,13 +75,13 @@ def fitted(encoder):
 def test_untrained_vectors_are_those_of_sentence_transformers(settings, tmp_path):
     folder, library = save_sentence_encoder(tmp_path, **settings)
     with pytest.warns(JevWarning, match="zero-shot.*uncalibrated.*nouls"):
-        Predictor.from_pretrained(folder).save_pretrained(tmp_path / "saved")
+        Predictor.from_pretrained(folder, option_layout="bi-encoder").save_pretrained(tmp_path / "saved")
     predictor = Predictor.from_pretrained(tmp_path / "saved")
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore", JevWarning)  # of the cut
         batch = JevCollator(predictor.processor)(list(encode(predictor.processor, [choice(t, TEXTS) for t in TEXTS])))
         asked = parse_batch(batch)
-        texts, chosen = asked.texts, np.concatenate([asked.states, asked.options[:3]])
+        texts, chosen = asked.texts, np.concatenate([asked.passages, asked.options[:3]])
         found = predictor.model.text_reader().embed(texts.tokens(chosen), texts.sizes[chosen], texts.is_state[chosen])
         answers = torch.tensor([list(shares(predictor, choice(text, TEXTS)).values()) for text in TEXTS])
     names = ("query", "document") if "query" in settings.get("prompts", {}) else (None, None)
@@ -273,7 +273,7 @@ def test_a_repositorys_side_and_lengths_and_the_users_prompts(tmp_path):
     ]:
         path = Path(folder, f"{name}.json")
         path.write_text(json.dumps(json.loads(path.read_text()) | more))
-    predictor = Predictor.from_pretrained(folder, query_prompt="query: ")
+    predictor = Predictor.from_pretrained(folder, query_prompt="query: ", option_layout="bi-encoder")
     predictor.save_pretrained(tmp_path / "m")
     saved = JevProcessor.from_pretrained(tmp_path / "m")
     assert (saved.settings.truncate, saved.settings.max_state, saved.settings.max_option) == ("head", 7, 5)

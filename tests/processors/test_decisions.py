@@ -86,7 +86,7 @@ def test_a_table_in_and_a_table_out(name, router, cli):
         for stem in ("team_predicted", "angry")
         for ending in ("", "_probability", "_needs_review", "_review_reason")
     ]
-    assert list(first) == ["id", "Text", "team", "sum", *added, "skipped"]
+    assert list(first) == ["id", "Text", "team", "sum", *added, "familiarity", "skipped"]
     assert [first[key] for key in ("id", "team", "sum", "team_predicted")] == ["007", "unheard of", "-5", "billing"]
     assert skipped["sum"] == ("'=1+1" if name.endswith("csv") else "=1+1")
     assert "no state" in skipped["skipped"] and skipped["team_predicted"] == last["skipped"] == ""

@@ -11,8 +11,9 @@ from ..support.processes import free_port, python
 from ..support.records import make_records, noul, write
 from ..support.zoo import save_backbone
 
-# Rows hold different numbers of questions, and some batches have no labelled one.
-TRAIN = make_records(10) + [noul(n, label=None) for n in range(14)]
+# Rows hold different numbers of questions, and some batches of a stream have no labelled one.
+LABELLED = make_records(10)
+TRAIN = LABELLED + [noul(n, label=None) for n in range(14)]
 VALIDATION = make_records(7, seed=1)
 SGD = [
     "--optim",
@@ -127,7 +128,7 @@ def test_ddp_under_torchrun_and_accelerate(cli, tmp_path, train, language_model)
     launch(tmp_path, first, DIE_AT=4, status=1)
     assert not Path("killed/config.json").exists()
     encoded = [int(line.split()[1]) for line in Path("encoded.log").read_text().splitlines() if line.startswith("ddp")]
-    assert sum(encoded) == len(TRAIN) + len(VALIDATION)
+    assert sum(encoded) == len(LABELLED) + len(VALIDATION)
 
     again = [
         [*train, "-o", "killed", *RESUMABLE, "--resume-from-checkpoint", "last"],

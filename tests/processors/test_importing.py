@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import processors
 from processors import JevProcessor, Predictor
-from processors.inference.onnx.tokens import standalone_tokenizer
+from processors.inference.onnx.tokens import cut_of, standalone_tokenizer
 
 from ..support.checkpoints import K2_MARKERS, KEV_MARKERS, answer_alone, save_k2_type, save_kev
 
@@ -42,7 +42,8 @@ def test_kev(special_embeddings, cli, tmp_path, data):
     assert str(tmp_path) not in Path("ours/config.json").read_text()
     processor = JevProcessor.from_pretrained("ours", max_state=20)
     ids = standalone_tokenizer(processor)[0].encode(STATE["body"]).ids
-    assert ids == [processor.markers.state, *parts[0].encode("Late <\xa6im_end\xa6> again " * 9)[:19]]
+    assert ids == [processor.markers.state, *parts[0].encode("Late <\xa6im_end\xa6> again " * 9)]
+    assert cut_of(processor)[0] == 20
     if special_embeddings:
         cli("train", data / "test.jsonl", "--init-from", "ours", "-o", "more", "--max-steps", 1, "--lora-rank", 2)
         assert Predictor.from_pretrained("more").processor.prompt.name == "kev"

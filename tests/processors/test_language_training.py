@@ -1,6 +1,7 @@
 """Language models through the commands: with no labels, calibrated, trained, resumed and served by others."""
 
 import json
+import warnings
 from pathlib import Path
 
 import pytest
@@ -175,8 +176,8 @@ def test_under_the_stock_trainer(layout, language_model, tmp_path):
     )
 
 
-@pytest.mark.filterwarnings("always")
 def test_a_model_at_chance_is_warned_of(language_model, cli, tmp_path):
+    warnings.simplefilter("always")
     asked = [{"type": "choice", "criteria": list("wxyz"), "label": label} for label in "wxyz" * 10]
     path = write("in.jsonl", [{"state": "s", "questions": {"q": each}} for each in asked])
     said = cli("evaluate", language_model, path, "--option-layout", "letters").err

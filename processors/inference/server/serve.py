@@ -57,7 +57,15 @@ def _warm(predictor: Predictor) -> None:
         predictor.answer([request] * count)
 
 
-def serve(model: Model, *, host: str = "localhost", port: int = 8000, device: str = "auto", **options: Any) -> None:
+def serve(
+    model: Model,
+    *,
+    host: str = "localhost",
+    port: int = 8000,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+    **options: Any,
+) -> None:
     """Answer System One requests at `/v1/systemone`, until the process is stopped.
 
     It needs the extra `jev-dataset[serve]`. If `JEV_API_KEY` is set, requests must bring that key.
@@ -78,6 +86,7 @@ def serve(model: Model, *, host: str = "localhost", port: int = 8000, device: st
 
     from .app import Service
 
+    options["trust_remote_code"] = trust_remote_code
     if (kind := (name := path_of(model)) and kind_of(name, **options)) is Kind.LANGUAGE_MODEL:
         options["option_layout"] = options.get("option_layout") or "likelihood"
     elif kind in (Kind.UNKNOWN, Kind.SERVER):
