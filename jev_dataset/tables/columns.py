@@ -239,7 +239,12 @@ class Column:
     def _is_one_hot(self) -> bool:
         """Whether each column is a class, and not a rater: the cells are all 0 or 1, and only a multi has two 1s."""
         is_open = self.kind in ("choice", "multi") and len(self.columns) > 1 and self.names in ([], self.columns)
-        if not is_open or self._seen.has_lists or not self._seen.counts or None in map(_truth, self._given):
+        if not is_open or self._seen.has_lists or not self._seen.counts:
+            return False
+        if odd := [label for label in self._given if _truth(label) is None]:
+            if {"0", "1"} <= set(self._given) and not any(map(str.isdecimal, odd)) and not self.names:
+                cause = f"{show(odd[0])} is neither 0 nor 1, so the columns were read as raters"
+                self._warn(f"{cause}. If each is a class, give `one_hot: true`, which names the line.")
             return False
         if self.kind == "choice" and self._seen.most_true > 1:
             self._warn(

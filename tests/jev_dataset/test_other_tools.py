@@ -119,6 +119,8 @@ def test_a_column_for_each_class():
     assert found == [{"q.a": True, "q.b": False}, {"q.a": True, "q.b": True}, {"q.a": None, "q.b": None}]
     with pytest.warns(JevWarning, match="read as raters"):
         from_table(frame, "t", {"q": {"type": "choice", "columns": ["a", "b"]}})
+    with pytest.warns(JevWarning, match="about 1.*neither 0 nor 1"):
+        from_table(frame.assign(a=["1", "about 1", "0"]), "t", {"q": {"type": "choice", "columns": ["a", "b"]}})
 
 
 @pytest.mark.parametrize(
