@@ -14,24 +14,6 @@ from . import inputs
 from .after_launch import ASKED, table
 
 
-def cache_vectors():
-    """A frozen encoder gives a text the same vector in every draw, so each is read once."""
-    import torch
-
-    from processors.modeling.biencoder.reading import TextReader
-
-    known, embed = {}, TextReader.embed
-
-    def cached(reader, ids, sizes, is_state):
-        texts = np.split(ids, sizes.cumsum()[:-1])
-        if new := [at for at, text in enumerate(texts) if text.tobytes() not in known]:
-            found = embed(reader, np.concatenate([texts[at] for at in new]), sizes[new], is_state[new])
-            known.update(zip((texts[at].tobytes() for at in new), found))
-        return torch.stack([known[text.tobytes()] for text in texts])
-
-    TextReader.embed = cached
-
-
 def main():
     parser = inputs.parser(__doc__, reference=None)
     parser.add_argument("--rows", type=int, default=400)
@@ -41,6 +23,8 @@ def main():
     inputs.one_core()
     warnings.simplefilter("ignore")
     import processors
+
+    from .passes import cache_vectors
 
     if not args.fine_tune:
         cache_vectors()

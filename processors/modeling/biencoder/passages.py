@@ -19,7 +19,7 @@ from ... import ragged
 from .logistic import Problem
 
 _CHUNK = 1 << 23  # similarities in one matrix product
-_PENALTIES = {"weights": 0.3, "query": 0.06}  # for vectors whose variance sums to 1
+_PENALTIES = {"weights": 0.1, "query": 0.06}  # for vectors whose variance sums to 1
 _GAIN_PENALTY, _BIAS_PENALTY, _STEPS = 3.0, 0.01, 60
 _TYPICAL_SCALE = 15.0
 
