@@ -75,7 +75,7 @@ def percentiles(name, times):
     return dict(zip((f"{name}_p50_ms", f"{name}_p99_ms"), (1000 * np.quantile(times, [0.5, 0.99])).tolist()))
 
 
-def compare(name, model, texts, bare, batch, checkout=None, **request):
+def compare(name, model, texts, bare, batch, checkout=None, /, **request):
     bodies = [json.dumps({"state": text, **request}).encode() for text in texts]
     with server(model, checkout) as (port, _, ready):
         ask = client(port)
@@ -93,12 +93,9 @@ def compare(name, model, texts, bare, batch, checkout=None, **request):
 
 def soak(folder, count):
     """Every request has a question of its own. The encoder is tiny, since the model's memory is not in question."""
-    from tests.support.sentences import save_encoder
+    from tests.support.sentences import save_sentence_encoder
 
-    Path(encoder := save_encoder("bert", f"{folder}/tiny"), "modules.json").write_text(
-        '[{"path": "", "type": "sentence_transformers.models.Transformer"}]'
-    )
-    with server(encoder) as (port, process, _):
+    with server(save_sentence_encoder(Path(folder))[0]) as (port, process, _):
         for first in range(0, count, count // 5):
             asked = [
                 {"state": f"Text {n}", "questions": {f"q{n}": {"type": "choice", "criteria": [f"a{n}", f"b{n}"]}}}
