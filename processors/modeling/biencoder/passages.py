@@ -19,7 +19,8 @@ from ... import ragged
 from .logistic import Problem
 
 _CHUNK = 1 << 23  # similarities in one matrix product
-_PENALTIES = {"weights": 0.1, "query": 0.06}  # for vectors whose variance sums to 1
+_STRONG, _WEAK, _QUERY_PENALTY = 0.3, 0.05, 0.06  # L2 penalties, for vectors whose variance sums to 1
+_HELD_OUT, _SIGNIFICANT = 0.25, 1.0
 _GAIN_PENALTY, _BIAS_PENALTY, _STEPS = 3.0, 0.01, 60
 _TYPICAL_SCALE = 15.0
 
@@ -97,6 +98,24 @@ class PassageProblem(Problem):
             return torch.cat([super().fit(prior[:, :width], strength), prior[:, width:]], 1)
         group_of = np.zeros(len(prior), np.int64)
         group_of[self.pairs] = np.repeat(self.groups, self.counts)
+        strengths = np.where(self._underfits(prior, group_of)[group_of], _WEAK, _STRONG)
+        return self._solve(prior, group_of, torch.from_numpy(strengths).float()[:, None], _STEPS)
+
+    def _underfits(self, prior: torch.Tensor, group_of: np.ndarray) -> np.ndarray:
+        """For each question: whether the strong penalty leaves it clearly underconfident on held-out states."""
+        held, count = (np.random.default_rng(0).random(len(self.sizes)) < _HELD_OUT)[self.states], self.groups.max() + 1
+        if held.all() or not held.any():
+            return np.zeros(count, bool)
+        checked, rows = self.select(held), self.select(~held)._solve(prior, group_of, _STRONG, _STEPS // 2)
+        logits = checked.biased_logits(rows)
+        slopes = ragged.sums(checked.losses(logits)[1] * logits, checked.counts)  # of the loss, as the logits grow
+        total, squares = (np.bincount(checked.groups, slopes**power, count) for power in (1, 2))
+        return total < -_SIGNIFICANT * np.sqrt(squares)
+
+    def _solve(
+        self, prior: torch.Tensor, group_of: np.ndarray, strength: torch.Tensor | float, steps: int
+    ) -> torch.Tensor:
+        start, width = parts_of(prior), prior.shape[1] // 2
         centre, variance = (
             self.passages.mean(0)[:, None],
             float(self.passages.var(0, correction=0).sum().clamp(min=1e-4)),
@@ -106,11 +125,11 @@ class PassageProblem(Problem):
             np.bincount(self.pairs, gained, len(prior)) / np.bincount(self.pairs, None, len(prior)).clip(1)
         )
         # The units and the centring leave the answer as it is, and let L-BFGS reach it in few steps.
-        penalties = _PENALTIES["weights"] * variance, _BIAS_PENALTY, _PENALTIES["query"] * variance, _GAIN_PENALTY
+        penalties = strength * variance, _BIAS_PENALTY, _QUERY_PENALTY * variance, _GAIN_PENALTY
         units = 2.5 / variance**0.5, 0.3, 2.5 / variance**0.5, 0.1
         shapes = start[0].shape, start[1].shape, (group_of.max() + 1, width - 1), start[3].shape
         free = [torch.zeros(*shape, requires_grad=True) for shape in shapes]
-        optimizer = torch.optim.LBFGS(free, max_iter=_STEPS, history_size=10, line_search_fn="strong_wolfe")
+        optimizer = torch.optim.LBFGS(free, max_iter=steps, history_size=10, line_search_fn="strong_wolfe")
 
         def rows() -> torch.Tensor:
             weights, bias, query, gain = (each * unit for each, unit in zip(free, units))
@@ -128,7 +147,7 @@ class PassageProblem(Problem):
                 logits.backward(torch.from_numpy(slopes).float())
                 total += float(losses.sum())
             penalised = torch.stack(
-                [(each * unit).square().sum() * own / 2 for each, unit, own in zip(free, units, penalties)]
+                [((each * unit).square() * own).sum() / 2 for each, unit, own in zip(free, units, penalties)]
             )
             torch.autograd.backward([found, penalised.sum()], [leaf.grad, None])
             return total + penalised.sum().item()
