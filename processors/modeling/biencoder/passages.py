@@ -20,7 +20,7 @@ from .logistic import Problem
 
 _CHUNK = 1 << 23  # similarities in one matrix product
 _STRONG, _WEAK, _QUERY_PENALTY = 0.3, 0.05, 0.06  # L2 penalties, for vectors whose variance sums to 1
-_HELD_OUT, _SIGNIFICANT = 0.25, 1.0
+_HELD_OUT, _SIGNIFICANT = 0.25, 2.0
 _GAIN_PENALTY, _BIAS_PENALTY, _STEPS = 3.0, 0.01, 60
 _TYPICAL_SCALE = 15.0
 
@@ -102,15 +102,15 @@ class PassageProblem(Problem):
         return self._solve(prior, group_of, torch.from_numpy(strengths).float()[:, None], _STEPS)
 
     def _underfits(self, prior: torch.Tensor, group_of: np.ndarray) -> np.ndarray:
-        """For each question: whether the strong penalty leaves it clearly underconfident on held-out states."""
+        """For each question: whether the weak penalty gives a clearly lower loss on held-out states."""
         held, count = (np.random.default_rng(0).random(len(self.sizes)) < _HELD_OUT)[self.states], self.groups.max() + 1
         if held.all() or not held.any():
             return np.zeros(count, bool)
-        checked, rows = self.select(held), self.select(~held)._solve(prior, group_of, _STRONG, _STEPS // 2)
-        logits = checked.biased_logits(rows)
-        slopes = ragged.sums(checked.losses(logits)[1] * logits, checked.counts)  # of the loss, as the logits grow
-        total, squares = (np.bincount(checked.groups, slopes**power, count) for power in (1, 2))
-        return total < -_SIGNIFICANT * np.sqrt(squares)
+        fitted, checked = self.select(~held), self.select(held)
+        tried = (fitted._solve(prior, group_of, strength, _STEPS // 2) for strength in (_STRONG, _WEAK))
+        strong, weak = (checked.losses(checked.biased_logits(rows))[0] for rows in tried)
+        total, squares = (np.bincount(checked.groups, (strong - weak) ** power, count) for power in (1, 2))
+        return total > _SIGNIFICANT * np.sqrt(squares)
 
     def _solve(
         self, prior: torch.Tensor, group_of: np.ndarray, strength: torch.Tensor | float, steps: int
