@@ -117,13 +117,11 @@ class Race:
         ]
 
     def train(self, name, pool, count):
-        from processors.training.defaults import default_budget
-
         from processors import pack
-        from processors.batching.bins import fullness
+        from processors.batching.bins import fitting_budget, fullness
 
         records, lengths = pool[:count], [stats["num_tokens"] for stats in self.encode(pool)["stats"]]
-        budgets = {device: default_budget(lengths[:1024], None, device == "cpu") for device in ("cpu", "gpu")}
+        budgets = {device: fitting_budget(lengths[:1024], most) for device, most in (("cpu", 2048), ("gpu", 16384))}
         rows, items = (
             list(pack(self.encode(records), self.processor, budgets["cpu"])),
             list(map(self.encoder.encode, records)),
