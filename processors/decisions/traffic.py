@@ -1,7 +1,8 @@
 """What a model's answers to some states look like, with no labels and no texts. `drift` compares two of these."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,23 @@ def _thinned(values: np.ndarray) -> dict[str, Any]:
 
 @dataclass
 class Answers:
-    """One question's: each one's top probability, how often each option was given, and how many needed review."""
+    """One question's: each one's top probability, how often each option was given, and how many needed review.
+
+    `less_familiar` counts the options again, for the less familiar half of the states.
+    """
 
     name: str
     confidence: np.ndarray
     options: Counter[str]
     reviewed: int
+    less_familiar: Counter[str]
+
+    def renamed(self, names: Mapping[str, str]) -> "Answers":
+        options, less_familiar = (
+            Counter({names.get(name, name): count for name, count in each.items()})
+            for each in (self.options, self.less_familiar)
+        )
+        return replace(self, options=options, less_familiar=less_familiar)
 
 
 @dataclass
@@ -40,8 +52,8 @@ class Traffic:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Traffic":
-        questions = {
-            key: Answers(each["name"], arrays.from_json(each["confidence"]), Counter(each["options"]), each["reviewed"])
-            for key, each in saved["questions"].items()
-        }
+        questions = {}
+        for key, each in saved["questions"].items():
+            confidence, half = arrays.from_json(each["confidence"]), Counter(each.get("less_familiar"))
+            questions[key] = Answers(each["name"], confidence, Counter(each["options"]), each["reviewed"], half)
         return cls(arrays.from_json(saved["scores"]), questions)

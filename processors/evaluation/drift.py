@@ -26,7 +26,7 @@ from .rows import row_about
 from .scoring import logits_of
 from .unlabelled import answers_to, least_of, unlabelled_reader
 
-_LEVEL = 0.01  # for each of the four kinds of check, so that false alarms stay under 5% in all
+_LEVEL = 0.01  # for each of the five kinds of check, so that false alarms stay under 5% in all
 _CLUSTERED, _SMALLEST_GROUP, _GROUPS, _EXAMPLES, _SHOWN = 2000, 3, 10, 3, 12
 _BINS = np.linspace(0, 1, 11)
 
@@ -134,6 +134,12 @@ def _of_question(before: Answers, now: Answers, has_thresholds: bool) -> Iterato
         had, has = before.options[option], now.options[option]
         p = 2 * min(_more_often(had, old, has, new), _more_often(has, new, had, old))
         yield Check("mix of answers", f"{name}: {show(option)}", had / old, has / new, p)
+    # A new class gathers under the option nearest to it, where the familiar texts of that option would dilute it.
+    if (old := before.less_familiar.total()) and (new := now.less_familiar.total()):
+        for option in before.less_familiar | now.less_familiar:
+            had, has = before.less_familiar[option], now.less_familiar[option]
+            p = _more_often(had, old, has, new)
+            yield Check("mix of less familiar texts", f"{name}: {show(option)}", had / old, has / new, p)
 
 
 def _checks(policy: Policy, before: Traffic, now: Traffic) -> list[Check]:

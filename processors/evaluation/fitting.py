@@ -53,7 +53,7 @@ def unseen(scored: Scored, policy: Policy, name: str) -> Scored:
     if is_seen.any():
         seen, every = (len(np.unique(records)) for records in (scored.records[is_seen], scored.records))
         say = warn if 50 * seen > every else note
-        say(f"The model was trained on {seen:,} of the {every:,} records of {name}, so calibration leaves them out.")
+        say(f"{name}: the model was trained on {seen:,} of the {every:,} records, so calibration leaves them out.")
     return scored.select(~is_seen)
 
 
@@ -119,10 +119,15 @@ def traffic_of(decided: Scored) -> Traffic:
     own, found = decided.select(decided.independent()), Traffic(scores_of(decided))
     confidence = np.exp(ragged.maxima(own.log_probs, own.counts))
     given = np.asarray(own.names)[ragged.offsets_of(own.counts)[:-1] + ragged.argmaxima(own.log_probs, own.counts)]
+    scores = np.array([np.inf if state.is_empty else state.score for state in own.tags["state"]])
     for key, at in sorted(own.by("key").items(), key=lambda item: -len(item[1]))[:_MOST_QUESTIONS]:
         if len(at) >= _FEWEST_STATES:
             reviewed = int((own.tags["reason"][at] != "").sum())
-            found.questions[key] = Answers(own.tags["question"][at[0]], confidence[at], Counter(given[at]), reviewed)
+            half = at[np.argsort(scores[at], kind="stable")[: np.isfinite(scores[at]).sum() // 2]]
+            options, less_familiar = Counter(given[at]), Counter(given[half])
+            found.questions[key] = Answers(
+                own.tags["question"][at[0]], confidence[at], options, reviewed, less_familiar
+            )
     return found
 
 

@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -87,7 +86,7 @@ def _moved(policy: Policy, before: Question, after: Question, names: Mapping[str
         measurements[new] = {cut: replace(each, **changes) for cut, each in own.items()}
     if traffic and (answers := (questions := dict(traffic.questions)).pop(old, None)):
         if not is_merge:
-            questions[new] = replace(answers, options=Counter({names.get(n, n): k for n, k in answers.options.items()}))
+            questions[new] = answers.renamed(names)
         traffic = replace(traffic, questions=questions)
     return replace(policy, measurements=measurements, traffic=traffic)
 

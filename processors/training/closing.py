@@ -89,12 +89,12 @@ def _score(predictor: Predictor, recipe: Recipe, data: RunData, frequencies: Fre
     policy = predictor.model.policy = _with_familiarity(predictor, data)
     splits = dict.fromkeys(["validation", recipe.eval_split or "test"])
     found = {split: answers for split in splits if (answers := _answers(predictor, data, split, frequencies))}
-    held_out = own = unseen(found["validation"][0], policy, "the validation split") if "validation" in found else None
+    held_out = own = unseen(found["validation"][0], policy, "validation") if "validation" in found else None
     if data.out_of_fold:
         found = {CROSS_VALIDATED: score_logits([data.out_of_fold], frequencies), **found}
         held_out = own = found[CROSS_VALIDATED][0]
     elif own and "test" in found and all(source.is_one_table for source in data.sources):
-        held_out = Scored.join([own, unseen(found["test"][0], policy, "the test split")])
+        held_out = Scored.join([own, unseen(found["test"][0], policy, "test")])
     if held_out and own and is_enough(held_out):
         rate = _TABLE_RATE if recipe.error_rate is None and data.table else recipe.error_rate
         policy = fit_policy(

@@ -160,6 +160,10 @@ def test_drift(router, cli):
     pd.concat([traffic[300:], new]).to_csv("new.csv", index=False)
     found = cli("drift", model, "new.csv", "--json", "--report", "r.html", status=1).json
     assert found["drifted"] and {each["id"] for each in found["groups"][0]["examples"]} == {"new"}
+    half = {check["subject"]: check for check in found["checks"] if check["kind"] == "mix of less familiar texts"}
+    lower = Predictor.from_pretrained(model)(pd.read_csv("new.csv")).nsmallest(170, "familiarity")
+    for team, share in lower.team_predicted.value_counts(normalize=True).items():
+        assert half[f"'team': '{team}'"]["now"] == pytest.approx(share, abs=0.01)
     page = Path("r.html").read_text(encoding="utf-8")
     assert "<svg" in page and "&lt;b&gt;QZX" in page and "<b>" not in page
     mix = processors.drift(model, traffic[300:].query("team != 'f1'"))
