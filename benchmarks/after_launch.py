@@ -1,4 +1,4 @@
-"""What follows a launch, with MiniLM: off-topic texts, new classes, corrections and drift. All is scored on test."""
+"""What follows a launch, with MiniLM: off-topic texts, new classes, corrections and drift."""
 
 import random
 import tempfile
@@ -59,9 +59,7 @@ def familiarity(data, folder):
 
 
 def new_classes(data, folder):
-    """A model of 67 intents gets five examples of one more, ten times over. Then 500 texts are tested for drift."""
-    import processors
-
+    """A model of 67 intents gets five examples of one more, ten times over."""
     train, validation, test = (table(data, "banking77", split) for split in ("train", "validation", "test"))
     new = sorted(set(train.intent))[3::8]
     old_train, old_validation, old_test = (each[~each.intent.isin(new)] for each in (train, validation, test))
@@ -76,18 +74,26 @@ def new_classes(data, folder):
         before=before, lost=lost.mean(), most_lost=lost.max(), recall=recall.mean(), least_recall=recall.min()
     )
 
-    # The held-out rows are drawn anew each time too, since a test's false alarms are over both samples.
-    pool, alarms = old_train.sample(frac=1, random_state=0), []
+
+def drift(data, folder):
+    """500 texts of the training split, with and without 50 of an intent that the model lacks.
+
+    The held-out rows are drawn anew each time too, since a test's false alarms are over both samples.
+    """
+    import processors
+
+    from .passes import cache_vectors
+
+    cache_vectors()
+    train = table(data, "banking77", "train")
+    new = sorted(set(train.intent))[3::8]
+    pool, alarms = train[~train.intent.isin(new)].sample(frac=1, random_state=0), []
     predict = trained(pool[:3000], f"{folder}/drift", freeze_backbone=True)
-    for draw in range(40):
+    for draw in range(200):
         rows = pool[3000:].sample(1000, random_state=draw)
         processors.calibrate(predict, rows[:500], error_rate=0.05)
-        changed = pd.concat(
-            [
-                rows[550:],
-                (own := train[train.intent == new[draw % 10]]).sample(50, replace=len(own) < 50, random_state=draw),
-            ]
-        )
+        own = train[train.intent == new[draw % 10]]
+        changed = pd.concat([rows[550:], own.sample(50, replace=len(own) < 50, random_state=draw)])
         alarms.append([processors.drift(predict, each[["text"]]).drifted for each in (rows[500:], changed)])
     inputs.report(draws=len(alarms), false_alarms=np.mean(alarms, 0)[0], found_new_intent=np.mean(alarms, 0)[1])
 
@@ -107,13 +113,15 @@ def corrections(data, folder):
 
 
 def main():
-    parts = {each.__name__: each for each in (familiarity, new_classes, corrections)}
+    parts = {
+        each.__name__: each for each in (familiarity, new_classes, corrections, drift)
+    }  # drift's cache must come last
     parser = inputs.parser(__doc__, reference=None)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     args = parser.parse_args()
     inputs.one_core()
     warnings.simplefilter("ignore")
-    for name in args.parts:
+    for name in (name for name in parts if name in args.parts):
         with tempfile.TemporaryDirectory() as folder:
             parts[name](args.data, folder)
 

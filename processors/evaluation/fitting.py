@@ -124,10 +124,8 @@ def traffic_of(decided: Scored) -> Traffic:
         if len(at) >= _FEWEST_STATES:
             reviewed = int((own.tags["reason"][at] != "").sum())
             half = at[np.argsort(scores[at], kind="stable")[: np.isfinite(scores[at]).sum() // 2]]
-            options, less_familiar = Counter(given[at]), Counter(given[half])
-            found.questions[key] = Answers(
-                own.tags["question"][at[0]], confidence[at], options, reviewed, less_familiar
-            )
+            name, options = own.tags["question"][at[0]], Counter(given[at])
+            found.questions[key] = Answers(name, confidence[at], options, reviewed, Counter(given[half]))
     return found
 
 
