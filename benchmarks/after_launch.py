@@ -1,5 +1,6 @@
 """What follows a launch, with MiniLM: off-topic texts, new classes, corrections and drift."""
 
+import functools
 import random
 import tempfile
 import warnings
@@ -58,21 +59,30 @@ def familiarity(data, folder):
     separation("27 held out", predict, list(known.text), list(test.text[test.intent.isin(out)]))
 
 
-def new_classes(data, folder):
+def frozen_and_tuned(part):
+    @functools.wraps(part)
+    def both(data, folder):
+        for frozen in (True, False):
+            inputs.report(part=part.__name__, frozen=frozen, **part(data, f"{folder}/{frozen}", frozen))
+
+    return both
+
+
+@frozen_and_tuned
+def new_classes(data, folder, frozen):
     """A model of 67 intents gets five examples of one more, ten times over."""
     train, validation, test = (table(data, "banking77", split) for split in ("train", "validation", "test"))
     new = sorted(set(train.intent))[3::8]
     old_train, old_validation, old_test = (each[~each.intent.isin(new)] for each in (train, validation, test))
-    first = trained(old_train, f"{folder}/67", old_validation, freeze_backbone=True)
+    first = trained(old_train, f"{folder}/67", old_validation, freeze_backbone=frozen)
     sample, found = old_test.iloc[::2], []
     before = right(first, sample).mean()
     for intent in new:
         further = trained(train[train.intent == intent][:5], f"{folder}/68", init_from=f"{folder}/67")
         found.append((before - right(further, sample).mean(), right(further, test[test.intent == intent]).mean()))
     lost, recall = np.transpose(found)
-    inputs.report(
-        before=before, lost=lost.mean(), most_lost=lost.max(), recall=recall.mean(), least_recall=recall.min()
-    )
+    means = {"before": before, "lost": lost.mean(), "recall": recall.mean()}
+    return means | {"most_lost": lost.max(), "least_recall": recall.min()}
 
 
 def drift(data, folder):
@@ -98,18 +108,15 @@ def drift(data, folder):
     inputs.report(draws=len(alarms), false_alarms=np.mean(alarms, 0)[0], found_new_intent=np.mean(alarms, 0)[1])
 
 
-def corrections(data, folder):
+@frozen_and_tuned
+def corrections(data, folder, frozen):
     rows, test = table(data, "banking77", "train").sample(frac=1, random_state=0), table(data, "banking77", "test")
-    first = trained(rows[:2500], f"{folder}/first", freeze_backbone=True)
+    first = trained(rows[:2500], f"{folder}/first", freeze_backbone=frozen)
     wrong = (later := rows[2500:4500])[~right(first, later)][:100]
     further = trained(wrong, f"{folder}/further", init_from=f"{folder}/first")
-    afresh = trained(pd.concat([rows[:2500], wrong]), f"{folder}/afresh", freeze_backbone=True)
-    inputs.report(
-        **{
-            name: right(each, test).mean()
-            for name, each in {"before": first, "further": further, "afresh": afresh}.items()
-        }
-    )
+    afresh = trained(pd.concat([rows[:2500], wrong]), f"{folder}/afresh", freeze_backbone=frozen)
+    models = {"before": first, "further": further, "afresh": afresh}
+    return {name: right(each, test).mean() for name, each in models.items()}
 
 
 def main():

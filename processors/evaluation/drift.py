@@ -27,7 +27,7 @@ from .scoring import logits_of
 from .unlabelled import answers_to, least_of, unlabelled_reader
 
 _LEVEL = 0.01  # for each of the five kinds of check, so that false alarms stay under 5% in all
-_CLUSTERED, _SMALLEST_GROUP, _GROUPS, _EXAMPLES, _SHOWN = 2000, 3, 10, 3, 12
+_CLUSTERED, _SMALLEST_GROUP, _GROUPS, _EXAMPLES, _SHOWN, _CHARACTERS = 2000, 3, 10, 3, 12, 200
 _BINS = np.linspace(0, 1, 11)
 
 
@@ -51,6 +51,11 @@ class Example(TypedDict):
 class Group(TypedDict):
     size: int
     examples: list[Example]
+
+
+def _line(example: Example) -> str:
+    text = " ".join(example["text"].split())
+    return f"{example['id']}: {text[:_CHARACTERS]}{' …' * (len(text) > _CHARACTERS)}"
 
 
 @dataclass(repr=False)
@@ -91,13 +96,7 @@ class Drift(Result):
         ]
         yield Table("The most significant checks", ["check", "of", "held out", "now", "p", "drifted"], rows)
         if self.groups:
-            listed = [
-                (
-                    each["size"],
-                    "\n".join(f"{one['id']}: {' '.join(one['text'].split())[:200]}" for one in each["examples"]),
-                )
-                for each in self.groups
-            ]
+            listed = [(each["size"], "\n".join(map(_line, each["examples"]))) for each in self.groups]
             yield Table("Groups of unfamiliar texts, which may be classes to add", ["texts", "examples"], listed)
 
     def _blocks(self) -> Iterator[Block]:

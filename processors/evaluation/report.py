@@ -10,8 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from jev_dataset.display.results import Table
-from jev_dataset.display.terminal import printable
+from jev_dataset.display.results import Table, cell_text
 from jev_dataset.records.labels import as_text
 from jev_dataset.records.record import id_of
 from jev_dataset.records.values import loads
@@ -54,7 +53,7 @@ def template(name: str) -> jinja2.Template:
         trim_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    pages.filters["text"] = lambda value: printable(str(value), keep="\n")
+    pages.filters["text"] = lambda value: cell_text(value if isinstance(value, float) else str(value))
     return pages.get_template(name)
 
 

@@ -166,6 +166,7 @@ def test_drift(router, cli):
         assert half[f"'team': '{team}'"]["now"] == pytest.approx(share, abs=0.01)
     page = Path("r.html").read_text(encoding="utf-8")
     assert "<svg" in page and "&lt;b&gt;QZX" in page and "<b>" not in page
+    assert f"<td>{found['checks'][0]['now']:.3f}</td>" in page
     mix = processors.drift(model, traffic[300:].query("team != 'f1'"))
     assert {check.kind for check in mix.checks if check.drifted} >= {"mix of answers"}
     assert "no record of held-out" in cli("drift", FIXTURES / "v1" / "model", "same.csv", status=1).err
