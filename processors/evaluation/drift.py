@@ -22,7 +22,7 @@ from ..inference.opening import Model, open_model, path_of
 from ..inference.scorers.base import Logits
 from .fitting import traffic_of
 from .report import template
-from .rows import row_about
+from .rows import row_about, shortened
 from .scoring import logits_of
 from .unlabelled import answers_to, least_of, unlabelled_reader
 
@@ -55,7 +55,7 @@ class Group(TypedDict):
 
 def _line(example: Example) -> str:
     text = " ".join(example["text"].split())
-    return f"{example['id']}: {text[:_CHARACTERS]}{' …' * (len(text) > _CHARACTERS)}"
+    return f"{example['id']}: {shortened(text, _CHARACTERS)}"
 
 
 @dataclass(repr=False)

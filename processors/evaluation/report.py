@@ -21,6 +21,7 @@ from ..layouts.rendering import render
 from . import wording
 from .metrics import BINS, METRICS, Outcomes
 from .options import Confusion, confusions
+from .rows import shortened
 from .scored import Scored
 from .summary import Summary
 
@@ -117,9 +118,8 @@ def _mistakes(scored: Scored, outcomes: Outcomes, data: Dataset, predictor: Pred
             for pick in (outcomes.expected[index], outcomes.predicted[index])
         )
         state, own_id = render(loads(record["state"])), id_of(record["extra"])
-        shown = state if len(state) <= 500 else state[:500] + " …"
         known_as = f"record {number + 1}" if own_id is None else as_text(own_id)
-        rows.append([known_as, shown, name, right, given, f"{outcomes.confidence[index]:.3f}"])
+        rows.append([known_as, shortened(state, 500), name, right, given, f"{outcomes.confidence[index]:.3f}"])
         if predictor:
             explained[number] = explained.get(number) or predictor(data.select([number]), explain=True)[0]
             rows[-1].append("".join(each["text"] for each in explained[number]["answers"][name]["evidence"][:1]))

@@ -20,6 +20,10 @@ from .scored import Scored
 _CHANGED = ["id", "text", "question", "label", "answer", "probability", "other_answer", "other_probability"]
 
 
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else text[:most] + " …"
+
+
 def row_about(record: Mapping[str, Any], number: int, cells: JsonObject) -> JsonObject:
     """A record with no `id` has its number, from 1, in its place."""
     own, state, own_id = loads(record["extra"] or "{}"), loads(record["state"]), id_of(record["extra"])

@@ -167,6 +167,9 @@ def test_drift(router, cli):
     page = Path("r.html").read_text(encoding="utf-8")
     assert "<svg" in page and "&lt;b&gt;QZX" in page and "<b>" not in page
     assert f"<td>{found['checks'][0]['now']:.3f}</td>" in page
+    cli("rename", model, "team: {f1: billing, billing: post}", "-o", "renamed")
+    again = processors.drift("renamed", "new.csv").checks
+    assert sorted(check.p for check in again) == pytest.approx(sorted(check["p"] for check in found["checks"]))
     mix = processors.drift(model, traffic[300:].query("team != 'f1'"))
     assert {check.kind for check in mix.checks if check.drifted} >= {"mix of answers"}
     assert "no record of held-out" in cli("drift", FIXTURES / "v1" / "model", "same.csv", status=1).err
