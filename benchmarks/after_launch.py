@@ -92,19 +92,19 @@ def drift(data, folder):
     """
     import processors
 
-    from .passes import cache_vectors
+    from .passes import cached_vectors
 
-    cache_vectors()
     train = table(data, "banking77", "train")
     new = sorted(set(train.intent))[3::8]
     pool, alarms = train[~train.intent.isin(new)].sample(frac=1, random_state=0), []
-    predict = trained(pool[:3000], f"{folder}/drift", freeze_backbone=True)
-    for draw in range(200):
-        rows = pool[3000:].sample(1000, random_state=draw)
-        processors.calibrate(predict, rows[:500], error_rate=0.05)
-        own = train[train.intent == new[draw % 10]]
-        changed = pd.concat([rows[550:], own.sample(50, replace=len(own) < 50, random_state=draw)])
-        alarms.append([processors.drift(predict, each[["text"]]).drifted for each in (rows[500:], changed)])
+    with cached_vectors():
+        predict = trained(pool[:3000], f"{folder}/drift", freeze_backbone=True)
+        for draw in range(200):
+            rows = pool[3000:].sample(1000, random_state=draw)
+            processors.calibrate(predict, rows[:500], error_rate=0.05)
+            own = train[train.intent == new[draw % 10]]
+            changed = pd.concat([rows[550:], own.sample(50, replace=len(own) < 50, random_state=draw)])
+            alarms.append([processors.drift(predict, each[["text"]]).drifted for each in (rows[500:], changed)])
     inputs.report(draws=len(alarms), false_alarms=np.mean(alarms, 0)[0], found_new_intent=np.mean(alarms, 0)[1])
 
 
@@ -120,15 +120,13 @@ def corrections(data, folder, frozen):
 
 
 def main():
-    parts = {
-        each.__name__: each for each in (familiarity, new_classes, corrections, drift)
-    }  # drift's cache must come last
+    parts = {each.__name__: each for each in (familiarity, new_classes, corrections, drift)}
     parser = inputs.parser(__doc__, reference=None)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     args = parser.parse_args()
     inputs.one_core()
     warnings.simplefilter("ignore")
-    for name in (name for name in parts if name in args.parts):
+    for name in args.parts:
         with tempfile.TemporaryDirectory() as folder:
             parts[name](args.data, folder)
 

@@ -172,13 +172,13 @@ def main():
     train, test = (inputs.read(args.data, "contract-nli", split) for split in ("train", "test"))
     if args.fold is not None:
         train, test = [each for at, each in enumerate(train) if at % 4 != args.fold], train[args.fold :: 4]
-    for method in sorted(args.methods, key=every.index):
-        if method == "needle":  # the last, since no time is measured after this
-            from .passes import cache_vectors
+    for method in args.methods:
+        if method == "needle":
+            from .passes import cached_vectors
 
-            cache_vectors()
-            for seed in range(5):
-                inputs.report(method=method, seed=seed, **needle(args.data, seed))
+            with cached_vectors():
+                for seed in range(5):
+                    inputs.report(method=method, seed=seed, **needle(args.data, seed))
         elif method == "likelihood":
             inputs.report(
                 method=method, **untrained(SMALL, test[:20], option_layout=method, max_state=7000, max_len=8192)

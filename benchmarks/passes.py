@@ -1,6 +1,7 @@
 """The unit of a bi-encoder's cost: a plain fp32 forward pass over texts, in length-sorted batches."""
 
 import time
+from unittest import mock
 
 import numpy as np
 import torch
@@ -30,8 +31,8 @@ def timed(function, *args, **kwargs):
     return function(*args, **kwargs), time.process_time() - start
 
 
-def cache_vectors():
-    """A frozen encoder gives a text the same vector in every draw, so each is read once."""
+def cached_vectors():
+    """A context in which each text is read once, since a frozen encoder gives it the same vector in every draw."""
     from processors.modeling.biencoder.reading import TextReader
 
     known, embed = {}, TextReader.embed
@@ -43,4 +44,4 @@ def cache_vectors():
             known.update(zip((texts[at].tobytes() for at in new), found))
         return torch.stack([known[text.tobytes()] for text in texts])
 
-    TextReader.embed = cached
+    return mock.patch.object(TextReader, "embed", cached)

@@ -24,10 +24,10 @@ def main():
     warnings.simplefilter("ignore")
     import processors
 
-    from .passes import cache_vectors
+    from .passes import cached_vectors
 
     if not args.fine_tune:
-        cache_vectors()
+        cached_vectors().start()
     every, found = pd.concat([table(args.data, "banking77", split) for split in ("train", "validation", "test")]), []
     for draw in range(args.draws):
         intents = random.Random(draw if args.fine_tune else draw // 20).sample(sorted(set(every.intent)), 10)
