@@ -1,16 +1,17 @@
 """A data set as a Hub repository: Parquet shards and a card, which plain `load_dataset` opens."""
 
+import fnmatch
 import itertools
 import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
-from huggingface_hub import HfApi
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
 
 from .analysis.census import Census, Counts
 from .display import markdown
@@ -94,18 +95,23 @@ def _write_repository(splits: Mapping[str, Iterator[Entry]], repo: str, folder: 
     return {split: summary.records for split, summary in summaries.items()}
 
 
+def replacing(earlier: Iterable[str], files: Mapping[str, Path]) -> list[CommitOperation]:
+    """Return the operations that put `files` in the place of `earlier`.
+
+    They are for `create_commit`, since `upload_folder` makes several commits of a large folder.
+    """
+    removed = [CommitOperationDelete(name) for name in earlier if name not in files]
+    return [*removed, *(CommitOperationAdd(name, path) for name, path in files.items())]
+
+
 def _upload(folder: Path, repo: str, private: bool | None = None, token: Token = None) -> str:
-    """One commit, which also removes the shards of an earlier push. Returns its address."""
+    """Make one commit, which also removes the shards of an earlier push, and return its address."""
     api = HfApi(token=token)
     api.create_repo(repo, repo_type="dataset", private=private, exist_ok=True)
-    commit = api.upload_folder(
-        repo_id=repo,
-        folder_path=folder,
-        repo_type="dataset",
-        delete_patterns="data/*-of-*.parquet",
-        commit_message="Upload jev records",
-    )
-    return commit.commit_url
+    files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    earlier = fnmatch.filter(api.list_repo_files(repo, repo_type="dataset"), "data/*-of-*.parquet")
+    operations = replacing(earlier, files)
+    return api.create_commit(repo, operations, commit_message="Upload jev records", repo_type="dataset").commit_url
 
 
 def push(

@@ -19,7 +19,8 @@ ABSENT: Any = object()
 _NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][+-]?0?[0-9])?")  # so that "007" stays a name
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*" """.strip()
 _ITEM = re.compile(rf"(?:np\.\w+\()?({_QUOTED}|[+-]?\d+\.?\d*(?:e[+-]?\d+)?|True|False|None|nan)\)?(?:\s*,\s*|\s+|$)")
-_NOT_AVAILABLE = ("n/a", "#n/a", "nan", "na", "<na>")
+_NOT_AVAILABLE = ("n/a", "nan", "na", "<na>")
+_FORMULA_ERROR = re.compile(r"#N/A|#NAME\?|#(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC|ERROR)!|Err:5\d\d", re.IGNORECASE)
 
 
 def plain(cell: Any) -> Json:
@@ -53,7 +54,12 @@ def look_of(label: str) -> str:
 
 
 def is_not_available(label: str) -> bool:
-    return look_of(label) in _NOT_AVAILABLE or is_dash(label)
+    return look_of(label) in _NOT_AVAILABLE or is_dash(label) or is_formula_error(label)
+
+
+def is_formula_error(label: str) -> bool:
+    """Tell whether a spreadsheet saved this text for a formula that failed."""
+    return bool(_FORMULA_ERROR.fullmatch(label))
 
 
 def is_dash(label: str) -> bool:
@@ -104,6 +110,10 @@ def bracketed(text: str) -> list[str] | None:
 
 class Votes(list[Json]):
     """Several raters' cells in one place."""
+
+
+class Regions(list[Json]):
+    """The different labels that one rater gave to parts of one text."""
 
 
 def roots_of(path: str) -> Iterator[tuple[str, str | None]]:

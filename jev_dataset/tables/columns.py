@@ -11,7 +11,19 @@ from ..errors import JevError, show, warn
 from ..records.labels import as_text, position, spread, truth
 from ..records.record import is_blank
 from ..records.values import Json, JsonObject
-from .cells import Votes, bracketed, cell_at, is_dash, is_not_available, label_text, look_of, number_in, unpacked
+from .cells import (
+    Regions,
+    Votes,
+    bracketed,
+    cell_at,
+    is_dash,
+    is_formula_error,
+    is_not_available,
+    label_text,
+    look_of,
+    number_in,
+    unpacked,
+)
 from .survey import Survey, shares_in
 
 _KEYS = ("column", "columns", "type", "instructions", "criteria", "start", "separator", "one_hot")
@@ -89,6 +101,9 @@ class Column:
 
     def _parts(self, cell: Json, column: str) -> Json:
         """A cell, as a list if it holds several labels."""
+        if isinstance(cell, Regions) and self.kind != "multi":
+            detail = f"one annotation gives {show(list(cell))} to parts of the text; `type: multi` keeps them all"
+            raise JevError("regions with different labels", detail)
         if isinstance(cell, str) and cell not in self.names:
             cell = unpacked(cell)
             if isinstance(cell, str) and "," in cell:
@@ -179,8 +194,17 @@ class Column:
             return
         if levels[0] is not None and levels == [levels[0] + step for step in range(len(levels))]:
             self.start = levels[0]
-        elif not set(self._given) <= set(self.names):
+        elif unnamed := [label for label in self._given if label not in self.names and not self._spelled_as(label)]:
             self.start = self._infer_start(numbers)
+            if any(number in levels and levels.index(number) != number - self.start for number in numbers):
+                advice = "is none of the levels, as other numbers are. Correct it, or give `start` if they count places"
+                raise self._refuse("ambiguous column", unnamed[0], advice)
+
+    def _spelled_as(self, label: str) -> str | None:
+        """Return the option that is the same whole number as the label, as "1" is for "1.0"."""
+        number = number_in(label)
+        equal = [name for name in self.names if number is not None and number_in(name) == number == int(number)]
+        return equal[0] if len(equal) == 1 else None
 
     def _holds_vectors(self) -> bool:
         seen = self._seen
@@ -197,7 +221,8 @@ class Column:
         if not self.criteria:
             spellings = defaultdict(list)
             for label, count in self._seen.counts.items():
-                spellings[look_of(label)].append((count, unicodedata.is_normalized("NFKC", label), label))
+                if not is_formula_error(label):
+                    spellings[look_of(label)].append((count, unicodedata.is_normalized("NFKC", label), label))
             commonest = (max(found, key=lambda each: each[:2])[2] for found in spellings.values())
             self.criteria = self.names = sorted(commonest)
             if not self.names:
@@ -215,13 +240,15 @@ class Column:
         for label in counts.keys() - set(self.names):
             if len(alike := by_look.get(look_of(label), [])) == 1:
                 self._read_as[label] = alike[0]
-            elif is_not_available(label) and (not takes_text or is_dash(label)):
+            elif self.start is None and self.kind != "noul" and (name := self._spelled_as(label)):
+                self._read_as[label] = name
+            elif is_not_available(label) and (not takes_text or is_dash(label) or is_formula_error(label)):
                 self._read_as[label] = None
         changed = [label for label in counts if label in self._read_as]
         if respelled := [label for label in changed if self._read_as[label]]:
             pairs = ", ".join(f"{show(label)} as {show(self._read_as[label])}" for label in respelled[:5])
             total = sum(map(counts.__getitem__, respelled))
-            cause = "differ from an option only in letter case, Unicode form or a final period"
+            cause = "differ from an option only in letter case, Unicode form, a final period or .0"
             self._warn(f"{total:,} labels {cause}, and were read as that option: {pairs}.")
         if empty := [label for label in changed if not self._read_as[label]]:
             total = sum(map(counts.__getitem__, empty))

@@ -160,6 +160,7 @@ class Conversion:
             except JevError as error:
                 item = Item(line, "", error)
             if isinstance(item.value, JevError):
+                item.value.at(*table.place_of(line, row))
                 item.value.id = cell_at(row, self._keys["id"]) if "id" in self._keys else id_in(row)
             yield item._replace(line=line)
 

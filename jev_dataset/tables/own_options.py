@@ -1,6 +1,8 @@
 """A question whose options each row brings itself, which is how multiple-choice data sets come."""
 
+import math
 import string
+from collections import Counter
 from collections.abc import Iterator
 
 from ..errors import JevError, show
@@ -35,10 +37,26 @@ def _criteria(cell: Json) -> JsonObject:
     return found
 
 
+def _options_named(label: str, options: JsonObject) -> list[str]:
+    """Return the options whose name or text is the label. Failing that, numbers are compared by their value."""
+    spellings = {name: [name] if text is None else [name, as_text(text)] for name, text in options.items()}
+    named = [name for name in options if label in spellings[name]]
+    number = number_in(label)
+    if named or number is None:
+        return named
+    return [name for name in options if number in map(number_in, spellings[name])]
+
+
 class OwnOptions(Column):
     """A label is an option's name or its text; or else its place, as a letter or a number."""
 
-    _lowest, _reaches_last, _counts_places = None, False, False
+    def __init__(self, name: str, spec: Json) -> None:
+        super().__init__(name, spec)
+        self._lowest = math.inf
+        self._reaches_last = False
+        self._unmatched = 0  # numbers that are no option of their row
+        self._first_unmatched = ("", "", 0)  # its text, its file and its line
+        self._matched = Counter[float]()  # the other numbers, by how far each is from its option's place
 
     def _options(self, row: JsonObject) -> JsonObject:
         if "criteria_column" in self.own:
@@ -49,30 +67,51 @@ class OwnOptions(Column):
     def _places(self, options: JsonObject) -> list[str]:
         return list(map(str, self.own.get("criteria_columns") or options))
 
-    def _label(self, row: JsonObject) -> str:
+    def _label(self, row: JsonObject, options: JsonObject) -> str:
+        """Return the row's label. A dash or -1 means that it has none, unless that is one of its options."""
         cell = cell_at(row, self.columns[0])
-        return "" if cell is None or is_dash(label := label_text(cell)) else label
+        label = "" if cell is None else label_text(cell)
+        means_none = is_dash(label) or number_in(label) == -1
+        return "" if means_none and not _options_named(label, options) else label
 
     def observe(self, row: JsonObject, file: str, line: int) -> None:
-        """If any number is no option's name or text, all numbers are places."""
         try:
-            options, label = self._options(row), self._label(row)
+            options = self._options(row)
         except JevError:
             return  # the row is refused when it is read
-        if (number := number_in(label)) is not None and number >= 0:
-            self._counts_places |= label not in options and label not in options.values()
-            self._lowest = number if self._lowest is None else min(number, self._lowest)
-            self._reaches_last |= number == len(self._places(options))
+        label = self._label(row, options)
+        number = number_in(label)
+        if number is None or number < 0:
+            return
+        places = self._places(options)
+        self._lowest = min(number, self._lowest)
+        self._reaches_last |= number == len(places)
+        if named := _options_named(label, options):
+            self._matched[number - places.index(named[0])] += 1
+        else:
+            self._first_unmatched = self._first_unmatched if self._unmatched else (label, file, line)
+            self._unmatched += 1
+
+    def _infer_first_place(self) -> float:
+        """Numbers count places only where most of them must, since one mistyped cell may not change the others."""
+        start = float(self._reaches_last)
+        would_change = self._matched.total() - self._matched[start]
+        if would_change and self._unmatched <= max(1, self._matched.total()):
+            label, file, line = self._first_unmatched
+            detail = f"{show(label)} is none of its row's options, as other numbers are of theirs"
+            advice = "Correct it, or give `start` if the numbers count places"
+            raise JevError("ambiguous column", f"{detail}. {advice}", file, line, self.name)
+        if (self._lowest == 0) == self._reaches_last:
+            raise JevError("ambiguous column", "which number is the first option? Give `start`", question=self.name)
+        return start
 
     def settle(self, categories: list[str] | None, ordered: bool) -> None:
         if self.criteria or self.kind not in (None, "choice") or len(self.columns) > 1:
             detail = "options of a row's own make a choice, with one `column` of labels and no `criteria`"
             raise JevError("wrong setting", detail, question=self.name)
         self.kind = "choice"
-        if self.start is None and self._counts_places:
-            if (self._lowest == 0) == self._reaches_last:
-                raise JevError("ambiguous column", "which number is the first option? Give `start`", question=self.name)
-            self.start = float(self._reaches_last)
+        if self.start is None and self._unmatched:
+            self.start = self._infer_first_place()
 
     def _named(self, label: str, options: JsonObject) -> str | None:
         places, number = self._places(options), number_in(label)
@@ -82,7 +121,7 @@ class OwnOptions(Column):
                     "class id names no option", f"{show(label)} for {len(places)} options from {self.start:g}"
                 )
             return None if number == -1 else places[int(number - self.start)]
-        named = [name for name, text in options.items() if label == name or (text and label == as_text(text))]
+        named = _options_named(label, options)
         by_letter = dict(zip(string.ascii_uppercase, places)).get(label.upper())
         is_other = by_letter and named and by_letter not in named and options[named[0]] is None
         if is_other or (len(named) > 1 and label not in options):
@@ -93,6 +132,6 @@ class OwnOptions(Column):
 
     def questions(self, row: JsonObject, labelled: bool = True) -> Iterator[tuple[str, JsonObject]]:
         options = self._options(row)
-        label = self._named(self._label(row), options) if labelled and self._label(row) != "-1" else None
+        label = self._named(self._label(row, options), options) if labelled else None
         gold = {} if label is None else {"label": label}
         yield self.name, {"type": "choice", "instructions": self.asks(row), "criteria": options, **gold}

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
 from ..errors import JevError, show
 from ..records.values import MAX_OPTIONS, MAX_RECORD_BYTES
@@ -202,11 +202,12 @@ def read_csv(path: str, wanted: Wanted, typed: Names) -> Rows:
 
 
 def _sheet_names(book: CalamineWorkbook, asked: str | int | None, path: str) -> list[str]:
-    names = book.sheet_names
+    """A hidden sheet is read only by its name. Numbers count the tabs that the user sees."""
+    names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
     if asked is None:
-        return names
-    if chosen := [name for name in names if name == str(asked)]:
-        return chosen
+        return names or book.sheet_names
+    if str(asked) in book.sheet_names:
+        return [str(asked)]
     if str(asked).isdecimal() and 1 <= int(asked) <= len(names):
         return [names[int(asked) - 1]]
     raise JevError("no such sheet", f"{show(asked)} is not one of {show(names)}, nor a number from 1", path)

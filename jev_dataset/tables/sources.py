@@ -160,6 +160,11 @@ class Table:
         if missing:
             raise JevError("no such column", f"{show(missing)}; the columns are {show(list(self.columns))}", self.name)
 
+    def place_of(self, line: int, row: Mapping[str, object]) -> tuple[str, int]:
+        """Return the file and the line of a row. In a folder of classes, each row is a file of its own."""
+        is_folder = isinstance(self.source, str) and os.path.isdir(self.source)
+        return (os.path.join(self.name, str(row["id"])), 1) if is_folder else (self.name, line)
+
     def cells(self, row: Mapping[str, Any]) -> JsonObject:
         """A workbook's cells become text, so that it reads as its CSV export does."""
         if isinstance(self.source, str) and is_workbook(self.source):

@@ -13,11 +13,12 @@ from ..errors import JevError, show
 from ..io.names import is_json_or_parquet, is_sheet
 from ..io.sources import display_name, walk
 from ..records.values import MAX_RECORD_BYTES, Json, too_large
-from .cells import ABSENT, Votes, cell_at
+from .cells import ABSENT, Regions, Votes, cell_at
 from .sheets import Rows, Wanted, lines_of
 
 _LABEL = re.compile(r"(?<!\S)__label__(\S+)")
 _ENTITY = re.compile(r"\[([^]]+)\](?:\([^)]+\)|\{[^}]+\}|\[\{.*?\}\])")  # Rasa's three ways to mark one
+_NLU = re.compile(r"""["']?nlu["']? *:""")
 _HEAD = 1 << 16
 
 
@@ -29,30 +30,59 @@ def _fasttext(path: str, wanted: Wanted) -> Rows:
             yield number, {"text": text, "label": labels if len(labels) > 1 else next(iter(labels), None)}
 
 
-def _rasa(path: str, wanted: Wanted) -> Rows:
-    def field(node: yaml.Node | None, name: str) -> Any:
-        pairs = node.value if isinstance(node, yaml.MappingNode) else ()
-        return next((value for key, value in pairs if key.value == name), None)
+def _fields(node: yaml.Node | None, path: str) -> dict[str, yaml.Node]:
+    """Return the entries of a YAML mapping. A YAML reader would drop the first of two that have one key."""
+    fields = {}
+    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+        if str(key.value) in fields:
+            raise JevError("key given twice", show(key.value), path, key.start_mark.line + 1)
+        fields[str(key.value)] = value
+    return fields
 
+
+def _rasa_examples(examples: yaml.Node, source: list[str], path: str) -> Iterator[tuple[int, object]]:
+    """Yield each example with its line. A block is read as it was typed, since `>` would join its lines."""
+    first = examples.start_mark.line + 1
+    if isinstance(examples, yaml.SequenceNode):
+        for example in examples.value:
+            yield example.start_mark.line + 1, _fields(example, path).get("text", example).value
+        return
+    is_block = isinstance(examples, yaml.ScalarNode) and examples.style in ("|", ">")
+    if not is_block and (not isinstance(examples, yaml.ScalarNode) or examples.end_mark.line >= first):
+        raise JevError("examples are not a list", "put each on a line of its own, under `examples: |`", path, first)
+    lines = examples.value.split("\n")
+    if isinstance(examples, yaml.ScalarNode) and examples.style == ">":
+        lines = source[first : examples.end_mark.line + bool(examples.end_mark.column)]
+    for number, line in enumerate(map(str.strip, lines), first + is_block):
+        if line and not line.startswith("-"):
+            raise JevError("example without a dash", f"{show(line)}; Rasa would leave it out", path, number)
+        if line:
+            yield number, line[1:]
+
+
+def _rasa(path: str, wanted: Wanted) -> Rows:
+    source = list(lines_of(path, wanted.format.encoding))
     try:
-        blocks = field(yaml.compose("".join(lines_of(path, wanted.format.encoding)), yaml.BaseLoader), "nlu")
+        blocks = _fields(yaml.compose("".join(source), yaml.BaseLoader), path).get("nlu")
     except yaml.YAMLError as error:
         raise JevError("broken YAML", " ".join(str(error).split()), path) from None
     for block in blocks.value if isinstance(blocks, yaml.SequenceNode) else ():
-        if (intent := field(block, "intent")) is None:  # a synonym, a regex or a lookup table
+        fields = _fields(block, path)
+        if "intent" not in fields and fields.keys() & {"synonym", "regex", "lookup"}:
             continue
-        examples, found = field(block, "examples"), []
-        for each in examples.value if isinstance(examples, yaml.SequenceNode) else ():
-            found.append((each.start_mark.line + 1, (field(each, "text") or each).value))
-        lines = examples.value.split("\n") if isinstance(examples, yaml.ScalarNode) else ()
-        for number, line in enumerate(lines, (examples or block).start_mark.line + 2):
-            if line.strip() and not line.lstrip().startswith("-"):
-                raise JevError("example without a dash", f"{show(line)}; Rasa would leave it out", path, number)
-            found += [(number, line.lstrip()[1:])] * bool(line.strip())
-        for number, text in found:
-            if not isinstance(text, str) or not isinstance(intent.value, str):
+        if missing := [key for key in ("intent", "examples") if key not in fields]:
+            detail = f"it has {show(list(fields))}, and no `{missing[0]}`"
+            raise JevError("not an intent with examples", detail, path, block.start_mark.line + 1)
+        if unknown := fields.keys() - {"intent", "examples", "metadata"}:
+            raise JevError("unknown key", show(min(unknown)), path, block.start_mark.line + 1)
+        intent = fields["intent"].value
+        examples = list(_rasa_examples(fields["examples"], source, path))
+        if not examples:
+            raise JevError("intent without examples", show(intent), path, block.start_mark.line + 1)
+        for number, text in examples:
+            if not isinstance(text, str) or not isinstance(intent, str):
                 raise JevError("example is not text", "put it in quotes, or under `examples: |`", path, number)
-            yield number, {"text": _ENTITY.sub(r"\1", text).strip(), "intent": intent.value}
+            yield number, {"text": _ENTITY.sub(r"\1", text).strip(), "intent": intent}
 
 
 def _class_folders(path: str, wanted: Wanted) -> Rows:
@@ -81,11 +111,12 @@ def tool_of(path: str) -> Tool | None:
     if is_json_or_parquet(path) or is_sheet(path) or not os.path.isfile(path):
         return None
     try:
-        head = "".join(itertools.islice(lines_of(path, "latin-1"), 200))[:_HEAD].removeprefix("\xef\xbb\xbf")
+        lines = (line.removeprefix("\xef\xbb\xbf") for line in lines_of(path, "latin-1"))
+        if path.lower().endswith((".yml", ".yaml")):
+            return Tool(_rasa, "intent") if any(map(_NLU.match, lines)) else None
+        head = "".join(itertools.islice(lines, 200))[:_HEAD]
     except (JevError, OSError):
         return None
-    if path.lower().endswith((".yml", ".yaml")) and re.search(r"(^|[\r\n])nlu:", head):
-        return Tool(_rasa, "intent")
     is_fasttext = _LABEL.search(head) and not head.lstrip().startswith(("{", "["))
     return Tool(_fasttext, "label") if is_fasttext else None
 
@@ -125,14 +156,24 @@ def _control_value(result: Mapping[str, Any]) -> Json:
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
+def _one_vote(regions: list[Json]) -> Json:
+    """One annotation is one vote, however many regions of the text it marks."""
+    if all(value == regions[0] for value in regions):
+        return regions[0]
+    labels = [label for value in regions for label in (value if isinstance(value, list) else [value])]
+    return Regions(label for place, label in enumerate(labels) if label not in labels[:place])
+
+
 def label_studio_controls(row: Mapping[str, Any]) -> dict[str, Json]:
-    """What each control of a Label Studio task holds, by its name. Cancelled annotations do not count."""
-    found: dict[str, Votes] = {}
+    """Return what each control of a Label Studio task holds, by its name. Cancelled annotations do not count."""
+    controls: dict[str, Votes] = {}
     for annotation in row["annotations"] if isinstance(row.get("annotations"), list) else ():
-        results = (
-            annotation.get("result") if isinstance(annotation, dict) and not annotation.get("was_cancelled") else ()
-        )
+        counts = isinstance(annotation, dict) and not annotation.get("was_cancelled")
+        results = annotation.get("result") if counts else ()
+        regions: dict[str, list[Json]] = {}
         for result in results if isinstance(results, list) else ():
             if isinstance(result, dict) and result.get("type") in ("choices", "rating", "number", "taxonomy"):
-                found.setdefault(str(result.get("from_name")), Votes()).append(_control_value(result))
-    return {name: votes if len(votes) > 1 else votes[0] for name, votes in found.items()}
+                regions.setdefault(str(result.get("from_name")), []).append(_control_value(result))
+        for name, values in regions.items():
+            controls.setdefault(name, Votes()).append(_one_vote(values))
+    return {name: votes if len(votes) > 1 else votes[0] for name, votes in controls.items()}

@@ -33,6 +33,7 @@ _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _SIGNED = re.compile(r"\s*[+-][0-9.,]*([eE][+-]?[0-9]+)?%?\s*")
 _EXCEL_ROWS, _EXCEL_COLUMNS, _EXCEL_TEXT = 1 << 20, 1 << 14, 32_767
 _ARROW: dict[type, pa.DataType] = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), datetime.date: pa.date32()}
+_JOINED_ESCAPES = re.compile(r"(_x[0-9a-fA-F]{4}){2}_")  # xlsxwriter protects only the first
 
 
 def _text(cell: Any) -> str:
@@ -75,6 +76,9 @@ def _write_workbook(path: Path, columns: Names, rows: Rows) -> None:
             sheet.write_number(line, place, cell)
         elif type(cell) in dates and getattr(cell, "tzinfo", None) is None and cell.year > 1900:
             sheet.write_datetime(line, place, cell, dates[type(cell)])
+        elif _JOINED_ESCAPES.search(text):
+            detail = "a workbook would read its _x0000_ codes as characters; write CSV or Parquet"
+            raise JevError("text cannot be stored", detail, path.name, line + 1)
         elif text:
             sheet.write_string(line, place, text)
 

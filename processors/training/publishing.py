@@ -10,6 +10,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting, warn
+from jev_dataset.hub import replacing
 
 from ..inference.documents import RUN_FILE
 from ..inference.predictor import Predictor
@@ -38,16 +39,10 @@ class Publisher(TrainerCallback):
 
     def _upload(self, folder: Path, also: tuple[str, ...], message: str) -> None:
         """One commit, which also removes what an earlier model left there."""
-        names = [name for name in os.listdir(folder) if is_model_file(name) or name in also]
+        files = {name: folder / name for name in os.listdir(folder) if is_model_file(name) or name in also}
         there = self._api.list_repo_files(self._repo, revision=self._revision)
-        self._api.upload_folder(
-            repo_id=self._repo,
-            folder_path=folder,
-            revision=self._revision,
-            allow_patterns=names,
-            delete_patterns=[name for name in there if is_model_file(name) or name in (RUN_FILE, "training_args.bin")],
-            commit_message=message,
-        )
+        earlier = [name for name in there if is_model_file(name) or name in (RUN_FILE, "training_args.bin")]
+        self._api.create_commit(self._repo, replacing(earlier, files), commit_message=message, revision=self._revision)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
