@@ -19,6 +19,7 @@ def main():
     parser.add_argument("--rows", type=int, default=400)
     parser.add_argument("--draws", type=int, default=200)
     parser.add_argument("--fine-tune", action="store_true")
+    parser.add_argument("--epochs", type=int, help="of fine-tuning, in place of the default")
     args = parser.parse_args()
     inputs.one_core()
     warnings.simplefilter("ignore")
@@ -32,7 +33,7 @@ def main():
     for draw in range(args.draws):
         intents = random.Random(draw if args.fine_tune else draw // 20).sample(sorted(set(every.intent)), 10)
         rows = every[every.intent.isin(intents)].sample(frac=1, random_state=draw)
-        settings = {"questions": ASKED, "freeze_backbone": not args.fine_tune}
+        settings = {"questions": ASKED, "freeze_backbone": not args.fine_tune, "num_train_epochs": args.epochs}
         with tempfile.TemporaryDirectory() as folder:
             predict = processors.train(rows[: args.rows], inputs.ENCODER, folder, **settings).predictor
         deployed = processors.evaluate(predict, rows[args.rows :], resamples=0, reorder=0).summary["deployed"]

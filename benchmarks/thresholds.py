@@ -1,10 +1,8 @@
-"""How often each threshold misses its error rate on fresh data, for a calibrated model with 1,000 questions at 5%."""
+"""How often the safe threshold misses a rate of 5% on fresh data, for a calibrated model with 1,000 questions."""
 
 import numpy as np
 
 from processors.decisions.thresholds import safe_threshold
-from processors.evaluation.metrics import Outcomes
-from processors.evaluation.scored import Scored
 
 from . import inputs
 
@@ -16,29 +14,18 @@ CONFIDENCES = {
 }
 
 
-def outcomes(confidence, right):
-    """Questions with 50 options, so that the first is the top one at any confidence."""
-    count, rest = len(confidence), np.repeat((1 - confidence[:, None]) / 49, 49, 1)
-    log_probs, gold = np.log(np.column_stack([confidence, rest]) + 1e-300), np.eye(50)[np.where(right, 0, 1)]
-    return Outcomes(Scored(log_probs.ravel(), gold.ravel(), np.full(count, 50), np.zeros(count, int), np.arange(count)))
-
-
 def main():
     rng = np.random.default_rng(0)
     for name, draw in CONFIDENCES.items():
         population = np.sort(draw(rng, 1_000_000))[::-1]
         possible, found = (np.cumsum(1 - population) / np.arange(1, len(population) + 1) <= 0.05).mean(), []
         for _ in range(2000):
-            scored = outcomes(confidence := draw(rng, 1000), rng.random(1000) < confidence)
-            found.append(
-                [
-                    scored.summary(0.05)["threshold"] or 2,
-                    safe_threshold(scored.confidence, scored.correct, 0.05).threshold or 2,
-                ]
-            )
-        best, safe = np.searchsorted(-population, -np.array(found).T, "right") / len(population)
-        misses = {"best_misses": (best > possible).mean(), "safe_misses": (safe > possible).mean()}
-        inputs.report(confidence=name, possible=possible, **misses, safe_keeps=safe.mean() / possible)
+            confidence = draw(rng, 1000)
+            found.append(safe_threshold(confidence, rng.random(1000) < confidence, 0.05).threshold or 2)
+        safe = np.searchsorted(-population, -np.array(found), "right") / len(population)
+        inputs.report(
+            confidence=name, possible=possible, safe_misses=(safe > possible).mean(), safe_keeps=safe.mean() / possible
+        )
 
 
 if __name__ == "__main__":

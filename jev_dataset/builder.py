@@ -77,7 +77,7 @@ class Jev(datasets.ArrowBasedBuilder):
     BUILDER_CONFIG_CLASS = JevConfig
     hash: str
 
-    def __init__(self, *args: Any, data_files: DataFilesDict | None = None, **kwargs: Any) -> None:
+    def __init__(self, *args: object, data_files: DataFilesDict | None = None, **kwargs: Any) -> None:
         if isinstance(data_files, DataFilesDict):  # pinned here, so that the commit is part of the cache's key
             data_files = DataFilesDict(
                 {
@@ -88,7 +88,7 @@ class Jev(datasets.ArrowBasedBuilder):
         super().__init__(*args, data_files=data_files, **kwargs)
         self._code_hash = self.hash
 
-    def download_and_prepare(self, *args: Any, **kwargs: Any) -> None:
+    def download_and_prepare(self, *args: object, **kwargs: object) -> None:
         """`datasets` knows a local file by its time stamp, which `cp -p` keeps. Streams never come here."""
         content = files_digest(name for names in self.config.data_files.values() for name in names)
         self.hash = f"{self._code_hash}-{content}"
@@ -168,14 +168,14 @@ class Jev(datasets.ArrowBasedBuilder):
             else:
                 found.store(notes, piece)
 
-    def _prepare_split(self, split_generator: datasets.SplitGenerator, *args: Any, **kwargs: Any) -> None:
+    def _prepare_split(self, split_generator: datasets.SplitGenerator, *args: object, **kwargs: object) -> None:
         super()._prepare_split(split_generator, *args, **kwargs)
         if not split_generator.split_info.num_examples:
             _Notes.stored_in(self._output_dir).warn()
             names = ", ".join(piece.name for piece in split_generator.gen_kwargs["pieces"])
             raise JevError("no records", file=names)
 
-    def as_dataset(self, *args: Any, **kwargs: Any) -> datasets.Dataset | datasets.DatasetDict:
+    def as_dataset(self, *args: object, **kwargs: object) -> datasets.Dataset | datasets.DatasetDict:
         _Notes.stored_in(self.cache_dir).warn()
         return super().as_dataset(*args, **kwargs)
 

@@ -8,10 +8,10 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import yaml
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
+from typing_extensions import Unpack
 
 from .analysis.census import Census, Counts
 from .display import markdown
@@ -21,7 +21,8 @@ from .io.outputs import PathLike, staged_folder
 from .io.reading import Entry
 from .io.sources import Token
 from .io.writing import record_writer
-from .reader import Data, Reader
+from .keywords import checks_keywords
+from .reader import Data, Reader, ReadingOptions
 from .records.record import FORMAT_VERSION, Record
 
 SHARD_BYTES = 500 << 20
@@ -114,8 +115,15 @@ def _upload(folder: Path, repo: str, private: bool | None = None, token: Token =
     return api.create_commit(repo, operations, commit_message="Upload jev records", repo_type="dataset").commit_url
 
 
+@checks_keywords
 def push(
-    data: Data, repo: str, *, private: bool | None = None, dry_run: PathLike | None = None, **reading: Any
+    data: Data,
+    repo: str,
+    *,
+    private: bool | None = None,
+    dry_run: PathLike | None = None,
+    split: str | None = None,
+    **reading: Unpack[ReadingOptions],
 ) -> Written:
     """Publish records on the Hub as Parquet shards and a card, in one commit that replaces an earlier push.
 
@@ -126,7 +134,7 @@ def push(
     >>> jev_dataset.push("data", "org/name", dry_run="preview").splits
     {'train': 48, 'validation': 16, 'test': 16}
     """
-    reader = Reader(data, **reading)
+    reader = Reader(data, split, **reading)
     splits = {split: progress(entries, split) for split, entries in reader.good().items()}
     with staged_folder(dry_run) if dry_run else tempfile.TemporaryDirectory() as folder:
         counts = _write_repository(splits, repo, Path(folder))

@@ -3,9 +3,9 @@
 import contextlib
 import os
 import shutil
-from typing import Any
 
 import pyarrow.parquet as pq
+from typing_extensions import Unpack
 
 from .display.results import Written
 from .display.terminal import progress
@@ -13,16 +13,18 @@ from .errors import JevError, setting
 from .io.columnar import is_stored
 from .io.outputs import PathLike, staged_file
 from .io.writing import check_target, write_entries
-from .reader import Data, Reader
+from .keywords import checks_keywords
+from .reader import Data, Reader, ReadingOptions
 
 
+@checks_keywords
 def save(
     data: Data,
     output: PathLike,
     *,
     to: str = "jev",
     split: str | None = None,
-    **reading: Any,
+    **reading: Unpack[ReadingOptions],
 ) -> Written:
     """Write records to a file, as `jev-dataset convert` does.
 

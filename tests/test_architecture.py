@@ -17,11 +17,12 @@ from .support.records import ROOT
 # A package imports only from itself and from those before it.
 LAYERS = {
     "jev_dataset": [
-        "errors", "display", "records", "io example", "builder tables", "reader",
+        "errors keywords", "display", "records", "io example", "builder tables", "reader",
         "analysis loading saving", "hub",
     ],
     "processors": [
-        "ragged backbones", "layouts", "decisions", "tokenization", "encoding", "batching", "modeling",
+        "ragged options migrations", "backbones",
+        "layouts", "decisions", "tokenization", "encoding", "batching", "modeling",
         "inference", "evaluation", "training", "cli pipeline",
     ],
 }  # fmt: skip

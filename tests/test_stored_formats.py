@@ -19,7 +19,10 @@ def test_records_and_encoded_rows():
     assert exactly(read(V1 / "records.parquet")) == exactly([TICKET])
     stored, processor = EncodedFolder(V1 / "encoded"), JevProcessor(ByteTokenizer(), option_layout="isolated")
     stored.check(processor)
-    assert list(stored.sequences("train")) == list(encode(processor, [TICKET]))
+    added = ["state_digests", "asked", "jev_encoding"]
+    assert list(stored.sequences("train").remove_columns(added)) == list(
+        encode(processor, [TICKET]).remove_columns(added)
+    )
 
 
 def test_a_model_with_its_processor_and_tokenizer():
@@ -27,7 +30,7 @@ def test_a_model_with_its_processor_and_tokenizer():
         Predictor.from_pretrained(V1 / "model")(TICKET)["answers"],
         json.loads((V1 / "answers.json").read_text()),
     )
-    assert found["angry"] == pytest.approx(wanted["angry"], abs=1e-5)
+    assert found["angry"]["noul"] == pytest.approx(wanted["angry"]["noul"], abs=1e-5)
     assert found["team"]["probabilities"] == pytest.approx(wanted["team"]["probabilities"], abs=1e-5)
 
 
@@ -39,8 +42,8 @@ def test_the_restricted_tokenizer_and_the_completion_processor():
 @pytest.mark.parametrize("name", ["config.json", "jev_processor.json", "tokenizer_config.json"])
 def test_a_later_version_is_refused(name, tmp_path):
     path = shutil.copytree(V1 / "model", tmp_path / "model") / name
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 4}))
-    with pytest.raises(ValueError, match="format version 4"):
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 9}))
+    with pytest.raises(ValueError, match="format version 9"):
         Predictor.from_pretrained(path.parent)
 
 
@@ -50,15 +53,8 @@ def test_a_bi_encoder_of_version_2():
     with warnings.catch_warnings():
         warnings.simplefilter("error")  # an option that is no longer found in the table would warn
         found = predictor(TICKET)["answers"]
-    assert found["angry"] == pytest.approx(wanted["angry"], abs=1e-5)
+    assert found["angry"]["noul"] == pytest.approx(wanted["angry"]["noul"], abs=1e-5)
     assert found["team"]["probabilities"] == pytest.approx(wanted["team"]["probabilities"], abs=1e-5)
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_only_a_bi_encoder_is_written_as_version_2(version, tmp_path):
-    Predictor.from_pretrained(FIXTURES / f"v{version}" / "model").save_pretrained(tmp_path)
-    for name in ("config.json", "jev_processor.json"):
-        assert json.loads((tmp_path / name).read_text())["format_version"] == version
 
 
 def flat(value, path=""):

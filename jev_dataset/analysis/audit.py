@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import IO, Any, NamedTuple, cast
 
 import msgspec
+from typing_extensions import Unpack
 
 from ..display.results import Block, Line, Result
 from ..display.terminal import printable, progress
@@ -19,7 +20,8 @@ from ..errors import JevError, setting, show, warn
 from ..io.doubts import Doubts
 from ..io.outputs import PathLike, staged_file
 from ..io.reading import Entry
-from ..reader import Data, Reader
+from ..keywords import checks_keywords
+from ..reader import Data, Reader, ReadingOptions
 from ..records.questions import Question
 from ..records.record import Record, digest, state_digest
 from ..records.values import encode, loads, rounding
@@ -267,8 +269,14 @@ def _scratch_space() -> Iterator[None]:
         raise OSError(f"cannot write a scratch database in {tempfile.gettempdir()}: {error}; {advice}") from error
 
 
+@checks_keywords
 def validate(
-    data: Data, *, rejects: PathLike | None = None, limit: int | None = None, split: str | None = None, **reading: Any
+    data: Data,
+    *,
+    rejects: PathLike | None = None,
+    limit: int | None = None,
+    split: str | None = None,
+    **reading: Unpack[ReadingOptions],
 ) -> Validation:
     """Find every problem in a data set, in one pass. Bad records are listed, and not raised.
 

@@ -6,9 +6,12 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
 
+from typing_extensions import Unpack
+
 from ..display.results import Block, Cell, Line, Result, Table
 from ..display.terminal import progress
-from ..reader import Data, Reader
+from ..keywords import checks_keywords
+from ..reader import Data, Reader, ReadingOptions
 from ..records.questions import KINDS, Question
 from ..records.record import Record, source_of
 
@@ -142,7 +145,8 @@ def take_census(reader: Reader, also: Callable[[list[Record]], None] | None = No
     return found
 
 
-def stats(data: Data, *, split: str | None = None, **reading: Any) -> Counts:
+@checks_keywords
+def stats(data: Data, *, split: str | None = None, **reading: Unpack[ReadingOptions]) -> Counts:
     """Count a data set's types, options, labels and teachers, in all and by split and source.
 
     >>> counts = jev_dataset.stats("data")

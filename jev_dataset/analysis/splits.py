@@ -7,10 +7,10 @@ import warnings
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from datasets import Dataset, DatasetDict
+from typing_extensions import Unpack
 
 from ..display.results import Written
 from ..display.terminal import progress
@@ -18,7 +18,8 @@ from ..errors import JevError, JevWarning, setting, show, warn
 from ..io.outputs import PathLike, staged_folder
 from ..io.reading import Entry
 from ..io.writing import record_writer
-from ..reader import Data, Reader, rereadable
+from ..keywords import checks_keywords
+from ..reader import Data, Reader, ReadingOptions, rereadable
 from ..records.record import Record, copy_digest, digest, group_of, is_blank, source_of, state_digest
 from ..records.values import encode, loads
 
@@ -159,6 +160,7 @@ def _write(sides: Iterator[tuple[str, Entry]], output: PathLike, extension: str)
     return counts
 
 
+@checks_keywords
 def split(
     data: Data,
     validation: float = 0.1,
@@ -170,7 +172,7 @@ def split(
     output: PathLike | None = None,
     format: str = "jsonl",
     split: str | None = None,
-    **reading: Any,
+    **reading: Unpack[ReadingOptions],
 ) -> DatasetDict | Written:
     """Split records into train, validation and test. No state and no group is ever on two sides.
 

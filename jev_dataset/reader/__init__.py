@@ -1,5 +1,6 @@
 """The `Reader` behind every function that takes `data`."""
 
-from .reader import READING, Data, Reader, rereadable
+from .options import ReadingOptions
+from .reader import Data, Reader, rereadable
 
-__all__ = ["READING", "Data", "Reader", "rereadable"]
+__all__ = ["Data", "Reader", "ReadingOptions", "rereadable"]

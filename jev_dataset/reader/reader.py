@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import datasets
 import pandas as pd
@@ -29,6 +29,7 @@ from ..io.reading import Asking, Entry, check_dialect, noting_changes, read_entr
 from ..io.skips import Skips, check_on_error, good_entries
 from ..io.sources import Token, display_name, is_hub_id, walk
 from ..io.storing import store
+from ..keywords import pick
 from ..records.record import check_version
 from ..records.schema import FEATURES, Split, in_parts, to_dataset, to_tables
 from ..records.values import Json
@@ -39,12 +40,12 @@ from ..tables.sheets import Wanted
 from ..tables.sources import Table
 from ..tables.starter import needs_questions
 from ..tables.tools import Tool, tool_of
+from .options import ReadingOptions
 from .parts import Part, is_table, parts_of
 
 Data: TypeAlias = (
     PathLike | Split | pd.DataFrame | Iterable[PathLike] | Iterable[Json] | Mapping[str, "Data"] | Mapping[str, Json]
 )
-READING = ("config", "data_revision", "dialect", "on_error", "num_proc", "token", "questions", "state")
 
 
 def _literally(paths: list[str]) -> list[str]:
@@ -103,10 +104,9 @@ class Reader:
         self.dialect, self.on_error, self.num_proc = dialect, on_error, num_proc
 
     @classmethod
-    def taking(cls, source: Data, split: str | None, options: dict[str, Any]) -> "Reader":
-        """A reader that removes its own keywords from `options`. The token stays, since a model needs it too."""
-        own = {name: options.pop(name) for name in READING if name in options and name != "token"}
-        return cls(source, split, token=options.get("token"), **own)
+    def of(cls, source: Data, split: str | None, options: Mapping[str, object]) -> "Reader":
+        """Return a reader with those of a function's options that concern reading."""
+        return cls(source, split, **pick(ReadingOptions, options))
 
     @cached_property
     def parts(self) -> dict[str, Part]:

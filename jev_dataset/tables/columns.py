@@ -240,8 +240,8 @@ class Column:
         for label in counts.keys() - set(self.names):
             if len(alike := by_look.get(look_of(label), [])) == 1:
                 self._read_as[label] = alike[0]
-            elif self.start is None and self.kind != "noul" and (name := self._spelled_as(label)):
-                self._read_as[label] = name
+            elif self.start is None and self.kind != "noul" and (equal := self._spelled_as(label)):
+                self._read_as[label] = equal
             elif is_not_available(label) and (not takes_text or is_dash(label) or is_formula_error(label)):
                 self._read_as[label] = None
         changed = [label for label in counts if label in self._read_as]

@@ -63,16 +63,24 @@ class TableSettings:
         return {**given, "state": self.state, "questions": self.questions}
 
 
-class _TextLoader(yaml.BaseLoader):
-    """Leaves `no` and `007` as text, reads a bare null as nothing, and refuses a repeated key."""
+class TextLoader(yaml.BaseLoader):
+    """Leaves `no` and `007` as text, and refuses a repeated key."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Json]:
+        mapping = super().construct_mapping(node, deep)
+        if len(mapping) < len(node.value):
+            raise yaml.MarkedYAMLError(problem="a key is given twice", problem_mark=node.start_mark)
+        return mapping
+
+
+class _SettingsLoader(TextLoader):
+    """It also reads a bare null as nothing."""
 
     def construct_scalar(self, node: Any) -> Any:
         return None if node.style is None and node.value in ("", "~", "null") else node.value
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Json]:
         mapping = super().construct_mapping(node, deep)
-        if len(mapping) < len(node.value):
-            raise yaml.MarkedYAMLError(problem="a key is given twice", problem_mark=node.start_mark)
         for key, value in node.value:
             if key.value in ("separator", "quote") and mapping[key.value] is None:
                 problem = f"`{key.value}` is empty; a sign such as # needs quotes around it"
@@ -83,7 +91,7 @@ class _TextLoader(yaml.BaseLoader):
 def _read(path: str) -> Json:
     try:
         with open(path, encoding="utf-8-sig") as file:
-            return parse_json(file.read()) if path.lower().endswith(".json") else yaml.load(file, _TextLoader)
+            return parse_json(file.read()) if path.lower().endswith(".json") else yaml.load(file, _SettingsLoader)
     except UnicodeDecodeError:
         raise JevError("bytes that are not UTF-8", "save the file as UTF-8") from None
     except yaml.YAMLError as error:

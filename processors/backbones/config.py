@@ -1,7 +1,7 @@
 """What a backbone's config says about how it attends and how far its positions go."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedModel
@@ -9,6 +9,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from jev_dataset.errors import setting
 
+from ..options import LOCAL, Hub
 from .files import check_config
 
 WINDOWED = "sliding_attention"
@@ -103,9 +104,9 @@ def position_limit(config: PreTrainedConfig, offset: int = 0) -> int | None:
     return min(known) - offset if known else None
 
 
-def text_config(name: str, **hub: Any) -> PreTrainedConfig:
-    check_config(name, **hub)
-    config = AutoConfig.from_pretrained(name, **{"trust_remote_code": False, **hub})
+def text_config(name: str, hub: Hub = LOCAL) -> PreTrainedConfig:
+    check_config(name, hub)
+    config = AutoConfig.from_pretrained(name, **hub.keywords())
     if config.model_type == "jev_packed":
         raise UnsupportedBackbone(f"{name} is already a decision model; continue from it with {setting('init_from')}")
     if config.is_encoder_decoder:
@@ -113,10 +114,10 @@ def text_config(name: str, **hub: Any) -> PreTrainedConfig:
     return config.get_text_config()
 
 
-def describe(name: str, **hub: Any) -> Traits:
-    config = text_config(name, **hub)
+def describe(name: str, hub: Hub = LOCAL) -> Traits:
+    config = text_config(name, hub)
     if not is_two_way(config):
         return Traits(False, not why_no_mask(config), position_limit(config))
     with torch.device("meta"):
-        empty = AutoModel.from_config(config, trust_remote_code=hub.get("trust_remote_code", False))
+        empty = AutoModel.from_config(config, trust_remote_code=bool(hub.trust_remote_code))
     return Traits(True, not why_no_mask(config), position_limit(config, position_offset(empty)))

@@ -13,36 +13,28 @@ from msgspec import ValidationError
 
 from jev_dataset.io.outputs import PathLike
 
+from ..options import LOCAL, Hub
+
 HEAD_FILES = {"Kev": "head.pt", "K2-Type": "pointer_head.safetensors"}
-LOADING = ("revision", "trust_remote_code", "dtype", "attn_implementation", "token")  # keywords of our functions
-LIMITS = ("max_len", "max_state", "max_option", "truncate", "on_overflow")
-OF_BACKBONE = ("option_layout", "query_prompt", "document_prompt")  # for an untrained one
-HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder", "trust_remote_code")
 
 
-def hub_options(**options: Any) -> dict[str, Any]:
-    """Those of the options that say where a model's files are, and whether its code may run."""
-    return {key: value for key, value in options.items() if key in HUB_OPTIONS}
-
-
-def find_file(name: PathLike, file: str, **options: Any) -> str | None:
+def find_file(name: PathLike, file: str, hub: Hub = LOCAL) -> str | None:
     """A file of a model's folder or Hub repository, if it has one."""
     if os.path.isabs(name) and not os.path.isdir(name):
         raise FileNotFoundError(f"{name}: no such folder")
     if os.path.isdir(name):  # an export opens without the wait for transformers
-        path = os.path.join(name, options.get("subfolder") or "", file)
+        path = os.path.join(name, hub.subfolder or "", file)
         return path if os.path.isfile(path) else None
     from transformers.utils import cached_file
 
-    place = {key: value for key, value in hub_options(**options).items() if key != "trust_remote_code"}
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **place)
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub.location())
 
 
 @contextmanager
-def reading(path: PathLike) -> Iterator[Any]:
+def reading(path: PathLike, text: str | bytes | None = None) -> Iterator[Any]:
     """The object in one of a model's JSON files. Whatever goes wrong in taking it apart is blamed on the file."""
     try:
-        if not isinstance(content := json.loads(Path(path).read_bytes()), dict):
+        if not isinstance(content := json.loads(Path(path).read_bytes() if text is None else text), dict):
             raise TypeError("it holds no JSON object")
         yield content
     except (
@@ -58,35 +50,38 @@ def reading(path: PathLike) -> Iterator[Any]:
         raise ValueError(f"{path} is damaged: {cause}") from None
 
 
-def check_version(path: PathLike, saved: dict[str, Any], newest: int) -> None:
-    if (version := saved.pop("format_version", None)) not in range(1, newest + 1):
+def check_version(path: PathLike, saved: dict[str, Any], newest: int) -> int:
+    """Take the format version out of a file's content, and return it if this release can read it."""
+    version = saved.pop("format_version", None)
+    if version not in range(1, newest + 1):
         raise ValueError(f"{path} has format version {version}; this release reads up to {newest}")
+    return version
 
 
-def check_config(name: PathLike, **options: Any) -> str | None:
+def check_config(name: PathLike, hub: Hub = LOCAL) -> str | None:
     """The `model_type` in a model's `config.json`. transformers would fail on a damaged one without naming it."""
-    if (path := find_file(name, "config.json", **options)) is None:
+    if (path := find_file(name, "config.json", hub)) is None:
         return None
     with reading(path) as config:
         return config["model_type"].strip()
 
 
-def check_reachable(name: PathLike, file: str, **options: Any) -> None:
+def check_reachable(name: PathLike, file: str, hub: Hub = LOCAL) -> None:
     """For a file that was not found: raise unless the folder or the Hub has said that there is none."""
-    path = "/".join(filter(None, [options.get("subfolder"), file]))
+    path = "/".join(filter(None, [hub.subfolder, file]))
     if os.path.isdir(name) or try_to_load_from_cache(
-        os.fspath(name), path, options.get("cache_dir"), options.get("revision")
+        os.fspath(name), path, Path(hub.cache_dir) if hub.cache_dir else None, hub.revision
     ):
         return
-    if constants.HF_HUB_OFFLINE or options.get("local_files_only"):
+    if constants.HF_HUB_OFFLINE or hub.local_files_only:
         raise FileNotFoundError(
             f"{name} is not a folder, and its {file} is not in the cache; offline, it cannot be fetched"
         )
 
 
-def commit_of(name: PathLike, **options: Any) -> str | None:
+def commit_of(name: PathLike, hub: Hub = LOCAL) -> str | None:
     """The commit that a Hub model's files come from; None for a folder. The cache names a folder after it."""
-    path = None if os.path.isdir(name) else find_file(name, "config.json", **options)
+    path = None if os.path.isdir(name) else find_file(name, "config.json", hub)
     found = re.search(r"snapshots[/\\]([0-9a-f]{40})[/\\]", path or "")
     return found[1] if found else None
 
@@ -96,8 +91,8 @@ def public_name(name: str) -> str:
     return os.path.basename(os.path.abspath(name)) if os.path.exists(name) or os.path.isabs(name) else name
 
 
-def refuse_unimported(name: str | os.PathLike[str], **hub: Any) -> None:
+def refuse_unimported(name: str | os.PathLike[str], hub: Hub = LOCAL) -> None:
     for family, file in HEAD_FILES.items():
-        if find_file(name, file, **hub):
+        if find_file(name, file, hub):
             advice = f"make a model of it with `jev-dataset import {name} -o DIR`, or `processors.import_checkpoint`"
             raise FileNotFoundError(f"{name} looks like a {family} checkpoint; {advice}")

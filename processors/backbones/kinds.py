@@ -2,10 +2,10 @@
 
 import os
 from enum import Enum
-from typing import Any
 
 from jev_dataset.io.outputs import PathLike
 
+from ..options import LOCAL, Hub
 from .files import find_file
 
 PROCESSOR_FILE = "jev_processor.json"
@@ -25,11 +25,15 @@ class Kind(Enum):
 OURS = (Kind.DECISION_MODEL, Kind.EXPORT)
 
 
-def kind_of(name: PathLike, **options: Any) -> Kind:
-    if os.fspath(name).lower().startswith(("http://", "https://")):
+def is_url(name: PathLike) -> bool:
+    return os.fspath(name).lower().startswith(("http://", "https://"))
+
+
+def kind_of(name: PathLike, hub: Hub = LOCAL) -> Kind:
+    if is_url(name):
         return Kind.SERVER
     kinds = () if os.path.isfile(name) else (kind for kind in Kind if kind.value.endswith(".json"))
     is_export = all(os.path.isfile(os.path.join(name, file)) for file in ("model.onnx", "labels.json"))  # of any age
     return next(
-        (kind for kind in kinds if find_file(name, kind.value, **options)), Kind.EXPORT if is_export else Kind.UNKNOWN
+        (kind for kind in kinds if find_file(name, kind.value, hub)), Kind.EXPORT if is_export else Kind.UNKNOWN
     )

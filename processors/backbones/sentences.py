@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 
 from jev_dataset.io.outputs import PathLike
 
+from ..options import LOCAL, Hub
 from .config import UnsupportedBackbone
 from .files import find_file
 
@@ -54,8 +55,8 @@ class SentenceEncoder:
     width: int | None = None
 
 
-def _read(name: PathLike, file: str, **hub: Any) -> Any:
-    path = find_file(name, file, **hub)
+def _read(name: PathLike, file: str, hub: Hub = LOCAL) -> Any:
+    path = find_file(name, file, hub)
     return json.loads(Path(path).read_bytes()) if path else {}
 
 
@@ -67,14 +68,14 @@ def _prefixes(prompts: dict[str, str | None], default: str | None) -> tuple[str,
     return prompts.get("query") or "", document
 
 
-def _dense(name: PathLike, path: str, **hub: Any) -> Layer:
-    config = _read(name, f"{path}/config.json", **hub)
+def _dense(name: PathLike, path: str, hub: Hub = LOCAL) -> Layer:
+    config = _read(name, f"{path}/config.json", hub)
     activation = config.get("activation_function", "torch.nn.Tanh")
     plain = config.get("module_input_name", "sentence_embedding") == "sentence_embedding"
     known = activation.startswith("torch.nn.") and activation.rpartition(".")[2] in _ACTIVATIONS
     if config.get("use_residual") or not plain or not known:
         raise UnsupportedBackbone(f"{name} has a kind of dense layer, in {path}, that the bi-encoder cannot follow")
-    if not find_file(name, f"{path}/model.safetensors", **hub):
+    if not find_file(name, f"{path}/model.safetensors", hub):
         raise UnsupportedBackbone(f"{name} has no {path}/model.safetensors, and we read no pickle")
     return Layer(
         kind="dense",
@@ -86,8 +87,8 @@ def _dense(name: PathLike, path: str, **hub: Any) -> Layer:
     )
 
 
-def read_sentence_encoder(name: PathLike, **hub: Any) -> SentenceEncoder:
-    if not (modules := _read(name, "modules.json", **hub)):
+def read_sentence_encoder(name: PathLike, hub: Hub = LOCAL) -> SentenceEncoder:
+    if not (modules := _read(name, "modules.json", hub)):
         return SentenceEncoder()
     kinds = [module["type"].rpartition(".")[2] for module in modules]
     if "StaticEmbedding" in kinds:
@@ -97,23 +98,23 @@ def read_sentence_encoder(name: PathLike, **hub: Any) -> SentenceEncoder:
             f"{name} has the modules {', '.join(kinds)}; the bi-encoder follows a Transformer at the top of the "
             "repository, then Pooling, and then Dense and Normalize"
         )
-    pooling = _read(name, f"{modules[1]['path']}/config.json", **hub)
+    pooling = _read(name, f"{modules[1]['path']}/config.json", hub)
     flagged = [mode for flag, mode in _POOLING_FLAGS.items() if pooling.get(f"pooling_mode_{flag}")]
     modes = pooling.get("pooling_mode") or flagged or "mean"
     modes = [modes] if isinstance(modes, str) else modes
     if unknown := set(modes) - set(_POOLING_FLAGS.values()):
         raise UnsupportedBackbone(f"{name} has the unknown pooling {min(unknown)!r}")
-    text = _read(name, "sentence_bert_config.json", **hub)
+    text = _read(name, "sentence_bert_config.json", hub)
     own = (text.get("modality_config") or {"text": _PLAIN_TEXT}).get("text")
     if own != _PLAIN_TEXT or "message" in (text.get("modality_config") or ()):
         detail = f"its modality_config is {text['modality_config']}, and ours reads plain text to the last hidden state"
         raise UnsupportedBackbone(f"{name} embeds text in a way that the bi-encoder cannot follow: {detail}")
     length = ((text.get("processing_kwargs") or {}).get("text") or {}).get("max_length") or text.get("max_seq_length")
-    whole = _read(name, "config_sentence_transformers.json", **hub)
+    whole = _read(name, "config_sentence_transformers.json", hub)
     return SentenceEncoder(
         pooling=modes,
         layers=[
-            _dense(name, module["path"], **hub) if kind == "Dense" else Layer(kind="normalize")
+            _dense(name, module["path"], hub) if kind == "Dense" else Layer(kind="normalize")
             for kind, module in zip(kinds[2:], modules[2:])
         ],
         prefixes=_prefixes(whole.get("prompts") or {}, whole.get("default_prompt_name")),

@@ -12,10 +12,12 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from jev_dataset.errors import setting
 
 from .. import ragged
+from ..decisions.trained_on import UNKNOWN
 from ..encoding.jev import JevProcessor
 from ..layouts.markers import IGNORE
 from ..layouts.spans import Spans, find_spans
 from . import options
+from .call_stack import is_evaluating
 from .structure import dense_mask, structure_of
 
 Batch = dict[str, torch.Tensor]
@@ -34,14 +36,15 @@ class JevCollator(TrainerCallback):
         labels         .  .  .  .  .  .  .  .  .  .  1    at a labelled question's <decide>, its likeliest option
         option_index   .  .  .  .  .  .  0  .  .  1  .    at each </opt>, the option's place in the sequence
         question_types .  .  .  .  .  .  .  .  .  .  0    at each <decide>, the question's type
+        state_digests  0  0  0  0  0  0  0  0  0  0  h    at a labelled question's <decide>, its state's hash
         part_start     0  0  2  2  2  2  2  2  2  2  2    these three say who sees whom; see `layouts.rule`
         last_viewer    10 10 10 10 10 10 10 10 10 10 10
         decide_index   0  1  10 10 10 10 10 10 10 10 10   (a dot is -100)
 
     A layout whose backbone reads no markers puts other tokens in their place, and may add tensors of its own.
 
-    Called directly, a collator applies its settings. `Trainer` uses one collator for training and evaluation, so
-    pass it in `callbacks` too: it then shuffles, samples and mixes only while the model trains, and learns the epoch.
+    It shuffles, samples and mixes unless a `Trainer` is evaluating. Pass it in `callbacks` too, and it learns the
+    epoch, so that a batch which comes again is drawn anew.
 
     Args:
         shuffle_options: Show the options of choices and nouls in a new order each epoch.
@@ -88,18 +91,18 @@ class JevCollator(TrainerCallback):
         self._epoch.fill_(epoch)
 
     def on_init_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Model = None, **_: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Model = None, **_: object
     ) -> None:
         self._model = model
 
     def on_epoch_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Model = None, **_: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Model = None, **_: object
     ) -> None:
         self.set_epoch(int(state.epoch or 0))
         self._model = model.train()
 
     def on_evaluate(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Model = None, **_: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Model = None, **_: object
     ) -> None:
         if 0 < state.global_step < state.max_steps:
             model.train()  # Trainer does this too, but only after it has fetched the next batches
@@ -107,6 +110,10 @@ class JevCollator(TrainerCallback):
     on_predict = on_evaluate
 
     def _training(self) -> bool:
+        """Tell whether the batch is for training. Without a setting that augments, it makes no difference."""
+        augments = self.shuffle_options or self.max_options or self.drop_tokens or self.teacher_mix is not None
+        if augments and is_evaluating():
+            return False
         return self._applies if self._model is None else self._model.training
 
     def __getstate__(self) -> dict[str, Any]:
@@ -129,7 +136,7 @@ class JevCollator(TrainerCallback):
         self, counts: np.ndarray, kinds: np.ndarray, targets: np.ndarray, entropy: list[int]
     ) -> np.ndarray | None:
         """The options to show, in order; None for all of them as they were encoded."""
-        if not self._training() or not (self.shuffle_options or self.max_options):
+        if not (self.shuffle_options or self.max_options):
             return None
         rng = np.random.default_rng(entropy)
         order = (
@@ -151,15 +158,15 @@ class JevCollator(TrainerCallback):
         dropped &= np.repeat(ragged.sums(dropped, sizes) < sizes, sizes)
         return np.delete(ids, ragged.ranges(starts, sizes)[dropped])
 
-    def _arrays(self, row: EncodedRow, ids: np.ndarray, salt: int) -> dict[str, np.ndarray]:
+    def _arrays(self, row: EncodedRow, ids: np.ndarray, salt: int, is_training: bool) -> dict[str, np.ndarray]:
         markers, has_bos = self.processor.markers, self.processor.bos_token_id is not None
         spans, kinds = find_spans(ids, markers, has_bos), np.asarray(row["question_types"], np.int8)
-        targets = self._targets(row, spans.option_counts, self._training())
+        targets = self._targets(row, spans.option_counts, is_training)
         entropy = [self.seed, salt, zlib.crc32(ids.tobytes())]
-        if self.drop_tokens and self._training():
+        if self.drop_tokens and is_training:
             ids = self._thinned(ids, spans, entropy)
             spans = find_spans(ids, markers, has_bos)
-        order = self._order(spans.option_counts, kinds, targets, entropy)
+        order = self._order(spans.option_counts, kinds, targets, entropy) if is_training else None
         if order is None:
             order = np.arange(len(targets))
         else:
@@ -174,6 +181,9 @@ class JevCollator(TrainerCallback):
         arrays["question_types"][spans.decides] = kinds
         labelled = ragged.sums(targets, spans.option_counts) > 0
         arrays["labels"][spans.decides[labelled]] = ragged.argmaxima(targets, spans.option_counts)[labelled]
+        digests = row.get("state_digests")
+        arrays["state_digests"] = np.zeros(len(ids), np.int64)
+        arrays["state_digests"][spans.decides[labelled]] = UNKNOWN if digests is None else np.asarray(digests)[labelled]
         return arrays
 
     def __call__(self, rows: Sequence[EncodedRow]) -> Batch:
@@ -186,7 +196,8 @@ class JevCollator(TrainerCallback):
         epoch = int(self._epoch)
         # With no epoch, seed from the batch's tokens.
         salt = epoch if epoch >= 0 else zlib.crc32(np.concatenate(ids).tobytes())
-        arrays = [self._arrays(row, tokens, salt) for row, tokens in zip(rows, ids)]
+        is_training = self._training()
+        arrays = [self._arrays(row, tokens, salt, is_training) for row, tokens in zip(rows, ids)]
         width = -(-max(len(row["input_ids"]) for row in arrays) // self.pad_to_multiple_of) * self.pad_to_multiple_of
         padding = {
             "input_ids": self.processor.pad_token_id,
@@ -202,12 +213,6 @@ class JevCollator(TrainerCallback):
             for target, row in zip(padded, arrays):
                 target[: len(row[name])] = row[name]
             batch[name] = torch.from_numpy(padded)
-        if (
-            self._model is None
-            and self._applies
-            and (self.shuffle_options or self.max_options or self.drop_tokens or self.teacher_mix is not None)
-        ):
-            batch["augmented"] = torch.ones(len(rows), width, dtype=torch.bool)  # lets compute_metrics object
         if self.return_mask:
             seen = structure_of(
                 **{name: batch[name] for name in (*_OWN_INDEX, "position_ids")}, two_way=self.processor.two_way

@@ -6,20 +6,23 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 import numpy as np
+from typing_extensions import Unpack
 
 from jev_dataset.display.results import Block, Line, Result
 from jev_dataset.errors import JevError, setting
 from jev_dataset.io.outputs import PathLike
 from jev_dataset.io.reading import Entry
+from jev_dataset.keywords import checks_keywords
 from jev_dataset.reader import Data, Reader, rereadable
 from jev_dataset.records.schema import to_table
 
-from ..encoding.choice import TINY, processor_for
+from ..encoding.choice import TINY, processor_of
 from ..encoding.jev import JevProcessor
 from ..encoding.stats import TokenStats
 from ..layouts.markers import MARKER_NAMES
 from ..layouts.rule import Structure, sees
 from ..layouts.spans import find_spans
+from ..options import TokenizingOptions
 from .collator import EncodedRow
 
 _COLOURS = {"state": "cyan", "instructions": "yellow", "option": "green", "decide": "magenta"}
@@ -67,7 +70,9 @@ def _picture(sequence: EncodedRow, names: list[str], processor: JevProcessor) ->
     openers |= dict.fromkeys(spans.options.tolist(), "option") | dict.fromkeys(spans.decides.tolist(), "decide")
     segments = []
     for start, stop in itertools.pairwise([*sorted(openers), len(ids)]):
-        runs = itertools.groupby(ids[start:stop].tolist(), marks.get)
+        is_option = openers[start] == "option"
+        tokens = processor.layout.option_tokens(arrays, start, stop) if is_option else ids[start:stop].tolist()
+        runs = itertools.groupby(tokens, marks.get)
         text = " ".join(mark or processor.tokenizer.decode(list(run)) for mark, run in runs)
         question = names[int(sequence["question_ids"][int(np.searchsorted(spans.decides, start))])] if start else None
         segments.append(Segment(segment=openers[start], question=question, start=start, stop=stop, text=text))
@@ -109,7 +114,15 @@ class Shown(Result):
             yield Line(losses, "yellow")
 
 
-def show(data: Data, index: int = 0, *, backbone: PathLike = TINY, split: str | None = None, **options: Any) -> Shown:
+@checks_keywords
+def show(
+    data: Data,
+    index: int = 0,
+    *,
+    backbone: PathLike = TINY,
+    split: str | None = None,
+    **options: Unpack[TokenizingOptions],
+) -> Shown:
     """One record as the model sees it: its tokens by segment, their positions, and the mask.
 
     Args:
@@ -119,13 +132,13 @@ def show(data: Data, index: int = 0, *, backbone: PathLike = TINY, split: str | 
     >>> processors.show(records).sequences[0].tokens[:2]
     ['<s>', '<state>']
     """
-    reader = Reader.taking(rereadable(data), split, options)
+    reader = Reader.of(rereadable(data), split, options)
     name = reader.choose("train")
     entry = next(itertools.islice(reader.good()[name], index, None), None) if index >= 0 else None
     if entry is None:
         detail = f"{setting('index')} {index} is outside the data; it counts from 0"
         raise JevError("no such record", detail, reader.name)
-    processor = processor_for(backbone, [reader], **options)
+    processor = processor_of(backbone, reader, options)
     with reader.locating():
         encoded = processor.encode_batch(to_table([entry.record]), [index])
     names = [question.name for question in entry.record.questions]

@@ -3,6 +3,7 @@
 import datasets
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from jev_dataset.records.schema import Splits
 
@@ -12,7 +13,8 @@ from ..layouts.markers import CHOICE, Markers
 from ..layouts.spans import find_spans
 from .bins import fill_bins
 
-PACKED_COLUMNS = ("input_ids", "question_types", "gold", "teacher", "teacher_mix")
+PACKED_COLUMNS = ("input_ids", "question_types", "gold", "teacher", "teacher_mix", "state_digests")
+_CARRIED_COLUMNS = (*PACKED_COLUMNS, "asked")  # the collator does not read the last
 _WINDOW = 8192
 
 
@@ -32,10 +34,12 @@ def shown_lengths(table: pa.Table, markers: Markers, has_bos: bool, max_options:
 def join_sequences(table: pa.Table, bins: list[list[int]]) -> pa.Table:
     order = np.concatenate(bins)
     members, joined = np.array([len(each) for each in bins]), {}
-    for name in PACKED_COLUMNS:
+    for name in _CARRIED_COLUMNS:
         if name in table.column_names:
             lists = table[name].take(order)
-            joined[name] = ragged.as_lists(ragged.values_of(lists), ragged.sums(ragged.lengths_of(lists), members))
+            joined[name] = ragged.as_lists(
+                pc.list_flatten(lists.combine_chunks()), ragged.sums(ragged.lengths_of(lists), members)
+            )
     return pa.table(joined)
 
 
@@ -73,7 +77,7 @@ def pack(encoded: Splits, processor: JevProcessor, budget: int, max_options: int
         _pack_window,
         batched=True,
         batch_size=_WINDOW,
-        features=datasets.Features({name: known[name] for name in PACKED_COLUMNS if name in known}),
+        features=datasets.Features({name: known[name] for name in _CARRIED_COLUMNS if name in known}),
         fn_kwargs={
             "budget": budget,
             "markers": processor.markers,

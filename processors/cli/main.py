@@ -6,6 +6,7 @@ import io
 import json
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from importlib import import_module
@@ -54,7 +55,7 @@ def _report(kind: str, message: Exception | str) -> None:
     print(f"{kind}: {printable(str(message), keep=chr(10))}", file=sys.stderr)
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     _report("warning", message)
 
 
@@ -97,9 +98,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         from huggingface_hub.errors import HfHubHTTPError
 
         unreadable = type(error).__module__.startswith(("httpx", "safetensors"))  # no network, or damaged weights
-        if os.environ.get("JEV_TRACEBACK") or not (
-            unreadable or isinstance(error, ValueError | OSError | HfHubHTTPError)
-        ):
+        is_expected = unreadable or isinstance(error, ValueError | OSError | HfHubHTTPError)
+        if is_expected and not os.environ.get("JEV_TRACEBACK"):
+            _report("error", error)
+        elif command == "drift":
+            traceback.print_exc()
+        else:
             raise
-        _report("error", error)
-        return 1
+        return 2 if command == "drift" else 1  # its 1 says that the traffic has changed

@@ -102,7 +102,7 @@ def review(parser: ArgumentParser) -> None:
 def drift(parser: ArgumentParser) -> None:
     """Test whether unlabelled traffic has changed since the model was calibrated.
 
-    The exit status is 1 if it has. It also shows groups of unfamiliar texts, which may be classes to add.
+    The exit status is 1 if it has, and 2 after an error. It also shows groups of unfamiliar texts, to add as classes.
     """
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder or a Hub id")

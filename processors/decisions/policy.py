@@ -18,12 +18,13 @@ from jev_dataset.records.values import encode
 
 from .. import ragged
 from ..backbones.files import check_version, find_file, reading
-from . import arrays
+from ..migrations import upgrade_policy
+from ..options import LOCAL, Hub
 from .answers import Answer, Reason, to_answer
 from .familiarity import Familiarity
 from .traffic import Traffic
 
-POLICY_FILE, _VERSION = "jev_policy.json", 1
+POLICY_FILE, _VERSION = "jev_policy.json", 2
 
 
 def question_key(question: Question) -> str:
@@ -101,16 +102,14 @@ def check_temperatures(temperatures: dict[str, float]) -> None:
 class Policy:
     """
     Attributes:
-        error_rate: That of the latest thresholds. With None, answers are not marked.
+        error_rate: That of the latest thresholds. With None, every answer needs review.
         measurements: By a question's key, and then by how the states were cut.
-        trained_on: The sorted `copy_digest`s of the training states.
         traffic: Its answers to the held-out states.
     """
 
     temperatures: dict[str, float] = field(default_factory=dict)
     error_rate: float | None = None
     measurements: dict[str, dict[str, Measurement]] = field(default_factory=dict)
-    trained_on: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     familiarity: Familiarity | None = None
     traffic: Traffic | None = None
 
@@ -125,10 +124,6 @@ class Policy:
         shown = (own.get("") or next(iter(own.values())) for own in self.measurements.values())
         named = {each.name: each.threshold for each in shown}
         return None if self.error_rate is None else {"error_rate": self.error_rate, "questions": named}
-
-    def uncalibrated(self) -> "Policy":
-        """What is left when the weights change."""
-        return Policy(trained_on=self.trained_on)
 
     def with_named(self, thresholds: Thresholds | None, questions: Mapping[str, Question]) -> "Policy":
         """With thresholds that know only their question's name, as older models have them."""
@@ -172,12 +167,8 @@ class Policy:
         return "unsure" if confidence < found.threshold else None
 
     def answer(self, question: Question, key: str, probabilities: Sequence[float], state: State) -> Answer:
-        """A model with no thresholds marks only the answers about an empty state or a cut one."""
-        answer = to_answer(question, probabilities)
-        if self.error_rate is not None or state.is_empty or state.cut:
-            reason = self.review_reason(key, question.type, max(probabilities), state)
-            answer["needs_review"], answer["review_reason"] = reason is not None, reason
-        return answer
+        reason = self.review_reason(key, question.type, max(probabilities), state)
+        return {**to_answer(question, probabilities), "needs_review": reason is not None, "review_reason": reason}
 
     def to_json(self) -> str:
         measurements = {key: {cut: asdict(own[cut]) for cut in own} for key, own in self.measurements.items()}
@@ -186,27 +177,26 @@ class Policy:
             "temperatures": self.temperatures,
             "error_rate": self.error_rate,
         }
-        saved |= {"measurements": measurements, "trained_on": arrays.to_json(self.trained_on, "<i8")}
+        saved |= {"measurements": measurements}
         saved |= {"familiarity": self.familiarity and self.familiarity.to_json()}
         saved |= {"traffic": self.traffic and self.traffic.to_json()}
         return json.dumps(saved, indent=1) + "\n"
 
     def save(self, folder: PathLike) -> None:
         """A model whose `config.json` says all there is gets no file."""
-        if self.measurements or len(self.trained_on) or self.familiarity or self.traffic:
+        if self.measurements or self.familiarity or self.traffic:
             Path(folder, POLICY_FILE).write_text(self.to_json(), encoding="utf-8")
         else:
             Path(folder, POLICY_FILE).unlink(missing_ok=True)
 
     @classmethod
-    def read(cls, name: PathLike, **hub: Any) -> "Policy":
-        if (path := find_file(name, POLICY_FILE, **hub)) is None:
+    def read(cls, name: PathLike, hub: Hub = LOCAL) -> "Policy":
+        if (path := find_file(name, POLICY_FILE, hub)) is None:
             return cls()
         with reading(path) as saved:
-            check_version(path, saved, _VERSION)
+            upgrade_policy(saved, check_version(path, saved, _VERSION))
             stored = saved["measurements"]
             measurements = {key: {cut: Measurement(**own[cut]) for cut in own} for key, own in stored.items()}
-            trained_on = arrays.from_json(saved["trained_on"])
             familiarity = saved["familiarity"] and Familiarity.from_json(saved["familiarity"])
             traffic = saved["traffic"] and Traffic.from_json(saved["traffic"])
-            return cls(saved["temperatures"], saved["error_rate"], measurements, trained_on, familiarity, traffic)
+            return cls(saved["temperatures"], saved["error_rate"], measurements, familiarity, traffic)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,11 +30,20 @@ class Answers:
     less_familiar: Counter[str]
 
     def renamed(self, names: Mapping[str, str]) -> "Answers":
-        options, less_familiar = (
-            Counter({names.get(name, name): count for name, count in each.items()})
-            for each in (self.options, self.less_familiar)
-        )
-        return replace(self, options=options, less_familiar=less_familiar)
+        """Return the answers under new names. Merged options get the sum of their counts."""
+
+        def recounted(counts: Counter[str]) -> Counter[str]:
+            return Counter(names.get(option, option) for option in counts.elements())
+
+        return replace(self, options=recounted(self.options), less_familiar=recounted(self.less_familiar))
+
+
+class Volume(NamedTuple):
+    """How many records there were, how many had an empty state, and how many had the commonest text."""
+
+    records: int = 0
+    empty: int = 0
+    commonest: int = 0
 
 
 @dataclass
@@ -43,17 +52,18 @@ class Traffic:
 
     scores: np.ndarray
     questions: dict[str, Answers] = field(default_factory=dict)
+    volume: Volume = Volume()
 
     def to_json(self) -> dict[str, Any]:
         questions = {
             key: vars(each) | {"confidence": _thinned(each.confidence)} for key, each in self.questions.items()
         }
-        return {"scores": _thinned(self.scores), "questions": questions}
+        return {"scores": _thinned(self.scores), "questions": questions, "volume": self.volume._asdict()}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Traffic":
         questions = {}
         for key, each in saved["questions"].items():
-            confidence, half = arrays.from_json(each["confidence"]), Counter(each.get("less_familiar"))
+            confidence, half = arrays.from_json(each["confidence"]), Counter(each["less_familiar"])
             questions[key] = Answers(each["name"], confidence, Counter(each["options"]), each["reviewed"], half)
-        return cls(arrays.from_json(saved["scores"]), questions)
+        return cls(arrays.from_json(saved["scores"]), questions, Volume(**saved["volume"]))

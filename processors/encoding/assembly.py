@@ -32,6 +32,8 @@ def sequence_features(vocabulary: int) -> Features:
             "gold": List(Value("float32")),
             "teacher": List(Value("float32")),
             "question_ids": List(Value("int16")),
+            "state_digests": List(Value("int64")),
+            "asked": List(Value("binary")),
             "stats": STATS_FEATURE,
             "jev_encoding": Value("int8"),
         }
@@ -280,6 +282,8 @@ class Assembly:
             ragged.as_lists(columns.gold[shown].astype(np.float32), options),
             ragged.as_lists(columns.teacher[shown].astype(np.float32), options),
             ragged.as_lists(numbers[kept].astype(np.int16), counts),
+            ragged.as_lists(np.repeat(columns.state_digests[records], counts), counts),
+            ragged.as_lists((columns.asked or columns).spelled_questions.filter(kept), counts),
             stats_column(len(records), stats),
             pa.array(np.full(len(records), ENCODING_VERSION, np.int8)),
         ]

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from jev_dataset import JevError
 from jev_dataset.records.questions import KINDS, Question
-from jev_dataset.records.record import check_version
+from jev_dataset.records.record import check_version, copy_digest
 from jev_dataset.records.schema import SCHEMA
 from jev_dataset.records.values import Json, loads
 
@@ -19,6 +19,7 @@ from ..decisions.policy import question_key
 from ..layouts.prompts import Prompt
 
 RecordBatch = pa.Table | Mapping[str, Sequence[Json]]
+_MARK = b"\xff"  # no UTF-8 text holds it
 
 
 def as_table(batch: RecordBatch) -> pa.Table:
@@ -38,6 +39,21 @@ def as_table(batch: RecordBatch) -> pa.Table:
 def distinct(values: pa.Array) -> tuple[np.ndarray, list[Any]]:
     encoded: Any = pc.dictionary_encode(values, null_encoding="encode")
     return encoded.indices.to_numpy().astype(np.int64), encoded.dictionary.to_pylist()
+
+
+def unspelled(spelled: bytes) -> Question:
+    """Return the question that `Columns.spelled_questions` wrote."""
+    name, kind, instructions, *texts = (part.decode() for part in spelled.split(_MARK))
+    count = len(texts) // 2
+    descriptions = [text or None for text in texts[count:]]
+    return Question(name, kind, instructions or None, texts[:count], descriptions, None, None, None, None)
+
+
+def extremes(which: np.ndarray, digests: np.ndarray) -> list[list[int]]:
+    """Return the lowest and the highest digest for each value of `which`. They differ if it has several states."""
+    digests = digests[np.argsort(which, kind="stable")]
+    starts = ragged.offsets_of(np.bincount(which))[:-1]
+    return np.stack([np.minimum.reduceat(digests, starts), np.maximum.reduceat(digests, starts)], 1).tolist()
 
 
 class Columns:
@@ -64,21 +80,35 @@ class Columns:
         """Each record's state, as JSON text."""
         return [text or "null" for text in self.table["state"].to_pylist()]
 
+    @cached_property
+    def state_digests(self) -> np.ndarray:
+        """Each record's `copy_digest`."""
+        return np.fromiter(map(copy_digest, self.states), np.int64)
+
     def stored_questions(self) -> list[list[Question]]:
         return [[Question(**each) for each in asked or []] for asked in self.table["questions"].to_pylist()]
 
     @cached_property
-    def distinct_questions(self) -> tuple[np.ndarray, list[Question]]:
-        """For each question, an index into the distinct ones. Those differ in what they ask, whatever their labels."""
+    def spelled_questions(self) -> pa.Array:
+        """Each question without its labels, as one binary value that `unspelled` reads."""
         join: Any = pc.binary_join_element_wise  # its stub takes no plain separator
-        mark = pa.scalar(b"\xff")  # no UTF-8 text holds it
+        mark = pa.scalar(_MARK)
         parts = [self.questions.field(name).cast(pa.binary()) for name in ("name", "type", "instructions")]
         for name in ("options", "descriptions"):
             texts = self.questions.field(name).flatten().cast(pa.binary()).fill_null(b"")
             parts.append(pc.binary_join(ragged.as_lists(texts, self.option_counts), mark))
-        which = join(*parts, mark, null_handling="replace").dictionary_encode().indices.to_numpy()
+        return join(*parts, mark, null_handling="replace")
+
+    @cached_property
+    def distinct_questions(self) -> tuple[np.ndarray, list[Question]]:
+        """For each question, an index into the distinct ones. Those differ in what they ask, whatever their labels."""
+        which = self.spelled_questions.dictionary_encode().indices.to_numpy()
         first = np.unique(which, return_index=True)[1]
         return which, [Question(**each) for each in self.questions.take(first).to_pylist()]
+
+    def states_asked(self) -> list[list[int]]:
+        """Return for each distinct question the lowest and the highest digest of the states that it is asked of."""
+        return extremes(self.distinct_questions[0], np.repeat(self.state_digests, self.question_counts))
 
     @cached_property
     def keys(self) -> np.ndarray:
@@ -130,12 +160,16 @@ class Columns:
 
         states = number([prompt.state(loads(text)) for text in self.states])
         if prompt.words_whole_questions:
-            joins, (which, questions) = [prompt.join(loads(text)) for text in self.states], self.distinct_questions
-            worded, records = list(map(prompt.question, questions)), ragged.owners(self.question_counts)
-            instructions = number([joins[record] + worded[own] for record, own in zip(records, which)])
-        else:
-            which, given = distinct(self.questions.field("instructions"))
-            instructions = number(["" if text is None else prompt.instructions(loads(text)) for text in given])[which]
+            joins = [prompt.join(loads(text)) for text in self.states]
+            which, questions = self.distinct_questions
+            worded = list(map(prompt.question, questions))
+            records = ragged.owners(self.question_counts)
+            instructions = number([joins[record] + worded[asked] for record, asked in zip(records, which)])
+            offered = number([text for question in questions for text in prompt.options(question)])
+            starts = ragged.offsets_of(np.array([len(question.options) for question in questions]))
+            return list(known), states, instructions, offered[ragged.ranges(starts[which], self.option_counts)]
+        which, given = distinct(self.questions.field("instructions"))
+        instructions = number(["" if text is None else prompt.instructions(loads(text)) for text in given])[which]
         name_of, names = distinct(self.questions.field("options").flatten())
         description_of, descriptions = distinct(self.questions.field("descriptions").flatten())
         values = [None if text is None else loads(text) for text in descriptions]

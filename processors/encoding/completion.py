@@ -1,20 +1,23 @@
 """`CompletionProcessor`: context/completion pairs for a causal language model."""
 
 import os
-from typing import Any
+from collections.abc import Mapping
 
 import datasets
 import numpy as np
 import pyarrow as pa
 from datasets import Features, List, Value
 from transformers import PreTrainedTokenizerBase
+from typing_extensions import Unpack
 
 from jev_dataset import JevError
 from jev_dataset.errors import show
+from jev_dataset.keywords import checks_keywords
 from jev_dataset.records.schema import Splits
 from jev_dataset.records.values import Json, JsonObject, check_value
 
 from ..layouts.markers import IGNORE
+from ..options import Hub, HubOptions
 from ..tokenization.plain import PlainText
 from .columns import RecordBatch
 from .mapped import MappedProcessor
@@ -85,8 +88,9 @@ class CompletionProcessor(MappedProcessor):
         self.features = Features({**_COLUMNS[layout], "stats": STATS_FEATURE, "jev_encoding": Value("int8")})
 
     @classmethod
-    def from_pretrained(cls, name: str | os.PathLike[str], **hub: Any) -> "CompletionProcessor":
-        tokenizer, saved = cls._read(name, **hub)
+    @checks_keywords
+    def from_pretrained(cls, name: str | os.PathLike[str], **hub: Unpack[HubOptions]) -> "CompletionProcessor":
+        tokenizer, saved = cls._read(name, Hub.of(hub))
         return cls(tokenizer, **saved)
 
     def _saved_settings(self) -> JsonObject:
@@ -181,9 +185,9 @@ class CompletionProcessor(MappedProcessor):
             sequences.append({**sequence, "stats": vars(stats), "jev_encoding": ENCODING_VERSION})
         return pa.Table.from_pylist(sequences, self.features.arrow_schema)
 
-    def _map(self, data: Splits, batch_size: int | None, **options: Any) -> Splits:
+    def _map(self, data: Splits, batch_size: int | None, options: Mapping[str, object]) -> Splits:
         """Stored sequences lose the ones that only hold counts; the first real sequence takes those over."""
-        encoded = super()._map(data, batch_size, **options)
+        encoded = super()._map(data, batch_size, options)
         if not isinstance(encoded, datasets.Dataset):
             return encoded
         real = encoded.data.column("stats").combine_chunks().field("successful").to_numpy() > 0

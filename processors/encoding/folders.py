@@ -1,6 +1,7 @@
 """`encode`: encoded data sets on disk. Each shard is a folder that appears whole, so machines can share the work."""
 
 import glob
+import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -9,7 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
+from typing_extensions import Unpack
 
 from jev_dataset import load
 from jev_dataset.display.results import Block, Line, Result
@@ -17,14 +21,23 @@ from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting
 from jev_dataset.io.digests import files_digest
 from jev_dataset.io.outputs import PathLike, refuse_overwrite, staged_folder
+from jev_dataset.keywords import checks_keywords
 from jev_dataset.reader import Data, Reader, rereadable
 from jev_dataset.records.values import JsonObject
 
-from .choice import processor_for
-from .frequencies import FREQUENCIES_FILE, Frequencies, count_labels, read_frequencies, save_frequencies
+from .. import ragged
+from ..backbones.files import check_version, reading
+from ..decisions.trained_on import UNKNOWN
+from ..layouts.options import PROMPTS
+from ..layouts.prompts import Prompt
+from ..migrations import upgrade_manifest
+from ..options import TokenizingOptions
+from .assembly import sequence_features
+from .choice import processor_of
+from .frequencies import FREQUENCIES_FILE, Frequencies, count_labels
 from .jev import JevProcessor
 from .settings import ENCODING_VERSION
-from .stats import STATS_FEATURE, TokenStats, with_every_counter
+from .stats import TokenStats, with_every_counter
 
 _MANIFEST = "encoding.json"
 _DIFFERENCES = {"digests": "other data", "shards": "another number of shards", "processor": "other settings"}
@@ -49,11 +62,39 @@ def _manifest(
     }
 
 
+def _read_manifest(shard: Path) -> dict[str, Any]:
+    with reading(shard / _MANIFEST) as saved:
+        upgrade_manifest(saved, check_version(shard / _MANIFEST, saved, ENCODING_VERSION))
+        return saved
+
+
+def _upgraded(sequences: pa.Table) -> pa.Table:
+    """Add what the sequences of an earlier release lack."""
+    if "state_digests" not in sequences.column_names:
+        counts = ragged.lengths_of(sequences["question_types"])
+        unknown = ragged.as_lists(np.full(counts.sum(), UNKNOWN), counts)
+        sequences = sequences.add_column(sequences.column_names.index("stats"), "state_digests", unknown)
+        unspelled = ragged.as_lists(pa.nulls(counts.sum(), pa.binary()), counts)
+        sequences = sequences.add_column(sequences.column_names.index("stats"), "asked", unspelled)
+    return with_every_counter(sequences)
+
+
+def _load_sequences(files: list[str]) -> datasets.Dataset:
+    # The name makes the content part of the cache's key.
+    stored = datasets.load_dataset(
+        "parquet", files_digest(files), data_files=list(map(glob.escape, files)), split="train"
+    )
+    features = datasets.Features({**sequence_features(0), "input_ids": stored.features["input_ids"]})
+    if stored.features == features:
+        return stored
+    return stored.with_format("arrow").map(_upgraded, batched=True, features=features).with_format(None)
+
+
 def _finished_shards(folder: PathLike, manifest: JsonObject) -> list[Path]:
     """The shards that an earlier run wrote. One from anything else is an error."""
     found = sorted(Path(folder).glob(f"shard-*/{_MANIFEST}"))
     for path in found:
-        stored = json.loads(path.read_bytes())
+        stored = _read_manifest(path.parent)
         if changed := [words for key, words in _DIFFERENCES.items() if stored.get(key) != manifest[key]]:
             raise FileExistsError(f"{path.parent} was encoded from {changed[0]}; choose another folder, or remove it")
     return [path.parent for path in found]
@@ -79,7 +120,8 @@ def _write_shard(
             stats += TokenStats.of(encoded)
             if split != "train":
                 parts[split].to_parquet(shard / f"{split}.records.parquet")
-        save_frequencies(count_labels([parts["train"]] if "train" in parts else []), shard)
+        training = [parts["train"]] if "train" in parts else []
+        count_labels(training).save(shard)
         processor.save_pretrained(shard)
         (shard / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
     return stats
@@ -95,9 +137,7 @@ class EncodedFolder:
     def __init__(self, folder: PathLike) -> None:
         self.folder = folder
         self.shards = [path.parent for path in sorted(Path(folder).glob(f"shard-*/{_MANIFEST}"))]
-        self.manifest, *others = (json.loads((shard / _MANIFEST).read_bytes()) for shard in self.shards)
-        if (version := self.manifest.get("format_version")) != ENCODING_VERSION:
-            raise ValueError(f"{folder} has format version {version}; this release reads {ENCODING_VERSION}")
+        self.manifest, *others = map(_read_manifest, self.shards)
         if any(other != self.manifest for other in others):
             raise ValueError(f"the shards in {folder} come from different data, settings or shard counts")
         if missing := set(range(self.manifest["shards"])) - {int(shard.name.split("-")[1]) for shard in self.shards}:
@@ -112,6 +152,12 @@ class EncodedFolder:
             for key, value in self.manifest["processor"].items()
             if key not in ("tokenizer", "bos", "prompt", "renames")
         }
+
+    @property
+    def prompt(self) -> Prompt | None:
+        """The prompt that the records were encoded with, unless it is the default."""
+        described = dict(self.manifest["processor"].get("prompt", {}))
+        return PROMPTS[described.pop("name")](**described) if described else None
 
     def check(self, processor: JevProcessor) -> None:
         stored, wanted = self.manifest["processor"], _identity(processor)
@@ -130,17 +176,9 @@ class EncodedFolder:
         return [str(path) for shard in self.shards if (path := shard / f"{split}.{kind}.parquet").exists()]
 
     def sequences(self, split: str) -> datasets.Dataset | None:
-        files = self._files(split, "rows")
-        if not files:
-            return None
-        # The name makes the content part of the cache's key.
-        found = datasets.load_dataset(
-            "parquet", files_digest(files), data_files=list(map(glob.escape, files)), split="train"
-        )
-        if found.features["stats"].keys() == STATS_FEATURE.keys():
-            return found
-        features = datasets.Features({**found.features, "stats": STATS_FEATURE})
-        return found.with_format("arrow").map(with_every_counter, batched=True, features=features).with_format(None)
+        alike = itertools.groupby(self._files(split, "rows"), pq.read_schema)
+        parts = [_load_sequences(list(files)) for _, files in alike]
+        return datasets.concatenate_datasets(parts) if parts else None
 
     def digest(self, split: str) -> str:
         return self.manifest.get("digests", {}).get(split) or files_digest(self._files(split, "rows"))
@@ -151,7 +189,7 @@ class EncodedFolder:
     def frequencies(self) -> Frequencies:
         total = Frequencies()
         for shard in self.shards:
-            total.update(read_frequencies(shard / FREQUENCIES_FILE).counts)
+            total.update(Frequencies.read(shard / FREQUENCIES_FILE))
         return total
 
 
@@ -168,6 +206,7 @@ class Encoded(Result):
         yield Line(f"Encoded {stats.processed:,} records as {stats.num_tokens:,} tokens in {self.output}")
 
 
+@checks_keywords
 def encode(
     data: Data,
     backbone: PathLike,
@@ -175,7 +214,7 @@ def encode(
     *,
     num_shards: int = 1,
     shard_index: int | None = None,
-    **options: Any,
+    **options: Unpack[TokenizingOptions],
 ) -> Encoded:
     """Encode records once, into a folder that `train` takes as it is. A rerun writes only the missing shards.
 
@@ -186,11 +225,11 @@ def encode(
     >>> processors.encode("data", "tiny", "encoded", num_shards=2).token_stats.processed
     80
     """
-    reader = Reader.taking(rereadable(data), None, options)
+    reader = Reader.of(rereadable(data), None, options)
     if num_shards < 1 or not 0 <= (shard_index or 0) < num_shards:
         raise ValueError(f"{setting('shard_index')} must be from 0 to {num_shards - 1}, not {shard_index}")
     refuse_overwrite(output, [reader.name, backbone])
-    splits, processor, stats = reader.load(), processor_for(backbone, [reader], **options), TokenStats()
+    splits, processor, stats = reader.load(), processor_of(backbone, reader, options), TokenStats()
     manifest = _manifest(splits, reader, processor, num_shards, options.get("tokenizer"))
     finished = _finished_shards(output, manifest)
     with reader.locating():

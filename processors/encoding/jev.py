@@ -12,31 +12,33 @@ import msgspec
 import pyarrow as pa
 from datasets import Dataset, Features
 from transformers import PreTrainedTokenizerBase
+from typing_extensions import Unpack
 
 from jev_dataset.errors import setting
-from jev_dataset.records.schema import FEATURES, Split, Splits, in_parts
+from jev_dataset.keywords import checks_keywords
+from jev_dataset.records.schema import Splits, in_parts
 from jev_dataset.records.values import JsonObject
 
 from ..backbones.config import describe
-from ..backbones.files import HUB_OPTIONS, check_config, find_file, reading, refuse_unimported
+from ..backbones.files import check_config, find_file, reading, refuse_unimported
 from ..backbones.kinds import PROCESSOR_FILE
 from ..backbones.sentences import read_sentence_encoder
 from ..layouts.base import MAX_OPTION, MAX_STATE, Isolated, Layout, Sequential
 from ..layouts.markers import Markers
 from ..layouts.options import LAYOUTS, PROMPTS
 from ..layouts.prompts import Prompt
+from ..options import EncodingOptions, Hub, HubOptions
 from ..tokenization.plain import PlainText
 from .assembly import Assembly, sequence_features
 from .columns import RecordBatch, as_table
-from .mapped import MappedProcessor, load_tokenizer
+from .mapped import MapOptions, MappedProcessor, load_tokenizer
 from .passages import PassageAssembly
-from .questions import QuestionSet, warn_of_twins
+from .questions import warn_of_twins
 from .renames import Rename, as_trained
-from .settings import PROCESSOR_VERSION, PROMPTED_VERSION, Settings
+from .settings import Settings
 
 _PREFIXES = {"query_prompt": "state_prefix", "document_prompt": "option_prefix"}
 _ASSEMBLIES = {"passages": PassageAssembly}  # by layout
-_SAMPLED = 20_000  # records whose questions are looked at
 
 
 def _add_markers(tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> tuple[Markers, list[int]]:
@@ -49,6 +51,20 @@ def _add_markers(tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> tuple[Ma
         tokenizer.add_tokens(missing, special_tokens=True)
     markers = Markers(*tokenizer.convert_tokens_to_ids(list(prompt.marker_tokens)))
     return markers, tokenizer.convert_tokens_to_ids(missing)
+
+
+class ProcessorOptions(HubOptions, EncodingOptions, total=False):
+    """What may be chosen for a processor that comes from a backbone or from its files."""
+
+    tokenizer: PreTrainedTokenizerBase
+    two_way: bool
+    prompt: Prompt
+
+
+def _overrides(options: ProcessorOptions) -> dict[str, Any]:
+    """Return the options that are arguments of `JevProcessor` itself."""
+    others = {*HubOptions.__annotations__, *_PREFIXES}
+    return {name: value for name, value in options.items() if name not in others}
 
 
 class JevProcessor(MappedProcessor):
@@ -84,8 +100,6 @@ class JevProcessor(MappedProcessor):
 
     file_name = PROCESSOR_FILE
     renames: Sequence[Rename] = ()
-    _questions: QuestionSet | None = None  # those that it was saved with
-    _trained_on: tuple[Split, ...] = ()
 
     def __init__(
         self,
@@ -110,7 +124,8 @@ class JevProcessor(MappedProcessor):
         self.pad_token_id = self.tokenizer.pad_token_id or 0  # nothing attends to padding, so any id serves
 
     @classmethod
-    def from_backbone(cls, name: str | os.PathLike[str], **options: Any) -> "JevProcessor":
+    @checks_keywords
+    def from_backbone(cls, name: str | os.PathLike[str], **options: Unpack[ProcessorOptions]) -> "JevProcessor":
         """A processor that suits a backbone: its tokenizer and position limit, and isolated options on an encoder.
 
         A state gets at most three quarters of the positions. With `option_layout="bi-encoder"`, a sentence encoder's
@@ -118,29 +133,34 @@ class JevProcessor(MappedProcessor):
         before the other texts. `options` override any setting, or are Hub options such as
         `revision` and `trust_remote_code`.
         """
-        hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
-        if check_config(name, **hub) in (None, "model2vec"):  # say what it is, if it is no transformers model
-            refuse_unimported(name, **hub)
-            read_sentence_encoder(name, **hub)
-        two_way, takes_mask, limit = describe(os.fspath(name), **hub)
-        layout = options.setdefault("option_layout", (Isolated if two_way and takes_mask else Sequential).name)
-        tokenizer = options.pop("tokenizer", None)
-        tokenizer = load_tokenizer(name, **hub) if tokenizer is None else tokenizer
-        defaults = LAYOUTS.get(layout, Layout).settings_for(os.fspath(name), tokenizer, limit, **hub)
-        if prefixes := {field: options.pop(key) for key, field in _PREFIXES.items() if key in options}:
+        hub = Hub.of(options)
+        overrides = _overrides(options)
+        if check_config(name, hub) in (None, "model2vec"):  # say what it is, if it is no transformers model
+            refuse_unimported(name, hub)
+            read_sentence_encoder(name, hub)
+        two_way, takes_mask, limit = describe(os.fspath(name), hub)
+        layout = overrides.pop("option_layout", None) or (Isolated if two_way and takes_mask else Sequential).name
+        tokenizer = overrides.pop("tokenizer", None)
+        tokenizer = load_tokenizer(name, hub) if tokenizer is None else tokenizer
+        defaults = LAYOUTS.get(layout, Layout).settings_for(os.fspath(name), tokenizer, limit, hub)
+        if prefixes := {_PREFIXES[key]: text for key, text in options.items() if key in _PREFIXES and text is not None}:
             if not hasattr(defaults.get("prompt"), "option_prefix"):
                 raise ValueError(f"the {layout} layout takes no {' and no '.join(map(setting, _PREFIXES))}")
             defaults["prompt"] = replace(defaults["prompt"], **prefixes)
-        return cls(tokenizer, **{"max_positions": limit, "two_way": two_way, **defaults, **options})
+        return cls(
+            tokenizer, **{"option_layout": layout, "max_positions": limit, "two_way": two_way, **defaults, **overrides}
+        )
 
     @classmethod
-    def from_pretrained(cls, name: str | os.PathLike[str], **options: Any) -> "JevProcessor":
+    @checks_keywords
+    def from_pretrained(cls, name: str | os.PathLike[str], **options: Unpack[ProcessorOptions]) -> "JevProcessor":
         """A saved processor. `options` override its settings, or are Hub options."""
-        hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+        hub = Hub.of(options)
+        overrides = _overrides(options)
         if given := [key for key in _PREFIXES if key in options]:
             raise ValueError(f"{name} keeps the prompts that it was trained with, so it takes no {setting(given[0])}")
-        tokenizer, saved = cls._read(name, **hub)
-        with reading(str(find_file(name, cls.file_name, **hub))):
+        tokenizer, saved = cls._read(name, hub)
+        with reading(str(find_file(name, cls.file_name, hub))):
             markers, new_markers = (list(map(index, saved.pop(key))) for key in ("markers", "new_markers"))
             renames = msgspec.convert(saved.pop("renames", []), list[Rename])
             if described := saved.get("prompt"):
@@ -148,46 +168,23 @@ class JevProcessor(MappedProcessor):
                     raise ValueError(f"{name} has the prompt {kind!r}, and this release knows {', '.join(PROMPTS)}")
                 saved["prompt"] = PROMPTS[kind](**described)
             inspect.signature(cls).bind(tokenizer, **saved)
-        processor = cls(tokenizer, **{**saved, **options})
+        processor = cls(**{"tokenizer": tokenizer, **saved, **overrides})
         if list(processor.markers) != markers:
             raise ValueError(f"the tokenizer in {name} is not the one that this processor was saved with")
         vars(processor).update({"renames": renames} if renames else {})
-        processor.new_markers, processor._questions = new_markers, QuestionSet.read(name, **hub)
+        processor.new_markers = new_markers
         return processor
 
-    @property
-    def question_set(self) -> QuestionSet:
-        """The questions that it was saved with, and those of the training data that it has encoded since."""
-        own = self._questions or QuestionSet()
-        return own.extended(QuestionSet.of(self._trained_on, None, _SAMPLED)) if self._trained_on else own
-
-    def save_pretrained(self, directory: str | os.PathLike[str], **_: Any) -> None:
-        super().save_pretrained(directory)
-        self.question_set.save(directory)
-
-    def _notice(self, data: Split) -> None:
-        """The first data that a processor meets is taken for training data."""
-        if self._trained_on or str(getattr(data, "split", "")) in ("validation", "test") or data.features != FEATURES:
-            return
-        self._trained_on = (data,)
-        if isinstance(data, Dataset) and len(data):
-            table = next(in_parts([data.with_format("arrow")[:1]]))
-            parts, names = self.assemble(table), table["questions"][0].values.field("name").to_pylist()
-            warn_of_twins(names, parts.question_tokens())
-
-    def __call__(self, batch: RecordBatch, indices: list[int] | None = None) -> RecordBatch:
-        if not self._trained_on:
-            self._notice(Dataset(as_table(batch), fingerprint="first"))
-        return super().__call__(batch, indices)
-
-    def encode_dataset(self, data: Splits, batch_size: int | None = None, **map_options: Any) -> Splits:
+    def encode_dataset(self, data: Splits, batch_size: int | None = None, **map_options: Unpack[MapOptions]) -> Splits:
         """Encode a `Dataset`, a stream, or a dict of either, and warn once with the totals of what did not fit.
 
-        The processor keeps the train split's questions, and saves them. `map_options` are those of `Dataset.map`.
+        `map_options` are those of `Dataset.map`.
         """
         encoded = super().encode_dataset(data, batch_size, **map_options)
-        if (own := data.get("train") if isinstance(data, dict) else data) is not None:
-            self._notice(own)
+        records = data.get("train") if isinstance(data, dict) else data
+        if isinstance(records, Dataset) and len(records):
+            first = self.assemble(records.with_format("arrow")[:1])
+            warn_of_twins(first.columns.questions.field("name").to_pylist(), first.question_tokens())
         return encoded
 
     def _saved_settings(self) -> dict[str, Any]:
@@ -197,8 +194,7 @@ class JevProcessor(MappedProcessor):
             "markers": self.markers,
             "new_markers": self.new_markers,
             **({"prompt": prompt} if (prompt := self.prompt_settings()) else {}),
-            "format_version": max(self.layout.format_version, PROMPTED_VERSION if prompt else 1),
-            **({"format_version": PROCESSOR_VERSION, "renames": self.renames} if self.renames else {}),
+            **({"renames": self.renames} if self.renames else {}),
         }
 
     def prompt_settings(self) -> JsonObject:

@@ -7,20 +7,22 @@ from typing import Any, TypedDict
 
 import numpy as np
 import pyarrow as pa
+from typing_extensions import Unpack
 
 from jev_dataset import JevError
 from jev_dataset.analysis.census import Counts, take_census
 from jev_dataset.display.results import Block, Cell, Result, Table
-from jev_dataset.errors import warn
+from jev_dataset.errors import setting, warn
+from jev_dataset.keywords import checks_keywords
 from jev_dataset.reader import Data, Reader, rereadable
 from jev_dataset.records.schema import to_table
 from jev_dataset.tables.sheets import Wanted
 from jev_dataset.tables.sources import Table as Rows
 
 from .. import ragged
-from ..backbones.files import hub_options
+from ..options import LOCAL, Hub, TokenizingOptions
 from ..tokenization.byte import ByteTokenizer
-from .choice import TINY, processor_for
+from .choice import TINY, processor_of
 from .completion import CompletionProcessor
 from .jev import JevProcessor
 from .mapped import load_tokenizer
@@ -111,10 +113,13 @@ class TokenCounts(Result):
             yield Table("Limits", ["limit", "now", "would fit everything"], limits)
 
 
-def _of_completions(data: Data, backbone: str | None, max_len: int = 1024, **options: Any) -> TokenCounts:
+def _of_completions(data: Data, backbone: str | None, options: TokenizingOptions) -> TokenCounts:
+    if unused := options.keys() - {"max_len", *vars(LOCAL)}:
+        raise ValueError(f"{setting(min(unused))} does not apply to {setting('completions')}")
+    max_len = options.get("max_len") or 1024
     tokenizer = None
     if backbone:
-        tokenizer = ByteTokenizer() if backbone == TINY else load_tokenizer(backbone, **hub_options(**options))
+        tokenizer = ByteTokenizer() if backbone == TINY else load_tokenizer(backbone, Hub.of(options))
     processor, total, pairs = (
         CompletionProcessor(tokenizer, max_len),
         TokenStats(),
@@ -128,8 +133,14 @@ def _of_completions(data: Data, backbone: str | None, max_len: int = 1024, **opt
     return TokenCounts(total)
 
 
+@checks_keywords
 def stats(
-    data: Data, backbone: str | None = None, *, completions: bool = False, split: str | None = None, **options: Any
+    data: Data,
+    backbone: str | None = None,
+    *,
+    completions: bool = False,
+    split: str | None = None,
+    **options: Unpack[TokenizingOptions],
 ) -> TokenCounts:
     """As `jev_dataset.stats`, with token lengths, what the limits would cut or split, and limits that would fit.
 
@@ -142,9 +153,9 @@ def stats(
     80
     """
     if completions:
-        return _of_completions(data, backbone, **options)
-    reader = Reader.taking(rereadable(data), split, options)
-    lengths = Lengths(processor_for(backbone or TINY, [reader], **{**options, "on_overflow": "skip"}))
+        return _of_completions(data, backbone, options)
+    reader = Reader.of(rereadable(data), split, options)
+    lengths = Lengths(processor_of(backbone or TINY, reader, {**options, "on_overflow": "skip"}))
     counts = take_census(reader, lambda records: lengths.add(to_table(records)))
     if unreadable := lengths.stats.unreadable():
         warn(unreadable)

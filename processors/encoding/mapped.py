@@ -4,20 +4,24 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import datasets
 import pyarrow as pa
 from datasets.fingerprint import Hasher
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from typing_extensions import Unpack
 
 from jev_dataset import JevError
 from jev_dataset.errors import warn
 from jev_dataset.io.outputs import writing
+from jev_dataset.keywords import checks_keywords
 from jev_dataset.records.schema import Splits
 from jev_dataset.records.values import JsonObject
 
 from ..backbones.files import check_config, check_reachable, check_version, find_file, reading, refuse_unimported
+from ..migrations import upgrade_processor
+from ..options import LOCAL, Hub
 from ..tokenization import byte, restricted  # noqa: F401  (they register with AutoTokenizer)
 from ..tokenization.plain import PlainText
 from .columns import RecordBatch
@@ -27,8 +31,23 @@ from .stats import TokenStats
 _BATCH_BYTES = 16 << 20
 
 
-def load_tokenizer(name: str | os.PathLike[str], **hub: Any) -> PreTrainedTokenizerBase:
-    return AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False, **hub})
+class MapOptions(TypedDict, total=False):
+    """The keywords of `Dataset.map` that may be chosen. A stream has no use for them."""
+
+    num_proc: int | None
+    keep_in_memory: bool
+    load_from_cache_file: bool | None
+    cache_file_name: str | None
+    writer_batch_size: int | None
+    new_fingerprint: str | None
+    suffix_template: str
+    desc: str | None
+
+
+def load_tokenizer(
+    name: str | os.PathLike[str], hub: Hub, config: PreTrainedConfig | None = None
+) -> PreTrainedTokenizerBase:
+    return AutoTokenizer.from_pretrained(name, config=config, **hub.keywords())
 
 
 class MappedProcessor:
@@ -70,12 +89,12 @@ class MappedProcessor:
         table = self._encode_and_warn(batch, indices)
         return table.to_pydict() if isinstance(batch, dict) else table
 
-    def _map(self, data: Splits, batch_size: int | None, **options: Any) -> Splits:
+    def _map(self, data: Splits, batch_size: int | None, options: Mapping[str, object]) -> Splits:
         if isinstance(data, Mapping):
             encoded: Any = type(data)()
             for name, split in data.items():
                 try:
-                    encoded[name] = self._map(split, batch_size, **options)
+                    encoded[name] = self._map(split, batch_size, options)
                 except JevError as error:
                     error.file, error.split = ", ".join(filter(None, [f"the {name} split", error.file])), name
                     raise
@@ -85,42 +104,43 @@ class MappedProcessor:
             return data.map(self._encode_and_warn, batch_size=batch_size or 1000, **fixed).with_format(None)
         batch_size = batch_size or max(1, min(1000, _BATCH_BYTES * data.data.num_rows // (data.data.nbytes + 1)))
         options = {"desc": "Encoding", "remove_columns": data.column_names, **options}
-        options.setdefault("new_fingerprint", self._fingerprint(data, batch_size, options))
+        options = {"new_fingerprint": self._fingerprint(data, batch_size, options), **options}
         with writing(os.path.dirname(data.cache_files[0]["filename"]) if data.cache_files else "the encoded data"):
             return data.map(self.encode_batch, batch_size=batch_size, **fixed, **options).with_format(None)
 
-    def encode_dataset(self, data: Splits, batch_size: int | None = None, **map_options: Any) -> Splits:
+    @checks_keywords
+    def encode_dataset(self, data: Splits, batch_size: int | None = None, **map_options: Unpack[MapOptions]) -> Splits:
         """Encode a `Dataset`, a stream, or a dict of either, and warn once with the totals of what did not fit.
 
         `map_options` are those of `Dataset.map`.
         """
-        encoded = self._map(data, batch_size, **map_options)
+        encoded = self._map(data, batch_size, map_options)
         stored = isinstance(encoded, datasets.Dataset | datasets.DatasetDict)
         if stored and (losses := TokenStats.of(encoded).losses()):
             warn(losses)
         return encoded
 
-    def save_pretrained(self, directory: str | os.PathLike[str], **_: Any) -> None:
+    def save_pretrained(self, directory: str | os.PathLike[str], **_: object) -> None:
         Path(directory).mkdir(parents=True, exist_ok=True)
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(directory)
         saved = {
-            "format_version": ENCODING_VERSION,  # the settings may raise it
+            "format_version": PROCESSOR_VERSION,
             "has_tokenizer": self.tokenizer is not None,
             **self._saved_settings(),
         }
         Path(directory, self.file_name).write_text(json.dumps(saved, indent=2) + "\n", encoding="utf-8")
 
     @classmethod
-    def _read(cls, name: str | os.PathLike[str], **hub: Any) -> tuple[PreTrainedTokenizerBase, dict[str, Any]]:
-        path = find_file(name, cls.file_name, **hub)
+    def _read(cls, name: str | os.PathLike[str], hub: Hub = LOCAL) -> tuple[PreTrainedTokenizerBase, dict[str, Any]]:
+        path = find_file(name, cls.file_name, hub)
         if path is None:
-            check_reachable(name, cls.file_name, **hub)
-            refuse_unimported(name, **hub)
+            check_reachable(name, cls.file_name, hub)
+            refuse_unimported(name, hub)
             raise FileNotFoundError(f"{name} has no {cls.file_name}; was it saved with its {cls.__name__}?")
         with reading(path) as saved:
-            check_version(path, saved, PROCESSOR_VERSION)
+            upgrade_processor(saved, check_version(path, saved, PROCESSOR_VERSION))
             has_tokenizer = saved.pop("has_tokenizer")
-        if check_config(name, **hub) == "jev_packed":  # it says nothing of the tokenizer, and the model checks it
-            hub = {**hub, "config": PreTrainedConfig()}
-        return load_tokenizer(name, **hub) if has_tokenizer else None, saved
+        # Our config says nothing of the tokenizer, and the model checks it.
+        config = PreTrainedConfig() if check_config(name, hub) == "jev_packed" else None
+        return load_tokenizer(name, hub, config) if has_tokenizer else None, saved

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
@@ -15,22 +15,24 @@ from jev_dataset.records.questions import Question, bare_question, parse_questio
 from jev_dataset.records.schema import Split, in_parts
 from jev_dataset.records.values import JsonObject
 from jev_dataset.tables.asking import DefaultQuestions
-from jev_dataset.tables.columns import OWN_KEYS
 from jev_dataset.tables.convert import columns_of
 from jev_dataset.tables.settings import TableSettings, settings_of
 
 from .. import ragged
 from ..backbones.files import check_version, find_file, reading
 from ..decisions.policy import question_key
-from .columns import Columns
+from ..options import LOCAL, Hub
+from .columns import Columns, distinct, extremes, unspelled
+from .repeats import Repeats
 
 QUESTIONS_FILE = "jev_questions.json"
-_SINCE_2 = {"id", "group", "quote", "rows", "one_hot", *OWN_KEYS}  # the table settings that version 1 lacked
 _VERSION, _RECORDS, _FEW, _WARNINGS, _NAMED = 2, 1000, 1024, 5, 3
+_SEQUENCES = 250
+_Part = tuple[int, list[Question], list[list[int]]]  # how many were asked, the distinct ones, and their `extremes`
 Wording = tuple[str, str]  # a question's type, and its instructions as JSON text
 
 
-def _wording(question: Question) -> Wording:
+def wording_of(question: Question) -> Wording:
     return question.type, question.instructions or '""'
 
 
@@ -53,31 +55,74 @@ class QuestionSet:
     _has_warned_of_twins: bool = False
 
     @classmethod
-    def of(cls, datasets: Iterable[Split], table: TableSettings | None, most: int | None = None) -> "QuestionSet":
-        """The questions are a stable set if each name always asks the same, and they are few and repeat."""
-        by_name: dict[str, Question] = {}
-        wordings, asked, is_stable = set[Wording](), 0, True
-        for data in datasets:
-            for part in in_parts(itertools.islice(data.with_format("arrow").iter(_RECORDS), most and most // _RECORDS)):
-                which, questions = Columns(part).distinct_questions
-                asked += len(which)
-                for question in questions:
-                    wordings.add(_wording(question))
-                    is_stable = is_stable and question_key(by_name.setdefault(question.name, question)) == question_key(
-                        question
-                    )
-                    is_stable = is_stable and len(by_name) <= _FEW
-                if len(wordings) > _FEW:
-                    return cls(DefaultQuestions(None, table))
-        if not asked or (table is None and asked < 2 * len(wordings)):
-            return cls(DefaultQuestions(None, table))
-        stable: JsonObject = {name: bare_question(question) for name, question in by_name.items()}
-        return cls(DefaultQuestions(stable if is_stable else None, table), wordings)
+    def of(
+        cls,
+        datasets: Iterable[Split],
+        table: TableSettings | None,
+        most: int | None = None,
+        known: Collection[str] = (),
+    ) -> "QuestionSet":
+        """Collect the questions of all the records, or of the first `most` of each data set."""
+        batches = (
+            itertools.islice(data.with_format("arrow").iter(_RECORDS), most and most // _RECORDS) for data in datasets
+        )
+        parts = map(Columns, in_parts(itertools.chain.from_iterable(batches)))
+        return cls._repeated(
+            ((len(part.kinds), part.distinct_questions[1], part.states_asked()) for part in parts), table, known
+        )
 
     @classmethod
-    def read(cls, name: PathLike, **hub: Any) -> "QuestionSet":
+    def of_sequences(cls, encoded: Split, most: int, known: Collection[str] = ()) -> "QuestionSet":
+        """Collect the questions of the first `most` encoded sequences or packs."""
+
+        def parts() -> Iterator[_Part]:
+            columns = encoded.select_columns(["asked", "state_digests"]).with_format("arrow")
+            for table in itertools.islice(columns.iter(_SEQUENCES), most // _SEQUENCES):
+                spelled = table["asked"].combine_chunks().flatten()
+                which, questions = distinct(spelled.drop_null())
+                if questions:
+                    digests = ragged.values_of(table["state_digests"])[np.asarray(spelled.is_valid())]
+                    yield len(which), list(map(unspelled, questions)), extremes(which, digests)
+
+        return cls._repeated(parts(), None, known)
+
+    @classmethod
+    def _repeated(cls, parts: Iterable[_Part], table: TableSettings | None, known: Collection[str]) -> "QuestionSet":
+        """Keep the questions that repeat. They are a stable set if each name always asks the same.
+
+        A question that is asked of only one state is that record's own text, unless it comes from the table's settings
+        or has one of the `known` names.
+        """
+        by_name: dict[str, Question] = {}
+        wordings = set[Wording]()
+        repeats = Repeats[Wording | str]()
+        asked = 0
+        is_stable = True
+        for count, questions, states_asked in parts:
+            asked += count
+            for question, states in zip(questions, states_asked):
+                wordings.add(wording_of(question))
+                repeats.add(wording_of(question), states)
+                if is_stable:
+                    repeats.add(question.name, states)
+                    first = by_name.setdefault(question.name, question)
+                    is_stable = question_key(first) == question_key(question) and len(by_name) <= _FEW
+            if len(wordings) > _FEW:
+                return cls(DefaultQuestions(None, table))
+        if not asked or (table is None and not known and asked < 2 * len(wordings)):
+            return cls(DefaultQuestions(None, table))
+        is_fixed = table is not None and not any(column.own for column in columns_of(table.questions))
+        kept = {name: by_name[name] for name in by_name if is_fixed or name in known or name in repeats}
+        wordings = {wording for wording in wordings if wording in repeats} | set(
+            map(wording_of, kept.values()) if is_stable else ()
+        )
+        stable: JsonObject = {name: bare_question(question) for name, question in kept.items() if is_stable}
+        return cls(DefaultQuestions(stable or None, table), wordings or None)
+
+    @classmethod
+    def read(cls, name: PathLike, hub: Hub = LOCAL) -> "QuestionSet":
         """Empty for a model that has no such file."""
-        if (path := find_file(name, QUESTIONS_FILE, **hub)) is None:
+        if (path := find_file(name, QUESTIONS_FILE, hub)) is None:
             return cls()
         with reading(path) as saved:
             check_version(path, saved, _VERSION)
@@ -94,12 +139,18 @@ class QuestionSet:
     def by_name(self) -> dict[str, Question]:
         return {name: parse_question(name, each) for name, each in (self.defaults.questions or {}).items()}
 
+    def new_tags(self, names: Iterable[str]) -> set[str]:
+        """Return those of the names that are new labels of a multi-label question, as `topics.jobs` is of `topics`."""
+        known = self.by_name()
+        table = self.defaults.table
+        stems = [f"{column.name}." for column in columns_of(table.questions) if column.kind == "multi"] if table else []
+        stems += [name[: name.index(".") + 1] for name in known if "." in name and known[name].type == "noul"]
+        return {name for name in names if name not in known and name.startswith(tuple(stems))}
+
     def save(self, folder: PathLike) -> None:
         table, wordings = self.defaults.table, self.wordings and sorted(self.wordings)
         saved = {"questions": self.defaults.questions, "table": table and table.to_dict(), "wordings": wordings}
-        settings: Any = saved["table"] or {"questions": {}}
-        is_new = any(not _SINCE_2.isdisjoint(each or ()) for each in (settings, *settings["questions"].values()))
-        text = json.dumps({"format_version": 1 + is_new, **saved}, indent=2, ensure_ascii=False)
+        text = json.dumps({"format_version": _VERSION, **saved}, indent=2, ensure_ascii=False)
         Path(folder, QUESTIONS_FILE).unlink(missing_ok=True)
         if any(saved.values()):
             Path(folder, QUESTIONS_FILE).write_text(text + "\n", encoding="utf-8")
@@ -111,7 +162,7 @@ class QuestionSet:
         asked: dict[str, Any] = dict(self.defaults.questions or {})
         before = self.by_name()
         for name, question in later.by_name().items():
-            is_same = name in before and _wording(before[name]) == _wording(question) and question.type == "choice"
+            is_same = name in before and wording_of(before[name]) == wording_of(question) and question.type == "choice"
             new: dict[str, Any] = bare_question(question)
             asked[name] = {**new, "criteria": asked[name]["criteria"] | new["criteria"]} if is_same else new
         table = later.defaults.table or self.defaults.table
@@ -142,7 +193,7 @@ class QuestionSet:
         (which, questions), starts = columns.distinct_questions, ragged.offsets_of(columns.option_counts)
         for question, start in zip(questions, starts[np.unique(which, return_index=True)[1]]):
             if untrained is None:
-                new = question.options * (_wording(question) not in (self.wordings or ()))
+                new = question.options * (wording_of(question) not in (self.wordings or ()))
             else:
                 new = list(itertools.compress(question.options, untrained[start:]))
             if new and question.name not in self._warned and len(self._warned) < _WARNINGS:

@@ -18,10 +18,13 @@ class Rename(TypedDict):
     """One change to one choice.
 
     Attributes:
+        question, other_questions: The names of the choice, and of the model's questions that stay as they are.
         options: In their old order, each one's old name and description, and its new name and description.
         temperature: The one under which merged options get the sum of their probabilities.
     """
 
+    question: str | None
+    other_questions: list[str]
     instructions: str | None
     options: list[tuple[str, str | None, str, str | None]]
     temperature: float
@@ -40,9 +43,19 @@ class Merge(NamedTuple):
         return peaks + np.log(totals) * self.temperature
 
 
+def _is_renamed(question: Question, rename: Rename) -> bool:
+    """Tell whether this is the renamed choice. Under another name it must have fewer options, or all and more."""
+    is_worded_alike = (question.instructions or '""') == (rename["instructions"] or '""')
+    if question.type != "choice" or not is_worded_alike or question.name in rename["other_questions"]:
+        return False
+    offered = set(question.options)
+    renamed = {name for _, _, name, _ in rename["options"]}
+    return question.name == rename["question"] or offered <= renamed or offered >= renamed
+
+
 def _as_before(question: Question, rename: Rename) -> tuple[Question, list[int]]:
     """The question with the old options, and for each the number of the new one. Their targets are shared out."""
-    if question.type != "choice" or (question.instructions or '""') != (rename["instructions"] or '""'):
+    if not _is_renamed(question, rename):
         return question, list(range(len(question.options)))
     asked = {option: number for number, option in enumerate(zip(question.options, question.descriptions))}
     known = [(name, text, asked[new, said]) for name, text, new, said in rename["options"] if (new, said) in asked]

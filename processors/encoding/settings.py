@@ -8,9 +8,8 @@ from jev_dataset.errors import setting
 from ..layouts.options import LAYOUTS
 
 # Stored in saved processors and in every sequence. A change to the tokens or the columns raises it.
-ENCODING_VERSION = 1
-PROMPTED_VERSION = 2  # of a saved processor whose prompt is not the default; version 1 knew no other
-PROCESSOR_VERSION = 3  # the newest; a processor is written as the oldest version that can hold it
+ENCODING_VERSION = 2
+PROCESSOR_VERSION = 4
 _CHOICES: dict[str, Collection[str]] = {
     "option_layout": LAYOUTS,
     "truncate": ("tail", "head", "middle"),

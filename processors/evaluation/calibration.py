@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from typing_extensions import Unpack
 
 from jev_dataset.display.results import Block, Line, Result, Table, paragraph
 from jev_dataset.errors import setting, warn
 from jev_dataset.io.outputs import PathLike, check_new_folder, staged_folder
+from jev_dataset.keywords import checks_keywords
 from jev_dataset.reader import Data, Reader
 from jev_dataset.records.questions import KINDS
 
@@ -21,6 +23,7 @@ from ..encoding.frequencies import count_own_labels
 from ..encoding.questions import QuestionSet
 from ..inference.opening import Model, defaults_of, open_model, path_of
 from ..inference.predictor import Predictor
+from ..options import AnsweringOptions, Hub, Opening
 from .card import recalibrated, store_calibration
 from .fitting import fit_policy, fit_temperatures, is_enough, too_little, unseen
 from .metrics import Metrics, Outcomes
@@ -76,6 +79,7 @@ class Calibration(Result):
             yield paragraph(in_words(self.off_topic))
 
 
+@checks_keywords
 def calibrate(
     model: Model,
     data: Data,
@@ -86,7 +90,7 @@ def calibrate(
     off_topic: Data | None = None,
     output: PathLike | None = None,
     split: str | None = None,
-    **options: Any,
+    **options: Unpack[AnsweringOptions],
 ) -> Calibration:
     """Fit a temperature on held-out data, and store it in the model's folder, or in the given `Predictor`.
 
@@ -103,8 +107,7 @@ def calibrate(
     >>> list(found.temperatures)
     ['choice', 'score', 'noul']
     """
-    reading = dict(options)
-    folder, reader = None if output else path_of(model), Reader.taking(data, split, options)
+    folder, reader = None if output else path_of(model), Reader.of(data, split, options)
     if folder is not None and not os.path.isdir(folder):
         raise FileNotFoundError(f"{folder}: no such folder; for a model on the Hub, give {setting('output')}")
     if folder is not None and kind_of(folder) not in OURS:
@@ -114,14 +117,14 @@ def calibrate(
         check_new_folder(output)
     check_error_rate(error_rate or 0)
     check_error_rate(unfamiliar_rate or 0, "unfamiliar_rate")
-    reader.defaults, reader.unknown_labels = defaults_of(model, **options), "note"
+    reader.defaults, reader.unknown_labels = defaults_of(model, Hub.of(options)), "note"
     records = reader.stored(reader.choose("validation"))
     if reader.split == "test":
         warn("Fitting on the test split makes its figures too good.")
-    predictor = open_model(model, **options)
+    predictor = open_model(model, Opening.of(options))
     with reader.locating():
         scored, baseline = score_model(predictor, records, count_own_labels(records))
-    old, held_out = predictor.policy, unseen(scored, predictor.policy, reader.name)
+    old, held_out = predictor.policy, unseen(scored, predictor.trained_on, reader.name)
     usable = {kind: value for kind, value in old.temperatures.items() if is_temperature(value)}
     before = Outcomes((held_out or scored).tempered(Policy(usable))).summary()
     if not is_enough(held_out):
@@ -130,7 +133,7 @@ def calibrate(
         warn(too_little(held_out))
         return Calibration(dict.fromkeys(KINDS, 1.0) | usable, before, before, None, old.thresholds)
     rate = old.error_rate if error_rate is None else error_rate
-    others = None if off_topic is None else off_topic_answers(predictor, off_topic, "validation", reading)
+    others = None if off_topic is None else off_topic_answers(predictor, off_topic, "validation", options)
     if unfamiliar_rate is None and others:
         unfamiliar_rate = best_rate(held_out, others)
     if (others or unfamiliar_rate) and not old.familiarity:

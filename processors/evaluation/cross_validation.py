@@ -1,7 +1,6 @@
 """Out-of-fold answers for labelled records, from a frozen encoder whose head is fitted fold by fold."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from datasets import Dataset
@@ -9,7 +8,6 @@ from datasets import Dataset
 from jev_dataset.analysis.splits import units_of
 
 from .. import ragged
-from ..backbones.files import LIMITS, OF_BACKBONE, hub_options
 from ..batching.collator import JevCollator
 from ..decisions.familiarity import out_of_fold_scores
 from ..encoding.jev import JevProcessor
@@ -19,22 +17,18 @@ from ..inference.scorers.base import Logits
 from ..inference.scorers.packed import PackedScorer
 from ..modeling.biencoder.frozen import Frozen, cross_validate, read_frozen
 from ..modeling.model import PackedDecisionModel
+from ..options import EncodingOptions, Opening
 from .scored import Scored
 
 FOLDS, _SMALL = 5, 1000  # so few records get twice the folds
 
 
-def frozen_encoder(
-    backbone: str, device: str | None = None, token_budget: int | None = None, **options: Any
-) -> Predictor:
-    """Any backbone, of which only the vectors are wanted."""
-    limits = {name: options.pop(name) for name in (*LIMITS, *OF_BACKBONE) if name in options} | {
-        "on_overflow": "raise",
-        "option_layout": "bi-encoder",
-    }
-    processor = JevProcessor.from_backbone(backbone, **hub_options(**options), **limits)
-    model = PackedDecisionModel.from_backbone(backbone, processor, **options)
-    return Predictor(model.to(device_of(device)), processor, token_budget)
+def frozen_encoder(backbone: str, opening: Opening) -> Predictor:
+    """Open any backbone as a bi-encoder, for its vectors alone."""
+    encoding: EncodingOptions = {**opening.encoding, "on_overflow": "raise", "option_layout": "bi-encoder"}
+    processor = JevProcessor.from_backbone(backbone, **opening.hub.keywords(), **encoding)
+    model = PackedDecisionModel.from_backbone(backbone, processor, **opening.loading.keywords())
+    return Predictor(model.to(device_of(opening.device)), processor, opening.token_budget)
 
 
 def _folds(data: Dataset, count: int) -> np.ndarray:

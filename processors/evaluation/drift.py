@@ -8,25 +8,28 @@ import numpy as np
 from datasets import Dataset
 from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.stats import hypergeom, ks_2samp
+from typing_extensions import Unpack
 
 from jev_dataset.display.results import Block, Line, Result, Table, paragraph
-from jev_dataset.errors import show
+from jev_dataset.errors import JevError, show
 from jev_dataset.io.outputs import PathLike, staged_file
-from jev_dataset.reader import READING, Data
+from jev_dataset.keywords import checks_keywords
+from jev_dataset.reader import Data, rereadable
 from jev_dataset.records.record import copy_digest
 from jev_dataset.records.values import Json
 
 from ..decisions.policy import Policy
-from ..decisions.traffic import Answers, Traffic
+from ..decisions.traffic import Answers, Traffic, Volume
 from ..inference.opening import Model, open_model, path_of
 from ..inference.scorers.base import Logits
+from ..options import AnsweringOptions, Opening
 from .fitting import traffic_of
 from .report import template
 from .rows import row_about, shortened
 from .scoring import logits_of
 from .unlabelled import answers_to, least_of, unlabelled_reader
 
-_LEVEL = 0.01  # for each of the five kinds of check, so that false alarms stay under 5% in all
+_LEVEL = 0.05 / 6  # for each of the six kinds of check, so that false alarms stay under 5% in all
 _CLUSTERED, _SMALLEST_GROUP, _GROUPS, _EXAMPLES, _SHOWN, _CHARACTERS = 2000, 3, 10, 3, 12, 200
 _BINS = np.linspace(0, 1, 11)
 
@@ -141,9 +144,19 @@ def _of_question(before: Answers, now: Answers, has_thresholds: bool) -> Iterato
             yield Check("mix of less familiar texts", f"{name}: {show(option)}", had / old, has / new, p)
 
 
+def _floods(before: Volume, now: Volume) -> Iterator[Check]:
+    """Some text is always the commonest, so its first copy does not count against it."""
+    for subject, had, has, allowed in [
+        ("empty states", before.empty, now.empty, 0),
+        ("the commonest text", before.commonest, now.commonest, 1),
+    ]:
+        p = _more_often(had, before.records, max(0, has - allowed), now.records)
+        yield Check("floods", subject, had / before.records, has / now.records, p)
+
+
 def _checks(policy: Policy, before: Traffic, now: Traffic) -> list[Check]:
     """Only a fall in familiarity or confidence counts, and only a rise in the share reviewed."""
-    checks = []
+    checks = list(_floods(before.volume, now.volume)) if before.volume.records else []
     if policy.familiarity and len(before.scores) and len(now.scores):
         then, today = (float(np.mean(list(map(policy.familiarity.share, each.scores)))) for each in (before, now))
         checks.append(Check("familiarity", "its mean", then, today, _lower(before.scores, now.scores)))
@@ -201,13 +214,19 @@ def _groups(unfamiliar: dict[int, tuple[int, np.ndarray]], least: float, records
     return found
 
 
+@checks_keywords
 def drift(
-    model: Model, data: Data, *, report: PathLike | None = None, split: str | None = None, **options: Any
+    model: Model,
+    data: Data,
+    *,
+    report: PathLike | None = None,
+    split: str | None = None,
+    **options: Unpack[AnsweringOptions],
 ) -> Drift:
     """Compare a model's answers to unlabelled data with those to the data that it was calibrated on.
 
-    It tests familiarity, confidence, the share reviewed and the mix of answers. On a fresh sample of the same traffic,
-    it raises a false alarm at most 5% of the time.
+    It tests familiarity, confidence, the share reviewed, the mix of answers, and floods of one text or of empty states.
+    On a fresh sample of the same traffic, it raises a false alarm at most 5% of the time.
 
     Args:
         report: An HTML file to write, with plots.
@@ -217,10 +236,9 @@ def drift(
     >>> processors.drift(model, [{"state": f"Ein ganz anderer Text, Nummer {n}"} for n in range(50)]).drifted
     True
     """
-    reading = {name: options.pop(name) for name in READING if name in options and name != "token"}
-    predictor = open_model(model, **options)
+    predictor = open_model(model, Opening.of(options))
     reader, policy = (
-        unlabelled_reader(predictor, data, split, reading | {"token": options.get("token")}),
+        unlabelled_reader(predictor, rereadable(data), split, options),
         predictor.policy,
     )
     if policy.traffic is None:
@@ -253,7 +271,12 @@ def drift(
     with reader.locating():
         answers = answers_to(noting(logits_of(predictor, records, "Answering"))).decided(policy)
     now = traffic_of(answers)
-    if not (checks := _checks(policy, policy.traffic, now)):
+    if reader.on_error == "skip":  # a table's row with no text never becomes a record
+        problems = (entry.result for entry in reader.scan()[reader.choose("test")])
+        empty = sum(isinstance(problem, JevError) and problem.cause == "no state" for problem in problems)
+        now.volume = now.volume._replace(records=now.volume.records + empty, empty=now.volume.empty + empty)
+    checks = _checks(policy, policy.traffic, now)
+    if not any(check.drifted or check.kind != "floods" for check in checks):
         raise ValueError(
             "nothing can be compared: the data has too few texts, or asks none of the calibrated questions"
         )

@@ -8,22 +8,26 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from datasets import Dataset
+from typing_extensions import Unpack
 
 from jev_dataset.display.results import Block, Line, Result, Table, paragraph
 from jev_dataset.errors import setting, warn
 from jev_dataset.io.outputs import PathLike, staged_file
+from jev_dataset.keywords import checks_keywords, pick
 from jev_dataset.reader import Data, Reader, rereadable
 
 from ..backbones.files import find_file
 from ..backbones.kinds import OURS, Kind, kind_of
-from ..encoding.frequencies import FREQUENCIES_FILE, Frequencies, count_labels, count_own_labels, read_frequencies
+from ..encoding.frequencies import FREQUENCIES_FILE, Frequencies, count_labels, count_own_labels
 from ..inference.opening import Model, defaults_of, path_of
 from ..inference.predictor import Predictor
 from ..inference.teachers.base import LocalTeacher
-from ..inference.teachers.choice import open_teacher
+from ..inference.teachers.choice import open_teacher, refuse_unused
+from ..options import Hub, Opening, ServerOptions, TeacherOptions
 from . import wording
 from .bootstrap import Difference, paired
 from .calibration import warn_of_collapse
+from .fitting import count_states
 from .metrics import Outcomes
 from .report import to_html
 from .rows import changed_rows, write_rows
@@ -32,7 +36,7 @@ from .scoring import Reordered, order_sensitivity, score_model, score_responses,
 from .summary import Summary, SummaryOptions, groups_of, summarise
 from .unlabelled import OffTopic, against, in_words, off_topic_answers
 
-_SHOWN, _MOST_SEEN = 8, 0.05
+_SHOWN = 8
 _SAFE = ["macro_f1", "safe_threshold", "safe_coverage"]
 
 
@@ -126,7 +130,6 @@ class Evaluation(Result):
         if deployed := wording.deployed(summary):
             yield paragraph(deployed, "bold")
         yield paragraph(wording.threshold_advice(summary), "" if deployed else "bold")
-        yield paragraph(wording.best_threshold(summary))
         yield from map(paragraph, wording.unoffered(summary))
         if self.off_topic:
             yield paragraph(in_words(self.off_topic))
@@ -141,24 +144,26 @@ class Evaluation(Result):
         yield paragraph(" ".join([*notes, "The JSON form and the HTML report have the rest."]))
 
 
-def _frequencies(model: Model, reader: Reader, records: Dataset, **options: Any) -> tuple[Frequencies, str]:
+def _frequencies(model: Model, reader: Reader, records: Dataset, hub: Hub) -> tuple[Frequencies, str]:
     place = model.place if isinstance(model, Predictor) else os.fspath(model)
-    has_files = os.path.isdir(place) if isinstance(model, Predictor) else kind_of(place, **options) in OURS
-    if has_files and (stored := find_file(place, FREQUENCIES_FILE, **options)):
-        return read_frequencies(stored), "the model's training data"
+    has_files = os.path.isdir(place) if isinstance(model, Predictor) else kind_of(place, hub) in OURS
+    if has_files and (stored := find_file(place, FREQUENCIES_FILE, hub)):
+        return Frequencies.read(stored), "the model's training data"
     if reader.split != "train" and "train" in reader.splits:
         return count_labels([reader.load("train")["train"]]), "the train split"
     return count_own_labels(records), "the scored data itself"
 
 
 def _score(
-    model: Model, records: Dataset, frequencies: Frequencies, compared: bool, **options: Any
+    model: Model, records: Dataset, frequencies: Frequencies, compared: bool, options: TeacherOptions
 ) -> tuple[Scored, Scored, Predictor | None]:
     if (path := path_of(model)) and os.path.isfile(path):
         return *score_responses(path, records, frequencies), None
-    if compared and (not path or kind_of(path, **options) is not Kind.LANGUAGE_MODEL):
-        options.pop("option_layout", None)  # it is for whichever of the two is an untrained language model
-    if not isinstance(teacher := open_teacher(model, **options), LocalTeacher):
+    opening = Opening.of(options)
+    if compared and (not path or kind_of(path, opening.hub) is not Kind.LANGUAGE_MODEL):
+        opening = opening.with_layout(None)  # it is for whichever of the two is an untrained language model
+    teacher = open_teacher(model, opening, pick(ServerOptions, options))
+    if not isinstance(teacher, LocalTeacher):
         return *score_teacher(teacher, records, frequencies), None
     scored, baseline = score_model(teacher.predictor, records, frequencies)
     return scored.decided(teacher.predictor.policy), baseline, teacher.predictor
@@ -172,7 +177,7 @@ def _name(model: Model) -> str:
 
 def _in_common(first: Scored, second: Scored) -> tuple[Scored, Scored]:
     """The questions that both answered."""
-    names = np.unique(np.concatenate([first.tags["question"], second.tags["question"]]), return_inverse=True)[1]
+    names = np.unique(np.concatenate([first.tags["name"], second.tags["name"]]), return_inverse=True)[1]
     keys = np.concatenate([first.records, second.records]) * len(names) + names
     _, one, other = np.intersect1d(keys[: len(first)], keys[len(first) :], return_indices=True)
     if not len(one):
@@ -182,6 +187,7 @@ def _in_common(first: Scored, second: Scored) -> tuple[Scored, Scored]:
     return first.select(one), second.select(other)
 
 
+@checks_keywords
 def evaluate(
     model: Model,
     data: Data,
@@ -195,7 +201,7 @@ def evaluate(
     reorder: int = 200,
     seed: int = 0,
     split: str | None = None,
-    **options: Any,
+    **options: Unpack[TeacherOptions],
 ) -> Evaluation:
     """Score a model overall and by group, beside the label-frequency baseline, and find a threshold.
 
@@ -216,10 +222,12 @@ def evaluate(
     >>> found.to_dict()["questions"], list(found.to_pandas().loc["question"].index)
     (48, ['angry', 'team', 'urgency'])
     """
-    data, settings, reading = rereadable(data), SummaryOptions(error_rate, resamples, seed), dict(options)
+    refuse_unused([model, compare] if compare else [model], options)
+    data = rereadable(data)
+    settings = SummaryOptions(error_rate, resamples, seed)
     reader, own = (
-        Reader.taking(data, split, options),
-        [defaults_of(each, **options) for each in (model, compare) if each],
+        Reader.of(data, split, options),
+        [defaults_of(each, Hub.of(options)) for each in (model, compare) if each],
     )
     reader.defaults = next((each for each in own if each.questions or each.table), own[0])
     reader.unknown_labels = "note"
@@ -231,17 +239,19 @@ def evaluate(
         )
     records = theirs = reader.stored(name := reader.choose("test"))
     if compare and own[1].table and own[1] != reader.defaults:  # each model reads a table as it was trained to
-        second = Reader.taking(data, name, dict(reading))
+        second = Reader.of(data, name, options)
         second.defaults, second.unknown_labels = own[1], "note"
         if len(theirs := second.stored(name)) != len(records):
             raise ValueError("the two models skip different rows, so they cannot be paired")
-    frequencies, origin = _frequencies(model, reader, records, **options)
+    frequencies, origin = _frequencies(model, reader, records, Hub.of(options))
     with reader.locating():
-        scored, baseline, predictor = _score(model, records, frequencies, bool(compare), **options)
-        other = _score(compare, theirs, frequencies, True, **options)[0] if compare else None
-    if predictor and (seen := np.isin(scored.tags["copy"], predictor.policy.trained_on).mean()) > _MOST_SEEN:
-        warn(f"The model was trained on the states of {seen:.0%} of these answers, so the figures are too good.")
+        scored, baseline, predictor = _score(model, records, frequencies, bool(compare), options)
+        other = _score(compare, theirs, frequencies, True, options)[0] if compare else None
     if predictor:
+        is_seen = scored.tags["is_seen"] = predictor.trained_on.holds(scored.tags["copy"])
+        if is_seen.any():
+            count = count_states(scored, is_seen)
+            warn(f"The model was trained on {count}, so the figures are too good. No safe threshold rests on them.")
         settings = replace(settings, stored_rate=predictor.policy.error_rate)
     part = f"the {reader.split} split of " * (len(reader.splits) > 1 or reader.split != "train")
     found = Evaluation(
@@ -254,7 +264,7 @@ def evaluate(
     if off_topic is not None:
         if predictor is None:
             raise ValueError(f"{setting('off_topic')} needs a model, and not a server or saved responses")
-        found.off_topic = against(predictor.policy, scored, off_topic_answers(predictor, off_topic, "test", reading))
+        found.off_topic = against(predictor.policy, scored, off_topic_answers(predictor, off_topic, "test", options))
     if compare and other:
         both = _in_common(scored, other)
 

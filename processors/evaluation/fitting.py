@@ -12,7 +12,8 @@ from jev_dataset.records.questions import KINDS
 from .. import ragged
 from ..decisions.policy import Measurement, Policy, is_temperature, pool_key
 from ..decisions.thresholds import safe_among
-from ..decisions.traffic import Answers, Traffic
+from ..decisions.traffic import Answers, Traffic, Volume
+from ..decisions.trained_on import TrainedOn
 from .metrics import Outcomes
 from .scored import Scored, members_of
 
@@ -47,9 +48,23 @@ def fit_temperatures(untempered: Scored, by_type: bool = False) -> dict[str, flo
     return temperatures
 
 
-def unseen(scored: Scored, policy: Policy, name: str) -> Scored:
+def count_states(scored: Scored, chosen: np.ndarray) -> str:
+    """Say how many of the distinct states the chosen answers are about."""
+    return f"{len(np.unique(scored.tags['copy'][chosen])):,} of the {len(np.unique(scored.tags['copy'])):,} states"
+
+
+def warn_of_partial_record(name: str) -> None:
+    warn(
+        "This copy of the model has no full record of the states that it was trained on, so they cannot be left out. "
+        f"Its temperature and thresholds hold only if {name} has none of them."
+    )
+
+
+def unseen(scored: Scored, trained_on: TrainedOn, name: str) -> Scored:
     """Without the records that the model was trained on, which would make it look better than it is."""
-    is_seen = np.isin(scored.tags["copy"], policy.trained_on)
+    if not trained_on.is_whole:
+        warn_of_partial_record(name)
+    is_seen = trained_on.holds(scored.tags["copy"])
     if is_seen.any():
         seen, every = (len(np.unique(records)) for records in (scored.records[is_seen], scored.records))
         say = warn if 50 * seen > every else note
@@ -95,7 +110,8 @@ def _measurements(tempered: Scored, rate: float, least_score: float | None) -> d
             found[pool_key(KINDS[kind])] = _measure(pool, f"({pool_key(KINDS[kind])})", rate, True, least_score)
     for key, members in by_key.items():
         # Where there is a pool, a question that merely came up a few times is better served by that.
-        if pool_key(KINDS[tempered.kinds[members[0]]]) not in found or len(members) >= _FEWEST_POOLED:
+        has_pool = pool_key(KINDS[tempered.kinds[members[0]]]) in found
+        if not is_once[members[0]] and (not has_pool or len(members) >= _FEWEST_POOLED):
             found[key] = _measure(
                 tempered.select(members), tempered.tags["question"][members[0]], rate, False, least_score
             )
@@ -114,9 +130,17 @@ def least_score(scores: np.ndarray, rate: float) -> float | None:
     return float(np.sort(scores)[lost - 1]) if lost else None
 
 
+def _volume(scored: Scored) -> Volume:
+    """Count every record, where the other figures count the copies of a text once."""
+    first = np.unique(np.stack([scored.records, scored.tags["copy"]]), axis=1, return_index=True)[1]
+    is_empty = np.array([state.is_empty for state in scored.tags["state"][first]])
+    copies = np.unique(scored.tags["copy"][first][~is_empty], return_counts=True)[1]
+    return Volume(len(first), int(is_empty.sum()), int(copies.max(initial=0)))
+
+
 def traffic_of(decided: Scored) -> Traffic:
     """Each state counts once, and only the commonest questions count."""
-    own, found = decided.select(decided.independent()), Traffic(scores_of(decided))
+    own, found = decided.select(decided.independent()), Traffic(scores_of(decided), volume=_volume(decided))
     confidence = np.exp(ragged.maxima(own.log_probs, own.counts))
     given = np.asarray(own.names)[ragged.offsets_of(own.counts)[:-1] + ragged.argmaxima(own.log_probs, own.counts)]
     scores = np.array([np.inf if state.is_empty else state.score for state in own.tags["state"]])

@@ -3,7 +3,6 @@
 Each is a weighted sum over questions, so a bootstrap sample is just another set of weights.
 """
 
-import warnings
 from typing import TypedDict
 
 import numpy as np
@@ -12,8 +11,9 @@ from transformers import EvalPrediction
 from jev_dataset.errors import setting
 
 from .. import ragged
+from ..batching.call_stack import calling_trainer
 from ..layouts.markers import NOUL, SCORE
-from ..modeling.trainer import best_metric, calling_trainer, set_metric_direction
+from ..modeling.trainer import best_metric, set_metric_direction
 from .options import confusions, macro_f1
 from .scored import Scored
 
@@ -34,7 +34,6 @@ class Metrics(TypedDict):
     mae: float | None
     rps: float | None
     coverage: float
-    threshold: float | None
 
 
 def headline(metrics: Metrics) -> dict[str, float]:
@@ -84,7 +83,7 @@ class Outcomes:
         noul, score = self.kinds == NOUL, self.kinds == SCORE
         yeses = (weight * noul * (self.predicted + self.expected)).sum()
         hits = (weight * noul * self.predicted * self.expected).sum()
-        thresholds, coverage, risk = self.risk_coverage(weight)
+        _, coverage, risk = self.risk_coverage(weight)
         allowed = np.flatnonzero(risk <= error_rate + 1e-12)
         return {
             "questions": int(weight.sum()),
@@ -97,7 +96,6 @@ class Outcomes:
             "mae": mean(self.level_error, score) if (weight * score).any() else None,
             "rps": mean(self.ranked, score) if (weight * score).any() else None,
             "coverage": float(coverage[allowed[-1]]) if len(allowed) else 0.0,
-            "threshold": float(thresholds[allowed[-1]]) if len(allowed) else None,
         }
 
 
@@ -140,12 +138,6 @@ def compute_metrics(prediction: EvalPrediction) -> dict[str, float]:
 def _from_outputs(outputs: tuple[np.ndarray, ...]) -> Scored:
     logits, option_question, targets, *others = outputs
     types, *keys = [each for each in others if each.dtype.kind == "i"][-2:] or [np.zeros_like(option_question)]
-    if len(others) > 2 or any(each.dtype == bool for each in others):
-        warnings.warn(
-            "These metrics come from shuffled, sampled or teacher-mixed batches. "
-            "Pass the collator to Trainer in `callbacks` too, and it leaves evaluation alone.",
-            stacklevel=2,
-        )
     rows, places = np.nonzero(option_question >= 0)
     questions, counts = np.unique(rows * logits.shape[1] + option_question[rows, places], return_counts=True)
     log_probs = ragged.log_softmax(logits[rows, places], counts)

@@ -1,7 +1,6 @@
 """`rename`: gives a model's options new names, or merges them, with no training."""
 
 import copy
-import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
@@ -10,18 +9,22 @@ from typing import Any
 
 import numpy as np
 import yaml
+from typing_extensions import Unpack
 
 from jev_dataset.display.results import Block, Result, paragraph
 from jev_dataset.errors import show
 from jev_dataset.io.outputs import PathLike, staged_folder
+from jev_dataset.keywords import checks_keywords
 from jev_dataset.records.questions import Question, bare_question
 from jev_dataset.tables.asking import DefaultQuestions
+from jev_dataset.tables.settings import TextLoader
 
 from ..decisions.policy import Policy, question_key
-from ..encoding.frequencies import FREQUENCIES_FILE, renamed_counts
+from ..encoding.frequencies import FREQUENCIES_FILE, Frequencies
 from ..encoding.renames import Rename
 from ..inference.opening import Model, open_model
 from ..layouts.markers import CHOICE
+from ..options import ModelOptions, Opening
 
 Names = Mapping[str, Mapping[str, str]]
 
@@ -48,7 +51,7 @@ def _read(names: Names | PathLike) -> Names:
     if not isinstance(names, Mapping):
         text = Path(names).read_text("utf-8-sig") if os.path.isfile(names) else os.fspath(names)
         try:
-            names = yaml.load(text, yaml.BaseLoader)
+            names = yaml.load(text, TextLoader)
         except yaml.YAMLError as error:
             raise ValueError(f"the new names are broken YAML: {' '.join(str(error).split())}") from None
     groups = list(names.values()) if isinstance(names, Mapping) else []
@@ -77,16 +80,20 @@ def _renamed(
     return question._replace(options=list(new), descriptions=list(new.values())), options
 
 
-def _moved(policy: Policy, before: Question, after: Question, names: Mapping[str, str]) -> Policy:
-    """A question's measurements go with it, though no threshold survives a merge."""
-    old, new, is_merge = question_key(before), question_key(after), len(after.options) < len(before.options)
-    measurements, traffic = dict(policy.measurements), policy.traffic
-    if own := measurements.pop(old, None):
-        changes: dict[str, Any] = {"threshold": None, "coverage": 0.0, "needed": None} if is_merge else {}
-        measurements[new] = {cut: replace(each, **changes) for cut, each in own.items()}
-    if traffic and (answers := (questions := dict(traffic.questions)).pop(old, None)):
-        if not is_merge:
-            questions[new] = answers.renamed(names)
+def _moved(policy: Policy, before: Question, after: Question, names: Mapping[str, str], has_twin: bool) -> Policy:
+    """Let a question's measurements go with it, though no threshold survives a merge. A twin keeps them too."""
+    old = question_key(before)
+    new = question_key(after)
+    is_merge = len(after.options) < len(before.options)
+    measurements = {key: by_cut for key, by_cut in policy.measurements.items() if key != old or has_twin}
+    for cut, measured in policy.measurements.get(old, {}).items():
+        moved = replace(measured, threshold=None, coverage=0.0, needed=None) if is_merge else measured
+        measurements[new] = {**measurements.get(new, {}), cut: replace(moved, name=after.name)}
+    traffic = policy.traffic
+    if traffic and old in traffic.questions:
+        questions = {key: answers for key, answers in traffic.questions.items() if key != old or has_twin}
+        answers = traffic.questions[old].renamed(names)
+        questions[new] = replace(answers, reviewed=answers.options.total()) if is_merge else answers
         traffic = replace(traffic, questions=questions)
     return replace(policy, measurements=measurements, traffic=traffic)
 
@@ -104,7 +111,8 @@ def _with_question(defaults: DefaultQuestions, before: Question, after: Question
     return DefaultQuestions({**(defaults.questions or {}), after.name: asked}, table)
 
 
-def rename(model: Model, names: Names | PathLike, output: PathLike, **options: Any) -> Renamed:
+@checks_keywords
+def rename(model: Model, names: Names | PathLike, output: PathLike, **options: Unpack[ModelOptions]) -> Renamed:
     """Save a copy of a model in which options have new names. Options that get the same name are merged.
 
     Probabilities stay exactly as they were, and a merged option gets their sum. A question keeps its threshold unless
@@ -120,7 +128,7 @@ def rename(model: Model, names: Names | PathLike, output: PathLike, **options: A
     """
     names, found = _read(names), Renamed(os.fspath(output), {}, [])
     with staged_folder(output) as folder:
-        original = open_model(model, **options)
+        original = open_model(model, Opening.of(options))
         predictor, policy, defaults = original.copy(), original.policy, original.question_set.defaults
         questions, renames = original.question_set.by_name(), list(original.processor.renames)
         for name, own in names.items():
@@ -128,15 +136,29 @@ def rename(model: Model, names: Names | PathLike, output: PathLike, **options: A
                 raise ValueError(f"the model has no question {show(name)}; it has {show(list(questions))}")
             before, (after, changes) = questions[name], _renamed(questions[name], own)
             temperature = float(policy.temperature_of(np.array([CHOICE]), [question_key(before)])[0])
-            renames.append(Rename(instructions=before.instructions, options=changes, temperature=temperature))
+            others = {question_key(question): other for other, question in questions.items() if other != name}
+            if question_key(after) in others:
+                twin = show(others[question_key(after)])
+                raise ValueError(f"with these names, {show(name)} would be the same question as {twin}")
+            questions[name] = after
+            renames.append(
+                Rename(
+                    question=name,
+                    other_questions=[other for other in questions if other != name],
+                    instructions=before.instructions,
+                    options=changes,
+                    temperature=temperature,
+                )
+            )
             had = (policy.thresholds or {"questions": {}})["questions"].get(name)
-            policy, defaults = _moved(policy, before, after, own), _with_question(defaults, before, after)
+            policy = _moved(policy, before, after, own, has_twin=question_key(before) in others)
+            defaults = _with_question(defaults, before, after)
             found.options[name] = after.options
             found.dropped += [name] * (had is not None and len(after.options) < len(before.options))
             if text := predictor.documents.get(FREQUENCIES_FILE):
-                saved = json.loads(text)
-                counted = json.dumps({**saved, "counts": renamed_counts(saved["counts"], name, own)})
-                predictor.documents = {**predictor.documents, FREQUENCIES_FILE: counted}
+                frequencies = Frequencies.from_json(text)
+                frequencies.rename(before, after, own)
+                predictor.documents = {**predictor.documents, FREQUENCIES_FILE: frequencies.to_json()}
         predictor.processor = copy.copy(original.processor)
         predictor.processor.renames = renames
         predictor.question_set, kept = replace(original.question_set, defaults=defaults), original.policy

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import jinja2
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from datasets import Dataset
 
 from jev_dataset.display.results import Table, cell_text
@@ -17,6 +15,7 @@ from jev_dataset.records.values import loads
 
 from ..decisions.answers import Response
 from ..inference.predictor import Predictor
+from ..layouts.markers import SCORE
 from ..layouts.rendering import render
 from . import wording
 from .metrics import BINS, METRICS, Outcomes
@@ -77,20 +76,14 @@ def _level(number: int, description: str | None) -> str:
     return f"{number}: {render(loads(description or 'null'))}"
 
 
-def _levels(data: Dataset, questions: Collection[str]) -> dict[str, dict[str, str]]:
-    """Each level's number and text, for those of the questions that are scores with the same levels throughout."""
-    seen: dict[str, set[tuple[str | None, ...]]] = {}
-    for table in data.with_format("arrow").iter(1000):
-        asked = table["questions"].combine_chunks().flatten()
-        scores = asked.filter(pc.equal(asked.field("type"), pa.scalar("score")))
-        for name, levels in zip(scores.field("name").to_pylist(), scores.field("descriptions").to_pylist()):
-            if name in questions and len(seen.setdefault(name, set())) < 2:
-                seen[name].add(tuple(levels))
-    return {
-        name: {str(number): _level(number, text) for number, text in enumerate(levels)}
-        for name, (levels, *others) in seen.items()
-        if not others
-    }
+def _levels(scored: Scored, titles: Collection[str]) -> dict[str, dict[str, str]]:
+    """Return each level's number and text, for the questions that are scores with the same levels throughout."""
+    levels = {}
+    for title, members in scored.by("question").items():
+        scales = {tuple(question.descriptions) for question in scored.tags["asked"][members]}
+        if title in titles and len(scales) == 1 and (scored.kinds[members] == SCORE).all():
+            levels[title] = {str(number): _level(number, text) for number, text in enumerate(scales.pop())}
+    return levels
 
 
 def _matrix(question: str, counts: Confusion, levels: dict[str, str]) -> Matrix:
@@ -109,7 +102,7 @@ def _most_confused(question: str, counts: Confusion) -> Table:
 def _mistakes(scored: Scored, outcomes: Outcomes, data: Dataset, predictor: Predictor | None) -> Table:
     rows, explained = [], dict[int, Response]()
     for index in outcomes.by_confidence[~outcomes.correct[outcomes.by_confidence]][:_MISTAKES].tolist():
-        number, name = int(scored.records[index]), scored.tags["question"][index]
+        number, name = int(scored.records[index]), scored.tags["name"][index]
         record = data[number]
         question = next(each for each in record["questions"] if each["name"] == name)
         options = [*question["options"], scored.tags["unoffered"][index]]
@@ -145,7 +138,7 @@ def to_html(
         name: len({each for pair in counts for each in pair}) <= _CONFUSION_SIDE for name, counts in shown.items()
     }
     options = {name: group["options"] for name, group in questions.items() if "options" in group and name in shown}
-    levels = _levels(data, shown)
+    levels = _levels(scored, shown)
     return template("report.html.jinja").render(
         whole_page=whole_page,
         title=title,
@@ -153,7 +146,6 @@ def to_html(
         deployed=wording.deployed(summary),
         unoffered=wording.unoffered(summary),
         advice=wording.threshold_advice(summary),
-        best=wording.best_threshold(summary),
         overall=Table("", *wording.overall(summary)),
         questions=Table("", *wording.by_question(questions)),
         compared=compared,

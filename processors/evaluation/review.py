@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from datasets import Dataset
+from typing_extensions import Unpack
 
 from jev_dataset.display.results import Block, Line, Result, Table
 from jev_dataset.display.terminal import progress
 from jev_dataset.errors import JevError, setting, warn
 from jev_dataset.io.outputs import PathLike
+from jev_dataset.keywords import checks_keywords
 from jev_dataset.reader import Data, Reader
 from jev_dataset.records.questions import Question
 from jev_dataset.records.record import state_digest
@@ -26,6 +28,7 @@ from ..encoding.frequencies import count_labels
 from ..inference.opening import Model, defaults_of, open_model, path_of
 from ..inference.predictor import Predictor
 from ..layouts.rendering import render
+from ..options import AnsweringOptions, Hub, Opening
 from .cross_validation import frozen_encoder, out_of_fold
 from .metrics import Outcomes
 from .rows import columns_of, row_about, write_rows
@@ -72,12 +75,12 @@ class Review(Result):
             yield Line(f"Wrote them to {self.output}")
 
 
-def _suspects(backbone: str, records: Dataset, **options: Any) -> list[_Found]:
+def _suspects(backbone: str, records: Dataset, opening: Opening) -> list[_Found]:
     """A large data set is reviewed in random blocks, so that memory stays flat."""
-    if kind_of(backbone, **options) is Kind.DECISION_MODEL:
+    if kind_of(backbone, opening.hub) is Kind.DECISION_MODEL:
         advice = f"give the encoder that it started from, or {setting('model')} to rank unlabelled records"
         raise ValueError(f"{backbone} is a trained model, which may have learnt the wrong labels; {advice}")
-    encoder = frozen_encoder(backbone, **options)
+    encoder = frozen_encoder(backbone, opening)
     found, reviewed = list[_Found](), 0
     for block in np.array_split(np.random.default_rng(0).permutation(len(records)), -(-len(records) // _BLOCK)):
         numbers = np.sort(block)
@@ -88,7 +91,7 @@ def _suspects(backbone: str, records: Dataset, **options: Any) -> list[_Found]:
             found += map(_Found, *(column[~outcomes.correct].tolist() for column in columns))
     if not reviewed:
         raise JevError("nothing to review", "no labelled question is asked of at least five records")
-    if skipped := round(sum(count_labels([records]).counts.values())) - reviewed:
+    if skipped := round(count_labels([records]).total()) - reviewed:
         warn(f"{skipped:,} labelled questions were not reviewed, since their options are in too few records.")
     return found
 
@@ -125,6 +128,7 @@ def _row(found: _Found, records: Dataset) -> JsonObject:
     return row_about(record, found.record, dict(zip(_COLUMNS[2:], cells)))
 
 
+@checks_keywords
 def review(
     data: Data,
     backbone: PathLike | None = None,
@@ -133,7 +137,7 @@ def review(
     model: Model | None = None,
     limit: int = 10_000,
     split: str | None = None,
-    **options: Any,
+    **options: Unpack[AnsweringOptions],
 ) -> Review:
     """Rank the labels that are probably wrong, or the unlabelled records that are most worth labelling.
 
@@ -151,18 +155,21 @@ def review(
     """
     if (backbone is None) == (model is None):
         raise ValueError(f"give either {setting('backbone')}, to find wrong labels, or {setting('model')}")
-    reader = Reader.taking(data, split, options)
+    reader = Reader.of(data, split, options)
     if model is not None:
-        reader.defaults, reader.labels = defaults_of(model, **options), "optional"
+        reader.defaults, reader.labels = defaults_of(model, Hub.of(options)), "optional"
     if output:
         is_table_name(output)  # it refuses a kind that is only read
         reader.protect(output, path_of(model or backbone))
     records = reader.stored(reader.choose("train"))
     with reader.locating():
         if model is not None:
-            title, found = "records to label, most useful first", _uncertain(open_model(model, **options), records)
+            title, found = (
+                "records to label, most useful first",
+                _uncertain(open_model(model, Opening.of(options)), records),
+            )
         else:
-            title, found = "labels to check, least likely first", _suspects(str(backbone), records, **options)
+            title, found = "labels to check, least likely first", _suspects(str(backbone), records, Opening.of(options))
     if len(found) > limit:
         warn(f"Only the first {limit:,} of {len(found):,} rows are kept; raise {setting('limit')} for more.")
     rows = [_row(each, records) for each in sorted(found)[:limit]]

@@ -25,8 +25,9 @@ class Scored:
     Attributes:
         log_probs, gold: One entry an option.
         counts, kinds, records: One entry a question: its number of options, its type, and its record's index.
-        tags: Further arrays with one entry a question, to group by. `key` is its `question_key`, `state` its
-            `State`, and `copy` and `group` are equal for records that are not independent.
+        tags: Further arrays with one entry a question, to group by. `asked` is the `Question`, `key` its
+            `question_key`, `name` its name, and `question` the title that its metrics go by. `state` is its `State`,
+            and `copy` and `group` are equal for records that are not independent.
         names: One entry an option: its name. `compute_metrics` has none.
     """
 

@@ -17,7 +17,7 @@ from jev_dataset.io.dialects.side_maps import answer_distribution
 from jev_dataset.io.files import read_items
 from jev_dataset.records.labels import distribution
 from jev_dataset.records.questions import Question, canonical_question
-from jev_dataset.records.record import Record, copy_digest, digest, group_of, source_of
+from jev_dataset.records.record import Record, digest, group_of, source_of
 from jev_dataset.records.schema import in_parts
 from jev_dataset.records.values import Json, encode, loads
 from jev_dataset.tables.columns import UNOFFERED
@@ -30,6 +30,7 @@ from ..inference.predictor import Predictor
 from ..inference.scorers.base import Logits
 from ..inference.teachers.base import Teacher
 from ..layouts.markers import SCORE
+from .naming import question_titles
 from .scored import Scored
 
 _RECORDS = 256
@@ -68,7 +69,8 @@ def _beside_baseline(
     records, table = ragged.owners(columns.question_counts), columns.table
     own_source = _per_question(columns.questions.field("extra"), source_of)
     record_source = _per_question(table["extra"].combine_chunks(), source_of)[records]
-    copies = list(map(copy_digest, columns.states))
+    copies = columns.state_digests.tolist()
+    which, questions = columns.distinct_questions
     groups = map(group_of, table["extra"].to_pylist())
     tags = {
         "key": columns.keys,
@@ -77,7 +79,8 @@ def _beside_baseline(
         "group": np.array([own if each is None else digest(encode([each])) for own, each in zip(copies, groups)])[
             records
         ],
-        "question": _per_question(columns.questions.field("name"), str),
+        "name": _per_question(columns.questions.field("name"), str),
+        "asked": np.fromiter(questions, "O")[which],
         "source": np.where(record_source == "", own_source, record_source),
         "length": pc.utf8_length(table["state"]).to_numpy()[records],
     }
@@ -93,6 +96,7 @@ def _joined(pairs: list[tuple[Scored, Scored]]) -> tuple[Scored, Scored]:
     if not any(len(scored) for scored, _ in pairs):
         raise JevError("no labelled questions", "there is nothing to score")
     scored, baseline = map(Scored.join, zip(*pairs))
+    scored.tags["question"] = question_titles(scored)
     return scored, baseline
 
 

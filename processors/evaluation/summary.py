@@ -78,7 +78,8 @@ def _group(scored: Scored, baseline: Scored, options: SummaryOptions) -> Group:
     outcomes = Outcomes(scored)
     reasons, rate = scored.tags.get("reason", np.full(len(scored), "")), options.stored_rate
     covered = (reasons != "empty") & (reasons != "unfamiliar")
-    safe = safe_among(outcomes.confidence, outcomes.correct, covered, scored.independent(), options.error_rate)
+    counted = scored.independent() & ~scored.tags.get("is_seen", np.False_)
+    safe = safe_among(outcomes.confidence, outcomes.correct, covered, counted, options.error_rate)
     pairs = confusions(scored, outcomes.expected, outcomes.predicted)
     group: Group = {
         "deployed": None if rate is None else _deployed(reasons, outcomes.correct, rate),

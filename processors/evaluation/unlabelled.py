@@ -7,7 +7,8 @@ from typing import Any, TypedDict
 import numpy as np
 from scipy.stats import mannwhitneyu
 
-from jev_dataset.reader import Data, Reader
+from jev_dataset.reader import Data, Reader, ReadingOptions
+from jev_dataset.reader.options import for_other_data
 
 from ..decisions.policy import Policy
 from ..encoding.frequencies import Frequencies
@@ -33,8 +34,8 @@ class OffTopic(TypedDict):
     automated: float | None
 
 
-def unlabelled_reader(predictor: Predictor, data: Data, split: str | None, options: dict[str, Any]) -> Reader:
-    reader = Reader.taking(data, split, options)
+def unlabelled_reader(predictor: Predictor, data: Data, split: str | None, options: ReadingOptions) -> Reader:
+    reader = Reader.of(data, split, options)
     reader.defaults, reader.labels = predictor.question_set.defaults, "ignored"
     return reader
 
@@ -43,14 +44,14 @@ def answers_to(every: Iterator[Logits]) -> Scored:
     return score_logits(every, Frequencies(), labelled=False)[0]
 
 
-def off_topic_answers(predictor: Predictor, data: Any, preferred: str, reading: dict[str, Any]) -> Scored:
+def off_topic_answers(predictor: Predictor, data: Any, preferred: str, reading: ReadingOptions) -> Scored:
     """`data` may also be a list of texts."""
     data = [{"state": each} if isinstance(each, str) else each for each in data] if _are_texts(data) else data
     reader = unlabelled_reader(
         predictor,
         data,
         None,
-        {key: reading[key] for key in reading if key in ("questions", "state", "token", "on_error")},
+        for_other_data(reading),
     )
     return answers_to(logits_of(predictor, reader.stored(reader.choose(preferred)), "Scoring the off-topic texts"))
 

@@ -125,13 +125,6 @@ def threshold_advice(summary: Summary) -> str:
     )
 
 
-def best_threshold(summary: Summary) -> str:
-    if summary["threshold"] is None:
-        return f"No threshold keeps the error rate within {percent(summary['error_rate'])}, even on this data."
-    best = _lowered(summary["threshold"])
-    return f"The best threshold for this data alone is {best}. It covers {summary['coverage']:.1%}, with no guarantee."
-
-
 def stored_thresholds(policy: Policy) -> str:
     """What a model's thresholds will do."""
     rate, strata = policy.error_rate or 0, [list(own.values()) for own in policy.measurements.values()]

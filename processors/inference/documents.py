@@ -2,18 +2,18 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from jev_dataset.io.outputs import PathLike
 
 from ..backbones.files import find_file
 from ..encoding.frequencies import FREQUENCIES_FILE
+from ..options import LOCAL, Hub
 
 RUN_FILE, CARD, SPARE_CARD = "jev_run.json", "README.md", "README.new.md"
 
 
-def read_documents(name: PathLike, **hub: Any) -> dict[str, str]:
-    found = {file: find_file(name, file, **hub) for file in (FREQUENCIES_FILE, RUN_FILE, CARD)}
+def read_documents(name: PathLike, hub: Hub = LOCAL) -> dict[str, str]:
+    found = {file: find_file(name, file, hub) for file in (FREQUENCIES_FILE, RUN_FILE, CARD)}
     return {file: Path(path).read_text("utf-8", "replace") for file, path in found.items() if path}
 
 

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, TypedDict
 
 from datasets import Dataset, DatasetDict
 from filelock import FileLock
+from typing_extensions import Unpack
 
 from jev_dataset.display.results import Block, Line, Result
 from jev_dataset.display.terminal import progress
@@ -18,15 +19,17 @@ from jev_dataset.io.files import read_items
 from jev_dataset.io.outputs import PathLike, staged_file
 from jev_dataset.io.reading import Entry, read_entries
 from jev_dataset.io.writing import check_target, json_writer, write_entries
+from jev_dataset.keywords import checks_keywords, pick
 from jev_dataset.loading import load
 from jev_dataset.reader import Data, Reader
 from jev_dataset.records.record import digest
 from jev_dataset.records.values import JsonObject, encode, loads
 
 from ..encoding.stats import TokenStats
+from ..options import Hub, Opening, ServerOptions, TeacherOptions
 from .opening import Model, defaults_of, path_of
 from .teachers.base import Teacher
-from .teachers.choice import open_teacher
+from .teachers.choice import open_teacher, refuse_unused
 
 _BATCH, _BATCH_CHARACTERS = 64, 16 << 20
 
@@ -152,8 +155,14 @@ def _label_into(teacher: Teacher, entries: Iterator[Entry], output: PathLike) ->
     return counts
 
 
+@checks_keywords
 def label(
-    teacher: Model, data: Data, output: PathLike | None = None, *, split: str | None = None, **options: Any
+    teacher: Model,
+    data: Data,
+    output: PathLike | None = None,
+    *,
+    split: str | None = None,
+    **options: Unpack[TeacherOptions],
 ) -> Dataset | DatasetDict | Labelled:
     """Write a model's probabilities into records as their `teacher`. All else stays as it is.
 
@@ -171,15 +180,16 @@ def label(
     >>> list(jev_dataset.to_record(taught[0])["questions"]["team"]["teacher"])
     ['billing', 'shipping', 'account', 'software']
     """
-    reader = Reader.taking(data, split, options)
-    reader.defaults, reader.labels = defaults_of(teacher, **options), "optional"
+    refuse_unused([teacher], options)
+    reader = Reader.of(data, split, options)
+    reader.defaults, reader.labels = defaults_of(teacher, Hub.of(options)), "optional"
     if output:
         check_target(os.fspath(output))
         reader.protect(output, path_of(teacher))
     whole = isinstance(data, Mapping) and "state" not in data and not split and not output
     if not whole:
         reader.choose("train")
-    opened, labelled = open_teacher(teacher, **options), DatasetDict()
+    opened, labelled = open_teacher(teacher, Opening.of(options), pick(ServerOptions, options)), DatasetDict()
     for name, entries in reader.good().items():
         with reader.locating(), tempfile.TemporaryDirectory() as scratch:
             written = _label_into(opened, progress(entries, "Labelling"), output or Path(scratch, "records.jsonl"))

@@ -1,18 +1,18 @@
 """Loads a torch model with its processor, and picks its scorer. An export needs none of this."""
 
 import os
-from typing import Any
 
 import torch
 
 from jev_dataset.errors import setting, warn
 from jev_dataset.io.outputs import PathLike
 
-from ..backbones.files import LIMITS, OF_BACKBONE, hub_options, refuse_unimported
+from ..backbones.files import refuse_unimported
 from ..backbones.kinds import Kind
 from ..encoding.jev import JevProcessor
 from ..modeling.adapters import load_model
 from ..modeling.model import PackedDecisionModel
+from ..options import Opening
 from .scorers.base import Scorer
 from .scorers.cached import CachedScorer
 from .scorers.packed import PackedScorer
@@ -32,25 +32,27 @@ def device_of(device: str | None) -> torch.device:
         raise ValueError(f"cannot use the device {device!r}: {error}") from None
 
 
-def load(name: PathLike, kind: Kind, device: str | None, **options: Any) -> tuple[PackedDecisionModel, JevProcessor]:
+def load(name: PathLike, kind: Kind, opening: Opening) -> tuple[PackedDecisionModel, JevProcessor]:
     """A sentence encoder reads a long state as passages, unless the options say how to cut it."""
-    place, hub, layout = device_of(device), hub_options(**options), options.pop("option_layout", None)
-    limits = {key: options.pop(key) for key in (*LIMITS, *OF_BACKBONE) if key in options}
+    place = device_of(opening.device)
+    hub = opening.hub
+    layout = opening.encoding.get("option_layout")
+    limits = opening.with_layout(None).encoding
     if kind is Kind.SENTENCE_ENCODER or (kind is Kind.LANGUAGE_MODEL and layout):
         layout = layout or ("bi-encoder" if limits.keys() & {"max_state", "truncate"} else "passages")
-        processor = JevProcessor.from_backbone(name, option_layout=layout, **hub, **limits)
+        processor = JevProcessor.from_backbone(name, **hub.keywords(), **opening.with_layout(layout).encoding)
         if not (caveat := processor.layout.zero_shot):
             raise ValueError(f"the {layout} layout has a new head, so it must be trained before it can answer")
-        model = PackedDecisionModel.from_backbone(name, processor, **options)
+        model = PackedDecisionModel.from_backbone(name, processor, **opening.loading.keywords())
         warn(f"{name} is untrained, so it answers zero-shot: {caveat}.")
     elif kind is Kind.LANGUAGE_MODEL:
-        refuse_unimported(name, **hub)
+        refuse_unimported(name, hub)
         advice = f"to ask a language model as it is, give {setting('option_layout', 'likelihood')}"
         raise FileNotFoundError(f"{name} has no {JevProcessor.file_name}, so it is not a decision model; {advice}")
     else:
-        processor = JevProcessor.from_pretrained(name, **hub, **limits)
+        processor = JevProcessor.from_pretrained(name, **hub.keywords(), **limits)
         if layout not in (None, processor.option_layout):
             raise ValueError(f"{name} was trained in the {processor.option_layout} layout, and a model keeps that")
-        model = load_model(name, processor, **options)
+        model = load_model(name, processor, opening.loading)
     model.name_or_path = os.fspath(name)
     return model.to(place), processor

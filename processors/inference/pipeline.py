@@ -1,6 +1,7 @@
 """Answers through transformers' experimental `pipeline("decision")`, where there is one. Only this module knows it."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -12,26 +13,26 @@ from transformers import PreTrainedTokenizerBase
 from jev_dataset.errors import show
 from jev_dataset.io.outputs import PathLike
 from jev_dataset.io.reading import parse_objects
-from jev_dataset.records.questions import Question
 from jev_dataset.records.schema import to_tables
 from jev_dataset.records.values import Json
 
 from .. import ragged
-from ..backbones.files import check_config, find_file, hub_options
-from ..decisions.answers import Answer, to_answer
+from ..backbones.files import check_config, find_file
+from ..decisions.answers import Answer
 from ..encoding.jev import JevProcessor
 from ..modeling.configuration import PackedDecisionConfig
 from ..modeling.model import PackedDecisionModel
+from ..options import Hub
 from .predictor import Predictor
 
 
 @dataclass
 class _Question:
     name: str
-    stored: Question
+    answers: dict[str, Answer]  # the request's, which `decide` fills in
 
     def answer(self, probabilities: list[float]) -> Answer:
-        return to_answer(self.stored, probabilities)
+        return self.answers[self.name]
 
 
 if find_spec("transformers.decision"):
@@ -54,40 +55,44 @@ if find_spec("transformers.decision"):
             if skipped := set(range(len(stored))) - set(ragged.values_of(sequences["question_ids"]).tolist()):
                 raise ValueError(f"question {show(stored[min(skipped)]['name'])} does not fit this model, even alone")
             ids = torch.tensor([ragged.values_of(sequences["input_ids"]).tolist()])  # the server counts them
-            return [
-                (
-                    {"input_ids": ids, "table": table},
-                    [_Question(question["name"], Question(**question)) for question in stored],
-                )
-            ]
+            answers: dict[str, Answer] = {}
+            questions = [_Question(question["name"], answers) for question in stored]
+            return [({"input_ids": ids, "table": table, "on_answers": answers.update}, questions)]
 
     class PackedDecisionModelForPipeline(PackedDecisionModel, DecisionMixin):
         @classmethod
         def checkpoint_config(
-            cls, name: str, **options: Any
+            cls, name: str, **options: object
         ) -> tuple[PackedDecisionConfig | None, DecisionConfig | None]:
             """How `transformers serve` asks whether a checkpoint is of this class."""
-            if check_config(name, **options) != PackedDecisionConfig.model_type:
+            if check_config(name, Hub.of(options)) != PackedDecisionConfig.model_type:
                 return None, None
-            return PackedDecisionConfig.from_pretrained(name, **hub_options(**options)), DecisionConfig()
+            return PackedDecisionConfig.from_pretrained(name, **Hub.of(options).location()), DecisionConfig()
 
         @classmethod
-        def from_pretrained(cls, name: PathLike, *args: Any, **options: Any) -> Any:
-            if find_file(name, "adapter_config.json", **options):
+        def from_pretrained(cls, name: PathLike, *args: object, **options: object) -> Any:
+            if find_file(name, "adapter_config.json", Hub.of(options)):
                 raise ValueError(
                     "the pipeline cannot load an adapter; merge it with "
                     "Predictor.from_pretrained(ADAPTER).save_pretrained(DIR)"
                 )
             model = super().from_pretrained(name, *args, **options)
             model.decision_config = Prompts()
-            model.decision_config.processor = JevProcessor.from_pretrained(name, **hub_options(**options))
+            model.decision_config.processor = JevProcessor.from_pretrained(name, **Hub.of(options).keywords())
             return model
 
-        def decide(self, decision_config: Prompts, table: pa.Table, **_: Any) -> list[torch.Tensor]:
+        def decide(
+            self,
+            decision_config: Prompts,
+            table: pa.Table,
+            on_answers: Callable[[dict[str, Answer]], None],
+            **_: object,
+        ) -> list[torch.Tensor]:
             if not isinstance(decision_config, Prompts):
                 raise ValueError("this model has its own token layout and temperature, so it takes no decision_config")
             predictor = Predictor(self, decision_config.processor)
             (found,) = predictor.stream_logits([table])
+            on_answers(next(predictor.responses(found))["answers"])
             return [torch.tensor(shares, dtype=torch.float64).log() for shares in predictor.probabilities(found)]
 
     AutoModelForDecision.register(PackedDecisionConfig, PackedDecisionModelForPipeline, exist_ok=True)

@@ -5,23 +5,28 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from typing_extensions import Unpack
+
 from jev_dataset.display.results import Written
 from jev_dataset.display.terminal import note, progress
 from jev_dataset.errors import JevError, setting
 from jev_dataset.io.outputs import PathLike, staged_file, writing
 from jev_dataset.io.writing import json_writer
+from jev_dataset.keywords import checks_keywords
 from jev_dataset.reader import Data, Reader, rereadable
+from jev_dataset.reader.options import for_other_data
 from jev_dataset.records.values import JsonObject, encode, loads
 from jev_dataset.tables.sources import Table
 from jev_dataset.tables.writing import append_columns, as_arrow, is_table_name, write_table
 
 from ..decisions.answers import Response
+from ..options import AnsweringOptions, Hub, Opening
 from .examples import Examples
 from .opening import Model, defaults_of, open_model, path_of
 from .predictor import Predictor
 from .tabular import AnswerColumns, keys_of
 
-_RECORDS, _SHARED = 128, ("questions", "state", "token", "on_error")
+_RECORDS = 128
 
 
 def _responses(predictor: Predictor, reader: Reader, split: str, in_place: bool) -> Iterator[Response]:
@@ -78,6 +83,7 @@ def _write_table(responses: Iterator[Response], reader: Reader, split: str, outp
     return count
 
 
+@checks_keywords
 def predict(
     model: Model,
     data: Data,
@@ -86,7 +92,7 @@ def predict(
     explain: bool = False,
     examples: Data | None = None,
     split: str | None = None,
-    **options: Any,
+    **options: Unpack[AnsweringOptions],
 ) -> Iterator[Response] | Written:
     """Answer records or a table's rows, in their order and in bounded memory.
 
@@ -102,19 +108,15 @@ def predict(
     [['team', 'angry', 'urgency']]
     """
     as_table = bool(output and is_table_name(output))
-    labelled = (
-        None
-        if examples is None
-        else Reader.taking(examples, None, {key: options[key] for key in options if key in _SHARED})
-    )
-    reader = Reader.taking(rereadable(data) if as_table else data, split, options)
-    reader.defaults, reader.labels = defaults_of(model, **options), "ignored"
+    labelled = None if examples is None else Reader.of(examples, None, for_other_data(options))
+    reader = Reader.of(rereadable(data) if as_table else data, split, options)
+    reader.defaults, reader.labels = defaults_of(model, Hub.of(options)), "ignored"
     if output:
         for each in filter(None, (reader, labelled)):
             each.protect(output, path_of(model))
     split = reader.choose("test")
     reader.survey()
-    predictor = open_model(model, **options).explaining(explain)
+    predictor = open_model(model, Opening.of(options)).explaining(explain)
     if labelled:
         labelled.defaults, labelled.unknown_labels, predictor = reader.defaults, "add", predictor.copy()
         predictor.examples = Examples(predictor.scorer, labelled.stored(labelled.choose("train")))
@@ -123,7 +125,7 @@ def predict(
         return responses
     if as_table:
         if not predictor.policy.thresholds:
-            note(f"The model has no thresholds to mark rows by. `calibrate` with {setting('error_rate')} adds them.")
+            note(f"Every row needs review, until `calibrate` with {setting('error_rate')} has measured thresholds.")
         return Written(
             {split: _write_table(progress(responses, "Answering"), reader, split, output)}, os.fspath(output)
         )

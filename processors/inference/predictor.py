@@ -7,6 +7,7 @@ import math
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, overload
 
@@ -14,20 +15,23 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 from datasets import Dataset, IterableDataset
+from typing_extensions import Unpack
 
 from jev_dataset.errors import JevError, show, warn
 from jev_dataset.io.reading import Entry, parse_objects
+from jev_dataset.keywords import pick
 from jev_dataset.reader import Reader
 from jev_dataset.records.record import Record, id_of
 from jev_dataset.records.schema import FEATURES, Split, in_parts, to_tables
 from jev_dataset.records.values import Json, JsonObject, dumps
 
 from .. import ragged
-from ..backbones.files import hub_options
 from ..backbones.kinds import Kind, kind_of
 from ..decisions.answers import Answer, Response
 from ..decisions.policy import POLICY_FILE, Policy
+from ..decisions.trained_on import TRAINED_ON_FILE, TrainedOn
 from ..encoding.stats import TokenStats
+from ..options import EncodingOptions, Loading, LoadingOptions, Opening
 from .documents import read_documents, save_documents
 from .examples import Examples
 from .scorers.base import Logits, Scorer
@@ -41,6 +45,13 @@ Records = Split | Iterable[Json]
 _RECORDS = 256
 
 
+class PredictorOptions(LoadingOptions, EncodingOptions, total=False):
+    """The keywords of `Predictor.from_pretrained`. Any other goes to transformers, as these two do."""
+
+    device_map: str | Mapping[str, str | int]
+    quantization_config: object
+
+
 class Predictor:
     """Answers records, with the packing, the attention and the tokens that training used.
 
@@ -48,8 +59,8 @@ class Predictor:
         model: A `PackedDecisionModel`, with or without an adapter. Its config's temperatures are applied.
         budget: Tokens in one forward pass. The default suits the model's device.
 
-    A model from `train` remembers its `questions`, so a request may be a text or `{"state": ...}` alone. If it has
-    thresholds, each answer also says whether it `needs_review`, and gives the `review_reason`.
+    A model from `train` remembers its `questions`, so a request may be a text or `{"state": ...}` alone. Each
+    answer says whether it `needs_review`, and gives the `review_reason`.
 
     >>> predict = processors.Predictor.from_pretrained(model)
     >>> response = predict({"state": "I am furious.", "questions": {"angry": {"type": "noul"}}})
@@ -68,7 +79,7 @@ class Predictor:
         self.model, self.processor, self.budget = model, processor, budget
         self.name = os.path.basename(os.path.normpath(model.name_or_path or "jev_packed"))
         self.scorer: Scorer = scorer_for(model, processor, budget)
-        self.question_set, self.documents = processor.question_set, dict[str, str]()
+        self.question_set, self.documents = replace(model.recorder.questions, _warned=set()), dict[str, str]()
         self.poor_advice = processor.layout.poor_advice
 
     @property
@@ -82,6 +93,11 @@ class Predictor:
         self.model.policy = policy
 
     @property
+    def trained_on(self) -> TrainedOn:
+        """The states that the model has learnt from."""
+        return self.model.trained_on
+
+    @property
     def questions(self) -> JsonObject | None:
         """The questions that the model was trained on, if they were a stable set."""
         return self.question_set.defaults.questions
@@ -93,7 +109,11 @@ class Predictor:
 
     @classmethod
     def from_pretrained(
-        cls, name: str | os.PathLike[str], device: str | None = None, budget: int | None = None, **options: Any
+        cls,
+        name: str | os.PathLike[str],
+        device: str | None = None,
+        budget: int | None = None,
+        **options: Unpack[PredictorOptions],
     ) -> "Predictor":
         """From a folder or a Hub id. An adapter is merged into its base. `options` go to `from_pretrained`.
 
@@ -101,15 +121,18 @@ class Predictor:
         or "letters". `max_len`, `max_state`, `max_option`, `truncate` and `on_overflow` override the processor's own.
         An export runs on onnxruntime, and torch is not imported.
         """
-        if (kind := kind_of(name, **options)) is Kind.EXPORT:
+        for_weights = {key: value for key, value in options.items() if key not in EncodingOptions.__annotations__}
+        opening = Opening(Loading.of_all(for_weights), pick(EncodingOptions, options), device, budget)
+        kind = kind_of(name, opening.hub)
+        if kind is Kind.EXPORT:
             from .onnx.predictor import ExportPredictor
 
-            return ExportPredictor(name, device, budget, **options)
+            return ExportPredictor(name, opening)
         from .loading import load
 
-        predictor = cls(*load(name, kind, device, **options), budget)
+        predictor = cls(*load(name, kind, opening), budget)
         if kind is Kind.DECISION_MODEL:
-            predictor.documents = read_documents(name, **hub_options(**options))
+            predictor.documents = read_documents(name, opening.hub)
         return predictor
 
     def fingerprint(self) -> Json:
@@ -120,7 +143,8 @@ class Predictor:
 
     def policy_files(self, folder: Path, policy: Policy) -> dict[str, str | bytes]:
         """What must be written to give the model in `folder` this policy."""
-        return self.model.head.stored_policy(folder, self.model.config, policy) | {POLICY_FILE: policy.to_json()}
+        ours = {POLICY_FILE: policy.to_json(), TRAINED_ON_FILE: self.trained_on.to_json()}
+        return {**self.model.head.stored_policy(folder, self.model.config, policy), **ours}
 
     def with_budget(self, budget: int) -> "Predictor":
         other = Predictor(self.model, self.processor, budget)

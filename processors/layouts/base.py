@@ -7,6 +7,7 @@ import numpy as np
 from jev_dataset.records.values import MAX_OPTIONS
 
 from .. import ragged
+from ..options import Hub
 from .markers import SCORE, Frame
 from .prompts import Prompt
 from .spans import Spans
@@ -32,14 +33,14 @@ class Layout:
         reads_markers: Whether the markers reach the backbone, which then needs embeddings for them.
         most_options, keeps_long_questions: A wider question does not fit; one that passes `max_len` alone may.
         zero_shot: What to know of an untrained backbone's answers; empty if it can give none.
-        format_version: Of a saved processor, unless its prompt needs a later one.
         frame: The ids that take the markers' place around a state, if they do not.
     """
 
     name: str
     isolates_options: bool
     readout, reads_markers, frame = "pointer", True, Frame()
-    most_options, keeps_long_questions, format_version = MAX_OPTIONS, False, 1
+    most_options = MAX_OPTIONS
+    keeps_long_questions = False
     zero_shot = ""
     too_long_advice = "isolate the options"
     poor_advice = "another learning rate, or isolated options"
@@ -49,7 +50,7 @@ class Layout:
 
     @classmethod
     def settings_for(
-        cls, name: str, tokenizer: "PreTrainedTokenizerBase", positions: int | None, **hub: Any
+        cls, name: str, tokenizer: "PreTrainedTokenizerBase", positions: int | None, hub: Hub
     ) -> dict[str, Any]:
         """The processor's defaults on the backbone `name`."""
         return {"max_state": min(MAX_STATE, positions * 3 // 4)} if positions else {}
@@ -79,6 +80,10 @@ class Layout:
     ) -> np.ndarray:
         """The positions that each question takes, with its state. Sizes count tokens, markers included."""
         return states + instructions + self.place_options(options, counts, kinds)[1]
+
+    def option_tokens(self, arrays: dict[str, np.ndarray], start: int, stop: int) -> list[int]:
+        """Return the tokens that are read or scored for the option at these places of the arranged arrays."""
+        return arrays["input_ids"][start:stop].tolist()
 
     def arrange(self, ids: np.ndarray, spans: Spans, kinds: np.ndarray) -> Arranged:
         """`input_ids`, `position_ids`, and the three arrays that `rule.sees` reads, for a sequence or a pack.

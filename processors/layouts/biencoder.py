@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from .. import ragged
 from ..backbones.sentences import read_sentence_encoder
+from ..options import Hub
 from .base import MAX_OPTION, MAX_STATE, Arranged, Layout
 from .markers import DECIDE, EMPTY, INSTRUCTIONS, OPTION, STATE, Frame
 from .prompts import Prompt, SentencePrompt
@@ -30,10 +31,10 @@ class BiEncoder(Layout):
 
     @classmethod
     def settings_for(
-        cls, name: str, tokenizer: PreTrainedTokenizerBase, positions: int | None, **hub: Any
+        cls, name: str, tokenizer: PreTrainedTokenizerBase, positions: int | None, hub: Hub
     ) -> dict[str, Any]:
         """Each text gets the tokens that sentence-transformers would give it."""
-        encoder = read_sentence_encoder(name, **hub)
+        encoder = read_sentence_encoder(name, hub)
         lengths = (min(each or tokenizer.model_max_length, positions or MAX_STATE) for each in encoder.lengths)
         state, option = (length - Frame.of(tokenizer).size for length in lengths)
         prompt = SentencePrompt(*encoder.prefixes, encoder.lower_case)

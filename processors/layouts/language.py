@@ -7,6 +7,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from .. import ragged
+from ..options import Hub
 from .base import Layout
 from .prompts import Prompt
 from .spans import Spans
@@ -22,11 +23,11 @@ class LanguagePrompt(Prompt):
 
 
 class LanguageLayout(Layout):
-    reads_markers, format_version, zero_shot = False, 3, "its probabilities are uncalibrated"
+    reads_markers, zero_shot = False, "its probabilities are uncalibrated"
 
     @classmethod
     def settings_for(
-        cls, name: str, tokenizer: PreTrainedTokenizerBase, positions: int | None, **hub: Any
+        cls, name: str, tokenizer: PreTrainedTokenizerBase, positions: int | None, hub: Hub
     ) -> dict[str, Any]:
         state = min(_LONGEST_STATE, positions * 3 // 4) if positions else _LONGEST_STATE
         return {"max_state": state, "max_len": state + _QUESTION_ROOM}

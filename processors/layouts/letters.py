@@ -20,6 +20,7 @@ from jev_dataset.records.values import Json, loads
 from .. import ragged
 from ..backbones.config import UnsupportedBackbone
 from ..backbones.files import find_file
+from ..options import Hub
 from .base import Arranged
 from .language import ANCHOR, LanguageLayout, LanguagePrompt, Splice
 from .markers import CHOICE, NOUL, Frame
@@ -147,15 +148,15 @@ class Letters(LanguageLayout):
 
     @classmethod
     def settings_for(
-        cls, name: str, tokenizer: PreTrainedTokenizerBase, positions: int | None, **hub: Any
+        cls, name: str, tokenizer: PreTrainedTokenizerBase, positions: int | None, hub: Hub
     ) -> dict[str, Any]:
-        path = find_file(name, DECISION_FILE, **hub)
+        path = find_file(name, DECISION_FILE, hub)
         own = json.loads(Path(path).read_bytes()) if path else {}
         is_plain = own.get("noul_options", ["true"])[0] == "true" and not own.get("adapter")
-        if not is_plain or own.get("chat_template") or find_file(name, "decision_template.jinja", **hub):
+        if not is_plain or own.get("chat_template") or find_file(name, "decision_template.jinja", hub):
             advice = "run it with `transformers serve`, and give that server's URL in its place"
             raise UnsupportedBackbone(f"{name} has a decision prompt of its own; {advice}")
-        settings = super().settings_for(name, tokenizer, positions)
+        settings = super().settings_for(name, tokenizer, positions, hub)
         return {**settings, "max_option": _UNCUT, "prompt": LettersPrompt(own.get("labels"))}
 
     def reorders(self, kinds: np.ndarray) -> np.ndarray:

@@ -6,11 +6,14 @@ Each option starts with its own copy of the question's last token and lacks its 
 predicts one of the option's tokens.
 """
 
+import string
+from dataclasses import dataclass
+
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from jev_dataset.records.questions import Question
-from jev_dataset.records.values import Json, loads
+from jev_dataset.records.values import loads
 
 from .. import ragged
 from .base import Arranged
@@ -24,8 +27,20 @@ from .spans import Spans
 _WORDS = {"false": "No", "true": "Yes"}
 
 
+def _merely_count(names: list[str]) -> bool:
+    """Tell whether the names are A, B, C or 1, 2, 3 or the like, in any order."""
+    numbers = list(map(str, range(len(names) + 1)))
+    series = (string.ascii_uppercase, string.ascii_lowercase, numbers, numbers[1:])
+    return any(set(names) == set(labels[: len(names)]) for labels in series)
+
+
+@dataclass
 class LikelihoodPrompt(LanguagePrompt):
+    """A model that learnt its options without any name of one character or of digits has `drops_short_names`."""
+
     name = "likelihood"
+
+    drops_short_names: bool = False
 
     def contexts(self) -> tuple[Context, Context, Context]:
         return ("", ""), (ANCHOR, ""), (ANCHOR, "")
@@ -39,13 +54,20 @@ class LikelihoodPrompt(LanguagePrompt):
             lines += [f"{_WORDS[name]} means: {render(loads(text))}" for name, text in described if text]
         return "\n".join([f"{ANCHOR}\n", *lines, "Answer:"])
 
-    def option(self, kind: str, name: str, description: Json) -> str:
-        """A name such as "B" or "2" says nothing, so its description stands alone."""
-        if kind == "noul":
-            return f"{ANCHOR} {_WORDS[name]}"
-        is_label = (len(name) == 1 or name.isdecimal()) and description not in (None, "", [], {})
-        text = render(description) if is_label else super().option(kind, name, description)
-        return f"{ANCHOR} {text if text.strip() else '-'}"
+    def options(self, question: Question) -> list[str]:
+        """Names that merely count the options say nothing, so the descriptions stand alone if they differ."""
+        if question.type == "noul":
+            return [f"{ANCHOR} {_WORDS[name]}" for name in question.options]
+        named = super().options(question)
+        texts = list(named)
+        counts = _merely_count(question.options)
+        for place, (name, stored) in enumerate(zip(question.options, question.descriptions)):
+            description = loads(stored or "null")
+            is_short = len(name) == 1 or name.isdecimal()
+            if (is_short if self.drops_short_names else counts) and description not in (None, "", [], {}):
+                texts[place] = render(description)
+        shown = texts if len(set(texts)) == len(texts) else named
+        return [f"{ANCHOR} {text if text.strip() else '-'}" for text in shown]
 
 
 class Likelihood(LanguageLayout):
@@ -66,6 +88,9 @@ class Likelihood(LanguageLayout):
         self, states: np.ndarray, instructions: np.ndarray, options: np.ndarray, counts: np.ndarray, kinds: np.ndarray
     ) -> np.ndarray:
         return np.maximum(1, states - 1 + self.frame.size) + instructions + ragged.maxima(options, counts) - 4
+
+    def option_tokens(self, arrays: dict[str, np.ndarray], start: int, stop: int) -> list[int]:
+        return [*super().option_tokens(arrays, start, stop), int(arrays["next_ids"][stop - 1])]
 
     def arrange(self, ids: np.ndarray, spans: Spans, kinds: np.ndarray) -> Arranged:
         counts, sizes, splice = spans.option_counts, spans.option_ends - spans.options - 1, Splice(ids)

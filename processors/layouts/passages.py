@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from ..options import Hub
 from .base import Arranged
 from .biencoder import BiEncoder
 from .markers import PASSAGE
@@ -28,7 +29,7 @@ class PassagePrompt(SentencePrompt):
 class Passages(BiEncoder):
     """Each passage is a text of its own. `roles` marks those that go on from the one before."""
 
-    name, readout, format_version = "passages", "passages", 3
+    name, readout = "passages", "passages"
     prompt: PassagePrompt
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt | None = None) -> None:
@@ -38,9 +39,9 @@ class Passages(BiEncoder):
 
     @classmethod
     def settings_for(
-        cls, name: str, tokenizer: PreTrainedTokenizerBase, positions: int | None, **hub: Any
+        cls, name: str, tokenizer: PreTrainedTokenizerBase, positions: int | None, hub: Hub
     ) -> dict[str, Any]:
-        found = super().settings_for(name, tokenizer, positions, **hub)
+        found = super().settings_for(name, tokenizer, positions, hub)
         lengths = {
             "longest_whole": (most := found["max_state"]),
             "longest_passage": min(most, PassagePrompt.longest_passage),

@@ -23,7 +23,7 @@ class Prompt:
     starts_with_bos = True
     marker_in_limit = False  # whether `max_state` counts the state's marker
     state_prefix = ""  # survives any cut of the state
-    words_whole_questions = False  # then `join` and `question` give the instructions' text
+    words_whole_questions = False  # then `join`, `question` and `options` give the texts
 
     def contexts(self) -> tuple[Context, Context, Context] | None:
         """What the texts of a state, of instructions and of an option hold only to be tokenized rightly."""
@@ -35,6 +35,10 @@ class Prompt:
 
     def question(self, question: Question) -> str:
         return "" if question.instructions is None else self.instructions(loads(question.instructions))
+
+    def options(self, question: Question) -> list[str]:
+        descriptions = (None if text is None else loads(text) for text in question.descriptions)
+        return [self.option(question.type, name, text) for name, text in zip(question.options, descriptions)]
 
     def state(self, value: Json) -> str:
         return render(value)

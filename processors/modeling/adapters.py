@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..backbones.files import check_config, find_file
 from ..encoding.jev import JevProcessor
+from ..options import Loading
 from .loading import freeze_pooler, share_weights_like
 from .model import PackedDecisionModel
 
@@ -23,10 +24,17 @@ _READ_DIRECTLY = ("out_proj", "dt_proj")
 _HEAD = "base_model.model.head."
 
 
-def _save_adapter(adapted: "PeftModel", save_directory: str, *args: Any, **options: Any) -> None:
+def _save_adapter(adapted: "PeftModel", save_directory: str, *args: object, **options: object) -> None:
     """Left to itself PEFT stores the whole embedding table whenever it was resized; the markers' rows are enough."""
     type(adapted).save_pretrained(adapted, save_directory, *args, **{"save_embedding_layers": False, **options})
     share_weights_like(save_directory, "adapter_config.json")
+    if options.get("is_main_process", True):
+        adapted.recorder.save(save_directory)
+
+
+def _push_adapter(adapted: "PeftModel", *args: object, **options: object) -> str:
+    with adapted.recorder.publishing():
+        return type(adapted).push_to_hub(adapted, *args, **options)
 
 
 def add_lora(
@@ -67,36 +75,35 @@ def add_lora(
     adapted = get_peft_model(model, LoraConfig(r=rank, **{**defaults, **options}), revision=model.revision or revision)
     # A partial, unlike a closure, follows the model through a deep copy.
     adapted.save_pretrained = functools.partial(_save_adapter, adapted)
+    adapted.push_to_hub = functools.partial(_push_adapter, adapted)
     return adapted
 
 
-def load_model(name: str | os.PathLike[str], processor: JevProcessor, **options: Any) -> PackedDecisionModel:
+def load_model(name: str | os.PathLike[str], processor: JevProcessor, loading: Loading) -> PackedDecisionModel:
     """A saved model, or a saved adapter merged into its base."""
-    described = find_file(name, "adapter_config.json", **options)
+    described = find_file(name, "adapter_config.json", loading.hub)
     if described is None:
-        return PackedDecisionModel.from_pretrained(name, **options)
+        return PackedDecisionModel.from_pretrained(name, **loading.keywords())
     from peft import PeftModel
 
-    weights = find_file(name, "adapter_model.safetensors", **options)
+    weights = find_file(name, "adapter_model.safetensors", loading.hub)
     if weights is None:
         raise FileNotFoundError(f"{name} has no adapter_model.safetensors")
     adapter = json.loads(Path(described).read_bytes())
     base = adapter["base_model_name_or_path"]
-    own_config, own_options = find_file(name, "config.json", **options), options
-    options = {key: value for key, value in options.items() if key != "subfolder"} | {
-        "revision": adapter.get("revision")
-    }
-    if check_config(base, **options) == PackedDecisionModel.config_class.model_type:
-        model = load_model(base, processor, **options)
+    own_config = find_file(name, "config.json", loading.hub)
+    of_base = loading.at(adapter.get("revision"))
+    if check_config(base, of_base.hub) == PackedDecisionModel.config_class.model_type:
+        model = load_model(base, processor, of_base)
     else:
-        model = PackedDecisionModel.from_backbone(base, processor, **options)
+        model = PackedDecisionModel.from_backbone(base, processor, **of_base.keywords())
     with safe_open(weights, "pt") as file:
         names = [name for name in file.keys() if name.startswith(_HEAD)]  # noqa: SIM118  (it is no mapping)
         model.head.make_room(model.config, {name.removeprefix(_HEAD): file.get_tensor(name) for name in names})
     merged = PeftModel.from_pretrained(model, os.path.dirname(weights)).merge_and_unload()
     saved = json.loads(Path(own_config).read_bytes()) if own_config else {}
     merged.config.temperatures, merged.config.thresholds = saved.get("temperatures", {}), saved.get("thresholds")
-    merged.load_policy(name, **own_options)
+    merged.load_policy(name, loading.hub)
     vars(merged).pop("peft_config", None)
     freeze_pooler(merged.requires_grad_().backbone)
     return merged.eval()

@@ -4,10 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from transformers import AutoModel
+from typing_extensions import Unpack
+
 from jev_dataset.display.results import Block, Line, Result
 from jev_dataset.io.outputs import PathLike
+from jev_dataset.keywords import checks_keywords
 
 from ..backbones.config import position_limit, window_of
+from ..options import Loading, LoadingOptions
 from .loading import load_backbone
 from .probe import Verdict, choose_path
 
@@ -40,7 +45,8 @@ class BackboneCheck(Result):
             yield Line(f"{name.replace('_', ' '):<17}{'none' if value is None else value}")
 
 
-def check_backbone(name: PathLike, **options: Any) -> BackboneCheck:
+@checks_keywords
+def check_backbone(name: PathLike, **options: Unpack[LoadingOptions]) -> BackboneCheck:
     """Find a backbone's attention path, and measure its error against each question asked alone.
 
     Args:
@@ -49,6 +55,6 @@ def check_backbone(name: PathLike, **options: Any) -> BackboneCheck:
     >>> processors.check_backbone(backbone).verdict.error < 1e-4
     True
     """
-    backbone, _ = load_backbone(name, **options)
+    backbone, _ = load_backbone(name, AutoModel, Loading.of(options))
     config, verdict = backbone.config, choose_path(backbone)
     return BackboneCheck(config.model_type, verdict, window_of(config), position_limit(config, verdict.path.offset))

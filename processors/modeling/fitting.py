@@ -1,12 +1,28 @@
 """`fit_head`: fits a readout's table on a backbone that stays as it is."""
 
+from collections.abc import Sequence
+
 from jev_dataset.errors import warn
 from jev_dataset.records.schema import Split
 
-from ..batching.collator import JevCollator
+from ..batching.collator import Batch, EncodedRow, JevCollator
+from ..decisions.policy import Policy
 from ..encoding.jev import JevProcessor
 from .model import PackedDecisionModel
 from .readouts.base import HeadFit
+
+
+class RecordingCollator(JevCollator):
+    """Tells a model of each batch, for a fit that does not go through its `forward`."""
+
+    def __init__(self, model: PackedDecisionModel, processor: JevProcessor, teacher_mix: float | None) -> None:
+        super().__init__(processor, teacher_mix=teacher_mix)
+        self._recorder = model.recorder
+
+    def __call__(self, rows: Sequence[EncodedRow]) -> Batch:
+        batch = super().__call__(rows)
+        self._recorder.add(batch["state_digests"].unique())
+        return batch
 
 
 def fit_head(
@@ -30,10 +46,11 @@ def fit_head(
         raise ValueError("fit_head takes a model with no adapter yet")
     training = model.training
     try:
-        fit = model.head.fit(model.eval(), JevCollator(processor, teacher_mix=teacher_mix), encoded)
+        fit = model.head.fit(model.eval(), RecordingCollator(model, processor, teacher_mix), encoded)
     finally:
         model.train(training)
+    model.recorder.add_questions(encoded)
     if fit.pairs and (model.config.temperatures or model.config.thresholds):
-        model.policy = model.policy.uncalibrated()
+        model.policy = Policy()
         warn("The head has changed, so the model's temperatures and thresholds were dropped. Calibrate it afterwards.")
     return fit

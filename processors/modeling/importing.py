@@ -11,20 +11,25 @@ from typing import Any, NamedTuple
 import torch
 from safetensors.torch import load_file
 from transformers import PreTrainedModel
+from typing_extensions import Unpack
 
 from jev_dataset.display.results import Block, Result, paragraph
 from jev_dataset.errors import setting, show, warn
 from jev_dataset.io.outputs import PathLike, staged_folder
+from jev_dataset.keywords import checks_keywords
 from jev_dataset.records.questions import KINDS
 
-from ..backbones.files import HEAD_FILES, check_reachable, find_file, hub_options
+from ..backbones.files import HEAD_FILES, check_reachable, find_file
 from ..decisions.policy import check_temperatures
-from ..encoding.jev import JevProcessor
+from ..decisions.trained_on import TrainedOn
+from ..encoding.jev import JevProcessor, ProcessorOptions
 from ..layouts.prompts import KevPrompt
+from ..options import Hub, Loading, LoadingOptions
 from .configuration import PackedDecisionConfig
 from .loading import freeze_pooler
 from .model import PackedDecisionModel
 from .readouts.pointer import Pointer
+from .recording import Recorder
 
 _NAMES = (("q", "k"), ("query", "key"), ("q_proj", "k_proj"))
 _QUESTION_ROOM, _UNCUT = 1024, 1 << 16
@@ -69,10 +74,10 @@ def _pointer_head(tensors: Mapping[str, torch.Tensor], hidden_size: int, size: i
     raise ValueError(f"the head does not fit beyond doubt. It holds {listed}; expected {wanted}")
 
 
-def _start(name: str, processor: JevProcessor, **options: Any) -> PackedDecisionModel:
+def _start(name: str, processor: JevProcessor, loading: Loading) -> PackedDecisionModel:
     if processor.new_markers:
         raise ValueError(f"the tokenizer of {name} lacks the markers {', '.join(processor.prompt.marker_tokens)}")
-    return PackedDecisionModel.from_backbone(name, processor, **options)
+    return PackedDecisionModel.from_backbone(name, processor, **loading.keywords())
 
 
 def _merge_adapter(backbone: PreTrainedModel, weights: str) -> None:
@@ -88,7 +93,7 @@ def _merge_adapter(backbone: PreTrainedModel, weights: str) -> None:
     freeze_pooler(backbone.requires_grad_())
 
 
-def _kev(source: str, head_file: str, base: str | None, **options: Any) -> _Parts:
+def _kev(source: str, head_file: str, base: str | None, loading: Loading) -> _Parts:
     try:
         saved = torch.load(head_file, "cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError):
@@ -96,52 +101,61 @@ def _kev(source: str, head_file: str, base: str | None, **options: Any) -> _Part
     if not isinstance(saved, dict) or not isinstance(saved.get("head"), dict) or not (base or saved.get("base")):
         keys = show(list(saved)) if isinstance(saved, dict) else type(saved).__name__
         raise ValueError(f"head.pt in {source} should hold `base` and `head`, but it holds {keys}")
-    has_adapter = find_file(source, "adapter_config.json", **options)
-    weights = find_file(source, "adapter_model.safetensors", **options)
+    has_adapter = find_file(source, "adapter_config.json", loading.hub)
+    weights = find_file(source, "adapter_model.safetensors", loading.hub)
     if (saved.get("lora") or has_adapter) and not (weights and has_adapter):
         raise FileNotFoundError(f"{source} lacks adapter_config.json or adapter_model.safetensors")
     if saved.get("option_isolation"):
         warn(
             "This checkpoint isolates options. Here a score's levels stay in sequence, so scores may differ from Kev's."
         )
-    name, options = base or str(saved["base"]), {**options, "revision": None if base else saved.get("base_revision")}
+    name = base or str(saved["base"])
+    loading = loading.at(None if base else saved.get("base_revision"))
     layout = "isolated" if saved.get("option_isolation") else "sequential"
-    settings = {"prompt": KevPrompt(), "option_layout": layout, "max_option": _UNCUT}
-    processor = JevProcessor.from_backbone(name, **hub_options(**options), **settings)
-    model = _start(name, processor, **options)
+    settings: ProcessorOptions = {
+        **loading.hub.keywords(),
+        "prompt": KevPrompt(),
+        "option_layout": layout,
+        "max_option": _UNCUT,
+    }
+    processor = JevProcessor.from_backbone(name, **settings)
+    model = _start(name, processor, loading)
     if weights:
         _merge_adapter(model.backbone, weights)
     return _Parts(model, processor, saved["head"], saved.get("head_dim", 256), saved.get("temperature", 1.0))
 
 
-def _k2_type(source: str, head_file: str, **options: Any) -> _Parts:
-    if (described := find_file(source, "decision_config.json", **options)) is None:
+def _k2_type(source: str, head_file: str, loading: Loading) -> _Parts:
+    if (described := find_file(source, "decision_config.json", loading.hub)) is None:
         raise FileNotFoundError(f"{source} has no decision_config.json")
     saved = json.loads(Path(described).read_bytes())
-    settings: dict[str, Any] = {"option_layout": "sequential"}
+    settings: ProcessorOptions = {**loading.hub.keywords(), "option_layout": "sequential"}
     if length := saved.get("max_len"):
         settings |= {
             "max_len": length,
             "max_state": length - _QUESTION_ROOM if length > _QUESTION_ROOM else length // 2,
         }
-    processor = JevProcessor.from_backbone(source, **hub_options(**options), **settings)
-    model = _start(source, processor, **options)
+    processor = JevProcessor.from_backbone(source, **settings)
+    model = _start(source, processor, loading)
     return _Parts(model, processor, load_file(head_file), saved.get("head_dim"), saved.get("temperature", 1.0))
 
 
-def _family(source: str, **options: Any) -> tuple[str, str]:
-    described = find_file(source, "decision_config.json", **options)
+def _family(source: str, hub: Hub) -> tuple[str, str]:
+    described = find_file(source, "decision_config.json", hub)
     if described and "codes" in json.loads(Path(described).read_bytes()):
         raise ValueError(f"{source} reads its answers from `codes`, and has no pointer head, so it cannot be imported")
     for family, name in HEAD_FILES.items():
-        if path := find_file(source, name, **options):
+        if path := find_file(source, name, hub):
             return family, path
-    check_reachable(source, HEAD_FILES["Kev"], **hub_options(**options))
+    check_reachable(source, HEAD_FILES["Kev"], hub)
     files = " nor ".join(f"{name} ({family})" for family, name in HEAD_FILES.items())
     raise FileNotFoundError(f"{source} has neither {files}")
 
 
-def import_checkpoint(source: PathLike, output: PathLike, *, base: PathLike | None = None, **options: Any) -> Imported:
+@checks_keywords
+def import_checkpoint(
+    source: PathLike, output: PathLike, *, base: PathLike | None = None, **options: Unpack[LoadingOptions]
+) -> Imported:
     """Turn a Kev or K2-Type checkpoint into a model of ours, with its prompt, its head and its temperature.
 
     Args:
@@ -157,14 +171,14 @@ def import_checkpoint(source: PathLike, output: PathLike, *, base: PathLike | No
     data has neither head.pt (Kev) nor pointer_head.safetensors (K2-Type)
     """
     name = os.fspath(source)
-    family, head_file = _family(name, **options)
+    family, head_file = _family(name, Hub.of(options))
     if base and family != "Kev":
         raise ValueError(f"a {family} checkpoint has whole weights, so it takes no {setting('base')}")
     with staged_folder(output) as folder:
         if family == "Kev":
-            parts = _kev(name, head_file, os.fspath(base) if base else None, **options)
+            parts = _kev(name, head_file, os.fspath(base) if base else None, Loading.of(options))
         else:
-            parts = _k2_type(name, head_file, **options)
+            parts = _k2_type(name, head_file, Loading.of(options))
         model, temperatures = parts.model, dict.fromkeys(KINDS, parts.temperature)
         check_temperatures(temperatures)
         model.head = _pointer_head(parts.head, model.head.key.in_features, parts.head_size)
@@ -173,6 +187,7 @@ def import_checkpoint(source: PathLike, output: PathLike, *, base: PathLike | No
             key for key, each in model.state_dict().items() if each.is_floating_point() and not each.isfinite().all()
         ]:
             raise ValueError(f"{name} has weights that are not finite, in {broken[0]}")
+        model.recorder = Recorder(TrainedOn(is_whole=False))
         model.save_pretrained(folder)
         parts.processor.save_pretrained(folder)
     return Imported(family, os.fspath(output), model.verdict.path.name, parts.temperature)

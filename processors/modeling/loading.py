@@ -14,7 +14,8 @@ from jev_dataset.io.outputs import PathLike
 
 from ..backbones import config as backbones
 from ..backbones.config import UnsupportedBackbone
-from ..backbones.files import HUB_OPTIONS, commit_of, hub_options
+from ..backbones.files import commit_of
+from ..options import Hub, Loading
 from .configuration import PackedDecisionConfig, RemoteCode
 
 
@@ -40,14 +41,23 @@ def refuse_missing(name: PathLike, missing: Iterable[str]) -> None:
         raise UnsupportedBackbone(f"{name} is not whole: it lacks {lacking[0]}" + " and more" * (len(lacking) > 1))
 
 
+def refuse_rounded_keys(name: PathLike, head: torch.nn.Module) -> None:
+    """A head finds its learnt options by 64-bit keys, and no such key survives a trip through a float."""
+    keys = dict(head.named_buffers()).get("keys")
+    if keys is not None and len(keys) > 1 and not keys.is_meta and not (keys % (1 << 16)).any():
+        advice = "save it again from the model that it came from"
+        raise ValueError(f"{name} has lost its learnt options, since it was saved in half precision; {advice}")
+
+
 def load_backbone(
-    source: PathLike | PreTrainedModel, auto_class: Any = AutoModel, **options: Any
+    source: PathLike | PreTrainedModel, auto_class: Any, loading: Loading
 ) -> tuple[PreTrainedModel, RemoteCode | None]:
     """The text model, or the whole language model; and where its code comes from if that is not transformers."""
+    options = loading.keywords()
     if isinstance(source, str | os.PathLike):
         if "flash" in str(options.get("attn_implementation")):
             raise UnsupportedBackbone("flash attention cannot take the mask that isolates questions; use sdpa")
-        name, config = source, backbones.text_config(os.fspath(source), **hub_options(**options))
+        name, config = source, backbones.text_config(os.fspath(source), loading.hub)
         if auto_class is not AutoModel and backbones.is_two_way(config):
             raise UnsupportedBackbone(f"{name} is an encoder, and this layout takes a causal language model")
         defaults = {"dtype": torch.float32, "trust_remote_code": False, "use_safetensors": True}
@@ -67,7 +77,7 @@ def load_backbone(
             return backbone, RemoteCode(name=os.path.abspath(place), revision=None, code_revision=None)
         code = re.search(r"\.([0-9a-f]{40})\.", type(backbone).__module__)  # the module's folder is named after it
         return backbone, RemoteCode(
-            name=place, revision=commit_of(place, **options), code_revision=code[1] if code else None
+            name=place, revision=commit_of(place, loading.hub), code_revision=code[1] if code else None
         )
     if type(backbone.config) not in MODEL_MAPPING:
         raise UnsupportedBackbone(f"AutoModel does not know {backbone.config.model_type}, so it could not be reloaded")
@@ -98,12 +108,12 @@ def resolve_remote_config(name: str | os.PathLike[str], options: dict[str, Any])
     """If a saved model's backbone has remote code, and the user trusts it, put its real config in `options`."""
     if not options.get("trust_remote_code"):
         return
-    hub = {key: options[key] for key in HUB_OPTIONS if key in options and key != "trust_remote_code"}
-    config = options.get("config") or PackedDecisionConfig.from_pretrained(name, **hub)
+    hub = Hub.of(options)
+    config = options.get("config") or PackedDecisionConfig.from_pretrained(name, **hub.location())
     if config.remote_text_config is not None:
         origin = config.remote_code
         kind = AutoConfig.from_pretrained(
-            origin["name"], revision=origin["revision"], code_revision=_code_revision(origin), trust_remote_code=True
+            origin["name"], code_revision=_code_revision(origin), **Loading(hub).at(origin["revision"]).keywords()
         )
         config.text_config = type(kind.get_text_config()).from_dict(config.remote_text_config)
         config.text_config.name_or_path, config.remote_text_config = origin["name"], None

@@ -15,13 +15,16 @@ from jev_dataset.io.outputs import PathLike
 
 from ..backbones import config as backbones
 from ..backbones.config import UnsupportedBackbone
-from ..backbones.files import check_config, commit_of, find_file, hub_options, reading
+from ..backbones.files import check_config, commit_of, find_file, reading
+from ..batching.call_stack import calling_trainer
 from ..batching.structure import structure_of
 from ..decisions.policy import Policy
+from ..decisions.trained_on import TrainedOn
 from ..encoding.jev import JevProcessor
 from ..encoding.questions import QuestionSet
 from ..layouts.markers import IGNORE
 from ..layouts.options import LAYOUTS
+from ..options import Hub, Loading
 from .arithmetic import use_quickest_fp32
 from .attention.paths import embedding_of
 from .configuration import PackedDecisionConfig, check_saved
@@ -30,6 +33,7 @@ from .loading import (
     freeze_pooler,
     load_backbone,
     refuse_missing,
+    refuse_rounded_keys,
     resolve_remote_config,
     share_weights_like,
     unmap,
@@ -39,7 +43,8 @@ from .probe import Verdict
 from .readouts import READOUTS
 from .readouts.base import Batch
 from .readouts.letters import decision_settings
-from .trainer import calling_trainer, refuse_label_smoothing
+from .recording import Recorder
+from .trainer import refuse_label_smoothing
 
 _CPU_TOKENS, _DEVICE_TOKENS = 1024, 16384
 # Trainer and PEFT read these from the outermost model, to learn that it must not be moved or that it is quantized.
@@ -54,7 +59,7 @@ class DecisionOutput(ModelOutput):
         loss: Soft cross-entropy, averaged over labelled questions.
         logits: `[B, L]`, with each option's logit at its `</opt>`, before any temperature; 0 elsewhere.
         option_question: At each `</opt>`, the index of its question's `<decide>`; -100 elsewhere.
-        targets, augmented, question_types: As the collator gave them.
+        targets, question_types: As the collator gave them.
         question_keys: In evaluation, at each `<decide>`, a number that equal questions share.
         state_vectors: With `output_state_vectors`, the mean of each state's last hidden states, as `[states, H]`.
         hidden_states: With `output_hidden_states`, the backbone's, each `[B, L, H]`.
@@ -64,7 +69,6 @@ class DecisionOutput(ModelOutput):
     logits: torch.Tensor | None = None
     option_question: torch.Tensor | None = None
     targets: torch.Tensor | None = None
-    augmented: torch.Tensor | None = None
     hidden_states: tuple[torch.Tensor, ...] | None = None
     question_types: torch.Tensor | None = None
     question_keys: torch.Tensor | None = None
@@ -86,7 +90,6 @@ class PackedDecisionModel(PreTrainedModel):
     accepts_loss_kwargs = True
     supports_gradient_checkpointing = True
     _supports_sdpa = _supports_flex_attn = _supports_attention_backend = True
-    _keep_in_fp32_modules_strict = ["head"]
 
     def __init__(self, config: PackedDecisionConfig, backbone: PreTrainedModel | None = None) -> None:
         if config.readout not in READOUTS:
@@ -112,7 +115,15 @@ class PackedDecisionModel(PreTrainedModel):
         for name in _PLACEMENT:
             if hasattr(backbone, name):
                 setattr(self, name, getattr(backbone, name))
+        floats = (name for name, tensor in self.head.state_dict().items() if tensor.is_floating_point())
+        self._keep_in_fp32_modules_strict = [f"head.{name}" for name in floats]  # it would cast integers too
+        self.recorder = Recorder(TrainedOn())
         self.post_init()
+
+    @property
+    def trained_on(self) -> TrainedOn:
+        """The states that the model has learnt from."""
+        return self.recorder.trained_on
 
     @property
     def reads_texts_apart(self) -> bool:
@@ -130,12 +141,13 @@ class PackedDecisionModel(PreTrainedModel):
         self._policy, self.config.format_version = policy, max(self.head.format_version, policy.model_version)
         self.config.temperatures, self.config.thresholds = policy.temperatures, policy.thresholds
 
-    def load_policy(self, name: PathLike, **options: Any) -> None:
+    def load_policy(self, name: PathLike, hub: Hub) -> None:
         """The config's thresholds are an older model's if the policy's file does not have the same."""
-        policy = replace(Policy.read(name, **options), temperatures=self.config.temperatures)
+        policy = replace(Policy.read(name, hub), temperatures=self.config.temperatures)
         if policy.thresholds != self.config.thresholds:
-            policy = policy.with_named(self.config.thresholds, QuestionSet.read(name, **options).by_name())
+            policy = policy.with_named(self.config.thresholds, QuestionSet.read(name, hub).by_name())
         self.policy = policy
+        self.recorder = Recorder.read(name, hub)
 
     @property
     def default_budget(self) -> int:
@@ -153,7 +165,7 @@ class PackedDecisionModel(PreTrainedModel):
             self._verdict = self.head.probe(self.backbone)
         return self._verdict
 
-    def set_attn_implementation(self, attn_implementation: str, *args: Any, **kwargs: Any) -> None:
+    def set_attn_implementation(self, attn_implementation: str, *args: object, **kwargs: object) -> None:
         self.backbone.set_attn_implementation(attn_implementation, *args, **kwargs)
         self._verdict = self.head.probe(self.backbone)
 
@@ -174,61 +186,65 @@ class PackedDecisionModel(PreTrainedModel):
         """
         name = os.fspath(backbone) if isinstance(backbone, str | os.PathLike) else backbone.name_or_path
         is_named, readout = isinstance(backbone, str | os.PathLike), READOUTS[processor.layout.readout]
-        backbone, remote_code = load_backbone(backbone, readout.auto_class, **options)
-        verdict, hub = readout.probe(backbone), hub_options(**options)
+        backbone, remote_code = load_backbone(backbone, readout.auto_class, Loading.of_all(options))
+        verdict, hub = readout.probe(backbone), Hub.of(options)
         if processor.layout.isolates_options and not verdict.path.isolates_options:
             raise UnsupportedBackbone(
                 f"{backbone.config.model_type} runs each question on its own, which cannot isolate options; "
                 f"use {setting('option_layout', 'sequential')}, or letters for its own head"
             )
         processor.two_way = verdict.path.two_way
-        own = {"format_version": readout.format_version, **readout.prepare(backbone, processor, name, **hub)}
+        own = {"format_version": readout.format_version, **readout.prepare(backbone, processor, name, hub)}
         for module in backbone.modules():
             module._is_hf_initialized = True
         model = cls(PackedDecisionConfig(remote_code=remote_code, readout=processor.layout.readout, **own), backbone)
-        model.head.initialize(backbone.eval(), processor, name, **hub)
+        model.head.initialize(backbone.eval(), processor, name, hub)
         model.head.to(backbone.device)
-        model._verdict, model.revision = verdict, commit_of(name, **hub) if name and is_named else None
+        model._verdict, model.revision = verdict, commit_of(name, hub) if name and is_named else None
         model.name_or_path = model.config.name_or_path = name
         return model.eval()
 
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], *args: Any, **options: Any) -> Any:
         """As for any transformers model. The backbone is probed again, since the libraries may have changed."""
-        if check_config(name, **options) != cls.config_class.model_type and (own := decision_settings(name, **options)):
-            return cls._from_plain(name, own, **options)
+        hub = Hub.of(options)
+        if check_config(name, hub) != cls.config_class.model_type and (own := decision_settings(name, hub)):
+            return cls._from_plain(name, own, Loading.of_all(options))
         resolve_remote_config(name, options)
-        if path := find_file(name, "config.json", **options):
+        if path := find_file(name, "config.json", hub):
             with reading(path) as saved:
                 check_saved(saved)
         model, found = super().from_pretrained(
             name, *args, **options | {"use_safetensors": True, "output_loading_info": True}
         )
         refuse_missing(name, found["missing_keys"])
+        refuse_rounded_keys(name, model.head)
         if os.path.isdir(name):
             unmap(model)
         freeze_pooler(model.backbone)
-        model.revision = commit_of(name, **options)
-        model.load_policy(name, **options)
+        model.revision = commit_of(name, hub)
+        model.load_policy(name, hub)
         model._verdict = model.head.probe(model.backbone)
         return (model, found) if options.get("output_loading_info") else model
 
     @classmethod
-    def _from_plain(cls, name: PathLike, own: dict[str, Any], **options: Any) -> "PackedDecisionModel":
+    def _from_plain(cls, name: PathLike, own: dict[str, Any], loading: Loading) -> "PackedDecisionModel":
         """A language model with a `decision.json`, which is how a model of the letters layout is saved."""
         readout = READOUTS["letters"]
-        backbone, remote_code = load_backbone(name, readout.auto_class, **options)
+        backbone, remote_code = load_backbone(name, readout.auto_class, loading)
+        hub = loading.hub
         unmap(backbone)
         for module in backbone.modules():
             module._is_hf_initialized = True
         own |= {"remote_code": remote_code, "readout": "letters", "format_version": readout.format_version}
         model = cls(PackedDecisionConfig(**own), backbone)
-        model.policy = replace(Policy.read(name, **options), temperatures=own["temperatures"])
-        model.name_or_path, model.revision = os.fspath(name), commit_of(name, **options)
+        model.policy = replace(Policy.read(name, hub), temperatures=own["temperatures"])
+        model.recorder = Recorder.read(name, hub)
+        model.name_or_path, model.revision = os.fspath(name), commit_of(name, hub)
         model._verdict = readout.probe(backbone)
         return model.eval()
 
-    def load_state_dict(self, state_dict: Mapping[str, torch.Tensor], *args: Any, **options: Any) -> Any:
+    def load_state_dict(self, state_dict: Mapping[str, torch.Tensor], *args: object, **options: object) -> Any:
         """It also takes the backbone's weights alone, which is what `Trainer` finds in a plain model's checkpoint."""
         if not any(name.startswith(("backbone.", "head.")) for name in state_dict):
             state_dict = {f"backbone.{name}": tensor for name, tensor in state_dict.items()}
@@ -259,17 +275,23 @@ class PackedDecisionModel(PreTrainedModel):
         if self.training and labels is not None and self._unlabelled_batches is not None:
             self._check_labels(labels)
         if self.training and torch.is_grad_enabled() and (self.config.temperatures or self.config.thresholds):
-            self.policy = self.policy.uncalibrated()
+            self.policy = Policy()
             warn("Training changes the weights, so the model's temperatures were dropped. Calibrate it afterwards.")
         elif self.training and torch.is_grad_enabled() and self._policy.familiarity:
-            self.policy = self.policy.uncalibrated()
+            self.policy = Policy()
 
-    def save_pretrained(self, directory: PathLike, *args: Any, **options: Any) -> None:
+    def save_pretrained(self, directory: PathLike, *args: object, **options: object) -> None:
         """Weights keep the names that they have in memory. `Trainer` would skip renamed ones when it resumes."""
         save = partial(super().save_pretrained, directory, *args)
-        self.head.save(self, directory, save, **{"save_original_format": False, **options})
+        self.head.save(self, directory, save, {"save_original_format": False, **options})
         share_weights_like(directory, "config.json")
         self.policy.save(directory)
+        self.recorder.save(directory)
+
+    def push_to_hub(self, *args: object, **options: object) -> str:
+        """As for any transformers model. The record of the training states is not sent."""
+        with self.recorder.publishing():
+            return super().push_to_hub(*args, **options)
 
     def _check_positions(self, position_ids: torch.Tensor) -> None:
         if self.max_positions is None or position_ids.shape[1] <= self.max_positions:
@@ -292,7 +314,7 @@ class PackedDecisionModel(PreTrainedModel):
         attention_mask: torch.Tensor | None = None,
         targets: torch.Tensor | None = None,
         labels: torch.Tensor | None = None,
-        augmented: torch.Tensor | None = None,
+        state_digests: torch.Tensor | None = None,
         num_items_in_batch: torch.Tensor | int | None = None,
         question_types: torch.Tensor | None = None,
         gold: None = None,
@@ -312,6 +334,8 @@ class PackedDecisionModel(PreTrainedModel):
             raise ValueError("output_attentions is not supported, since most attention paths never form the weights")
         if targets is not None:
             self._check_training(labels)
+            if self.training and torch.is_grad_enabled():
+                self.recorder.add_training_batch(state_digests)
         path = self.verdict.path
         self._check_positions(position_ids)
         structure = structure_of(part_start, last_viewer, decide_index, position_ids, path.two_way)
@@ -338,7 +362,7 @@ class PackedDecisionModel(PreTrainedModel):
         vectors = None
         if kwargs.get("output_state_vectors") and scores.hidden_states:
             vectors = state_vectors(scores.hidden_states[-1], position_ids, part_start)
-        outputs = option_question, targets, augmented, hidden, question_types, keys, vectors
+        outputs = option_question, targets, hidden, question_types, keys, vectors
         return DecisionOutput(loss, scores.logits, *outputs)
 
 

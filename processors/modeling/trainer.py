@@ -1,25 +1,11 @@
-"""What the stock `Trainer` would get wrong without a word: it would smooth labels, or keep the worst checkpoint.
+"""What the stock `Trainer` would get wrong without a word: it would smooth labels, or keep the worst checkpoint."""
 
-It tells neither a model nor `compute_metrics` its arguments, so we look up the call stack.
-"""
-
-import inspect
-
-from transformers import Trainer, TrainingArguments
+from transformers import TrainingArguments
 
 from jev_dataset.errors import setting, warn
 
 LOWER_IS_BETTER = ("nll", "brier", "ece", "mae", "rps")
 HIGHER_IS_BETTER = ("accuracy", "macro_f1", "f1")
-
-
-def calling_trainer() -> Trainer | None:
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(found := frame.f_locals.get("self"), Trainer):
-            return found
-        frame = frame.f_back
-    return None
 
 
 def refuse_label_smoothing(arguments: TrainingArguments) -> None:

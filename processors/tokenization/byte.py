@@ -36,7 +36,7 @@ class ByteTokenizer(TokenizersBackend):
         vocab_file: str | None = None,
         questions: Iterable[str] | None = None,
         targets: Iterable[str] | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         if kwargs.setdefault("format_version", _VERSION) != _VERSION:
             raise ValueError(
@@ -55,7 +55,7 @@ class ByteTokenizer(TokenizersBackend):
         super().__init__(tokenizer_object=backend, **{**defaults, **kwargs})
 
     @classmethod
-    def convert_to_native_format(cls, trust_remote_code: bool = False, **kwargs: Any) -> dict[str, Any]:
+    def convert_to_native_format(cls, trust_remote_code: bool = False, **kwargs: object) -> dict[str, Any]:
         return kwargs  # the base class would take our vocab.json for a BPE vocabulary
 
     @classmethod
@@ -68,7 +68,7 @@ class ByteTokenizer(TokenizersBackend):
             targets.update(dict.fromkeys(options))
         return cls(questions=filter(None, questions), targets=targets, **kwargs)
 
-    def _decode(self, token_ids: int | list[int], skip_special_tokens: bool = False, **_: Any) -> str:
+    def _decode(self, token_ids: int | list[int], skip_special_tokens: bool = False, **_: object) -> str:
         """The backend replaces a whole run of bytes when one is invalid; this replaces only that one."""
         parts = []
         for are_bytes, run in itertools.groupby([token_ids] if isinstance(token_ids, int) else token_ids, (256).__gt__):

@@ -20,7 +20,7 @@ from .texts import register, texts_of
 PAD, UNK, SEP = range(3)
 _SPECIALS = {"pad_token": "<|pad|>", "unk_token": "<|unk|>", "sep_token": "<|sep|>"}
 _VERSION = 1
-_GPT2 = "openai-community/gpt2"
+GPT2 = "openai-community/gpt2"
 
 
 def _count(backend: Tokenizer, texts: Iterable[str]) -> Counter[int]:
@@ -54,7 +54,7 @@ class RestrictedBPETokenizer(PreTrainedTokenizer):
     vocab_files_names = {"vocab_file": "restricted_bpe.json"}
     model_input_names = ["input_ids", "attention_mask"]
 
-    def __init__(self, vocab_file: str | None = None, fitted: dict[str, Any] | None = None, **kwargs: Any) -> None:
+    def __init__(self, vocab_file: str | None = None, fitted: dict[str, Any] | None = None, **kwargs: object) -> None:
         if fitted is None:
             if vocab_file is None:
                 raise ValueError("build this tokenizer with from_texts, from_dataset or from_pretrained")
@@ -79,7 +79,7 @@ class RestrictedBPETokenizer(PreTrainedTokenizer):
 
     @classmethod
     def from_texts(
-        cls, texts: Iterable[str], max_vocab: int = 4096, base: str | PreTrainedTokenizerBase = _GPT2, **kwargs: Any
+        cls, texts: Iterable[str], max_vocab: int = 4096, base: str | PreTrainedTokenizerBase = GPT2, **kwargs: Any
     ) -> "RestrictedBPETokenizer":
         """Keep the `max_vocab - 3` most frequent tokens of `base`, which is a tokenizer or the name of one."""
         if max_vocab <= len(_SPECIALS):
@@ -106,7 +106,7 @@ class RestrictedBPETokenizer(PreTrainedTokenizer):
 
     @classmethod
     def from_dataset(
-        cls, data: Data, max_vocab: int = 4096, base: str | PreTrainedTokenizerBase = _GPT2, **kwargs: Any
+        cls, data: Data, max_vocab: int = 4096, base: str | PreTrainedTokenizerBase = GPT2, **kwargs: Any
     ) -> "RestrictedBPETokenizer":
         """As `from_texts`, streaming over the rendered text of jev records, or over context/completion rows."""
         return cls.from_texts(texts_of(data), max_vocab, base, **kwargs)
@@ -138,7 +138,7 @@ class RestrictedBPETokenizer(PreTrainedTokenizer):
         ids, lengths = flatten([found.ids for found in self._base.encode_batch_fast(texts, add_special_tokens=False)])
         return self._local[ids], lengths
 
-    def encode(self, text: str | list[str] | list[int], *args: Any, **kwargs: Any) -> list[int]:
+    def encode(self, text: str | list[str] | list[int], *args: object, **kwargs: object) -> list[int]:
         if isinstance(text, str) and not args and not kwargs and self.split_special_tokens:
             return self.encode_plain([text])[0].tolist()
         return super().encode(text, *args, **kwargs)
@@ -149,7 +149,7 @@ class RestrictedBPETokenizer(PreTrainedTokenizer):
             answer
         )
 
-    def tokenize(self, text: str, **kwargs: Any) -> list[str]:
+    def tokenize(self, text: str, **kwargs: object) -> list[str]:
         """As the base class does, except that added words still match while special tokens are kept as text."""
         if not kwargs.get("split_special_tokens", self.split_special_tokens) or not self._added_words():
             return super().tokenize(text, **kwargs)
@@ -157,7 +157,7 @@ class RestrictedBPETokenizer(PreTrainedTokenizer):
         runs = itertools.groupby(self.tokens_trie.split(text), words.__contains__)
         return [token for are_words, run in runs for token in (run if are_words else self._tokenize("".join(run)))]
 
-    def _tokenize(self, text: str, **_: Any) -> list[str]:
+    def _tokenize(self, text: str, **_: object) -> list[str]:
         return [self._tokens[index] for index in self._local[self._base.encode(text, add_special_tokens=False).ids]]
 
     def _convert_token_to_id(self, token: str) -> int:

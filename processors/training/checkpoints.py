@@ -14,6 +14,7 @@ from jev_dataset.records.values import JsonObject
 from ..backbones.files import public_name
 from ..encoding.jev import JevProcessor
 from ..modeling.model import PackedDecisionModel
+from ..options import EncodingOptions, Loading
 from .plans import Plan
 
 _FILE = "jev_checkpoint.json"
@@ -45,7 +46,7 @@ def stored_identity(checkpoint: Path | None) -> dict[str, Any]:
     return json.loads((checkpoint / _FILE).read_bytes()) if checkpoint and (checkpoint / _FILE).exists() else {}
 
 
-def stored_layout(checkpoint: Path | None) -> dict[str, str]:
+def stored_layout(checkpoint: Path | None) -> EncodingOptions:
     path = checkpoint and checkpoint / JevProcessor.file_name
     return {"option_layout": json.loads(path.read_bytes())["option_layout"]} if path and path.exists() else {}
 
@@ -80,12 +81,12 @@ class Identity(TrainerCallback):
             advice = f"To start from its weights, use {setting('init_from')}"
             raise ValueError(f"{checkpoint} is from another run, which had {'; '.join(changed)}. {advice}.")
 
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if args.should_save:
             Path(args.output_dir, f"checkpoint-{state.global_step}", _FILE).write_text(self._text, encoding="utf-8")
 
 
-def load_renamed(model: PackedDecisionModel, checkpoint: Path, **loading: Any) -> None:
+def load_renamed(model: PackedDecisionModel, checkpoint: Path, loading: Loading) -> None:
     """Older checkpoints hold some architectures' weights under other names, which `Trainer` would pass over."""
     stored: set[str] = set()
     for path in checkpoint.glob("model*.safetensors"):
@@ -94,4 +95,4 @@ def load_renamed(model: PackedDecisionModel, checkpoint: Path, **loading: Any) -
     if {
         name if name.startswith(("backbone.", "head.")) else f"backbone.{name}" for name in stored
     } - model.state_dict().keys():
-        model.load_state_dict(PackedDecisionModel.from_pretrained(checkpoint, **loading).state_dict())
+        model.load_state_dict(PackedDecisionModel.from_pretrained(checkpoint, **loading.keywords()).state_dict())

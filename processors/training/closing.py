@@ -14,18 +14,27 @@ from jev_dataset.errors import JevError, JevWarning, setting, warn
 from jev_dataset.example import example_records
 from jev_dataset.records.questions import KINDS
 
-from ..backbones.files import LIMITS
 from ..decisions.familiarity import Familiarity
 from ..decisions.policy import Policy
-from ..encoding.frequencies import Frequencies, save_frequencies
+from ..decisions.trained_on import TrainedOn
+from ..encoding.frequencies import Frequencies
 from ..evaluation.calibration import warn_of_collapse
 from ..evaluation.card import RunRecord, store_calibration, store_run
+from ..evaluation.cross_fitting import cross_fitted
 from ..evaluation.evaluate import Evaluation
-from ..evaluation.fitting import fit_policy, fit_temperatures, is_enough, too_little, unseen
+from ..evaluation.fitting import (
+    count_states,
+    fit_policy,
+    fit_temperatures,
+    is_enough,
+    too_little,
+    warn_of_partial_record,
+)
 from ..evaluation.metrics import Metrics, Outcomes
+from ..evaluation.naming import question_titles
 from ..evaluation.scored import Scored
 from ..evaluation.scoring import score_logits, score_model
-from ..evaluation.summary import SummaryOptions, summarise
+from ..evaluation.summary import Summary, SummaryOptions, summarise
 from ..inference.documents import read_documents
 from ..inference.predictor import Predictor
 from .data import RunData
@@ -68,47 +77,85 @@ def _answers(predictor: Predictor, data: RunData, split: str, frequencies: Frequ
     except JevError as error:  # the model is trained; a fault in held-out data must not cost it
         warn(f"The {split} split was not scored: {error}")
         return None
-    own = scored.tags["source"]
-    scored.tags["source"] = np.where(own == "", data.source_names(split)[scored.records], own)
+    sources = scored.tags["source"]
+    scored.tags["source"] = np.where(sources == "", data.source_names(split)[scored.records], sources)
+    scored.tags["question"] = question_titles(scored)
     return scored, baseline
+
+
+def _unseen(answers: Answers | None, trained_on: TrainedOn, split: str) -> Answers | None:
+    """Leave out the states that are in the training data too, and say how many they are."""
+    if answers is None:
+        return None
+    scored, baseline = answers
+    is_seen = trained_on.holds(scored.tags["copy"])
+    if is_seen.any():
+        warn(f"The {split} split shares {count_states(scored, is_seen)} with the training data, so they are left out.")
+    return None if is_seen.all() else (scored.select(~is_seen), baseline.select(~is_seen))
 
 
 def _with_familiarity(predictor: Predictor, data: RunData) -> Policy:
     """Unless a plan had the vectors of the training states at hand, a sample of them is read once more."""
-    policy = replace(predictor.policy.uncalibrated(), familiarity=predictor.policy.familiarity)
-    policy = replace(policy, trained_on=data.trained_on())
-    if policy.familiarity or not (
-        states := data.some_states(plan_for(predictor.processor.option_layout).familiar_characters)
-    ):
-        return policy
-    return replace(policy, familiarity=Familiarity.fit(predictor.scorer.state_vectors(states)))
+    if familiarity := predictor.policy.familiarity:
+        return Policy(familiarity=familiarity)
+    states = data.some_states(plan_for(predictor.processor.option_layout).familiar_characters)
+    return Policy(familiarity=Familiarity.fit(predictor.scorer.state_vectors(states)) if states else None)
+
+
+def _tagged(answers: Answers, tunes: bool) -> Scored:
+    """Mark whether these answers may choose the temperature."""
+    scored = answers[0]
+    return replace(scored, tags={**scored.tags, "tunes": np.full(len(scored), tunes)})
 
 
 def _score(predictor: Predictor, recipe: Recipe, data: RunData, frequencies: Frequencies) -> _Scores:
     """The temperature comes from the validation split. Thresholds also use the test rows of a table that we split."""
-    policy = predictor.model.policy = _with_familiarity(predictor, data)
-    splits = dict.fromkeys(["validation", recipe.eval_split or "test"])
-    found = {split: answers for split in splits if (answers := _answers(predictor, data, split, frequencies))}
-    held_out = own = unseen(found["validation"][0], policy, "validation") if "validation" in found else None
-    if data.out_of_fold:
-        found = {CROSS_VALIDATED: score_logits([data.out_of_fold], frequencies), **found}
-        held_out = own = found[CROSS_VALIDATED][0]
-    elif own and "test" in found and all(source.is_one_table for source in data.sources):
-        held_out = Scored.join([own, unseen(found["test"][0], policy, "test")])
-    if held_out and own and is_enough(held_out):
-        rate = _TABLE_RATE if recipe.error_rate is None and data.table else recipe.error_rate
-        policy = fit_policy(
-            policy, held_out, fit_temperatures(own if is_enough(own) else held_out), rate, recipe.unfamiliar_rate
-        )
-    brier = float(Outcomes(own.tempered(policy)).brier.mean()) if own else float("nan")
-    split = next(reversed(found), None)
-    return _Scores(
-        policy, brier, split, (found[split][0].decided(policy), found[split][1]) if split else None, held_out
-    )
+    unfitted = _with_familiarity(predictor, data)
+    predictor.model.policy = unfitted
+    by_split = {CROSS_VALIDATED: score_logits([data.out_of_fold], frequencies)} if data.out_of_fold else {}
+    for split in dict.fromkeys(["validation", recipe.eval_split or "test"]):
+        if answers := _unseen(_answers(predictor, data, split, frequencies), predictor.trained_on, split):
+            by_split[split] = answers
+    tuning = by_split.get(CROSS_VALIDATED) or by_split.get("validation")
+    held_out = _tagged(tuning, True) if tuning else None
+    if held_out and not data.out_of_fold and "test" in by_split and all(source.is_one_table for source in data.sources):
+        held_out = Scored.join([held_out, _tagged(by_split["test"], False)])
+    rate = _TABLE_RATE if recipe.error_rate is None and data.table else recipe.error_rate
+
+    def fit(scored: Scored) -> Policy:
+        if not is_enough(scored):
+            return unfitted
+        tuned_on = scored.select(scored.tags["tunes"])
+        temperatures = fit_temperatures(tuned_on) if is_enough(tuned_on) else dict.fromkeys(KINDS, 1.0)
+        return fit_policy(unfitted, scored, temperatures, rate, recipe.unfamiliar_rate)
+
+    policy = fit(held_out) if held_out else unfitted
+    brier = float(Outcomes(tuning[0].tempered(policy)).brier.mean()) if tuning else float("nan")
+    if not by_split:
+        return _Scores(policy, brier, None, None, held_out)
+    if held_out and not predictor.trained_on.is_whole:
+        warn_of_partial_record("the validation split")
+    split, (scored, baseline) = by_split.popitem()
+    decided = cross_fitted(scored, policy, held_out, fit) if held_out else scored.decided(policy)
+    return _Scores(policy, brier, split, (decided, baseline), held_out)
+
+
+def _without_own_texts(summary: Summary, scored: Scored) -> Summary:
+    """Leave out of a published summary the options of questions that only one record asks."""
+    titles = {
+        title
+        for title, members in scored.by("question").items()
+        if len(set(scored.tags["key"][members])) == 1 < len(set(scored.tags["copy"][members].tolist()))
+    }
+    questions = {title: group.copy() for title, group in summary["by"]["question"].items()}
+    for title in questions.keys() - titles:
+        questions[title].pop("options", None)
+    unoffered = {title: labels for title, labels in summary["unoffered"].items() if title in titles}
+    return {**summary, "unoffered": unoffered, "by": {**summary["by"], "question": questions}}
 
 
 def _place(staged: Path, folder: Path, record: RunRecord, frequencies: Frequencies) -> None:
-    save_frequencies(frequencies, staged)
+    frequencies.save(staged)
     move_in(staged, folder)
     store_run(folder, record)
 
@@ -120,7 +167,7 @@ def _choose(
 
     def load(place: Path) -> Predictor:
         gc.collect()
-        return Predictor.from_pretrained(place, str(recipe.arguments.device), **recipe.reloading)
+        return Predictor.from_pretrained(place, str(recipe.arguments.device), **recipe.reloading.keywords())
 
     frozen = _score(load(folder / FROZEN), recipe, data, frequencies) if (folder / FROZEN).exists() else None
     predictor = load(folder)
@@ -137,16 +184,20 @@ def _choose(
     return load(folder), frozen
 
 
-def _untrained(recipe: Recipe, data: RunData, record: RunRecord, frequencies: Frequencies) -> Metrics | None:
+def _untrained(
+    folder: Path, recipe: Recipe, data: RunData, record: RunRecord, frequencies: Frequencies
+) -> Metrics | None:
     """The backbone's own figures on the closing table's split."""
     split = next((each for each in (recipe.eval_split or "test", "validation") if data.records(each) is not None), None)
     if split is None:
         return None
-    settings: dict[str, Any] = {name: record["processor"][name] for name in ("option_layout", *LIMITS)}
+    settings: dict[str, Any] = dict(record["processor"])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", JevWarning)  # the trained model's scoring gives those that matter
-        predictor = Predictor.from_pretrained(recipe.start, str(recipe.arguments.device), **recipe.loading, **settings)
-        answers = _answers(predictor, data, split, frequencies)
+        predictor = Predictor.from_pretrained(
+            recipe.start, str(recipe.arguments.device), **recipe.loading.keywords(), **settings
+        )
+        answers = _unseen(_answers(predictor, data, split, frequencies), TrainedOn.read(folder), split)
     return Outcomes(answers[0]).summary() if answers else None
 
 
@@ -167,7 +218,7 @@ def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord) -> Ru
     _place(staged, folder, record, frequencies)
     try:
         if plan.shows_untrained and not recipe.init_from:
-            record["untrained"] = _untrained(recipe, data, record, frequencies)
+            record["untrained"] = _untrained(folder, recipe, data, record, frequencies)
         predictor, scores = _choose(folder, recipe, data, record, frequencies)
     except Exception:
         warn(f"The model is saved in {folder}, but scoring it failed. `calibrate` and `evaluate` can try again.")
@@ -182,7 +233,7 @@ def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord) -> Ru
     if scores.answers and scores.split:
         rate = _TABLE_RATE if recipe.error_rate is None else recipe.error_rate
         summary = summarise(*scores.answers, SummaryOptions(rate, stored_rate=policy.error_rate))
-        record["split"], record["metrics"] = scores.split, summary
+        record["split"], record["metrics"] = scores.split, _without_own_texts(summary, scores.answers[0])
         records = data.records("train" if scores.split == CROSS_VALIDATED else scores.split)
         run.evaluation = Evaluation(
             f"{predictor.name} on the {scores.split} split", summary, scores.answers[0], records

@@ -4,6 +4,7 @@ import itertools
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 
 import datasets
 import numpy as np
@@ -12,8 +13,7 @@ from datasets import Dataset, IterableDataset
 
 from jev_dataset import JevError, JevWarning
 from jev_dataset.display.terminal import note
-from jev_dataset.errors import setting, warn
-from jev_dataset.records.record import copy_digest
+from jev_dataset.errors import setting
 from jev_dataset.records.schema import Split
 from jev_dataset.tables.convert import Conversion
 from jev_dataset.tables.settings import TableSettings
@@ -23,6 +23,7 @@ from ..backbones.files import public_name
 from ..batching.packing import pack, shown_lengths
 from ..decisions.familiarity import MOST_STATES
 from ..decisions.policy import Policy
+from ..decisions.trained_on import TrainedOn
 from ..encoding.columns import Columns
 from ..encoding.frequencies import Frequencies
 from ..encoding.jev import JevProcessor
@@ -35,7 +36,6 @@ from .sources import SAMPLE, STREAM_LABELS, LoadedSource
 from .streams import by_reader, endless
 
 Budget = Callable[[pa.Table, np.ndarray], int]  # from a sample of sequences, and their lengths
-_MOST_DIGESTS = 1_000_000
 
 
 def _append_teacher_mix(table: pa.Table, alpha: float) -> pa.Table:
@@ -53,8 +53,9 @@ def _with_teacher_mix(sequences: Split, alpha: float | None) -> Split:
 class RunData:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self.earlier = QuestionSet.read(recipe.init_from, **recipe.hub) if recipe.init_from else QuestionSet()
-        self.earlier_policy = Policy.read(recipe.init_from, **recipe.hub) if recipe.init_from else Policy()
+        self.earlier = QuestionSet.read(recipe.init_from, recipe.hub) if recipe.init_from else QuestionSet()
+        self.earlier_policy = Policy.read(recipe.init_from, recipe.hub) if recipe.init_from else Policy()
+        self.earlier_states = len(TrainedOn.read(recipe.init_from, recipe.hub)) if recipe.init_from else 0
         self.sources = [LoadedSource(source, recipe, self.earlier.defaults) for source in recipe.sources]
         self._share_options()
         self.unlabelled = [each for each in self.sources if not each.has_target.all()]
@@ -64,7 +65,6 @@ class RunData:
         self.budget = recipe.token_budget
         self.sequence_count: int | None = None  # in an epoch; a stream has none
         self.only_choices, self.teacher_mix = False, recipe.teacher_mix
-        self._known_digests: dict[str, np.ndarray] = {}
         self.knows_what_is_familiar = True  # not if most of what the model has learnt from is not at hand
         self.out_of_fold: Logits | None = None  # for the training records, if the plan cross-validates
 
@@ -94,11 +94,23 @@ class RunData:
         first = self.sources[0]
         return None if first.stored else first.reader.settled
 
-    def question_set(self) -> QuestionSet:
-        """An encoded folder keeps no training records, so its validation split stands in."""
-        found = (source.records("validation") if source.stored else source.splits["train"] for source in self.sources)
+    @cached_property
+    def new_questions(self) -> QuestionSet:
+        """The questions of this run's data. An encoded folder of format 1 has only those of its validation split."""
+        known = self.earlier.by_name()
+        if all(source.stored for source in self.sources):
+            encoded = datasets.concatenate_datasets(
+                [source.stored.sequences("train") for source in self.sources if source.stored]
+            )
+            if (questions := QuestionSet.of_sequences(encoded, len(encoded) + SAMPLE, known)).wordings:
+                return questions
+        parts = (source.records("validation") if source.stored else source.splits["train"] for source in self.sources)
         most = STREAM_LABELS if self.recipe.streaming else None
-        questions = QuestionSet.of([each for each in found if each is not None], self.table, most)
+        return QuestionSet.of([part for part in parts if part is not None], self.table, most, known)
+
+    def question_set(self) -> QuestionSet:
+        """Return the questions that the trained model will have."""
+        questions = self.new_questions
         if not self.recipe.init_from:
             return questions
         earlier = self.earlier
@@ -107,21 +119,19 @@ class RunData:
             wordings=earlier.wordings and questions.wordings and earlier.wordings | questions.wordings,
         )
 
-    def _digests(self, split: str) -> np.ndarray:
-        """Of a split's distinct labelled states. Of a stream, only the start is known."""
-        found, most = [np.zeros(0, np.int64)], STREAM_LABELS // SAMPLE if self.recipe.streaming else None
-        for source in self.sources if split not in self._known_digests else ():
-            records = source.records(split) if source.stored else source.splits.get(split)
-            for table in (
-                itertools.islice(records.with_format("arrow").iter(SAMPLE), most) if records is not None else ()
-            ):
-                states = table["state"].filter(Columns(table).has_target)
-                found.append(np.fromiter(map(copy_digest, states.to_pylist()), np.int64))
-        return self._known_digests.setdefault(split, np.unique(np.concatenate(found)))
-
-    def trained_on(self) -> np.ndarray:
-        earlier = self.earlier_policy.trained_on
-        return np.union1d(earlier, self._digests("train"))[:_MOST_DIGESTS]
+    def training_states(self) -> TrainedOn:
+        """Return the labelled states of the train split, even if no step reaches them. Of a stream it is the start."""
+        digests = [np.zeros(0, np.int64)]
+        most = STREAM_LABELS // SAMPLE if self.recipe.streaming else None
+        for source in self.sources:
+            records: Split = source.stored.sequences("train") if source.stored else source.splits["train"]
+            for table in itertools.islice(records.with_format("arrow").iter(SAMPLE), most):
+                if source.stored:
+                    digests.append(ragged.values_of(table["state_digests"]))
+                else:
+                    columns = Columns(table)
+                    digests.append(columns.state_digests[columns.has_target])
+        return TrainedOn.of(np.concatenate(digests))
 
     def some_states(self, characters: int) -> list[str]:
         """Labelled training states from all over, up to about so many characters. Encoded data keeps none."""
@@ -148,7 +158,7 @@ class RunData:
     def frequencies(self) -> Frequencies:
         total = Frequencies()
         for source in self.sources:
-            total.update(source.frequencies().counts)
+            total.update(source.frequencies())
         return total
 
     @property
@@ -203,6 +213,7 @@ class RunData:
 
     def _packed(self, sequences: Split, processor: JevProcessor, default: Budget) -> Split:
         recipe = self.recipe
+        sequences = sequences.remove_columns("asked")  # the run has read its questions already
         if not recipe.packing:
             return sequences
         if self.budget is None:
@@ -248,14 +259,6 @@ class RunData:
             found = [source.sequences(split, processor) for source in self.sources]
             if split == self.recipe.eval_split and all(each is None for each in found):
                 raise JevError("no such split", setting("eval_split", split))
-        self._warn_of_shared_rows()
-
-    def _warn_of_shared_rows(self) -> None:
-        found = {split: self._digests(split) for split in ("train", "validation", "test")}
-        for one, other in itertools.combinations(found, 2):
-            if (shared := np.isin(found[other], found[one]).sum()) and 2 * shared >= len(found[other]):
-                count = f"{shared:,} of the {len(found[other]):,} {other} states"
-                warn(f"The {one} and {other} splits have the same rows ({count}), so the figures will be too good.")
 
     def for_validation(self, processor: JevProcessor) -> Dataset:
         found = [each for source in self.sources if (each := source.sequences("validation", processor)) is not None]

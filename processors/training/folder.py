@@ -22,7 +22,7 @@ _MODEL_FILE = re.compile(
     r"(adapter_)?config\.json|adapter_model\.safetensors|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|restricted_bpe)\.json"
     r"|vocab\.txt|merges\.txt|(tokenizer|spiece|spm|sentencepiece\.bpe)\.model|chat_template\.jinja"
-    r"|jev_(processor|questions|policy)\.json|(label_frequencies|decision|generation_config)\.json"
+    r"|jev_(processor|questions|policy)\.json|(label_frequencies|decision|generation_config|_jev_trained_on)\.json"
 )
 
 

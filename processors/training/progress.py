@@ -3,7 +3,6 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 import datasets
 import transformers
@@ -40,7 +39,9 @@ class ProgressBar(TrainerCallback):
         self._hidden = hidden
         self._bar: tqdm | None = None
 
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         watched = sys.stderr.isatty() or "ipykernel" in sys.modules
         self._bar = tqdm(
             desc="Training",
@@ -52,12 +53,12 @@ class ProgressBar(TrainerCallback):
             disable=self._hidden or not state.is_world_process_zero,
         )
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if self._bar is not None:
             self._bar.update(state.global_step - self._bar.n)
 
     def on_log(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: object
     ) -> None:
         if "eval_nll" in logs and state.is_world_process_zero:
             found = f"accuracy {logs['eval_accuracy']:.3f}, NLL {logs['eval_nll']:.3f}"
@@ -68,6 +69,6 @@ class ProgressBar(TrainerCallback):
         ):
             self._bar.set_postfix_str(f"loss {logs.get('loss', logs.get('train_loss')):.3f}", refresh=False)
 
-    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if self._bar is not None:
             self._bar.close()

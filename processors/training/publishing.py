@@ -3,7 +3,6 @@
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import HfApi
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -12,6 +11,7 @@ from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting, warn
 from jev_dataset.hub import replacing
 
+from ..decisions.trained_on import TRAINED_ON_FILE
 from ..inference.documents import RUN_FILE
 from ..inference.predictor import Predictor
 from .folder import is_model_file
@@ -23,12 +23,14 @@ class Publisher(TrainerCallback):
 
     def __init__(self, recipe: Recipe) -> None:
         arguments = recipe.arguments
-        self._api, self._repo, self._revision = HfApi(token=arguments.hub_token), "", arguments.hub_revision
+        self._api = HfApi(token=arguments.hub_token or recipe.hub.token)
+        self._repo = ""
+        self._revision = arguments.hub_revision
         self._local_base = bool(recipe.lora_rank) and os.path.isdir(recipe.start)
         wanted, arguments.push_to_hub, arguments.hub_token = arguments.push_to_hub, False, None
         if not wanted or arguments.process_index != 0:
             return
-        if recipe.loading.get("trust_remote_code") and os.path.isdir(recipe.start):
+        if recipe.hub.trust_remote_code and os.path.isdir(recipe.start):
             raise ValueError("a model with code in a local folder would name that folder; push the backbone first")
         if arguments.hub_strategy in ("checkpoint", "all_checkpoints"):
             warn(f"Whatever {setting('hub_strategy')} says, only the model is pushed: a checkpoint holds pickles.")
@@ -40,11 +42,12 @@ class Publisher(TrainerCallback):
     def _upload(self, folder: Path, also: tuple[str, ...], message: str) -> None:
         """One commit, which also removes what an earlier model left there."""
         files = {name: folder / name for name in os.listdir(folder) if is_model_file(name) or name in also}
+        files.pop(TRAINED_ON_FILE, None)
         there = self._api.list_repo_files(self._repo, revision=self._revision)
         earlier = [name for name in there if is_model_file(name) or name in (RUN_FILE, "training_args.bin")]
         self._api.create_commit(self._repo, replacing(earlier, files), commit_message=message, revision=self._revision)
 
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
         midway = args.hub_strategy != "end" and state.global_step < state.max_steps
         if self._repo and midway and not self._local_base and any(folder.glob("*.safetensors")):

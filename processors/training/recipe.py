@@ -13,12 +13,11 @@ from transformers import TrainingArguments
 
 from jev_dataset.errors import setting
 from jev_dataset.example import example_records
-from jev_dataset.reader import READING, Data
+from jev_dataset.keywords import pick, refuse_unknown
+from jev_dataset.reader import Data, ReadingOptions
 
-from ..backbones.files import LOADING, hub_options
 from ..decisions.thresholds import check_error_rate
 from ..encoding.choice import TINY
-from ..encoding.settings import Settings
 from ..modeling.trainer import (
     HIGHER_IS_BETTER,
     LOWER_IS_BETTER,
@@ -26,6 +25,8 @@ from ..modeling.trainer import (
     refuse_label_smoothing,
     set_metric_direction,
 )
+from ..options import EncodingOptions, Hub, Loading
+from .options import TrainOptions
 
 _EXAMPLE_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
 _ARGUMENTS = {
@@ -85,9 +86,9 @@ class Recipe(RunOptions):
     sources: list[Source]
     arguments: TrainingArguments
     given: frozenset[str]
-    reading: dict[str, Any]
-    encoding: dict[str, Any]
-    loading: dict[str, Any]
+    reading: ReadingOptions
+    encoding: EncodingOptions
+    loading: Loading
     names_sources: bool
 
     @property
@@ -96,13 +97,13 @@ class Recipe(RunOptions):
         return str(self.init_from or self.backbone)
 
     @property
-    def hub(self) -> dict[str, Any]:
-        return hub_options(**self.loading)
+    def hub(self) -> Hub:
+        return self.loading.hub
 
     @property
-    def reloading(self) -> dict[str, Any]:
-        """The keywords for loading what this run saved."""
-        return {name: value for name, value in self.loading.items() if name != "revision"}
+    def reloading(self) -> Loading:
+        """How to load what this run saved."""
+        return self.loading.at(None)
 
     def check(self) -> None:
         if not self.sources:
@@ -148,7 +149,7 @@ def _field_names(kind: type) -> list[str]:
     return [each.name for each in dataclasses.fields(kind) if each.init]
 
 
-def _arguments(args: TrainingArguments | None, packing: bool, **given: Any) -> TrainingArguments:
+def _arguments(args: TrainingArguments | None, packing: bool, given: Mapping[str, object]) -> TrainingArguments:
     if args is not None:
         return dataclasses.replace(args, **{"accelerator_config": copy.copy(args.accelerator_config), **given})
     if "output_dir" not in given:
@@ -174,7 +175,7 @@ def make_recipe(
     data: Data | None,
     source: Sequence[Data | Mapping[str, Data | float]],
     args: TrainingArguments | None,
-    **keywords: Any,
+    keywords: Mapping[str, Any],
 ) -> Recipe:
     settings = {
         name: os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -199,16 +200,15 @@ def make_recipe(
         return {name: settings[name] for name in names if name in settings}
 
     own, trainer = group(_field_names(RunOptions)), group(_field_names(TrainingArguments))
-    reading, encoding, loading = (
-        group(READING),
-        group([*_field_names(Settings), "query_prompt", "document_prompt"]),
-        group(LOADING),
+    refuse_unknown(
+        "train", settings, {*_field_names(RunOptions), *_field_names(TrainingArguments), *TrainOptions.__annotations__}
     )
-    if unknown := settings.keys() - {*own, *trainer, *reading, *encoding, *loading}:
-        raise TypeError(f"train() got an unexpected keyword argument {min(unknown)!r}")
+    reading = pick(ReadingOptions, settings)
+    encoding = pick(EncodingOptions, settings)
+    loading = Loading.of(settings)
     given = frozenset(trainer if args is None else _field_names(TrainingArguments))
     stopping = _for_early_stopping(vars(args) if args else trainer) if own.get("early_stopping") else {}
-    arguments = _arguments(args, own.get("packing", True), **{**trainer, **stopping})
+    arguments = _arguments(args, own.get("packing", True), {**trainer, **stopping})
     recipe = Recipe(sources, arguments, given, reading, encoding, loading, bool(source), **own)
     recipe.check()
     set_metric_direction(recipe.arguments, quietly="greater_is_better" not in given)

@@ -77,7 +77,7 @@ class Run(Result):
             yield _stages("Before and after training", untrained_backbone=untrained, trained=metrics)
         if beside := self.record["frozen"]:
             yield from _beside_frozen(beside)
-        if temperatures := self.predictor.policy.temperatures:
+        if set((temperatures := self.predictor.policy.temperatures).values()) - {1}:
             yield Line(f"Temperature {temperatures['choice']:.3f}, fitted on held-out answers.")
         if self.predictor.policy.thresholds:
             yield paragraph(stored_thresholds(self.predictor.policy))

@@ -6,10 +6,10 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
+from typing_extensions import Unpack
 
 from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting, warn
@@ -21,6 +21,7 @@ from .checkpoints import Identity, find_checkpoint, load_renamed, stored_identit
 from .closing import finish
 from .data import RunData
 from .folder import FROZEN, STAGING, claimed
+from .options import TrainOptions
 from .plans import Plan
 from .progress import quiet_libraries
 from .publishing import Publisher
@@ -57,7 +58,7 @@ def _fine_tune(trainer: Trainer, plan: Plan, staging: Path, record: RunRecord) -
     trainer.add_callback(identity := Identity(plan))
     if checkpoint:
         identity.check(checkpoint)
-        load_renamed(trainer.model, checkpoint, **recipe.reloading)
+        load_renamed(trainer.model, checkpoint, recipe.reloading)
     output = trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     if trainer.is_fsdp_enabled:
         trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
@@ -119,7 +120,7 @@ def train(
     source: Sequence[Data | Mapping[str, Data | float]] = (),
     args: TrainingArguments | None = None,
     callbacks: Sequence[TrainerCallback] = (),
-    **settings: Any,
+    **settings: Unpack[TrainOptions],
 ) -> Run | None:
     """Train a decision model, fit a temperature on the validation split, and score it on the test split.
 
@@ -140,7 +141,7 @@ def train(
     >>> run.record["steps"], run.evaluation.summary["questions"]
     (3, 48)
     """
-    recipe = make_recipe(data, source, args, backbone=backbone, output_dir=output_dir, **settings)
+    recipe = make_recipe(data, source, args, {"backbone": backbone, "output_dir": output_dir, **settings})
     arguments = recipe.arguments
     with claimed(recipe) as folder:
         run_data, publisher, record = RunData(recipe), Publisher(recipe), None

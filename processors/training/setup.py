@@ -8,19 +8,23 @@ from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCall
 
 from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting, warn
+from jev_dataset.keywords import pick
 from jev_dataset.records.schema import Split
 
 from ..backbones.config import UnsupportedBackbone
-from ..backbones.files import HUB_OPTIONS
 from ..batching.collator import JevCollator
+from ..decisions.policy import Policy
 from ..encoding.choice import TINY, processor_for
 from ..encoding.folders import EncodedFolder
-from ..encoding.jev import JevProcessor
+from ..encoding.jev import JevProcessor, ProcessorOptions
 from ..evaluation.metrics import compute_metrics
 from ..modeling.adapters import add_lora, load_model
 from ..modeling.arithmetic import has_quick_bf16
 from ..modeling.model import PackedDecisionModel
+from ..modeling.recording import Recorder
+from ..options import EncodingOptions, Loading
 from .checkpoints import find_checkpoint, stored_layout
+from .continuing import check_continuation
 from .data import RunData
 from .memory import tokens_that_fit
 from .plans import Choice, Plan, choose_layouts, plan_for
@@ -30,18 +34,21 @@ from .sharding import adjust_fsdp
 from .tiny import tiny_backbone
 
 
-def _processor(recipe: Recipe, data: RunData, stored: EncodedFolder | None, **options: Any) -> JevProcessor:
+def _processor(recipe: Recipe, data: RunData, stored: EncodedFolder | None, encoding: EncodingOptions) -> JevProcessor:
+    options: ProcessorOptions = {**recipe.hub.keywords(), **encoding}
     if recipe.init_from:
-        return JevProcessor.from_pretrained(recipe.init_from, **recipe.hub, **options)
+        return JevProcessor.from_pretrained(recipe.init_from, **options)
     if stored and recipe.backbone == TINY and (recipe.tokenizer or "bpe").startswith("bpe"):
         if recipe.tokenizer and "tokenizer" not in stored.manifest:
             warn(f"{stored.folder} keeps the tokenizer that it was encoded with; {setting('tokenizer')} is not used.")
         elif recipe.tokenizer and recipe.tokenizer != stored.manifest["tokenizer"]:
             encoded_with = setting("tokenizer", stored.manifest["tokenizer"] or "bytes")
             raise ValueError(f"{stored.folder} was encoded with {encoded_with}; encode it again, or leave that out")
-        return JevProcessor.from_pretrained(stored.shards[0], **options)
+        return JevProcessor.from_pretrained(stored.shards[0], **encoding)
+    if stored and stored.prompt and not options.keys() & {"query_prompt", "document_prompt"}:
+        options["prompt"] = stored.prompt
     readers = [source.reader for source in data.sources if not source.stored]
-    return processor_for(recipe.start, readers, recipe.tokenizer, **recipe.hub, **options)
+    return processor_for(recipe.start, readers, recipe.tokenizer, options)
 
 
 def _set_dropout(backbone: torch.nn.Module, rate: float) -> None:
@@ -54,18 +61,19 @@ def _set_dropout(backbone: torch.nn.Module, rate: float) -> None:
 
 def _model(recipe: Recipe, processor: JevProcessor) -> PackedDecisionModel:
     if recipe.init_from:
-        model = load_model(recipe.init_from, processor, **{"dtype": torch.float32, **recipe.loading})
+        model = load_model(
+            recipe.init_from, processor, Loading(recipe.hub, {"dtype": torch.float32, **recipe.loading.weights})
+        )
         if model.config.temperatures and recipe.arguments.process_index == 0:
             note(
                 "The old temperature and thresholds do not suit new weights, so they are dropped. A validation split, "
                 "or `calibrate` on fresh labels, fits them again."
             )
-        model.name_or_path, model.policy = recipe.init_from, model.policy.uncalibrated()
+        model.name_or_path, model.policy = recipe.init_from, Policy()
     elif recipe.backbone == TINY:
-        own = {key: value for key, value in recipe.loading.items() if key not in HUB_OPTIONS}
-        model = PackedDecisionModel.from_backbone(tiny_backbone(processor, **own), processor)
+        model = PackedDecisionModel.from_backbone(tiny_backbone(processor, recipe.loading.weights), processor)
     else:
-        model = PackedDecisionModel.from_backbone(recipe.start, processor, **recipe.loading)
+        model = PackedDecisionModel.from_backbone(recipe.start, processor, **recipe.loading.keywords())
     model.check_processor(processor)
     _set_dropout(model.backbone, recipe.dropout)
     return model
@@ -74,9 +82,9 @@ def _model(recipe: Recipe, processor: JevProcessor) -> PackedDecisionModel:
 def _processor_and_model(recipe: Recipe, data: RunData) -> tuple[JevProcessor, PackedDecisionModel]:
     """Where the layout is left open, it is the first of the choices that the backbone proves able to take."""
     stored = next((source.stored for source in data.sources if source.stored), None)
-    options = {
+    options: EncodingOptions = {
         **stored_layout(find_checkpoint(recipe.arguments)),
-        **(stored.settings if stored else {}),
+        **pick(EncodingOptions, stored.settings if stored else {}),
         **recipe.encoding,
     }
     choices = [Choice(None, "")]
@@ -85,7 +93,7 @@ def _processor_and_model(recipe: Recipe, data: RunData) -> tuple[JevProcessor, P
     while True:
         layout, reason = choices.pop(0)
         try:
-            processor = _processor(recipe, data, stored, **options, **({"option_layout": layout} if layout else {}))
+            processor = _processor(recipe, data, stored, {**options, "option_layout": layout} if layout else options)
             set_seed(recipe.arguments.seed)
             model = _model(recipe, processor)
             break
@@ -109,7 +117,7 @@ def _choose_arithmetic(plan: Plan, model: PackedDecisionModel) -> None:
 
 def _trainable(recipe: Recipe, model: PackedDecisionModel, processor: JevProcessor) -> PackedDecisionModel:
     if recipe.lora_rank:
-        return add_lora(model, processor, recipe.lora_rank, recipe.loading.get("revision"))
+        return add_lora(model, processor, recipe.lora_rank, recipe.hub.revision)
     if recipe.freeze_backbone:
         model.backbone.requires_grad_(False)
     elif model.backbone.dtype != torch.float32:
@@ -180,6 +188,8 @@ def start_run(recipe: Recipe, data: RunData) -> tuple[Plan, PackedDecisionModel]
         data.check_held_out(processor)
     if data.unlabelled_count and not plan.uses_unlabelled:
         plan.say(f"{data.unlabelled_count:,} training rows have no label, and are left out")
+    check_continuation(plan)
+    model.recorder = Recorder(model.trained_on | data.training_states(), data.question_set())
     _choose_arithmetic(plan, model)
     plan.before_adapter(model)
     return plan, _trainable(recipe, model, processor)

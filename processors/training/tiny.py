@@ -1,13 +1,13 @@
 """The backbone "tiny": a small decoder to train from scratch."""
 
-from typing import Any
+from collections.abc import Mapping
 
 from transformers import AutoModel, LlamaConfig, PreTrainedModel
 
 from ..encoding.jev import JevProcessor
 
 
-def tiny_backbone(processor: JevProcessor, **options: Any) -> PreTrainedModel:
+def tiny_backbone(processor: JevProcessor, options: Mapping[str, object]) -> PreTrainedModel:
     config = LlamaConfig(
         vocab_size=processor.vocab_size,
         hidden_size=128,

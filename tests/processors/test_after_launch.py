@@ -172,7 +172,7 @@ def test_drift(router, cli):
     assert sorted(check.p for check in again) == pytest.approx(sorted(check["p"] for check in found["checks"]))
     mix = processors.drift(model, traffic[300:].query("team != 'f1'"))
     assert {check.kind for check in mix.checks if check.drifted} >= {"mix of answers"}
-    assert "no record of held-out" in cli("drift", FIXTURES / "v1" / "model", "same.csv", status=1).err
+    assert "no record of held-out" in cli("drift", FIXTURES / "v1" / "model", "same.csv", status=2).err
 
 
 def test_an_unoffered_label_is_a_miss_and_changes_are_written(router, trained, cli):

@@ -149,7 +149,7 @@ def test_too_little_data_says_how_much_would_do():
 def test_thresholds_are_stored_and_applied(trained, data, cli):
     model = shutil.copytree(trained, "model")
     records = example_records()["validation"]
-    assert "needs_review" not in Predictor.from_pretrained(model)(records[0])["answers"]["team"]
+    assert Predictor.from_pretrained(model)(records[0])["answers"]["team"]["review_reason"] == "uncalibrated"
     stored = cli("calibrate", model, data, "--error-rate", 0.2, "--json").json["thresholds"]
     scored = cli("evaluate", model, data, "--split", "validation", "--error-rate", 0.2, "--json").json["by"]["question"]
     assert stored["questions"] == pytest.approx({name: group["safe_threshold"] for name, group in scored.items()})

@@ -60,7 +60,7 @@ def test_coverage_is_the_most_that_any_threshold_allows():
     top, wrong = probs.max(1), probs.argmax(1) != labels
     best = min(threshold for threshold in top if wrong[top >= threshold].mean() <= 0.08)
     found = Outcomes(scored).summary(0.08)
-    assert (found["threshold"], found["coverage"]) == pytest.approx((best, (top >= best).mean()))
+    assert found["coverage"] == pytest.approx((top >= best).mean())
     assert 0 < found["coverage"] < 1
 
 

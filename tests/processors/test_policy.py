@@ -126,14 +126,14 @@ def test_a_new_head_drops_the_calibration(router, tmp_path):
         processors.fit_head(predict.model, predict.processor, predict.processor.encode_dataset(records))
     predict.save_pretrained(tmp_path)
     loaded = Predictor.from_pretrained(tmp_path)
-    assert not loaded.policy.temperatures and "needs_review" not in loaded(TEXTS[0])["answers"]["team"]
+    assert not loaded.policy.temperatures and loaded(TEXTS[0])["answers"]["team"]["review_reason"] == "uncalibrated"
 
 
 @pytest.mark.parametrize("rows", [16, 40])
 def test_a_tiny_table_is_not_calibrated(rows, backbone, tmp_path, capsys):
     run = processors.train(tickets(rows), backbone, tmp_path, **QUICK)
     assert not run.predictor.policy.temperatures and "not calibrated" in capsys.readouterr().err
-    assert len(run.predictor.policy.trained_on) == rows
+    assert len(run.predictor.trained_on) == rows
     with pytest.warns(JevWarning, match="not calibrated"):
         processors.calibrate(tmp_path, tickets(5, 3000))
     assert not Predictor.from_pretrained(tmp_path).policy.temperatures

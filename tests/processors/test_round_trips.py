@@ -120,25 +120,28 @@ def test_questions_that_read_the_same_are_warned_of(router):
         encode(build()[1], [record])
 
 
-@pytest.mark.parametrize("how", ["encode_dataset", "map", "loaded"])
+@pytest.mark.parametrize("how", ["encode_dataset", "map", "packs", "loaded"])
 def test_the_stock_trainer_keeps_the_questions(how, trained, tmp_path):
-    model, processor = build()
-    data = jev_dataset.load(example_records()["test"][:8], split="train")
-    if how == "loaded":
-        model, processor = (getattr(Predictor.from_pretrained(trained), name) for name in ("model", "processor"))
-    elif how == "map":
-        data.map(processor, batched=True, remove_columns=data.column_names)
-    else:
-        processor.encode_dataset(data)
-    Trainer(
-        model, TrainingArguments(tmp_path, use_cpu=True), JevCollator(processor), processing_class=processor
-    ).save_model()
-    assert list(Predictor.from_pretrained(tmp_path)("Hi")["answers"]) == ["team", "angry", "urgency"]
+    data = jev_dataset.load(write(tmp_path / "d.jsonl", example_records()["test"][:8]), split="train")
+    for run in ("fresh", "cached"):
+        model, processor = build()
+        if how == "loaded":
+            model, processor = (getattr(Predictor.from_pretrained(trained), name) for name in ("model", "processor"))
+        encode(processor, [{"state": state, "questions": {"other": {"type": "noul"}}} for state in "ab"])
+        rows = processor.encode_dataset(data)
+        if how == "map":
+            rows = data.map(processor, batched=True, remove_columns=data.column_names)
+        rows = processors.pack(rows, processor, 999) if how == "packs" else rows
+        arguments = TrainingArguments(tmp_path / run, use_cpu=True, max_steps=1, save_strategy="no", report_to="none")
+        trainer = Trainer(model, arguments, JevCollator(processor), rows, processing_class=processor)
+        trainer.train()
+        trainer.save_model()
+        assert list(Predictor.from_pretrained(tmp_path / run)("Hi")["answers"]) == ["team", "angry", "urgency"]
 
 
 def test_splits_with_the_same_rows_are_warned_of(backbone, tmp_path):
     records = example_records()["test"][:12]
-    with pytest.warns(JevWarning, match="train and test splits have the same rows"):
+    with pytest.warns(JevWarning, match="test split shares 12 of the 12 states"):
         processors.train(
             {"train": records, "test": records}, backbone, tmp_path, option_layout="bi-encoder", freeze_backbone=True
         )
@@ -151,7 +154,7 @@ def test_a_damaged_file_is_named(name, router, cli):
     keys = {
         "config.json": ["text_config", "thresholds", "pooling"],
         "jev_questions.json": ["questions", "table"],
-        "jev_policy.json": ["measurements", "trained_on"],
+        "jev_policy.json": ["measurements", "traffic"],
         "jev_processor.json": ["markers", "prompt"],
     }
     damaged = [

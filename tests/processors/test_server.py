@@ -1,8 +1,10 @@
 """Our server on loopback: a real process for an export, and a thread for what needs the model held still."""
 
+import contextlib
 import gzip
 import http.client
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -17,9 +19,11 @@ import uvicorn
 import jev_dataset
 import processors
 from processors import Predictor
+from processors.decisions.answers import Answer, Response
 from processors.inference.server import app, bodies
 
 from ..support.processes import environment, free_port
+from ..support.records import ROOT
 from ..support.tickets import tickets
 
 pytestmark = pytest.mark.filterwarnings("ignore::jev_dataset.JevWarning")
@@ -137,7 +141,7 @@ def test_an_export_is_served_without_torch_behind_a_key_until_sigterm(exported, 
 
 
 def test_a_batch_answers_each_alone_and_a_bad_request_fails_alone(served, router):
-    wide = {"state": "Hi", "questions": {"q": {"type": "noul", "instructions": "long " * 3000}}}
+    wide = {"state": "Hi", "questions": {"q": {"type": "noul", "instructions": "long " * 1500}}}
     served.gate.clear()
     with ThreadPoolExecutor(16) as pool:
         first = pool.submit(call, served.port, "first")
@@ -224,3 +228,64 @@ def test_a_language_model_is_served_as_it_is_and_a_taken_port_is_named(language_
     assert started == ["127.0.0.1"]
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(OSError, match="cannot listen on localhost"):
         processors.serve(language_model, port=taken.getsockname()[1])
+
+
+def wide_request(questions, options):
+    criteria = ([f"{number} {each}" for each in range(options)] for number in range(questions))
+    return {"state": "Hi", "questions": {f"q{n}": {"type": "choice", "criteria": c} for n, c in enumerate(criteria)}}
+
+
+def test_too_much_work_is_refused_before_it_starts(serve, router):
+    served = serve(Predictor.from_pretrained(router))
+    wordy = {"state": "Hi", "questions": {"q": {"type": "noul", "instructions": "a" * 300_000}}}
+    for request, words in [(wide_request(10, 4000), "40,000 options"), (wordy, "characters in all")]:
+        status, reply = call(served.port, request)
+        assert status == 413 and words in reply["detail"]
+    assert served.batches == []
+
+
+def test_a_large_request_holds_up_no_small_one_and_stops_with_its_client(serve, router):
+    predictor = Predictor.from_pretrained(router)
+    started, released, layers_run = threading.Event(), threading.Event(), []
+
+    def hold(*_):
+        if threading.current_thread() is served.service.slow_batcher._thread:
+            layers_run.append(1)
+            started.set()
+            released.wait()
+
+    served = serve(predictor)
+    for layer in predictor.model.backbone.layers:
+        layer.register_forward_hook(hold)
+    connection = http.client.HTTPConnection("127.0.0.1", served.port)
+    connection.request("POST", "/v1/systemone", json.dumps(wide_request(1, 4000)))
+    try:
+        assert started.wait(60) and call(served.port, {"state": TEXTS[0]})[0] == 200
+        connection.close()
+        wait_until(lambda: 'status="499"' in call(served.port, path="/metrics")[1])
+    finally:
+        released.set()
+    served.service.slow_batcher.close()
+    assert layers_run == [1]
+
+
+def test_the_description_and_the_docs_name_what_is_returned(serve, router):
+    served = serve(Predictor.from_pretrained(router))
+    schemas = call(served.port, path="/openapi.json")[1]["components"]["schemas"]
+    assert schemas["Answer"]["properties"].keys() == Answer.__annotations__.keys()
+    assert schemas["Response"]["properties"].keys() == Response.__annotations__.keys() - {"skipped"}
+    for name, body, path in [
+        ("Health", None, "/health"),
+        ("Models", None, "/v1/models"),
+        ("Refusal", {}, "/v1/systemone"),
+    ]:
+        assert call(served.port, body, path)[1].keys() == schemas[name]["properties"].keys()
+    ids = set()
+    for body in ('"Hi"', "{"):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", served.port)) as connection:
+            connection.request("POST", "/v1/systemone", body)
+            ids.add(connection.getresponse().getheader("x-typesafe-request-id"))
+    assert len(ids - {None}) == 2
+    scraped = call(served.port, path="/metrics")[1]
+    documented = set(re.findall(r"`(jev_[a-z_]+)`", (ROOT / "docs" / "deploying.md").read_text()))
+    assert documented == set(re.findall(r"# TYPE (jev_\w+) (?:counter|histogram)", scraped)) and 'le="0.001"' in scraped

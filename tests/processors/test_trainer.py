@@ -74,14 +74,6 @@ def test_metrics_count_each_question_once_and_ignore_training_settings(size, pac
     )
 
 
-def test_metrics_object_to_shuffled_batches(tmp_path):
-    model, processor = build()
-    trainer = trainer_for(model, processor, tmp_path)
-    trainer.data_collator = JevCollator(processor, shuffle_options=True)
-    with pytest.warns(UserWarning, match="callbacks"):
-        trainer.evaluate()
-
-
 @pytest.mark.parametrize("workers", [0, 1])
 def test_options_change_each_epoch_but_not_in_evaluation(workers, tmp_path):
     model, processor = build()

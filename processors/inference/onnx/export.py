@@ -16,12 +16,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from typing_extensions import Unpack
 
 from jev_dataset.display.results import Block, Result, paragraph
 from jev_dataset.display.terminal import note
 from jev_dataset.errors import JevWarning, setting, show, warn
 from jev_dataset.io.outputs import PathLike, staged_folder
 from jev_dataset.io.reading import parse_objects
+from jev_dataset.keywords import checks_keywords
 from jev_dataset.reader import Data, Reader
 from jev_dataset.records.questions import bare_question
 from jev_dataset.records.record import Record
@@ -40,6 +42,7 @@ from ...encoding.frequencies import FREQUENCIES_FILE
 from ...encoding.questions import QuestionSet
 from ...encoding.stats import TokenStats
 from ...layouts.rendering import render
+from ...options import Hub, ModelOptions, Opening
 from ..documents import save_documents
 from ..modes import answering
 from ..opening import Model, open_model
@@ -129,8 +132,8 @@ def _made_up_texts(template: Record, count: int, longest: int) -> list[str]:
     return [" ".join(itertools.islice(itertools.cycle(words), at := rng.randrange(len(words)), at + n)) for n in sizes]
 
 
-def _texts_of(data: Data, defaults: DefaultQuestions) -> list[str]:
-    reader = Reader(data)
+def _texts_of(data: Data, defaults: DefaultQuestions, hub: Hub) -> list[str]:
+    reader = Reader(data, token=hub.token)
     reader.defaults, reader.labels = defaults, "ignored"
     entries = reader.good()[reader.choose("validation")]
     return [render(loads(entry.record.state)) for entry in itertools.islice(entries, _OF_DATA)]
@@ -240,6 +243,7 @@ def _check(predictor: Predictor, template: Record, texts: list[str], folder: Pat
     return wanted, error
 
 
+@checks_keywords
 def export(
     model: Model,
     output: PathLike,
@@ -247,7 +251,7 @@ def export(
     questions: PathLike | Questions | None = None,
     int8: bool = False,
     data: Data | None = None,
-    **options: Any,
+    **options: Unpack[ModelOptions],
 ) -> Exported:
     """Write a model with its questions and its policy as files that run on onnxruntime and tokenizers alone.
 
@@ -267,7 +271,7 @@ def export(
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
         raise OSError(f"exporting needs {', '.join(missing)}: pip install 'jev-dataset[onnx]'")
     with staged_folder(output) as folder:
-        predictor = open_model(model, **options)
+        predictor = open_model(model, Opening.of(options))
         net, defaults = predictor.model, predictor.question_set.defaults
         if net.config.readout not in GRAPHS:
             raise UnsupportedBackbone(f"the {predictor.processor.option_layout} layout cannot be exported to ONNX")
@@ -276,7 +280,7 @@ def export(
         processor, counts = predictor.processor, np.array([len(each.options) for each in template.questions])
         about, id_table = _describe(predictor, template, folder)
         texts = _made_up_texts(template, _MADE_UP * (4 if int8 and data is None else 1), processor.settings.max_state)
-        texts = texts if data is None else [*_texts_of(data, defaults), *texts[-2:]]
+        texts = texts if data is None else [*_texts_of(data, defaults, Hub.of(options)), *texts[-2:]]
         texts += [*awkward_texts(processor), "", " \n\u200b"]
         with warnings.catch_warnings(), answering(predictor.model):
             warnings.simplefilter("ignore", JevWarning)

@@ -14,10 +14,11 @@ from jev_dataset.errors import setting
 from jev_dataset.io.outputs import PathLike
 from jev_dataset.records.values import Json
 
-from ...backbones.files import HUB_OPTIONS
 from ...decisions.policy import POLICY_FILE, Policy
+from ...decisions.trained_on import TrainedOn
 from ...encoding.frequencies import FREQUENCIES_FILE
 from ...encoding.questions import QuestionSet
+from ...options import Opening
 from ..documents import read_documents
 from ..predictor import Predictor
 from ..scorers.onnx import OnnxScorer
@@ -34,12 +35,17 @@ class ExportPredictor(Predictor):
     scorer: OnnxScorer
     poor_advice = "another model"
 
-    def __init__(self, name: PathLike, device: str | None, budget: int | None, **options: Any) -> None:
-        if given := sorted({*options.keys() - set(HUB_OPTIONS), *["device"] * (device not in (None, "cpu"))}):
-            raise ValueError(f"{name} is an export, which runs as it was made, so it takes no {setting(given[0])}")
-        hub = {key: options[key] for key in ("revision", "token", "cache_dir", "local_files_only") if key in options}
-        folder = name if os.path.isdir(name) else snapshot_download(os.fspath(name), allow_patterns=list(_FILES), **hub)
-        self._folder, self.budget = Path(folder, options.get("subfolder") or ""), budget
+    def __init__(self, name: PathLike, opening: Opening) -> None:
+        given = [*opening.loading.weights, *opening.encoding, *["device"] * (opening.device not in (None, "cpu"))]
+        if given:
+            raise ValueError(f"{name} is an export, which runs as it was made, so it takes no {setting(min(given))}")
+        location: dict[str, Any] = dict(opening.hub.location())
+        subfolder = location.pop("subfolder", "")
+        folder = (
+            name if os.path.isdir(name) else snapshot_download(os.fspath(name), allow_patterns=list(_FILES), **location)
+        )
+        self._folder = Path(folder, subfolder)
+        self.budget = budget = opening.token_budget
         self.name, self.scorer = os.path.basename(os.path.abspath(name)), OnnxScorer(self._folder, budget)
         self.question_set, self._policy = QuestionSet.read(self._folder), Policy.read(self._folder)
         self.documents = {file: text for file, text in read_documents(self._folder).items() if file == FREQUENCIES_FILE}
@@ -48,6 +54,10 @@ class ExportPredictor(Predictor):
         if name in ("model", "processor"):
             raise _HasNoModel(f"{self.name} is an export, and this needs the model that it was made from")
         raise AttributeError(name)
+
+    @property
+    def trained_on(self) -> TrainedOn:
+        return TrainedOn.read(self._folder)
 
     @property
     def place(self) -> str:

@@ -1,7 +1,8 @@
 """The interface of a scorer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -69,6 +70,10 @@ class Scorer(ABC):
         if any(each is None for each in found):
             raise ValueError("this model has no vector for a state")
         return np.concatenate(cast(list[np.ndarray], found))
+
+    def interruptible(self, check: Callable[[], None]) -> AbstractContextManager[object]:
+        """Return a context in which long work calls `check` now and then, so that it can raise to stop the work."""
+        return nullcontext()
 
     def score_one(self, record: Record) -> Logits | None:
         """A short cut for one request, if there is one. Its `columns` need only have the same questions."""

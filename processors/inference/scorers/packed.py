@@ -1,7 +1,11 @@
 """Scores records with the packing, the attention and the tokens that training used."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
+
 import numpy as np
 import pyarrow as pa
+import torch
 
 from ... import ragged
 from ...batching import options as option_orders
@@ -27,6 +31,13 @@ def _records_of(sequences: pa.Table) -> np.ndarray:
 class PackedScorer(Scorer):
     def __init__(self, model: PackedDecisionModel, processor: JevProcessor, budget: int | None) -> None:
         self.model, self.processor, self.budget = model, processor, budget
+
+    def interruptible(self, check: Callable[[], None]) -> ExitStack:
+        hooks = ExitStack()
+        for module in self.model.backbone.modules():
+            for layer in module if isinstance(module, torch.nn.ModuleList) else ():
+                hooks.enter_context(layer.register_forward_pre_hook(lambda *_: check()))
+        return hooks
 
     def encode(self, table: pa.Table, first_record: int) -> tuple[pa.Table, Logits]:
         """A table's sequences, and all that is known of it before the model runs."""

@@ -6,6 +6,7 @@ import datetime
 import hmac
 import logging
 import time
+import uuid
 from collections.abc import AsyncIterator
 from importlib.resources import files
 from typing import cast
@@ -13,20 +14,26 @@ from typing import cast
 import yaml
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
+from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jev_dataset.errors import JevError, show
 from jev_dataset.records.values import encode, parse_json, repeated_keys
 
+from ...decisions.policy import question_key
 from ..predictor import Predictor
 from .batching import MOST_WAITING, Batcher, Job
 from .bodies import read_body
+from .limits import is_large
 from .metrics import Metrics
 
 _GONE = 499  # as nginx logs a client that hung up
+_PARSED_AT_ONCE = 1 << 15  # bytes; a larger body is parsed in a thread, so that other requests go on
 _SWAGGER = "https://cdn.jsdelivr.net/npm/swagger-ui-dist@5"
 _PAGE = f"""<!doctype html><title>System One</title><link rel="stylesheet" href="{_SWAGGER}/swagger-ui.css">
 <div id="api"><a href="openapi.json">openapi.json</a></div><script src="{_SWAGGER}/swagger-ui-bundle.js"></script>
@@ -45,14 +52,34 @@ def _cause(error: Exception) -> str:
     return f"question {show(error.question)}: " * (error.question is not None) + f"{error.cause}: {error.detail}"
 
 
+def _with_request_id(app: ASGIApp) -> ASGIApp:
+    """Give every response the header by which the official client names a request."""
+
+    async def identified(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["x-typesafe-request-id"] = str(uuid.uuid4())
+            await send(message)
+
+        await app(scope, receive, send_with_id)
+
+    return identified
+
+
 class Service:
     def __init__(self, predictor: Predictor, key: str) -> None:
         self.predictor, self._key, self._metrics = predictor, key.encode(), Metrics()
+        self._built_in = set(map(question_key, predictor.question_set.by_name().values()))
         self._started = datetime.date.today().isoformat()
 
     @contextlib.asynccontextmanager
     async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
-        with contextlib.closing(Batcher(self.predictor, self._metrics.batch_size.observe)) as self.batcher:
+        with contextlib.ExitStack() as stack:
+            self.batcher = Batcher(self.predictor, self._metrics.batch_size.observe)
+            self.slow_batcher = Batcher(self.predictor, self._metrics.batch_size.observe)
+            for batcher in (self.batcher, self.slow_batcher):
+                stack.enter_context(self.predictor.scorer.interruptible(batcher.check_wanted))
+                stack.callback(batcher.close)
             yield
 
     def app(self) -> Starlette:
@@ -67,18 +94,25 @@ class Service:
             ),
             Route("/docs", lambda _: HTMLResponse(_PAGE)),
         ]
-        return Starlette(routes=routes, exception_handlers={HTTPException: _refusal}, lifespan=self._lifespan)
+        handlers = {HTTPException: _refusal}
+        return Starlette(
+            routes=routes,
+            middleware=[Middleware(_with_request_id)],
+            exception_handlers=handlers,
+            lifespan=self._lifespan,
+        )
 
     def _check_key(self, request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
         if self._key and not (scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), self._key)):
             raise HTTPException(401, "give the server's key as a bearer token", {"WWW-Authenticate": "Bearer"})
 
-    def _check_room(self) -> None:
-        if len(self.batcher) >= MOST_WAITING:
+    def _check_room(self, batcher: Batcher) -> None:
+        if len(batcher) >= MOST_WAITING:
             raise HTTPException(429, f"{MOST_WAITING} requests are waiting already", {"Retry-After": "1"})
 
-    def _job(self, body: bytes, explain: bool) -> Job:
+    def _job(self, body: bytes, explain: bool, loop: asyncio.AbstractEventLoop) -> tuple[Job, Batcher]:
+        """Return a request's job, and the queue for it."""
         try:
             asked = parse_json(text := body.decode("utf-8-sig"))
             repeated = repeated_keys(text, asked)
@@ -91,17 +125,24 @@ class Service:
             explain = asked.pop("explain", explain)
         if not isinstance(asked, str | dict) or not isinstance(explain, bool):
             raise HTTPException(422, "a request is a text, or an object with a `state`; its `explain` is true or false")
-        return Job(*self.predictor.parse(asked), explain, asyncio.get_running_loop().create_future())
+        record, size = self.predictor.parse(asked)
+        batcher = self.slow_batcher if is_large(record, self._built_in) else self.batcher
+        return Job(record, size, explain, loop.create_future()), batcher
 
     async def _answer(self, request: Request) -> Response:
         self._check_key(request)
-        self._check_room()
+        self._check_room(self.batcher)
         body = await read_body(request)
-        self._check_room()
-        job = self._job(body, request.query_params.get("explain", "").lower() in ("1", "true"))
-        self.batcher.add(job)
+        explain = request.query_params.get("explain", "").lower() in ("1", "true")
+        loop = asyncio.get_running_loop()
+        if len(body) > _PARSED_AT_ONCE:
+            job, batcher = await asyncio.to_thread(self._job, body, explain, loop)
+        else:
+            job, batcher = self._job(body, explain, loop)
+        self._check_room(batcher)
+        batcher.add(job)
         hang_up = asyncio.ensure_future(request.receive())  # after the body, only a disconnection can come
-        hang_up.add_done_callback(lambda _: self.batcher.withdraw(job))
+        hang_up.add_done_callback(lambda _: batcher.withdraw(job))
         try:
             result = await job.result
         finally:
@@ -120,6 +161,8 @@ class Service:
             self._metrics.latency.observe(time.perf_counter() - began)
         except ClientDisconnect:
             response = Response(status_code=_GONE)
+        except asyncio.CancelledError:
+            response = _refusal(request, HTTPException(503, "the server is stopping"))
         except HTTPException as error:
             response = _refusal(request, error)
         except ValueError as error:

@@ -1,4 +1,4 @@
-"""Requests wait in one queue, and one thread answers whatever has gathered there as a batch."""
+"""Requests wait in a queue, and its thread answers whatever has gathered there as a batch."""
 
 import asyncio
 import threading
@@ -12,6 +12,10 @@ from ..predictor import Predictor
 
 MOST_WAITING = 256
 _BATCH, _BATCH_BYTES = 64, 1 << 16  # a long state would hold up the short ones beside it
+
+
+class Abandoned(Exception):
+    """Nobody waits for the batch any longer."""
 
 
 @dataclass(eq=False)
@@ -32,6 +36,7 @@ class Batcher:
     def __init__(self, predictor: Predictor, on_batch: Callable[[int], None]) -> None:
         self._predictor, self._on_batch = predictor, on_batch
         self._waiting: dict[Job, None] = {}
+        self._running: list[Job] = []
         self._changed, self._is_open = threading.Condition(), True
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
@@ -48,6 +53,11 @@ class Batcher:
         with self._changed:
             self._waiting.pop(job, None)
         job.settle(None)
+
+    def check_wanted(self) -> None:
+        """Raise `Abandoned` in this batcher's own thread, once all the clients of its batch have gone."""
+        if threading.current_thread() is self._thread and all(job.result.done() for job in self._running):
+            raise Abandoned
 
     def close(self) -> None:
         with self._changed:
@@ -72,6 +82,8 @@ class Batcher:
         """If a batch fails, its halves are tried, until the bad request is alone."""
         try:
             yield from self._predictor.explaining(jobs[0].explain).answer([(job.record, job.size) for job in jobs])
+        except Abandoned as error:
+            yield from [error] * len(jobs)
         except Exception as error:
             half = len(jobs) // 2
             yield from [*self._answers(jobs[:half]), *self._answers(jobs[half:])] if half else [error]
@@ -82,5 +94,6 @@ class Batcher:
                 job.settle(result)
 
         while jobs := self._take():
+            self._running = jobs
             self._on_batch(len(jobs))
             jobs[0].result.get_loop().call_soon_threadsafe(settle, jobs, list(self._answers(jobs)))

@@ -4,8 +4,12 @@ paths:
   /v1/systemone:
     post:
       summary: Answer questions about a state
-      description: The body may be compressed with gzip or zstd, and holds at most 4 MiB, before and after that.
+      description: >-
+        The body may be compressed with gzip or zstd, and holds at most 4 MiB, before and after that. Questions that
+        are not the model's own may have 4,096 options and 262,144 characters in all.
       security: [{key: []}, {}]
+      parameters:
+        - {name: explain, in: query, schema: {type: boolean}, description: As in the body.}
       requestBody:
         required: true
         content:
@@ -17,22 +21,60 @@ paths:
       responses:
         "200":
           description: The answers
+          headers: {x-typesafe-request-id: {$ref: "#/components/headers/RequestId"}}
           content: {application/json: {schema: {$ref: "#/components/schemas/Response"}}}
-        "400": {description: The body cannot be read. Every refusal gives its cause as `detail`.}
-        "401": {description: The key is missing or wrong.}
-        "413": {description: The body is too large.}
-        "422": {description: The request cannot be answered.}
-        "429": {description: The queue is full.}
+        "400": {$ref: "#/components/responses/Refusal", description: The body cannot be read.}
+        "401": {$ref: "#/components/responses/Refusal", description: The key is missing or wrong.}
+        "408": {$ref: "#/components/responses/Refusal", description: The body came too slowly.}
+        "413": {$ref: "#/components/responses/Refusal", description: The body or its questions pass a limit.}
+        "415": {$ref: "#/components/responses/Refusal", description: The compression is unknown.}
+        "422": {$ref: "#/components/responses/Refusal", description: The request cannot be answered.}
+        "429": {$ref: "#/components/responses/Refusal", description: The queue is full.}
+        "500": {$ref: "#/components/responses/Refusal", description: The model failed.}
+        "503": {$ref: "#/components/responses/Refusal", description: The server is stopping.}
   /v1/models:
-    get: {summary: Name the model, security: [{key: []}, {}], responses: {"200": {description: One model}}}
+    get:
+      summary: Name the model
+      security: [{key: []}, {}]
+      responses:
+        "200":
+          description: One model
+          content: {application/json: {schema: {$ref: "#/components/schemas/Models"}}}
+        "401": {$ref: "#/components/responses/Refusal", description: The key is missing or wrong.}
   /health:
-    get: {summary: Say that the model is warm, responses: {"200": {description: It is}}}
+    get:
+      summary: Say that the model is warm
+      responses:
+        "200":
+          description: It is
+          content: {application/json: {schema: {$ref: "#/components/schemas/Health"}}}
   /metrics:
     get: {summary: Give the Prometheus metrics, responses: {"200": {description: The metrics, as text}}}
 components:
   securitySchemes:
     key: {type: http, scheme: bearer, description: Needed if the server was started with JEV_API_KEY.}
+  headers:
+    RequestId: {schema: {type: string}, description: Every response has one of its own.}
+  responses:
+    Refusal:
+      description: The request was refused.
+      headers: {x-typesafe-request-id: {$ref: "#/components/headers/RequestId"}}
+      content: {application/json: {schema: {$ref: "#/components/schemas/Refusal"}}}
   schemas:
+    Refusal:
+      type: object
+      properties: {detail: {type: string, description: The cause.}}
+    Health:
+      type: object
+      properties: {status: {const: ok}, model: {type: string}}
+    Models:
+      type: object
+      properties:
+        models:
+          type: array
+          items:
+            type: object
+            properties: {name: {type: string}, description: {type: string}, release_date: {type: string, format: date}}
     Request:
       type: object
       required: [state]
@@ -48,6 +90,7 @@ components:
               type: {enum: [choice, score, noul]}
               instructions: {type: [string, object, array]}
               criteria: {type: [object, array], description: "A choice's options, or a score's levels."}
+        id: {description: It comes back in the response.}
         explain: {type: boolean, description: Give each answer its evidence.}
         model: {type: string, description: "It is not read, since a server has one model."}
     Response:
@@ -56,13 +99,19 @@ components:
       properties:
         model: {type: string}
         answers: {type: object, additionalProperties: {$ref: "#/components/schemas/Answer"}}
-        usage: {type: object, additionalProperties: {type: integer}}
+        usage: {type: object, properties: {input_tokens: {type: integer}, output_tokens: {type: integer}}}
         id: {description: "The request's own, if it has one."}
         cut: {type: boolean}
         familiarity: {type: number, minimum: 0, maximum: 1}
+        examples:
+          description: The most similar labelled rows, if the served Predictor was given some.
+          type: array
+          items:
+            type: object
+            properties: {id: {}, state: {}, labels: {type: object}, similarity: {type: number}}
     Answer:
       type: object
-      required: [type]
+      required: [type, needs_review, review_reason]
       properties:
         type: {enum: [choice, score, noul]}
         choice: {type: string}

@@ -12,15 +12,23 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
+from typing_extensions import Unpack
+
 from jev_dataset.display.terminal import note
 from jev_dataset.errors import JevWarning, warn
+from jev_dataset.keywords import checks_keywords
 
 from ...backbones.kinds import Kind, kind_of
+from ...options import (
+    ModelOptions,
+    Opening,
+)
 from ..opening import Model, open_model, path_of
 from ..predictor import Predictor
 
 KEY = "JEV_API_KEY"
 _CONNECTIONS = 1024
+_LAST_SECONDS = 5  # for the requests that are in flight at SIGTERM
 
 
 @contextlib.contextmanager
@@ -57,14 +65,13 @@ def _warm(predictor: Predictor) -> None:
         predictor.answer([request] * count)
 
 
+@checks_keywords
 def serve(
     model: Model,
     *,
     host: str = "localhost",
     port: int = 8000,
-    device: str = "auto",
-    trust_remote_code: bool = False,
-    **options: Any,
+    **options: Unpack[ModelOptions],
 ) -> None:
     """Answer System One requests at `/v1/systemone`, until the process is stopped.
 
@@ -86,14 +93,16 @@ def serve(
 
     from .app import Service
 
-    options["trust_remote_code"] = trust_remote_code
-    if (kind := (name := path_of(model)) and kind_of(name, **options)) is Kind.LANGUAGE_MODEL:
-        options["option_layout"] = options.get("option_layout") or "likelihood"
+    opening = Opening.of({**options, "device": None} if options.get("device") == "auto" else options)
+    name = path_of(model)
+    kind = name and kind_of(name, opening.hub)
+    if kind is Kind.LANGUAGE_MODEL:
+        opening = opening.with_layout(opening.encoding.get("option_layout") or "likelihood")
     elif kind in (Kind.UNKNOWN, Kind.SERVER):
         raise FileNotFoundError(f"{name} has no {Kind.DECISION_MODEL.value}, so it is not a trained decision model")
     with _bound(host, port) as listener:
         predictor, key = (
-            open_model(model, device=None if device == "auto" else device, **options),
+            open_model(model, opening),
             os.getenv(KEY, "").strip(),
         )
         if not key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
@@ -103,5 +112,6 @@ def serve(
             _warm(predictor)
             gc.freeze()  # or each full collection would walk the libraries' objects
             settings: dict[str, Any] = {"access_log": False, "log_level": "warning", "limit_concurrency": _CONNECTIONS}
+            settings["timeout_graceful_shutdown"] = _LAST_SECONDS
             note(f"Serving {predictor.name} at http://{host}:{listener.getsockname()[1]}/v1/systemone")
             uvicorn.Server(uvicorn.Config(Service(predictor, key).app(), ws="none", **settings)).run([listener])

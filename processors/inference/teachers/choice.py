@@ -1,31 +1,52 @@
 """The teacher for each kind of model."""
 
-from typing import Any
+import os
+from collections.abc import Sequence
+from dataclasses import replace
 
 from jev_dataset.errors import setting
+from jev_dataset.keywords import pick
 
-from ...backbones.files import hub_options, refuse_unimported
-from ...backbones.kinds import Kind, kind_of
+from ...backbones.files import refuse_unimported
+from ...backbones.kinds import Kind, is_url, kind_of
 from ...encoding.mapped import load_tokenizer
+from ...options import Loading, Opening, ServerOptions, TeacherOptions
 from ..loading import device_of
 from ..opening import Model, open_model, path_of
 from .base import LocalTeacher, Teacher
 from .server import ServerTeacher
 
 
-def open_teacher(model: Model, *, server_model: str | None = None, concurrency: int = 4, **options: Any) -> Teacher:
-    """Each kind takes the options that concern it."""
-    kind = (name := path_of(model)) and kind_of(name, **options)
+def refuse_unused(models: Sequence[Model], options: TeacherOptions) -> None:
+    """Refuse an option that none of the models would read."""
+    names = list(map(path_of, models))
+    is_server = [bool(name and is_url(name)) for name in names]
+    if not any(is_server) and (unused := list(pick(ServerOptions, options))):
+        raise ValueError(f"{setting(unused[0])} is for a server, and no URL was given")
+    opening = Opening.of(options)
+    unused = opening.changes() + ["token_budget"] * bool(opening.token_budget)
+    if unused and all(served or (name and os.path.isfile(name)) for name, served in zip(names, is_server)):
+        raise ValueError(f"{setting(unused[0])} is for a model, and not for a server or saved responses")
+
+
+def open_teacher(model: Model, opening: Opening, server: ServerOptions) -> Teacher:
+    """Return the teacher that suits a model. Each kind takes the options that concern it."""
+    name = path_of(model)
+    kind = name and kind_of(name, opening.hub)
     if name and kind is Kind.SERVER:
-        return ServerTeacher(name, server_model, concurrency)
-    if name and kind is Kind.LANGUAGE_MODEL and not options.get("option_layout"):
-        refuse_unimported(name, **hub_options(**options))
-        if not load_tokenizer(name, **hub_options(**options)).chat_template:
+        return ServerTeacher(name, **server)
+    if name and kind is Kind.LANGUAGE_MODEL and not opening.encoding.get("option_layout"):
+        refuse_unimported(name, opening.hub)
+        if not load_tokenizer(name, opening.hub).chat_template:
             advice = f"to ask it as a language model, give {setting('option_layout', 'likelihood')}"
             raise ValueError(
                 f"{name} is neither a trained decision model, a sentence encoder, nor a chat model; {advice}"
             )
-        dtype = "float32" if device_of(options.get("device")).type == "cpu" else "auto"
-        as_chat = {"dtype": dtype, "on_overflow": "skip", **options, "option_layout": "letters"}
-        return LocalTeacher(open_model(model, **as_chat), all_or_none=True)
-    return LocalTeacher(open_model(model, **options))
+        dtype = "float32" if device_of(opening.device).type == "cpu" else "auto"
+        as_chat = replace(
+            opening,
+            loading=Loading(opening.hub, {"dtype": dtype, **opening.loading.weights}),
+            encoding={"on_overflow": "skip", **opening.encoding, "option_layout": "letters"},
+        )
+        return LocalTeacher(open_model(model, as_chat), all_or_none=True)
+    return LocalTeacher(open_model(model, opening))

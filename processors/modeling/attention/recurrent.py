@@ -39,7 +39,7 @@ class _Assigning:
         self.conv_states[state_idx] = whole[..., -self.conv_kernel_size[state_idx] :].clone()
         return whole
 
-    def update_recurrent_state(self, recurrent_states: torch.Tensor, state_idx: int = 0, **_: Any) -> torch.Tensor:
+    def update_recurrent_state(self, recurrent_states: torch.Tensor, state_idx: int = 0, **_: object) -> torch.Tensor:
         self.recurrent_states[state_idx], self.is_recurrent_states_initialized[state_idx] = recurrent_states, True
         return recurrent_states
 

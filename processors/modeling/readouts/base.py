@@ -18,6 +18,7 @@ from ...batching.collator import JevCollator
 from ...decisions.policy import Policy
 from ...encoding.jev import JevProcessor
 from ...layouts.rule import Structure
+from ...options import Hub
 from ..attention.paths import Path
 from ..attention.per_question import Layers
 from ..configuration import PackedDecisionConfig
@@ -73,11 +74,11 @@ class Readout(torch.nn.Module):
         return choose_path(text_model(backbone))
 
     @classmethod
-    def prepare(cls, backbone: PreTrainedModel, processor: JevProcessor, name: str, **hub: Any) -> dict[str, Any]:
+    def prepare(cls, backbone: PreTrainedModel, processor: JevProcessor, name: str, hub: Hub) -> dict[str, Any]:
         """Make a backbone ready for a new model, and return the readout's fields of the config."""
         return {}
 
-    def initialize(self, backbone: PreTrainedModel, processor: JevProcessor, name: str, **hub: Any) -> None:
+    def initialize(self, backbone: PreTrainedModel, processor: JevProcessor, name: str, hub: Hub) -> None:
         """Give a new model's readout its first weights."""
 
     def make_room(self, config: PackedDecisionConfig, stored: Mapping[str, torch.Tensor]) -> None:
@@ -88,7 +89,9 @@ class Readout(torch.nn.Module):
         layout = setting("option_layout", collator.processor.option_layout)
         raise ValueError(f"fit_head has nothing to fit in a model with {layout}")
 
-    def save(self, model: PreTrainedModel, folder: PathLike, as_usual: Callable[..., None], **options: Any) -> None:
+    def save(
+        self, model: PreTrainedModel, folder: PathLike, as_usual: Callable[..., None], options: dict[str, Any]
+    ) -> None:
         as_usual(**options)
 
     def stored_policy(self, folder: pathlib.Path, config: PackedDecisionConfig, policy: Policy) -> dict[str, str]:

@@ -20,6 +20,7 @@ from ...backbones.files import find_file, reading
 from ...decisions.policy import Policy
 from ...encoding.jev import JevProcessor
 from ...layouts.letters import DECISION_FILE
+from ...options import Hub
 from ..attention.paths import Path
 from ..configuration import PackedDecisionConfig
 from .base import Batch, Scores
@@ -28,9 +29,9 @@ from .language import LanguageReadout, token_log_probs
 _LEAST_MASS, _PREFIX = 0.1, "backbone."
 
 
-def decision_settings(name: PathLike, **hub: Any) -> dict[str, Any]:
+def decision_settings(name: PathLike, hub: Hub) -> dict[str, Any]:
     """What a model's `decision.json` says, as fields of our config."""
-    if not name or (path := find_file(name, DECISION_FILE, **hub)) is None:
+    if not name or (path := find_file(name, DECISION_FILE, hub)) is None:
         return {}
     with reading(path) as saved:
         return {"temperatures": dict(saved.get("temperature") or {}), "labels": dict(saved.get("labels") or {})}
@@ -41,13 +42,15 @@ class Letters(LanguageReadout):
     _checks_mass = False  # training on the letters alone says nothing of the other tokens
 
     @classmethod
-    def prepare(cls, backbone: PreTrainedModel, processor: JevProcessor, name: str, **hub: Any) -> dict[str, Any]:
-        return decision_settings(name, **hub)
+    def prepare(cls, backbone: PreTrainedModel, processor: JevProcessor, name: str, hub: Hub) -> dict[str, Any]:
+        return decision_settings(name, hub)
 
     def initialize(self, *_: object, **__: object) -> None:
         self._checks_mass = True
 
-    def save(self, model: PreTrainedModel, folder: PathLike, as_usual: Callable[..., None], **options: Any) -> None:
+    def save(
+        self, model: PreTrainedModel, folder: PathLike, as_usual: Callable[..., None], options: dict[str, Any]
+    ) -> None:
         if weights := options.pop("state_dict", None):
             options["state_dict"] = {name.removeprefix(_PREFIX): tensor for name, tensor in weights.items()}
         model.backbone.save_pretrained(folder, **{**options, "save_original_format": True})

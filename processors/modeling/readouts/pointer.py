@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ...encoding.jev import JevProcessor
+from ...options import Hub
 from ..attention.paths import Path
 from ..configuration import PackedDecisionConfig
 from .base import Batch, Readout, Scores
@@ -45,12 +46,12 @@ class Pointer(Readout):
         self.query = nn.Linear(hidden_size, config.pointer_size)
 
     @classmethod
-    def prepare(cls, backbone: PreTrainedModel, processor: JevProcessor, name: str, **hub: Any) -> dict[str, Any]:
+    def prepare(cls, backbone: PreTrainedModel, processor: JevProcessor, name: str, hub: Hub) -> dict[str, Any]:
         start_markers(backbone, processor)
         return {}
 
     @torch.no_grad()
-    def initialize(self, backbone: PreTrainedModel, processor: JevProcessor, name: str, **hub: Any) -> None:
+    def initialize(self, backbone: PreTrainedModel, processor: JevProcessor, name: str, hub: Hub) -> None:
         """Key and query start as one rotation, so a logit starts as a similarity, at one scale on any backbone."""
         sample = torch.tensor([list(processor.markers)], device=backbone.device)
         asked = backbone.config._attn_implementation

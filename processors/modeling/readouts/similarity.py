@@ -14,6 +14,7 @@ from ...backbones.sentences import SentenceEncoder, read_sentence_encoder
 from ...batching.collator import JevCollator
 from ...batching.structure import dense_mask
 from ...encoding.jev import JevProcessor
+from ...options import Hub
 from ..attention.dense import as_boolean
 from ..attention.paths import Path
 from ..biencoder.frozen import Frozen, fit_table, read_frozen
@@ -35,8 +36,8 @@ class Similarity(SimilarityHead, Readout):
         return choose_path(backbone, texts_apart=True)
 
     @classmethod
-    def prepare(cls, backbone: PreTrainedModel, processor: JevProcessor, name: str, **hub: Any) -> dict[str, Any]:
-        encoder = read_sentence_encoder(name, **hub) if name else SentenceEncoder()
+    def prepare(cls, backbone: PreTrainedModel, processor: JevProcessor, name: str, hub: Hub) -> dict[str, Any]:
+        encoder = read_sentence_encoder(name, hub) if name else SentenceEncoder()
         prefixes = [processor.prompt.state_prefix, getattr(processor.prompt, "option_prefix", "")]
         prefixes = [prefix.lower() if encoder.lower_case else prefix for prefix in prefixes]
         sizes = (len(processor.layout.frame.before) + processor.plain(prefixes)[1]).tolist()
@@ -45,12 +46,12 @@ class Similarity(SimilarityHead, Readout):
         return {"pooling": pooling}
 
     @torch.no_grad()
-    def initialize(self, backbone: PreTrainedModel, processor: JevProcessor, name: str, **hub: Any) -> None:
+    def initialize(self, backbone: PreTrainedModel, processor: JevProcessor, name: str, hub: Hub) -> None:
         """The head starts as the cosine between the encoder's own vectors."""
         self.start()
         for number, layer in enumerate(self.pooling.settings["layers"]):
             if layer["kind"] == "dense":
-                for key, values in load_file(str(find_file(name, f"{layer['path']}/model.safetensors", **hub))).items():
+                for key, values in load_file(str(find_file(name, f"{layer['path']}/model.safetensors", hub))).items():
                     self.pooling.get_buffer(f"{key.removeprefix('linear.')}_{number}").copy_(values)
 
     def make_room(self, config: PackedDecisionConfig, stored: Mapping[str, torch.Tensor]) -> None:

@@ -28,8 +28,8 @@ def plan_for(layout: str) -> type[Plan]:
 
 def choose_layouts(recipe: Recipe, samples: Sequence[pa.Table]) -> list[Choice]:
     """The layouts to try, the best first. There is a sample of records for each source."""
-    if recipe.backbone == TINY or kind_of(recipe.start, **recipe.hub) is Kind.DECISION_MODEL:
+    if recipe.backbone == TINY or kind_of(recipe.start, recipe.hub) is Kind.DECISION_MODEL:
         return [Choice(None, "it suits this backbone")]
-    if describe(recipe.start, **recipe.hub).two_way:
+    if describe(recipe.start, recipe.hub).two_way:
         return [layout_for_encoder(recipe, samples)]
     return layouts_for_decoder(recipe, samples)

@@ -16,7 +16,6 @@ from jev_dataset.records.schema import Split
 
 from ...batching.bins import fitting_budget
 from ...encoding.choice import TINY
-from ...encoding.frequencies import count_key
 from ...encoding.jev import JevProcessor
 from ...modeling.model import PackedDecisionModel
 from ..data import RunData
@@ -40,12 +39,14 @@ class Plan:
         arguments: A copy of the recipe's, whose gaps the run fills.
         shows_untrained: Whether the backbone can answer as it is, so that the closing table scores it too.
         familiar_characters: How much training text is read again at the end, to learn what is familiar.
+        rehearses: Whether a trained model's head learns its own earlier answers again, beside the new rows.
         ceiling: The tokens that the device takes in a step.
     """
 
     needs_trainer, shuffles_options, shows_untrained, ceiling = True, True, False, 2048
 
     familiar_characters, uses_unlabelled = 60_000, False
+    rehearses = False
 
     def __init__(self, recipe: Recipe, data: RunData, processor: JevProcessor) -> None:
         self.recipe, self.data, self.processor = recipe, data, processor
@@ -62,9 +63,10 @@ class Plan:
 
     def warn_of_forgetting(self) -> None:
         """For a run that changes a trained backbone."""
-        known, counts = self.data.earlier.by_name(), self.data.frequencies().counts if self.recipe.init_from else {}
-        options = [(name, option) for name, each in known.items() for option in each.options]
-        unseen = [pair for pair in options if count_key(known[pair[0]].type, *pair) not in counts]
+        labels = self.data.frequencies().labels_by_name() if self.recipe.init_from else {}
+        known = self.data.earlier.by_name()
+        options = [(name, option) for name, question in known.items() for option in question.options]
+        unseen = [option for name, option in options if option not in labels[name]]
         if 2 * len(unseen) > len(options) and self.arguments.process_index == 0:
             warn(
                 f"The data has no example of {len(unseen):,} of the model's {len(options):,} options, and fine-tuning "

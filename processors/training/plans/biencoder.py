@@ -12,19 +12,22 @@ from transformers import PreTrainedConfig, TrainerCallback
 
 from jev_dataset.errors import warn
 
+from ... import ragged
 from ...backbones.config import UnsupportedBackbone
 from ...backbones.sentences import read_sentence_encoder
 from ...batching.collator import JevCollator
 from ...decisions.familiarity import Familiarity
+from ...decisions.policy import Policy
 from ...encoding.choice import TINY
 from ...encoding.columns import Columns
-from ...encoding.frequencies import count_key, count_labels
+from ...encoding.frequencies import count_labels
 from ...encoding.jev import JevProcessor
 from ...evaluation.cross_validation import cross_validated
 from ...layouts.biencoder import BiEncoder
 from ...layouts.passages import Passages
 from ...layouts.prompts import DEFAULT_PROMPT
 from ...modeling.biencoder.frozen import read_frozen
+from ...modeling.fitting import RecordingCollator
 from ...modeling.model import PackedDecisionModel
 from ...modeling.readouts.base import HeadFit
 from ..data import RunData
@@ -53,19 +56,19 @@ def _options_repeat(sample: pa.Table) -> bool:
 def layout_for_encoder(recipe: Recipe, samples: Sequence[pa.Table]) -> Choice:
     if recipe.example:
         return Choice(None, "the example shows a shared state; the bi-encoder would be quicker")
-    if recipe.loading.get("attn_implementation") == "flex_attention" or recipe.arguments.torch_compile:
+    if recipe.loading.weights.get("attn_implementation") == "flex_attention" or recipe.arguments.torch_compile:
         return Choice(None, "a bi-encoder's batches have no static shape to compile for")
     if not all(map(_options_repeat, samples)):
         return Choice(
             None, "the records have questions of their own. On those, a language model as the backbone does far better"
         )
     try:
-        read_sentence_encoder(recipe.start, **recipe.hub)
+        read_sentence_encoder(recipe.start, recipe.hub)
     except UnsupportedBackbone as error:
         return Choice(None, str(error))
     if not recipe.encoding.keys() & {"max_state", "truncate"}:
         processor = JevProcessor.from_backbone(
-            recipe.start, option_layout=BiEncoder.name, **recipe.hub, **recipe.encoding
+            recipe.start, **recipe.hub.keywords(), **(recipe.encoding | {"option_layout": BiEncoder.name})
         )
         cut = [bool(state.cut) for sample in samples for state in processor.assemble(sample).described_states()]
         if np.mean(cut) > _MOST_CUT:
@@ -96,13 +99,9 @@ def _is_addition(recipe: Recipe, data: RunData) -> bool:
     tables = [each.labelled() for each in data.sources]
     if (rows := sum(map(len, tables))) > _MOST_ADDED:
         return False
-    counts = count_labels(tables).counts
-    has_all = all(
-        count_key(each.type, name, option) in counts
-        for name, each in data.earlier.by_name().items()
-        for option in each.options
-    )
-    return not has_all or rows < (len(data.earlier_policy.trained_on) or _MOST_ADDED) / 2
+    labels = count_labels(tables).labels_by_name()
+    has_all = all(labels[name] >= set(question.options) for name, question in data.earlier.by_name().items())
+    return not has_all or rows < (data.earlier_states or _MOST_ADDED) / 2
 
 
 class BiEncoderPlan(Plan):
@@ -111,14 +110,14 @@ class BiEncoderPlan(Plan):
     def __init__(self, recipe: Recipe, data: RunData, processor: JevProcessor) -> None:
         self._asks_for_steps = recipe.arguments.max_steps > 0 or "num_train_epochs" in recipe.given
         self._cross_validates = recipe.freeze_backbone and not self._asks_for_steps and _suits_folds(recipe, data)
-        self._rehearses = self.suits_short_texts and not self._asks_for_steps and _is_addition(recipe, data)
+        self.rehearses = self.suits_short_texts and not self._asks_for_steps and _is_addition(recipe, data)
         for source in data.sources:
-            source.holds_out = not (self._cross_validates or self._rehearses)
+            source.holds_out = not (self._cross_validates or self.rehearses)
         super().__init__(recipe, data, processor)
         is_few = self.suits_short_texts and (data.sequence_count or math.inf) <= FEW_SEQUENCES
-        self.is_few_shot = is_few and data.only_choices and not (recipe.freeze_backbone or self._rehearses)
+        self.is_few_shot = is_few and data.only_choices and not (recipe.freeze_backbone or self.rehearses)
         has_pool = data.unlabelled_count >= max(FEWEST_STATES, data.sequence_count or 0)
-        self.uses_unlabelled = is_few and has_pool and not self._rehearses
+        self.uses_unlabelled = is_few and has_pool and not self.rehearses
         if self.is_few_shot:
             self.sequences = with_options_as_states(self.sequences, processor).shuffle(seed=self.arguments.seed)
 
@@ -128,19 +127,20 @@ class BiEncoderPlan(Plan):
         if (new := read_frozen(model.text_reader(), collator, encoded, 1)) is None:
             return None
         self.say("There are few new rows, so the encoder stays as it is, and the head keeps its earlier answers")
-        fit_further(model, collator, new, questions, familiarity)
+        fit_further(model, collator, new, questions, familiarity, self.data.earlier.new_tags(questions))
         model.policy = replace(
             model.policy, familiarity=familiarity and familiarity.extended(new.problem.vectors.numpy())
         )
         self.data.knows_what_is_familiar = familiarity is not None
         return HeadFit(new.sequences, len(new.keys), new.covered)
 
-    def _add_unlabelled(self, unlabelled: Unlabelled) -> None:
+    def _add_unlabelled(self, model: PackedDecisionModel, unlabelled: Unlabelled) -> None:
         count, more = self.data.unlabelled_count, unlabelled.sequences()
         if not len(more):
             self.say(f"The {count:,} rows with no label are left out, since they did not help to guess held-out labels")
             return
         self.say(f"Of the {count:,} rows with no label, {len(more):,} take their neighbours' label and are trained on")
+        model.recorder.add(torch.tensor(ragged.values_of(more.data["state_digests"])))
         if not self.recipe.freeze_backbone:
             self.sequences = concatenate_datasets([self.sequences, more]).shuffle(seed=self.arguments.seed)
             self.data.sequence_count = len(self.sequences)
@@ -148,14 +148,18 @@ class BiEncoderPlan(Plan):
     def _fit_head(self, model: PackedDecisionModel) -> HeadFit:
         data, processor = self.data, self.processor
         collator = JevCollator(processor, teacher_mix=data.teacher_mix)
-        if self._rehearses and (fit := self._fit_further(model, collator)):
+        if self.rehearses and (fit := self._fit_further(model, collator)):
             return fit
         records = data.records("train") if self._cross_validates else None
         sequences = self.sequences if records is None else processor.encode_dataset(records)
-        if (frozen := read_frozen(model.text_reader(), collator, sequences)) is None:
+        if (
+            frozen := read_frozen(model.text_reader(), RecordingCollator(model, processor, data.teacher_mix), sequences)
+        ) is None:
             return HeadFit(0, 0, 0.0)
         if self.uses_unlabelled:
-            self._add_unlabelled(Unlabelled(model, collator, frozen, data.unlabelled_sequences(processor, MOST_STATES)))
+            self._add_unlabelled(
+                model, Unlabelled(model, collator, frozen, data.unlabelled_sequences(processor, MOST_STATES))
+            )
         if records is not None and frozen.covered == 1:
             self.say(f"All {frozen.sequences:,} records train the head, and cross-validation calibrates it")
             data.out_of_fold = cross_validated(model, processor, records, frozen)
@@ -169,7 +173,7 @@ class BiEncoderPlan(Plan):
             self.fit = fit = self._fit_head(model.to(device).eval())
         if recipe.freeze_backbone and fit.pairs and isinstance(sequences, Sized) and fit.sequences < len(sequences):
             warn(f"The head was fitted on a sample of {fit.sequences:,} of the {len(sequences):,} training sequences.")
-        self.needs_trainer = not (recipe.freeze_backbone or self._rehearses) or fit.covered < 1 or self._asks_for_steps
+        self.needs_trainer = not (recipe.freeze_backbone or self.rehearses) or fit.covered < 1 or self._asks_for_steps
         if recipe.backbone != TINY:  # there is no marker to learn, and they are half the work
             model.get_input_embeddings().requires_grad_(False)
 
@@ -179,7 +183,7 @@ class BiEncoderPlan(Plan):
             self.say(f"Each step leaves out {DROP_TOKENS:.0%} of the states' tokens", "drop_tokens")
         if self.fit.pairs:
             keep()
-        model.policy = model.policy.uncalibrated()
+        model.policy = Policy()
         if not self.fit.pairs or self.recipe.freeze_backbone or self.recipe.init_from:
             return []
         model.head.table.data *= SOFTENING

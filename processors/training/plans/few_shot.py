@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import datasets
 import numpy as np
@@ -47,6 +46,8 @@ def with_options_as_states(sequences: datasets.Dataset, processor: JevProcessor)
                 "teacher": (gold * 0).tolist(),
             }
             rows.append({**template, **row, "question_types": template["question_types"][:1], "question_ids": [0]})
+            rows[-1]["state_digests"] = [0]  # no record has this state
+            rows[-1]["asked"] = [None]
             if "teacher_mix" in template:
                 rows[-1]["teacher_mix"] = [1.0]
     return datasets.concatenate_datasets([sequences, datasets.Dataset.from_list(rows, sequences.features)])
@@ -56,7 +57,7 @@ class Sharpening(TrainerCallback):
     """Few steps do not win back the confidence that was taken from the frozen fit, so it is given back at the end."""
 
     @torch.no_grad()
-    def on_train_end(self, *_: Any, model: PreTrainedModel = None, **__: Any) -> None:
+    def on_train_end(self, *_: object, model: PreTrainedModel = None, **__: object) -> None:
         for name, parameter in model.named_parameters():
             if name.endswith("table") and "backbone." not in name:
                 parameter /= SOFTENING

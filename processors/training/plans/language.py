@@ -31,9 +31,9 @@ _LETTERS = 26
 
 def _has_head(recipe: Recipe) -> bool:
     """Whether the backbone was saved as a language model, and not as a bare stack or a sentence encoder."""
-    if kind_of(recipe.start, **recipe.hub) is not Kind.LANGUAGE_MODEL:
+    if kind_of(recipe.start, recipe.hub) is not Kind.LANGUAGE_MODEL:
         return False
-    with reading(str(find_file(recipe.start, "config.json", **recipe.hub))) as config:
+    with reading(str(find_file(recipe.start, "config.json", recipe.hub))) as config:
         known, names = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(), config.get("architectures") or []
         return any(name in known or name.endswith(("ForCausalLM", "ForConditionalGeneration")) for name in names)
 
@@ -44,13 +44,13 @@ def layouts_for_decoder(recipe: Recipe, samples: Sequence[pa.Table]) -> list[Cho
         "freeze_backbone": recipe.freeze_backbone,
         "shuffle_options": not recipe.shuffle_options,
         "torch_compile": recipe.arguments.torch_compile,
-        "attn_implementation": recipe.loading.get("attn_implementation") == "flex_attention",
+        "attn_implementation": recipe.loading.weights.get("attn_implementation") == "flex_attention",
     }
     if given := [name for name in of_pointer if of_pointer[name]]:
         return [Choice(None, f"the backbone is a decoder, and {setting(given[0])} is for the pointer head")]
     if not _has_head(recipe):
         return [Choice(None, "the backbone is a decoder with no language-model head")]
-    isolates = describe(recipe.start, **recipe.hub).takes_mask
+    isolates = describe(recipe.start, recipe.hub).takes_mask
     is_narrow = all(Columns(sample).option_counts.max() <= _LETTERS for sample in samples)
     own_head = "the backbone is a language model, whose own head keeps what it knows"
     return [
@@ -108,7 +108,7 @@ class LettersPlan(LanguagePlan):
         """An adapter is merged, so that the result is a plain language model."""
         if recipe.lora_rank:
             gc.collect()
-            merged = Predictor.from_pretrained(staged, "cpu", **recipe.reloading)
+            merged = Predictor.from_pretrained(staged, "cpu", **recipe.reloading.keywords())
             shutil.rmtree(staged)
             merged.documents = {}
             merged.save_pretrained(staged)

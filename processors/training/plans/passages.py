@@ -7,6 +7,7 @@ import pyarrow as pa
 from transformers import TrainerCallback
 
 from ...batching.bins import fitting_budget
+from ...decisions.policy import Policy
 from ...encoding.jev import JevProcessor
 from ...modeling.model import PackedDecisionModel
 from ..data import RunData
@@ -27,7 +28,7 @@ class PassagesPlan(BiEncoderPlan):
     def before_trainer(self, model: PackedDecisionModel, keep: Callable[[], None]) -> list[TrainerCallback]:
         if self.fit.pairs:
             keep()
-        model.policy = model.policy.uncalibrated()
+        model.policy = Policy()
         return []
 
     def budget(self, sample: pa.Table, lengths: np.ndarray) -> int:

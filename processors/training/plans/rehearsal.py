@@ -4,7 +4,7 @@ The encoder stays as it is. Vectors are drawn around the centroids of the earlie
 earlier head, so that they hold each answer in place unless the new rows say otherwise.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import torch
@@ -60,8 +60,12 @@ def fit_further(
     new: Frozen,
     questions: Mapping[str, Question],
     familiarity: Familiarity | None,
+    new_tags: Collection[str],
 ) -> None:
-    """An older model has no centroids, and the vectors of its options' texts stand in."""
+    """Fit the new rows beside the head's earlier answers. The earlier states are taken to have none of the `new_tags`.
+
+    An older model has no centroids, and the vectors of its options' texts stand in.
+    """
     head, problem = model.head, new.problem
     is_known = np.isin(new.keys, head.keys.cpu().numpy())
     weights = head.table.detach().float().cpu()[np.searchsorted(head.keys.cpu().numpy(), new.keys) * is_known]
@@ -79,7 +83,10 @@ def fit_further(
     asked = parse_batch(collator([as_one_pack(template)]))
     pairs = np.searchsorted(new.keys, asked.pairs).clip(max=len(new.keys) - 1)
     is_here = new.keys[pairs] == asked.pairs
-    kept = (ragged.sums(~is_here, asked.counts) == 0) & (ragged.sums(is_here & is_known[pairs], asked.counts) > 0)
+    is_tag = np.array([name in new_tags for name in questions])
+    was_possible = is_known.copy()  # the answers that an earlier state may have had
+    was_possible[pairs[is_here & is_tag[asked.question_of] & (asked.levels == 0)]] = True
+    kept = (ragged.sums(~is_here, asked.counts) == 0) & (ragged.sums(is_here & was_possible[pairs], asked.counts) > 0)
     pairs, counts, parts = pairs[kept[asked.question_of]], asked.counts[kept], [problem]
     if kept.any():
         texts = unit(new.meanings[known, :-1].numpy())
@@ -88,9 +95,9 @@ def fit_further(
         states, pairs, counts = np.repeat(np.arange(size), len(counts)), np.tile(pairs, size), np.tile(counts, size)
         drawn = Problem(vectors, states, counts, states * 0, pairs, pairs * 0.0)
         drawn.targets = np.exp(
-            ragged.log_softmax(np.where(is_known[pairs], drawn.biased_logits(weights), -np.inf), counts)
+            ragged.log_softmax(np.where(was_possible[pairs], drawn.biased_logits(weights), -np.inf), counts)
         )
-        is_new = ragged.sums(problem.targets * ~is_known[problem.pairs], problem.counts) > 0
+        is_new = ragged.sums(problem.targets * ~was_possible[problem.pairs], problem.counts) > 0
         parts += [drawn, *[problem.select(is_new)] * (_NEW_WEIGHT - 1)]
     head.update_table(new.keys, fit_weights(Problem.join(parts), weights, _STRENGTH))
     model.config.learnt_pairs = len(head.keys) - 1
