@@ -13,9 +13,9 @@ import torch
 from transformers import AutoModel, Qwen3Config
 
 from processors.batching.bins import fill_bins
-from processors.batching.collator import JevCollator
+from processors.collator import JevCollator
 from processors.layouts.markers import Markers
-from processors.modeling.model import PackedDecisionModel
+from processors.model import PackedDecisionModel
 
 from .inputs import report
 

@@ -15,7 +15,7 @@ def seconds(work):
 def measure(race, name, records):
     import jev_dataset
     from processors import Predictor
-    from processors.encoding.frequencies import count_labels
+    from processors.artifacts.frequencies import count_labels
     from processors.evaluation.scoring import score_model
     from processors.evaluation.summary import SummaryOptions, summarise
 

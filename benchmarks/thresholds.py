@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from processors.decisions.thresholds import safe_threshold
+from processors.policy.thresholds import safe_threshold
 
 from . import inputs
 

@@ -6,63 +6,63 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .backbones.config import UnsupportedBackbone as UnsupportedBackbone
-    from .batching.collator import JevCollator as JevCollator
-    from .batching.inspection import show as show
-    from .batching.packing import pack as pack
+    from .backbones.errors import UnsupportedBackbone as UnsupportedBackbone
+    from .collator import JevCollator as JevCollator
     from .encoding.completion import CompletionProcessor as CompletionProcessor
-    from .encoding.folders import encode as encode
-    from .encoding.jev import JevProcessor as JevProcessor
-    from .encoding.lengths import stats as stats
     from .encoding.stats import TokenStats as TokenStats
     from .evaluation.calibration import calibrate as calibrate
-    from .evaluation.drift import drift as drift
     from .evaluation.evaluate import evaluate as evaluate
     from .evaluation.metrics import compute_metrics as compute_metrics
-    from .evaluation.renaming import rename as rename
-    from .evaluation.review import review as review
-    from .inference.labelling import label as label
-    from .inference.onnx.export import export as export
+    from .exporting.export import export as export
     from .inference.predict import predict as predict
-    from .inference.predictor import Predictor as Predictor
-    from .inference.server.serve import serve as serve
-    from .modeling.adapters import add_lora as add_lora
-    from .modeling.check import check_backbone as check_backbone
-    from .modeling.fitting import fit_head as fit_head
-    from .modeling.importing import import_checkpoint as import_checkpoint
-    from .modeling.model import PackedDecisionModel as PackedDecisionModel
+    from .inspection.backbone import check_backbone as check_backbone
+    from .inspection.lengths import stats as stats
+    from .inspection.show import show as show
+    from .labelling.label import label as label
+    from .methods.pointer.importing import import_checkpoint as import_checkpoint
+    from .model import PackedDecisionModel as PackedDecisionModel
+    from .monitoring.drift import drift as drift
+    from .monitoring.renaming import rename as rename
+    from .monitoring.review import review as review
+    from .packing import pack as pack
+    from .predictor import Predictor as Predictor
+    from .preparing.folders import encode as encode
+    from .processor import JevProcessor as JevProcessor
+    from .server.serve import serve as serve
     from .tokenization.byte import ByteTokenizer as ByteTokenizer
     from .tokenization.restricted import RestrictedBPETokenizer as RestrictedBPETokenizer
     from .training.run import train as train
+    from .tuning.adapters import add_lora as add_lora
+    from .tuning.fitting import fit_head as fit_head
 
 _HOMES = {
     "ByteTokenizer": "tokenization.byte",
     "CompletionProcessor": "encoding.completion",
-    "JevCollator": "batching.collator",
-    "JevProcessor": "encoding.jev",
-    "PackedDecisionModel": "modeling.model",
-    "Predictor": "inference.predictor",
+    "JevCollator": "collator",
+    "JevProcessor": "processor",
+    "PackedDecisionModel": "model",
+    "Predictor": "predictor",
     "RestrictedBPETokenizer": "tokenization.restricted",
     "TokenStats": "encoding.stats",
-    "UnsupportedBackbone": "backbones.config",
-    "add_lora": "modeling.adapters",
+    "UnsupportedBackbone": "backbones.errors",
+    "add_lora": "tuning.adapters",
     "calibrate": "evaluation.calibration",
-    "check_backbone": "modeling.check",
+    "check_backbone": "inspection.backbone",
     "compute_metrics": "evaluation.metrics",
-    "drift": "evaluation.drift",
-    "encode": "encoding.folders",
+    "drift": "monitoring.drift",
+    "encode": "preparing.folders",
     "evaluate": "evaluation.evaluate",
-    "export": "inference.onnx.export",
-    "fit_head": "modeling.fitting",
-    "import_checkpoint": "modeling.importing",
-    "label": "inference.labelling",
-    "pack": "batching.packing",
+    "export": "exporting.export",
+    "fit_head": "tuning.fitting",
+    "import_checkpoint": "methods.pointer.importing",
+    "label": "labelling.label",
+    "pack": "packing",
     "predict": "inference.predict",
-    "rename": "evaluation.renaming",
-    "review": "evaluation.review",
-    "serve": "inference.server.serve",
-    "show": "batching.inspection",
-    "stats": "encoding.lengths",
+    "rename": "monitoring.renaming",
+    "review": "monitoring.review",
+    "serve": "server.serve",
+    "show": "inspection.show",
+    "stats": "inspection.lengths",
     "train": "training.run",
 }
 __all__ = list(_HOMES)

@@ -1,6 +1,14 @@
-"""Brings what earlier releases stored up to today's formats. Each function changes a file's content in place."""
+"""Brings what earlier releases stored up to today's formats. A file's content is changed in place."""
 
+from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from jev_dataset.errors import warn
+
+from . import ragged
 
 Stored = dict[str, Any]
 
@@ -43,3 +51,53 @@ def upgrade_policy(saved: Stored, version: int) -> None:
         traffic["volume"] = {"records": max(answered, default=0), "empty": 0, "commonest": 1}
         for question in traffic["questions"].values():
             question.setdefault("less_familiar", {})
+
+
+def upgrade_config(saved: Stored, version: int) -> None:
+    """Up to version 3 a config also held calibration, which `add_calibration` reads. Version 1 named no readout."""
+    if version < 4:
+        saved.pop("temperatures", None)
+        saved.pop("thresholds", None)
+        saved["readout"] = saved.get("readout") or ("similarity" if saved.get("pooling") else "pointer")
+
+
+def add_calibration(policy: Stored, config: Stored, keys: Mapping[str, tuple[str, str]]) -> None:
+    """Give a policy of version 1 what the config beside it says, since that counted where the two differed.
+
+    Args:
+        keys: The key and the type of each of the model's questions, for thresholds that know only a name.
+    """
+    policy["temperatures"] = dict(config.get("temperatures") or {})
+    thresholds = config.get("thresholds") or {"error_rate": None, "questions": {}}
+    shown = (by_cut.get("") or next(iter(by_cut.values())) for by_cut in policy["measurements"].values())
+    measured = {measurement["name"]: measurement["threshold"] for measurement in shown}
+    rate = thresholds["error_rate"]
+    if rate == policy["error_rate"] and thresholds["questions"] == measured:
+        return
+    policy["error_rate"] = rate
+    policy["measurements"] = {}
+    for name, threshold in thresholds["questions"].items():
+        if name in keys:
+            key, kind = keys[name]
+            policy["measurements"][key] = {"": {"name": name, "type": kind, "error_rate": rate, "threshold": threshold}}
+        elif threshold is not None:
+            warn("Some of this model's thresholds do not say what their question asks. Calibrate it again to use them.")
+
+
+def trained_on_of(policy: Stored) -> Stored | None:
+    """Return the record of training states that a policy of version 1 held. An empty one meant that none was kept."""
+    digests = policy["trained_on"] if policy.get("format_version") == 1 else None
+    return digests and {"digests": digests, "is_whole": digests["shape"] != [0]}
+
+
+def upgrade_sequences(sequences: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Return the sequences with the columns and counters that version 1 lacked. A digest of -1 is unknown."""
+    counts = ragged.lengths_of(sequences["question_types"])
+    columns: dict[str, Any] = {
+        "state_digests": ragged.as_lists(np.full(counts.sum(), -1), counts),
+        "asked": ragged.as_lists(pa.nulls(counts.sum(), pa.binary()), counts),
+        **dict(zip(sequences.column_names, sequences.columns)),
+    }
+    zeros = {counter.name: 0 for counter in schema.field("stats").type}
+    columns["stats"] = [zeros | counted for counted in columns["stats"].to_pylist()]
+    return pa.Table.from_pydict(columns, schema)

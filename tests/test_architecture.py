@@ -3,13 +3,13 @@
 import ast
 
 import pytest
+from processors.layouts.options import LAYOUTS
 
 import jev_dataset
 import processors
 from jev_dataset.io.dialects import DIALECTS
 from processors.cli import flags
 from processors.cli.main import COMMANDS
-from processors.layouts.options import LAYOUTS
 
 from .support.processes import python
 from .support.records import ROOT

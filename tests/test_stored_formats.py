@@ -7,7 +7,7 @@ import warnings
 import pytest
 
 from processors import ByteTokenizer, CompletionProcessor, JevProcessor, Predictor, RestrictedBPETokenizer, evaluate
-from processors.encoding.folders import EncodedFolder
+from processors.preparing.folders import EncodedFolder
 
 from .support.oracle import encode
 from .support.records import FIXTURES, TICKET, exactly, read

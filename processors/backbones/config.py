@@ -10,6 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from jev_dataset.errors import setting
 
 from ..options import LOCAL, Hub
+from .errors import UnsupportedBackbone
 from .files import check_config
 
 WINDOWED = "sliding_attention"
@@ -22,17 +23,6 @@ _BY_INDEX = re.compile(
     r"window|alibi|relative_attention|attention_chunk|attn_temperature|index_topk|block_size|sparse_att"
     r"|conv_kernel|d_conv|state_size"
 )
-
-
-class UnsupportedBackbone(ValueError):
-    """The backbone cannot give each question the answer that it would get if asked alone.
-
-    >>> try:
-    ...     processors.check_backbone(backbone, attn_implementation="flash_attention_2")
-    ... except processors.UnsupportedBackbone as error:
-    ...     print(error)
-    flash attention cannot take the mask that isolates questions; use sdpa
-    """
 
 
 class Traits(NamedTuple):

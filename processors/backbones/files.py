@@ -14,6 +14,7 @@ from msgspec import ValidationError
 from jev_dataset.io.outputs import PathLike
 
 from ..options import LOCAL, Hub
+from .errors import UnsupportedBackbone
 
 HEAD_FILES = {"Kev": "head.pt", "K2-Type": "pointer_head.safetensors"}
 
@@ -96,3 +97,9 @@ def refuse_unimported(name: str | os.PathLike[str], hub: Hub = LOCAL) -> None:
         if find_file(name, file, hub):
             advice = f"make a model of it with `jev-dataset import {name} -o DIR`, or `processors.import_checkpoint`"
             raise FileNotFoundError(f"{name} looks like a {family} checkpoint; {advice}")
+
+
+def refuse_static_embeddings(name: PathLike, hub: Hub) -> None:
+    path = find_file(name, "modules.json", hub)
+    if path and b"StaticEmbedding" in Path(path).read_bytes():
+        raise UnsupportedBackbone(f"{name} is a static embedding model, and has no transformer to run or to train")

@@ -1,1 +1,1 @@
-"""From encoded sequences to the tensors of a batch."""
+"""What the collator and packing are built from."""

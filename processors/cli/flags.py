@@ -3,10 +3,11 @@
 import argparse
 from typing import Any
 
+from ..methods import layout_names
+
 DIALECTS = ("jev", "kev", "gold", "expected", "answers", "rows")
 DATA_HELP = "records or a table: a file, a glob, a folder of splits, or a Hub id"
 READING = ("split", "dialect", "on_error", "config", "data_revision", "questions", "state")
-LAYOUTS = ("sequential", "isolated", "bi-encoder", "passages", "likelihood", "letters")
 
 
 def positive(text: str) -> int:
@@ -63,7 +64,7 @@ def add_reading(parser: argparse.ArgumentParser, split: str | None = None, skip:
 def add_processor(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("encoding")
     group.add_argument("--tokenizer", help="for --backbone tiny: bytes (default), bpe:SIZE, bpe:SIZE:BASE or a name")
-    group.add_argument("--option-layout", choices=LAYOUTS, help="default: what suits the backbone and the data")
+    group.add_argument("--option-layout", choices=layout_names(), help="default: what suits the backbone and the data")
     _add_limits(group)
 
 
@@ -89,7 +90,7 @@ def add_model(parser: argparse.ArgumentParser, weights: bool = True) -> argparse
 
 def add_predictor(parser: argparse.ArgumentParser) -> None:
     group = add_model(parser)
-    group.add_argument("--option-layout", choices=LAYOUTS, help="for an untrained backbone: how it is asked")
+    group.add_argument("--option-layout", choices=layout_names(), help="for an untrained backbone: how it is asked")
     group.add_argument("--device", help="default: cuda if there is one, else cpu")
     group.add_argument("--token-budget", type=positive, metavar="N", help="tokens in one forward pass")
     _add_limits(parser.add_argument_group("encoding", "A trained model's own settings take the place of the defaults."))

@@ -65,7 +65,7 @@ def split(parser: ArgumentParser) -> None:
     """
     add = parser.add_argument
     add("data", metavar="DATA", help=flags.DATA_HELP)
-    add("-o", "--output", "--output-dir", required=True, metavar="DIR", help="a new or empty folder")
+    add("-o", "--output", required=True, metavar="DIR", help="a new or empty folder")
     add("--validation", type=flags.share, metavar="SHARE", help="default: 0.1")
     add("--test", type=flags.share, metavar="SHARE", help="default: 0.1, or 0 with --hold-out")
     add("--seed", type=int, help="default: 0")
@@ -101,7 +101,7 @@ def encode(parser: ArgumentParser) -> None:
     """
     add = parser.add_argument
     add("data", metavar="DATA", help=flags.DATA_HELP)
-    add("-o", "--output", "--output-dir", required=True, metavar="DIR", help="the folder of the shards")
+    add("-o", "--output", required=True, metavar="DIR", help="the folder of the shards")
     add("--backbone", required=True, metavar="NAME", help="a backbone, a trained model, or `tiny`")
     add("--num-shards", type=flags.positive, metavar="N", help="default: 1")
     add("--shard-index", type=int, metavar="I", help="from 0 to N-1 (default: all, one after another)")

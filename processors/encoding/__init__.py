@@ -1,1 +1,1 @@
-"""From records to token ids."""
+"""What the processors are built from."""

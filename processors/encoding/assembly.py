@@ -13,11 +13,10 @@ from jev_dataset.records.record import is_blank
 from jev_dataset.records.values import loads
 
 from .. import ragged
-from ..decisions.policy import State
-from ..layouts.base import Layout
+from ..layouts.layout import Layout
 from ..layouts.markers import Markers
 from ..layouts.prompts import Context, Prompt
-from ..tokenization.passages import Passage
+from ..policy.policy import State
 from ..tokenization.plain import PlainText
 from .columns import Columns
 from .settings import ENCODING_VERSION, Settings
@@ -42,8 +41,6 @@ def sequence_features(vocabulary: int) -> Features:
 
 class Assembly:
     """One batch on its way from texts to sequences. Sizes count tokens, markers included."""
-
-    passages: dict[int, list[Passage]] = {}  # by record, of a state that was split
 
     def __init__(
         self,

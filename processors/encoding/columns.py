@@ -15,8 +15,8 @@ from jev_dataset.records.schema import SCHEMA
 from jev_dataset.records.values import Json, loads
 
 from .. import ragged
-from ..decisions.policy import question_key
 from ..layouts.prompts import Prompt
+from ..policy.policy import question_key
 
 RecordBatch = pa.Table | Mapping[str, Sequence[Json]]
 _MARK = b"\xff"  # no UTF-8 text holds it

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 from jev_dataset.errors import setting
 
-from ..layouts.options import LAYOUTS
+from ..methods import layout_names
 
 # Stored in saved processors and in every sequence. A change to the tokens or the columns raises it.
 ENCODING_VERSION = 2
 PROCESSOR_VERSION = 4
 _CHOICES: dict[str, Collection[str]] = {
-    "option_layout": LAYOUTS,
     "truncate": ("tail", "head", "middle"),
     "on_overflow": ("raise", "skip"),
 }
@@ -28,7 +27,7 @@ class Settings:
     on_overflow: str
 
     def __post_init__(self) -> None:
-        for name, allowed in _CHOICES.items():
+        for name, allowed in {"option_layout": layout_names(), **_CHOICES}.items():
             if getattr(self, name) not in allowed:
                 raise ValueError(f"{setting(name)} must be one of {', '.join(allowed)}, not {getattr(self, name)!r}")
         for name in ("max_len", "max_state", "max_option", "max_positions"):

@@ -117,9 +117,3 @@ def stats_column(sequences: int, counts: Mapping[str, np.ndarray]) -> pa.StructA
         for name in STATS_FEATURE
     ]
     return pa.StructArray.from_arrays([pa.array(column) for column in columns], list(STATS_FEATURE))
-
-
-def with_every_counter(table: pa.Table) -> pa.Table:
-    """Sequences from a release that had fewer counters, with 0 for the others."""
-    known = {field.name: np.asarray(pc.struct_field(table["stats"], field.name)) for field in table["stats"].type}
-    return table.set_column(table.column_names.index("stats"), "stats", stats_column(len(table), known))

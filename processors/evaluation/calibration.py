@@ -16,14 +16,14 @@ from jev_dataset.keywords import checks_keywords
 from jev_dataset.reader import Data, Reader
 from jev_dataset.records.questions import KINDS
 
+from ..artifacts.frequencies import count_own_labels
+from ..artifacts.questions import QuestionSet
 from ..backbones.kinds import OURS, PROCESSOR_FILE, kind_of
-from ..decisions.policy import Policy, Thresholds, is_temperature
-from ..decisions.thresholds import check_error_rate
-from ..encoding.frequencies import count_own_labels
-from ..encoding.questions import QuestionSet
 from ..inference.opening import Model, defaults_of, open_model, path_of
-from ..inference.predictor import Predictor
 from ..options import AnsweringOptions, Hub, Opening
+from ..policy.policy import Policy, Thresholds, is_temperature
+from ..policy.thresholds import check_error_rate
+from ..predictor import Predictor
 from .card import recalibrated, store_calibration
 from .fitting import fit_policy, fit_temperatures, is_enough, too_little, unseen
 from .metrics import Metrics, Outcomes
@@ -37,7 +37,7 @@ _ENOUGH = 30  # answers to tell a model from chance
 
 def warn_of_collapse(scored: Scored, baseline: Scored, predictor: Predictor | None) -> None:
     """Warn if the answers are no better than guesses, or if their NLL is not even 1% below the label frequencies'."""
-    advice = f" Try more training, {predictor.poor_advice}." if predictor else ""
+    advice = f" Try more training, {predictor.scorer.poor_advice}." if predictor else ""
     chance, hits = 1 / scored.counts, Outcomes(scored).correct.sum()
     is_chance = len(scored) >= _ENOUGH and hits <= chance.sum() + 2 * np.sqrt((chance * (1 - chance)).sum())
     rates = f"it is right {hits / len(scored):.1%} of the time, and a guess {chance.mean():.1%}"

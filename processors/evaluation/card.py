@@ -2,19 +2,18 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TypedDict
 
 from jev_dataset.display.markdown import block, code, table
 from jev_dataset.errors import warn
-from jev_dataset.io.outputs import staged_file, writing
 from jev_dataset.records.values import JsonObject
 
+from ..artifacts.folder import CARD, RUN_FILE, SPARE_CARD, Files, read_documents, write_files
 from ..backbones.files import public_name
-from ..decisions.policy import Policy
-from ..inference.documents import CARD, RUN_FILE, SPARE_CARD, read_documents
-from ..inference.predictor import Predictor
+from ..policy.policy import Policy
+from ..predictor import Predictor
 from .metrics import Metrics
 from .summary import Summary
 from .wording import beside_baseline
@@ -28,7 +27,7 @@ predict({"state": "...", "questions": {"late": {"type": "noul", "instructions": 
 
 
 class BesideFrozen(TypedDict):
-    """A bi-encoder before and after fine-tuning, on the closing table's split. `kept` is True for the frozen one."""
+    """The closing figures before and after fine-tuning. `kept` is True if the frozen backbone was kept."""
 
     kept: bool
     frozen: Metrics | None
@@ -99,16 +98,10 @@ def _card(run: RunRecord) -> str:
     return "\n\n".join(sections) + "\n"
 
 
-def _write_all(folder: Path, texts: Mapping[str, str | bytes]) -> None:
-    """Every file is written before any takes its place."""
-    if SPARE_CARD in texts:
+def _write_all(folder: Path, files: Files) -> None:
+    if SPARE_CARD in files:
         warn(f"{folder / CARD} was edited, so it stays. The model's new card is {SPARE_CARD} beside it.")
-    with ExitStack() as stack:
-        for name, text in texts.items():
-            with writing(folder / name):
-                stack.enter_context(staged_file(folder / name)).write_bytes(
-                    text.encode() if isinstance(text, str) else text
-                )
+    write_files(folder, files)
 
 
 def _run_files(documents: Mapping[str, str], run: RunRecord) -> dict[str, str]:
@@ -133,7 +126,8 @@ def store_run(folder: Path, run: RunRecord) -> None:
 
 
 def store_calibration(folder: Path, predictor: Predictor, policy: Policy, run: RunRecord | None = None) -> None:
-    """Write the policy, and its part of the config, the run's record and the card."""
+    """Write the policy, with the run's record and the card that show it."""
     documents = read_documents(folder)
-    texts = predictor.policy_files(folder, policy)
-    _write_all(folder, {**(_run_files(documents, run) if run else recalibrated(documents, policy)), **texts})
+    documents = _run_files(documents, run) if run else recalibrated(documents, policy)
+    artifacts = replace(predictor.artifacts, policy=policy, documents=documents)
+    _write_all(folder, {**artifacts.files(), **predictor.scorer.policy_files(folder, policy)})

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..decisions.policy import Policy
+from ..policy.policy import Policy
 from .scored import Scored
 
 _FOLDS = 5

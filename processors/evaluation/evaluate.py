@@ -16,14 +16,14 @@ from jev_dataset.io.outputs import PathLike, staged_file
 from jev_dataset.keywords import checks_keywords, pick
 from jev_dataset.reader import Data, Reader, rereadable
 
+from ..artifacts.frequencies import FREQUENCIES_FILE, Frequencies, count_labels, count_own_labels
 from ..backbones.files import find_file
 from ..backbones.kinds import OURS, Kind, kind_of
-from ..encoding.frequencies import FREQUENCIES_FILE, Frequencies, count_labels, count_own_labels
 from ..inference.opening import Model, defaults_of, path_of
-from ..inference.predictor import Predictor
-from ..inference.teachers.base import LocalTeacher
-from ..inference.teachers.choice import open_teacher, refuse_unused
+from ..labelling.choice import open_teacher, refuse_unused
+from ..labelling.teacher import LocalTeacher
 from ..options import Hub, Opening, ServerOptions, TeacherOptions
+from ..predictor import Predictor
 from . import wording
 from .bootstrap import Difference, paired
 from .calibration import warn_of_collapse
@@ -145,7 +145,7 @@ class Evaluation(Result):
 
 
 def _frequencies(model: Model, reader: Reader, records: Dataset, hub: Hub) -> tuple[Frequencies, str]:
-    place = model.place if isinstance(model, Predictor) else os.fspath(model)
+    place = model.scorer.place if isinstance(model, Predictor) else os.fspath(model)
     has_files = os.path.isdir(place) if isinstance(model, Predictor) else kind_of(place, hub) in OURS
     if has_files and (stored := find_file(place, FREQUENCIES_FILE, hub)):
         return Frequencies.read(stored), "the model's training data"

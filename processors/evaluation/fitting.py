@@ -10,10 +10,10 @@ from jev_dataset.errors import warn
 from jev_dataset.records.questions import KINDS
 
 from .. import ragged
-from ..decisions.policy import Measurement, Policy, is_temperature, pool_key
-from ..decisions.thresholds import safe_among
-from ..decisions.traffic import Answers, Traffic, Volume
-from ..decisions.trained_on import TrainedOn
+from ..artifacts.trained_on import TrainedOn
+from ..policy.policy import Measurement, Policy, is_temperature, pool_key
+from ..policy.thresholds import safe_among
+from ..policy.traffic import Answers, Traffic, Volume
 from .metrics import Outcomes
 from .scored import Scored, members_of
 

@@ -13,10 +13,10 @@ from jev_dataset.records.labels import as_text
 from jev_dataset.records.record import id_of
 from jev_dataset.records.values import loads
 
-from ..decisions.answers import Response
-from ..inference.predictor import Predictor
 from ..layouts.markers import SCORE
 from ..layouts.rendering import render
+from ..policy.answers import Response
+from ..predictor import Predictor
 from . import wording
 from .metrics import BINS, METRICS, Outcomes
 from .options import Confusion, confusions

@@ -9,7 +9,7 @@ import numpy as np
 from jev_dataset.records.questions import KINDS
 
 from .. import ragged
-from ..decisions.policy import Policy
+from ..policy.policy import Policy
 
 
 def members_of(values: np.ndarray) -> dict[Any, np.ndarray]:

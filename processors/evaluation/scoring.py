@@ -23,13 +23,14 @@ from jev_dataset.records.values import Json, encode, loads
 from jev_dataset.tables.columns import UNOFFERED
 
 from .. import ragged
-from ..decisions.policy import State
+from ..artifacts.frequencies import Frequencies
 from ..encoding.columns import Columns, distinct
-from ..encoding.frequencies import Frequencies
-from ..inference.predictor import Predictor
-from ..inference.scorers.base import Logits
-from ..inference.teachers.base import Teacher
+from ..labelling.teacher import Teacher
 from ..layouts.markers import SCORE
+from ..policy.policy import State
+from ..predictor import Predictor
+from ..scorers.base import Logits
+from ..scorers.cautions import warn_of_fewer_options
 from .naming import question_titles
 from .scored import Scored
 
@@ -119,7 +120,7 @@ def logits_of(predictor: Predictor, data: Dataset, label: str) -> Iterator[Logit
 def score_model(
     predictor: Predictor, data: Dataset, frequencies: Frequencies, label: str = "Scoring"
 ) -> tuple[Scored, Scored]:
-    predictor.question_set.warn_of_fewer_options(Columns(next(_tables(data))))
+    warn_of_fewer_options(predictor.question_set, Columns(next(_tables(data))))
     return score_logits(logits_of(predictor, data, label), frequencies)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jev_dataset.records.questions import KINDS
 
-from ..decisions.thresholds import check_error_rate, safe_among
+from ..policy.thresholds import check_error_rate, safe_among
 from . import bootstrap
 from .metrics import Metrics, Outcomes
 from .options import OptionMetrics, by_option, confusions, macro_f1

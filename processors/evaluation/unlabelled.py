@@ -10,10 +10,10 @@ from scipy.stats import mannwhitneyu
 from jev_dataset.reader import Data, Reader, ReadingOptions
 from jev_dataset.reader.options import for_other_data
 
-from ..decisions.policy import Policy
-from ..encoding.frequencies import Frequencies
-from ..inference.predictor import Predictor
-from ..inference.scorers.base import Logits
+from ..artifacts.frequencies import Frequencies
+from ..policy.policy import Policy
+from ..predictor import Predictor
+from ..scorers.base import Logits
 from .fitting import least_score, scores_of
 from .scored import Scored
 from .scoring import logits_of, score_logits

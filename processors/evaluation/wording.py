@@ -6,7 +6,7 @@ import numpy as np
 
 from jev_dataset.errors import show
 
-from ..decisions.policy import Policy
+from ..policy.policy import Policy
 from .bootstrap import Difference, Intervals
 from .metrics import HEADINGS, headline
 from .options import OptionMetrics
@@ -132,7 +132,8 @@ def stored_thresholds(policy: Policy) -> str:
     lacking = {name: safe.needed for name, safe in found.items() if safe.threshold is None}
     share = np.mean([sum(each.coverage for each in own) for own in strata] or 0)
     text = f"At an error rate of {percent(rate)}, {share:.1%} of answers need no review."
-    if policy.familiarity and policy.model_version > 1 and policy.familiarity.rate:
+    is_gated = any(measurement.least_score is not None for by_cut in strata for measurement in by_cut)
+    if policy.familiarity and is_gated:
         text += f" Up to {percent(policy.familiarity.rate)} of ordinary texts go to review as unfamiliar."
     if lacking:
         why = why_none(max(filter(None, lacking.values()), default=None))

@@ -1,1 +1,1 @@
-"""Answers from a model: `Predictor`, teachers, and transformers' pipeline."""
+"""Opens whatever was given as a model, and answers files or transformers' pipeline with it."""

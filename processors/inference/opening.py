@@ -5,10 +5,10 @@ import os
 from jev_dataset.io.outputs import PathLike
 from jev_dataset.tables.asking import DefaultQuestions
 
+from ..artifacts.folder import read_questions
 from ..backbones.kinds import OURS, kind_of
-from ..encoding.questions import QuestionSet
 from ..options import Hub, Opening
-from .predictor import Predictor
+from ..predictor import Predictor
 
 Model = PathLike | Predictor
 
@@ -27,7 +27,7 @@ def defaults_of(model: Model, hub: Hub) -> DefaultQuestions:
     """Return a model's questions and table settings, without loading its weights."""
     if isinstance(model, Predictor):
         return model.question_set.defaults
-    return QuestionSet.read(model, hub).defaults if kind_of(model, hub) in OURS else DefaultQuestions()
+    return read_questions(model, hub).defaults if kind_of(model, hub) in OURS else DefaultQuestions()
 
 
 def path_of(model: Model | None) -> str | None:

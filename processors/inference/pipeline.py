@@ -18,12 +18,12 @@ from jev_dataset.records.values import Json
 
 from .. import ragged
 from ..backbones.files import check_config, find_file
-from ..decisions.answers import Answer
-from ..encoding.jev import JevProcessor
+from ..model import PackedDecisionModel
 from ..modeling.configuration import PackedDecisionConfig
-from ..modeling.model import PackedDecisionModel
 from ..options import Hub
-from .predictor import Predictor
+from ..policy.answers import Answer
+from ..predictor import Predictor
+from ..processor import JevProcessor
 
 
 @dataclass

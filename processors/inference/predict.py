@@ -19,12 +19,12 @@ from jev_dataset.records.values import JsonObject, encode, loads
 from jev_dataset.tables.sources import Table
 from jev_dataset.tables.writing import append_columns, as_arrow, is_table_name, write_table
 
-from ..decisions.answers import Response
 from ..options import AnsweringOptions, Hub, Opening
-from .examples import Examples
+from ..policy.answers import Response
+from ..predictor import Predictor
+from ..scorers.examples import Examples
+from ..scorers.tabular import AnswerColumns, keys_of
 from .opening import Model, defaults_of, open_model, path_of
-from .predictor import Predictor
-from .tabular import AnswerColumns, keys_of
 
 _RECORDS = 128
 

@@ -10,9 +10,6 @@ if TYPE_CHECKING:
 CHOICE, SCORE, NOUL = map(KINDS.index, ("choice", "score", "noul"))
 IGNORE = -100
 MARKER_NAMES = ("<state>", "<q>", "<opt>", "</opt>", "<decide>")
-# A token's role in the bi-encoder layout, which has no markers. A question's last slot holds DECIDE plus its type.
-PADDING, STATE, INSTRUCTIONS, OPTION, EMPTY, DECIDE = range(6)
-PASSAGE = -1  # of a state, after its first
 
 
 class Markers(NamedTuple):

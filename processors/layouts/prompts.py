@@ -1,14 +1,16 @@
 """A prompt decides what a model reads: which tokens are the markers, whether bos comes first, and every word."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import Any
 
 from tokenizers import Regex
-from tokenizers.normalizers import Lowercase, Normalizer, Replace
+from tokenizers.normalizers import Normalizer, Replace
 
 from jev_dataset.records.questions import Question
 from jev_dataset.records.values import Json, loads
 
+from ..methods import METHODS
 from .rendering import render, render_as_kev
 
 _NAME = "[A-Za-z0-9_]+"
@@ -16,7 +18,7 @@ Context = tuple[str, str]  # a text starts with the one and ends with the other,
 
 
 class Prompt:
-    """K2-Type's prompt. Another one overrides what differs, and is listed in `options.PROMPTS`."""
+    """K2-Type's prompt. Another one overrides what differs, and is listed in its method's `prompts`."""
 
     name = "k2-type"
     marker_tokens: tuple[str, ...] = tuple(f"reserved_special_token_{number}" for number in range(100, 105))
@@ -60,39 +62,6 @@ class Prompt:
         return f"{name}: {text.strip() if kind == 'noul' else text}"
 
 
-@dataclass
-class SentencePrompt(Prompt):
-    """Each text as a sentence encoder expects it. A noul's option has a text only if it has a description."""
-
-    name = "sentence"
-    starts_with_bos = False
-
-    state_prefix: str = ""
-    option_prefix: str = ""
-    lower_case: bool = False
-
-    def _cased(self, text: str) -> str:
-        return text.lower() if self.lower_case else text
-
-    def _prefixed(self, text: str) -> str:
-        return text and self._cased(self.option_prefix + text)
-
-    def state(self, value: Json) -> str:
-        return self._cased(self.state_prefix + render(value))
-
-    def normalizers(self) -> list[Normalizer]:
-        final_sigma = Replace(Regex(r"(?<=\p{Cased})Σ(?!\p{Cased})"), "ς")  # as Python lowers it
-        return [final_sigma, Lowercase()] * self.lower_case
-
-    def instructions(self, value: Json) -> str:
-        return "" if value is None else self._prefixed(render(value))
-
-    def option(self, kind: str, name: str, description: Json) -> str:
-        if kind == "noul":
-            return self._prefixed(render(description or ""))
-        return self._prefixed(super().option(kind, name, description))
-
-
 class KevPrompt(Prompt):
     """Kev's markers are tokens that Qwen already has, and a text that spells such a token has its bars broken."""
 
@@ -121,3 +90,14 @@ class KevPrompt(Prompt):
 
 
 DEFAULT_PROMPT = Prompt()
+
+
+def prompt_of(described: Mapping[str, Any]) -> Prompt:
+    """Return the prompt that a saved processor describes."""
+    settings = dict(described)
+    name = settings.pop("name")
+    for method in METHODS:
+        if name in method.prompts:
+            return method.prompt_class(name)(**settings)
+    known = ", ".join(prompt for method in METHODS for prompt in method.prompts)
+    raise ValueError(f"this processor has the prompt {name!r}, and this release knows {known}")

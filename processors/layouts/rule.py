@@ -7,7 +7,7 @@ opt      #   #   #                   #   #   #                           #
 opt      #   #   #   #               #   #       #                           #
 dec      #   #   #   #   #           #   #   #   #   #               #   #   #   #
 q2       #                  #        #                  #                           #
-              sequential                   isolated                   bi-encoder
+           options in turn            options side by side          every text apart
 """
 
 from collections.abc import Iterator

@@ -7,13 +7,15 @@ import msgspec
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, PreTrainedConfig
 
+from jev_dataset.io.outputs import PathLike
 from jev_dataset.records.values import JsonObject
 
-from ..backbones.files import public_name
-from ..decisions.policy import Thresholds
-from .biencoder.pooling import PoolingConfig
+from ..backbones.files import find_file, public_name, reading
+from ..methods import METHODS
+from ..migrations import upgrade_config
+from ..options import Hub
 
-MODEL_VERSION = 3  # the newest; a model is written as the oldest version that can hold it
+MODEL_VERSION = 4
 
 
 class RemoteCode(TypedDict):
@@ -29,12 +31,9 @@ class PackedDecisionConfig(PreTrainedConfig):
 
     Args:
         text_config: The backbone's config. That of a backbone with remote code stays a dict until it is trusted.
-        pointer_size: The width of the head's keys and queries.
-        temperatures: By question type. `Predictor` divides the logits by them.
-        thresholds: An error rate, and for each question the lowest top probability that needs no review.
         remote_code: The `name` and `revision` of the repository that holds the backbone's code, if it needs any.
-        readout: The name of the model's readout. Older folders have none, and only one of theirs has a `pooling`.
-        pooling, learnt_pairs: How a text becomes a vector, and how many options the readout's table holds.
+        learnt_pairs: How many options the readout has weights for.
+        kwargs: `readout`, which names the model's method, that readout's `settings`, and transformers' own.
     """
 
     model_type = "jev_packed"
@@ -44,14 +43,9 @@ class PackedDecisionConfig(PreTrainedConfig):
     def __init__(
         self,
         text_config: PreTrainedConfig | JsonObject | None = None,
-        pointer_size: int = 256,
-        temperatures: dict[str, float] | None = None,
         remote_code: RemoteCode | None = None,
-        format_version: int = 1,
-        pooling: PoolingConfig | None = None,
+        format_version: int = MODEL_VERSION,
         learnt_pairs: int = 0,
-        thresholds: Thresholds | None = None,
-        readout: str | None = None,
         **kwargs: Any,
     ) -> None:
         if format_version not in range(1, MODEL_VERSION + 1):
@@ -65,10 +59,11 @@ class PackedDecisionConfig(PreTrainedConfig):
             else:
                 text_config = AutoConfig.for_model(**text_config)
         self.text_config = copy.deepcopy(text_config)
-        self.pointer_size, self.temperatures = pointer_size, temperatures or {}
-        self.remote_code, self.format_version = remote_code, format_version
-        self.readout = readout or ("similarity" if pooling else "pointer")
-        self.pooling, self.learnt_pairs, self.thresholds = pooling, learnt_pairs, thresholds
+        self.remote_code = remote_code
+        self.learnt_pairs = learnt_pairs
+        self.format_version = MODEL_VERSION
+        upgrade_config(kwargs, format_version)
+        self.readout = kwargs.pop("readout", None)
         super().__init__(**kwargs)
 
     def to_dict(self) -> dict[str, Any]:
@@ -78,18 +73,23 @@ class PackedDecisionConfig(PreTrainedConfig):
         return found
 
 
-def check_saved(saved: dict[str, Any]) -> None:
+def check_saved(name: PathLike, hub: Hub) -> None:
+    """Name a damaged `config.json`, on which transformers would fail without naming it."""
+    if path := find_file(name, "config.json", hub):
+        with reading(path) as saved:
+            _check_fields(saved)
+
+
+def _check_fields(saved: dict[str, Any]) -> None:
     """Raise a `TypeError` or a `KeyError` unless our fields of a `config.json` are whole."""
     if saved.get("model_type") != PackedDecisionConfig.model_type:
         return
-    fields = {
-        "pointer_size": int,
-        "learnt_pairs": int,
-        "temperatures": dict[str, Any] | None,
-        "thresholds": Thresholds | None,
-    }
+    saved = dict(saved)
+    upgrade_config(saved, saved.get("format_version", 1))
+    known = (method.readout_class().settings for method in METHODS if method.name == saved["readout"])
+    fields = {"learnt_pairs": int, **next(known, {})}
     try:
-        for name, kind in {**fields, "pooling": PoolingConfig | None}.items():
+        for name, kind in fields.items():
             if name in saved:
                 msgspec.convert(saved[name], kind)
         PackedDecisionConfig(

@@ -13,7 +13,7 @@ from transformers import MODEL_MAPPING, AutoConfig, AutoModel, PreTrainedModel
 from jev_dataset.io.outputs import PathLike
 
 from ..backbones import config as backbones
-from ..backbones.config import UnsupportedBackbone
+from ..backbones.errors import UnsupportedBackbone
 from ..backbones.files import commit_of
 from ..options import Hub, Loading
 from .configuration import PackedDecisionConfig, RemoteCode

@@ -1,4 +1,8 @@
-"""Records which states and questions a model trains on, from the data that really reaches it."""
+"""`Recorder` follows what a model's weights go through, so that the files beside them stay true.
+
+It notes the states and the questions that really reach the model in training. The calibration that was loaded with the
+weights is saved with them again, but only as long as they have not changed.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,12 +12,13 @@ import torch
 from datasets import Dataset, IterableDataset
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from jev_dataset.io.outputs import PathLike
+from jev_dataset.errors import warn
 
+from ..artifacts.folder import Artifacts, read_trained_on
+from ..artifacts.questions import QuestionSet
+from ..artifacts.trained_on import TrainedOn
 from ..batching.call_stack import calling_trainer, resumed_checkpoint
-from ..decisions.trained_on import TrainedOn
-from ..encoding.questions import QuestionSet
-from ..options import Hub
+from ..policy.policy import Policy
 
 _SEQUENCES = 20_000  # whose questions are looked at
 _STREAMED_SEQUENCES = 1000
@@ -27,23 +32,38 @@ def _is_distributed() -> bool:
 class Recorder(TrainerCallback):
     """It joins the running `Trainer` as a callback, to collect the other ranks' states before each save."""
 
-    def __init__(self, earlier: TrainedOn, questions: QuestionSet | None = None) -> None:
-        self.questions = questions or QuestionSet()
-        self._shared = earlier  # what every rank knows
+    def __init__(self, loaded: Artifacts) -> None:
+        self.updates = 0  # how often the weights may have changed
+        self._policy = loaded.policy
+        self._questions = loaded.questions
+        self._shared = (
+            TrainedOn(is_whole=False) if loaded.trained_on is None else loaded.trained_on
+        )  # what every rank knows
         self._fetched: list[np.ndarray] = []
         self._waiting: list[torch.Tensor] = []
         self._has_joined = False
         self._is_published = False
 
-    @classmethod
-    def read(cls, name: PathLike, hub: Hub) -> "Recorder":
-        return cls(TrainedOn.read(name, hub), QuestionSet.read(name, hub))
+    @property
+    def artifacts(self) -> Artifacts:
+        """What holds for the weights as they are now."""
+        return Artifacts(self._policy, self._questions, None if self._is_published else self.trained_on)
+
+    def note_update(self) -> None:
+        self.updates += 1
+        if self._policy.temperatures or self._policy.thresholds:
+            warn(
+                "The weights change, so the model's temperatures and thresholds were dropped. Calibrate it afterwards."
+            )
+        self._policy = Policy()
 
     def add_questions(self, encoded: object) -> None:
         """Note the questions of a data set of sequences or packs, if it still has them."""
         if isinstance(encoded, Dataset | IterableDataset) and {"asked", "state_digests"} <= set(encoded.features or ()):
             most = _SEQUENCES if isinstance(encoded, Dataset) else _STREAMED_SEQUENCES
-            self.questions = self.questions.extended(QuestionSet.of_sequences(encoded, most, self.questions.by_name()))
+            self._questions = self._questions.extended(
+                QuestionSet.of_sequences(encoded, most, self._questions.by_name())
+            )
 
     def add(self, digests: torch.Tensor) -> None:
         """Note a batch's `state_digests`."""
@@ -53,13 +73,14 @@ class Recorder(TrainerCallback):
 
     @torch.compiler.disable
     def add_training_batch(self, digests: torch.Tensor | None) -> None:
+        self.note_update()
         if not self._has_joined and (trainer := calling_trainer()):
             self._has_joined = True
             if self not in trainer.callback_handler.callbacks:
                 trainer.callback_handler.callbacks.append(self)
             self.add_questions(trainer.train_dataset)
             if checkpoint := resumed_checkpoint():
-                self._shared |= TrainedOn.read(checkpoint)
+                self._shared |= read_trained_on(checkpoint)
         if digests is not None and not digests.is_meta:
             self.add(digests)
         misses_ranks = not self._has_joined and _is_distributed() and torch.distributed.get_world_size() > 1
@@ -110,8 +131,3 @@ class Recorder(TrainerCallback):
             yield
         finally:
             self._is_published = False
-
-    def save(self, folder: PathLike) -> None:
-        self.questions.save(folder)
-        if not self._is_published:
-            self.trained_on.save(folder)

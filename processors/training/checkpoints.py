@@ -12,10 +12,10 @@ from jev_dataset.errors import setting, warn
 from jev_dataset.records.values import JsonObject
 
 from ..backbones.files import public_name
-from ..encoding.jev import JevProcessor
-from ..modeling.model import PackedDecisionModel
+from ..model import PackedDecisionModel
 from ..options import EncodingOptions, Loading
-from .plans import Plan
+from ..processor import JevProcessor
+from .plan import Plan
 
 _FILE = "jev_checkpoint.json"
 # The length of a run and its output folder are not among these.

@@ -14,10 +14,9 @@ from jev_dataset.errors import JevError, JevWarning, setting, warn
 from jev_dataset.example import example_records
 from jev_dataset.records.questions import KINDS
 
-from ..decisions.familiarity import Familiarity
-from ..decisions.policy import Policy
-from ..decisions.trained_on import TrainedOn
-from ..encoding.frequencies import Frequencies
+from ..artifacts.folder import read_documents, read_trained_on
+from ..artifacts.frequencies import Frequencies
+from ..artifacts.trained_on import TrainedOn
 from ..evaluation.calibration import warn_of_collapse
 from ..evaluation.card import RunRecord, store_calibration, store_run
 from ..evaluation.cross_fitting import cross_fitted
@@ -35,11 +34,13 @@ from ..evaluation.naming import question_titles
 from ..evaluation.scored import Scored
 from ..evaluation.scoring import score_logits, score_model
 from ..evaluation.summary import Summary, SummaryOptions, summarise
-from ..inference.documents import read_documents
-from ..inference.predictor import Predictor
+from ..methods import method_of
+from ..policy.familiarity import Familiarity
+from ..policy.policy import Policy
+from ..predictor import Predictor
 from .data import RunData
 from .folder import FROZEN, STAGING, move_in
-from .plans import plan_for
+from .plan import Fitted
 from .recipe import Recipe
 from .result import EXAMPLE_MESSAGE, Run
 
@@ -94,12 +95,12 @@ def _unseen(answers: Answers | None, trained_on: TrainedOn, split: str) -> Answe
     return None if is_seen.all() else (scored.select(~is_seen), baseline.select(~is_seen))
 
 
-def _with_familiarity(predictor: Predictor, data: RunData) -> Policy:
+def _familiarity(predictor: Predictor, data: RunData, fitted: Fitted) -> Familiarity | None:
     """Unless a plan had the vectors of the training states at hand, a sample of them is read once more."""
-    if familiarity := predictor.policy.familiarity:
-        return Policy(familiarity=familiarity)
-    states = data.some_states(plan_for(predictor.processor.option_layout).familiar_characters)
-    return Policy(familiarity=Familiarity.fit(predictor.scorer.state_vectors(states)) if states else None)
+    if fitted.familiarity or not fitted.has_all_states:
+        return fitted.familiarity
+    states = data.some_states(predictor.processor.method.plan_class().familiar_characters)
+    return Familiarity.fit(predictor.scorer.state_vectors(states)) if states else None
 
 
 def _tagged(answers: Answers, tunes: bool) -> Scored:
@@ -108,17 +109,22 @@ def _tagged(answers: Answers, tunes: bool) -> Scored:
     return replace(scored, tags={**scored.tags, "tunes": np.full(len(scored), tunes)})
 
 
-def _score(predictor: Predictor, recipe: Recipe, data: RunData, frequencies: Frequencies) -> _Scores:
+def _score(predictor: Predictor, recipe: Recipe, data: RunData, frequencies: Frequencies, fitted: Fitted) -> _Scores:
     """The temperature comes from the validation split. Thresholds also use the test rows of a table that we split."""
-    unfitted = _with_familiarity(predictor, data)
-    predictor.model.policy = unfitted
-    by_split = {CROSS_VALIDATED: score_logits([data.out_of_fold], frequencies)} if data.out_of_fold else {}
+    unfitted = Policy(familiarity=_familiarity(predictor, data, fitted))
+    predictor.policy = unfitted
+    by_split = {CROSS_VALIDATED: score_logits([fitted.out_of_fold], frequencies)} if fitted.out_of_fold else {}
     for split in dict.fromkeys(["validation", recipe.eval_split or "test"]):
         if answers := _unseen(_answers(predictor, data, split, frequencies), predictor.trained_on, split):
             by_split[split] = answers
     tuning = by_split.get(CROSS_VALIDATED) or by_split.get("validation")
     held_out = _tagged(tuning, True) if tuning else None
-    if held_out and not data.out_of_fold and "test" in by_split and all(source.is_one_table for source in data.sources):
+    if (
+        held_out
+        and not fitted.out_of_fold
+        and "test" in by_split
+        and all(source.is_one_table for source in data.sources)
+    ):
         held_out = Scored.join([held_out, _tagged(by_split["test"], False)])
     rate = _TABLE_RATE if recipe.error_rate is None and data.table else recipe.error_rate
 
@@ -161,7 +167,7 @@ def _place(staged: Path, folder: Path, record: RunRecord, frequencies: Frequenci
 
 
 def _choose(
-    folder: Path, recipe: Recipe, data: RunData, record: RunRecord, frequencies: Frequencies
+    folder: Path, recipe: Recipe, data: RunData, record: RunRecord, frequencies: Frequencies, fitted: Fitted
 ) -> tuple[Predictor, _Scores]:
     """Score the model in `folder`, and put the frozen fit there if it is better. One model is loaded at a time."""
 
@@ -169,9 +175,10 @@ def _choose(
         gc.collect()
         return Predictor.from_pretrained(place, str(recipe.arguments.device), **recipe.reloading.keywords())
 
-    frozen = _score(load(folder / FROZEN), recipe, data, frequencies) if (folder / FROZEN).exists() else None
+    frozen = _score(load(folder / FROZEN), recipe, data, frequencies, fitted) if (folder / FROZEN).exists() else None
     predictor = load(folder)
-    tuned = _score(predictor, recipe, data, frequencies)
+    is_tuned = record["steps"] and not record["frozen"]
+    tuned = _score(predictor, recipe, data, frequencies, replace(fitted, familiarity=None) if is_tuned else fitted)
     if frozen is None:
         return predictor, tuned
     before, after = (Outcomes(each.answers[0]).summary() if each.answers else None for each in (frozen, tuned))
@@ -197,11 +204,11 @@ def _untrained(
         predictor = Predictor.from_pretrained(
             recipe.start, str(recipe.arguments.device), **recipe.loading.keywords(), **settings
         )
-        answers = _unseen(_answers(predictor, data, split, frequencies), TrainedOn.read(folder), split)
+        answers = _unseen(_answers(predictor, data, split, frequencies), read_trained_on(folder), split)
     return Outcomes(answers[0]).summary() if answers else None
 
 
-def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord) -> Run:
+def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord, fitted: Fitted) -> Run:
     frequencies, staged = data.frequencies(), folder / STAGING
     if _has_diverged(staged):
         if not (folder / FROZEN).exists():
@@ -209,22 +216,20 @@ def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord) -> Ru
         warn(f"Fine-tuning diverged, so the frozen head was kept. Try a lower {setting('learning_rate')}.")
         staged = (folder / FROZEN).rename(staged / FROZEN)
         record["frozen"] = {"kept": True, "frozen": None, "tuned": None}
-    plan = plan_for(str(record["processor"]["option_layout"]))
+    plan = method_of(str(record["processor"]["option_layout"])).plan_class()
     plan.after_trainer(staged, recipe)
     questions = data.question_set()
     record["questions"] = list(questions.defaults.questions or ()) or None
-    for place in filter(Path.exists, (staged, folder / FROZEN)):
-        questions.save(place)
     _place(staged, folder, record, frequencies)
     try:
         if plan.shows_untrained and not recipe.init_from:
             record["untrained"] = _untrained(folder, recipe, data, record, frequencies)
-        predictor, scores = _choose(folder, recipe, data, record, frequencies)
+        predictor, scores = _choose(folder, recipe, data, record, frequencies, fitted)
     except Exception:
         warn(f"The model is saved in {folder}, but scoring it failed. `calibrate` and `evaluate` can try again.")
         raise
     run, predictor.name = Run(recipe.arguments.output_dir, predictor, None, record), folder.resolve().name
-    predictor.model.policy = policy = scores.policy
+    predictor.policy = policy = scores.policy
     record["temperatures"] = policy.temperatures or dict.fromkeys(KINDS if scores.held_out else (), 1.0)
     if not policy.temperatures and (scores.held_out or (data.table and not recipe.init_from)):
         note(too_little(scores.held_out))

@@ -6,9 +6,9 @@ from jev_dataset.errors import JevError, setting, show
 from jev_dataset.records.questions import Question
 from jev_dataset.tables.cells import look_of
 
-from ..encoding.questions import wording_of
+from ..artifacts.questions import wording_of
 from ..encoding.renames import Rename
-from .plans import Plan
+from .plan import Plan
 
 _SETS_THE_PACE = {"learning_rate", "num_train_epochs", "max_steps"}
 

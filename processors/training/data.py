@@ -19,18 +19,17 @@ from jev_dataset.tables.convert import Conversion
 from jev_dataset.tables.settings import TableSettings
 
 from .. import ragged
+from ..artifacts.folder import Artifacts
+from ..artifacts.frequencies import Frequencies
+from ..artifacts.questions import QuestionSet
+from ..artifacts.trained_on import TrainedOn
 from ..backbones.files import public_name
-from ..batching.packing import pack, shown_lengths
-from ..decisions.familiarity import MOST_STATES
-from ..decisions.policy import Policy
-from ..decisions.trained_on import TrainedOn
 from ..encoding.columns import Columns
-from ..encoding.frequencies import Frequencies
-from ..encoding.jev import JevProcessor
-from ..encoding.questions import QuestionSet
 from ..encoding.stats import TokenStats
-from ..inference.scorers.base import Logits
 from ..layouts.markers import CHOICE
+from ..packing import pack, shown_lengths
+from ..policy.familiarity import MOST_STATES
+from ..processor import JevProcessor
 from .recipe import Recipe
 from .sources import SAMPLE, STREAM_LABELS, LoadedSource
 from .streams import by_reader, endless
@@ -53,9 +52,10 @@ def _with_teacher_mix(sequences: Split, alpha: float | None) -> Split:
 class RunData:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self.earlier = QuestionSet.read(recipe.init_from, recipe.hub) if recipe.init_from else QuestionSet()
-        self.earlier_policy = Policy.read(recipe.init_from, recipe.hub) if recipe.init_from else Policy()
-        self.earlier_states = len(TrainedOn.read(recipe.init_from, recipe.hub)) if recipe.init_from else 0
+        earlier = Artifacts.read(recipe.init_from, recipe.hub) if recipe.init_from else Artifacts()
+        self.earlier = earlier.questions
+        self.earlier_policy = earlier.policy
+        self.earlier_states = len(earlier.trained_on or ())
         self.sources = [LoadedSource(source, recipe, self.earlier.defaults) for source in recipe.sources]
         self._share_options()
         self.unlabelled = [each for each in self.sources if not each.has_target.all()]
@@ -65,8 +65,11 @@ class RunData:
         self.budget = recipe.token_budget
         self.sequence_count: int | None = None  # in an epoch; a stream has none
         self.only_choices, self.teacher_mix = False, recipe.teacher_mix
-        self.knows_what_is_familiar = True  # not if most of what the model has learnt from is not at hand
-        self.out_of_fold: Logits | None = None  # for the training records, if the plan cross-validates
+
+    def hold_out(self, allowed: bool) -> None:
+        """Settle whether a single table spares rows for validation and test. Do so before reading any split."""
+        for source in self.sources:
+            source.holds_out = allowed
 
     def _share_options(self) -> None:
         """Tables get the options of them all, as the splits of one table do."""
@@ -135,7 +138,7 @@ class RunData:
 
     def some_states(self, characters: int) -> list[str]:
         """Labelled training states from all over, up to about so many characters. Encoded data keeps none."""
-        parts = [each.splits["train"] for each in self.sources if not each.stored and self.knows_what_is_familiar]
+        parts = [each.splits["train"] for each in self.sources if not each.stored]
         found: list[str] = []
         for records in parts:
             is_stored, size, start = isinstance(records, Dataset), 0, len(found)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,21 +12,11 @@ from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting
 from jev_dataset.io.outputs import refuse_overwrite, replace
 
-from ..encoding.jev import JevProcessor
+from ..artifacts.folder import is_model_file
+from ..processor import JevProcessor
 from .recipe import Recipe
 
 STAGING, FROZEN = ".model.partial", ".frozen.partial"
-# What a model, an adapter and a tokenizer are saved as. Any of these that an older model leaves behind would be loaded.
-_MODEL_FILE = re.compile(
-    r"(adapter_)?config\.json|adapter_model\.safetensors|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
-    r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|restricted_bpe)\.json"
-    r"|vocab\.txt|merges\.txt|(tokenizer|spiece|spm|sentencepiece\.bpe)\.model|chat_template\.jinja"
-    r"|jev_(processor|questions|policy)\.json|(label_frequencies|decision|generation_config|_jev_trained_on)\.json"
-)
-
-
-def is_model_file(name: str) -> bool:
-    return bool(_MODEL_FILE.fullmatch(name))
 
 
 def _check(recipe: Recipe, folder: Path) -> None:

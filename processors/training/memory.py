@@ -3,7 +3,7 @@
 import torch
 from transformers import PreTrainedConfig, TrainingArguments
 
-from ..modeling.model import PackedDecisionModel
+from ..model import PackedDecisionModel
 
 _FEWEST, _MOST, _ON_CPU = 256, 16384, 2048
 _USABLE, _MARGIN = 0.85, 1.25

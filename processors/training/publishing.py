@@ -11,10 +11,8 @@ from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting, warn
 from jev_dataset.hub import replacing
 
-from ..decisions.trained_on import TRAINED_ON_FILE
-from ..inference.documents import RUN_FILE
-from ..inference.predictor import Predictor
-from .folder import is_model_file
+from ..artifacts.folder import RUN_FILE, TRAINED_ON_FILE, is_model_file
+from ..predictor import Predictor
 from .recipe import Recipe
 
 

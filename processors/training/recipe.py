@@ -16,8 +16,6 @@ from jev_dataset.example import example_records
 from jev_dataset.keywords import pick, refuse_unknown
 from jev_dataset.reader import Data, ReadingOptions
 
-from ..decisions.thresholds import check_error_rate
-from ..encoding.choice import TINY
 from ..modeling.trainer import (
     HIGHER_IS_BETTER,
     LOWER_IS_BETTER,
@@ -26,6 +24,8 @@ from ..modeling.trainer import (
     set_metric_direction,
 )
 from ..options import EncodingOptions, Hub, Loading
+from ..policy.thresholds import check_error_rate
+from ..preparing.choice import TINY
 from .options import TrainOptions
 
 _EXAMPLE_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"

@@ -7,13 +7,13 @@ from typing import Any
 
 from jev_dataset.display.results import Block, Cell, Line, Result, Table, paragraph
 
-from ..decisions.answers import Response
-from ..decisions.thresholds import Safe
 from ..evaluation.card import BesideFrozen, RunRecord
 from ..evaluation.evaluate import Evaluation
 from ..evaluation.metrics import HEADINGS, Metrics, headline
 from ..evaluation.wording import beside_baseline, stored_thresholds
-from ..inference.predictor import Predictor
+from ..policy.answers import Response
+from ..policy.thresholds import Safe
+from ..predictor import Predictor
 
 EXAMPLE_MESSAGE = "I am really annoyed! You billed me twice. Please fix this right now."
 _QUESTIONS_SHOWN = 12
@@ -62,7 +62,7 @@ class Run(Result):
         return {each.name: Safe(each.threshold, each.coverage, each.needed) for each in shown}
 
     def to_dict(self) -> dict[str, Any]:
-        found = {**self.record, "output_dir": self.output_dir, "thresholds": self.predictor.model.config.thresholds}
+        found = {**self.record, "output_dir": self.output_dir, "thresholds": self.predictor.policy.thresholds}
         return {**found, **({"example": self.example} if self.example else {})}
 
     def _blocks(self) -> Iterator[Block]:

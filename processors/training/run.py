@@ -22,7 +22,7 @@ from .closing import finish
 from .data import RunData
 from .folder import FROZEN, STAGING, claimed
 from .options import TrainOptions
-from .plans import Plan
+from .plan import Fitted, Plan
 from .progress import quiet_libraries
 from .publishing import Publisher
 from .recipe import Recipe, make_recipe
@@ -73,10 +73,12 @@ def _fine_tune(trainer: Trainer, plan: Plan, staging: Path, record: RunRecord) -
     record["losses"] = [loss if math.isfinite(loss) else None for loss in losses]
 
 
-def _fit(recipe: Recipe, data: RunData, callbacks: Sequence[TrainerCallback], folder: Path) -> RunRecord | None:
+def _fit(
+    recipe: Recipe, data: RunData, callbacks: Sequence[TrainerCallback], folder: Path
+) -> tuple[RunRecord, Fitted] | None:
     """Stage the trained model and any frozen fit. None asks for another try, with fewer tokens in a pack."""
     arguments, began = recipe.arguments, time.monotonic()
-    plan, model = start_run(recipe, data)
+    plan, model, fitted = start_run(recipe, data)
     record = _record(plan)
 
     def save(name: str) -> None:
@@ -87,9 +89,11 @@ def _fit(recipe: Recipe, data: RunData, callbacks: Sequence[TrainerCallback], fo
     if not plan.needs_trainer:
         save(STAGING)
         record["seconds"] = time.monotonic() - began
-        return record
+        return record, fitted
     plan.warn_of_forgetting()
-    callbacks = [*callbacks, *plan.before_trainer(model, lambda: save(FROZEN))]
+    if fitted.is_fallback:
+        save(FROZEN)
+    callbacks = [*callbacks, *plan.before_trainer(model)]
     if recipe.early_stopping:
         callbacks = [*callbacks, EarlyStoppingCallback(recipe.early_stopping)]
     trainer = build_trainer(plan, model, callbacks)
@@ -103,7 +107,7 @@ def _fit(recipe: Recipe, data: RunData, callbacks: Sequence[TrainerCallback], fo
         warn(f"The device ran out of memory with packs of {data.budget:,} tokens. Starting again with half as many.")
         data.budget = (data.budget or 0) // 2
         return None
-    return record
+    return record, fitted
 
 
 def _release_memory() -> None:
@@ -144,14 +148,14 @@ def train(
     recipe = make_recipe(data, source, args, {"backbone": backbone, "output_dir": output_dir, **settings})
     arguments = recipe.arguments
     with claimed(recipe) as folder:
-        run_data, publisher, record = RunData(recipe), Publisher(recipe), None
+        run_data, publisher, staged = RunData(recipe), Publisher(recipe), None
         run_data.budget = recipe.token_budget or stored_identity(find_checkpoint(arguments)).get("token_budget")
         with quiet_libraries(arguments, any(each.is_large for each in run_data.sources)), writing(folder):
-            while record is None:
-                record = _fit(recipe, run_data, [*callbacks, publisher], folder)
+            while staged is None:
+                staged = _fit(recipe, run_data, [*callbacks, publisher], folder)
                 _release_memory()
             if arguments.process_index != 0:
                 return None
-            run = finish(folder, recipe, run_data, record)
+            run = finish(folder, recipe, run_data, *staged)
         publisher.publish(folder, run.predictor)
     return run

@@ -1,6 +1,7 @@
 """Builds a run's processor, model and stock `Trainer`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,23 +12,25 @@ from jev_dataset.errors import setting, warn
 from jev_dataset.keywords import pick
 from jev_dataset.records.schema import Split
 
-from ..backbones.config import UnsupportedBackbone
-from ..batching.collator import JevCollator
-from ..decisions.policy import Policy
-from ..encoding.choice import TINY, processor_for
-from ..encoding.folders import EncodedFolder
-from ..encoding.jev import JevProcessor, ProcessorOptions
+from ..artifacts.folder import Artifacts
+from ..backbones.errors import UnsupportedBackbone
+from ..backbones.kinds import Kind, kind_of
+from ..collator import JevCollator
 from ..evaluation.metrics import compute_metrics
-from ..modeling.adapters import add_lora, load_model
+from ..methods import METHODS
+from ..model import PackedDecisionModel
 from ..modeling.arithmetic import has_quick_bf16
-from ..modeling.model import PackedDecisionModel
 from ..modeling.recording import Recorder
 from ..options import EncodingOptions, Loading
+from ..preparing.choice import TINY, processor_for
+from ..preparing.folders import EncodedFolder
+from ..processor import JevProcessor, ProcessorOptions
+from ..tuning.adapters import add_lora, load_model
 from .checkpoints import find_checkpoint, stored_layout
 from .continuing import check_continuation
 from .data import RunData
 from .memory import tokens_that_fit
-from .plans import Choice, Plan, choose_layouts, plan_for
+from .plan import Choice, Fitted, Plan
 from .progress import ProgressBar, is_verbose
 from .recipe import Recipe
 from .sharding import adjust_fsdp
@@ -64,12 +67,12 @@ def _model(recipe: Recipe, processor: JevProcessor) -> PackedDecisionModel:
         model = load_model(
             recipe.init_from, processor, Loading(recipe.hub, {"dtype": torch.float32, **recipe.loading.weights})
         )
-        if model.config.temperatures and recipe.arguments.process_index == 0:
+        if model.recorder.artifacts.policy.temperatures and recipe.arguments.process_index == 0:
             note(
                 "The old temperature and thresholds do not suit new weights, so they are dropped. A validation split, "
                 "or `calibrate` on fresh labels, fits them again."
             )
-        model.name_or_path, model.policy = recipe.init_from, Policy()
+        model.name_or_path = recipe.init_from
     elif recipe.backbone == TINY:
         model = PackedDecisionModel.from_backbone(tiny_backbone(processor, recipe.loading.weights), processor)
     else:
@@ -77,6 +80,14 @@ def _model(recipe: Recipe, processor: JevProcessor) -> PackedDecisionModel:
     model.check_processor(processor)
     _set_dropout(model.backbone, recipe.dropout)
     return model
+
+
+def _choices(recipe: Recipe, data: RunData) -> Iterator[Choice]:
+    """Yield the layouts that suit the run, the best first."""
+    if recipe.backbone == TINY or kind_of(recipe.start, recipe.hub) is Kind.DECISION_MODEL:
+        yield Choice(None, "it suits this backbone")
+    samples = [source.sample() for source in data.sources]
+    yield from filter(None, (method.plan_class().suggest(recipe, samples) for method in METHODS))
 
 
 def _processor_and_model(recipe: Recipe, data: RunData) -> tuple[JevProcessor, PackedDecisionModel]:
@@ -87,22 +98,20 @@ def _processor_and_model(recipe: Recipe, data: RunData) -> tuple[JevProcessor, P
         **pick(EncodingOptions, stored.settings if stored else {}),
         **recipe.encoding,
     }
-    choices = [Choice(None, "")]
-    if "option_layout" not in options and not recipe.init_from:
-        choices = choose_layouts(recipe, [source.sample() for source in data.sources])
-    while True:
-        layout, reason = choices.pop(0)
+    is_open = "option_layout" not in options and not recipe.init_from
+    for layout, reason, may_fail in _choices(recipe, data) if is_open else [Choice(None, "")]:
         try:
             processor = _processor(recipe, data, stored, {**options, "option_layout": layout} if layout else options)
             set_seed(recipe.arguments.seed)
             model = _model(recipe, processor)
-            break
         except UnsupportedBackbone:
-            if not choices:
-                raise
-    if reason and recipe.arguments.process_index == 0:
-        note(f"The layout is {processor.option_layout}, since {reason} ({setting('option_layout')}).")
-    return processor, model
+            if may_fail:
+                continue
+            raise
+        if reason and recipe.arguments.process_index == 0:
+            note(f"The layout is {processor.option_layout}, since {reason} ({setting('option_layout')}).")
+        return processor, model
+    raise UnsupportedBackbone(f"no layout suits {recipe.start}")
 
 
 def _choose_arithmetic(plan: Plan, model: PackedDecisionModel) -> None:
@@ -181,25 +190,28 @@ def _show_one_bar(trainer: Trainer, recipe: Recipe) -> None:
     trainer.add_callback(ProgressBar(hidden="disable_tqdm" in recipe.given and recipe.arguments.disable_tqdm))
 
 
-def start_run(recipe: Recipe, data: RunData) -> tuple[Plan, PackedDecisionModel]:
+def start_run(recipe: Recipe, data: RunData) -> tuple[Plan, PackedDecisionModel, Fitted]:
     with recipe.arguments.main_process_first(desc="encoding"):  # the other ranks then find the sequences in the cache
         processor, model = _processor_and_model(recipe, data)
-        plan = plan_for(processor.option_layout)(recipe, data, processor)
+        plan_class = processor.method.plan_class()
+        data.hold_out(plan_class.holds_out(recipe, data))
+        plan = plan_class(recipe, data, processor)
         data.check_held_out(processor)
     if data.unlabelled_count and not plan.uses_unlabelled:
         plan.say(f"{data.unlabelled_count:,} training rows have no label, and are left out")
     check_continuation(plan)
-    model.recorder = Recorder(model.trained_on | data.training_states(), data.question_set())
+    trained_on = model.recorder.trained_on | data.training_states()
+    model.recorder = Recorder(Artifacts(questions=data.question_set(), trained_on=trained_on))
     _choose_arithmetic(plan, model)
-    plan.before_adapter(model)
-    return plan, _trainable(recipe, model, processor)
+    fitted = plan.before_adapter(model)
+    return plan, _trainable(recipe, model, processor), fitted
 
 
 def build_trainer(plan: Plan, model: PackedDecisionModel, callbacks: Sequence[TrainerCallback]) -> Trainer:
     arguments, recipe, data, processor = plan.arguments, plan.recipe, plan.data, plan.processor
-    plan.ceiling = tokens_that_fit(model, arguments)
+    budget = partial(plan.budget, ceiling=tokens_that_fit(model, arguments))
     with arguments.main_process_first(desc="packing"):
-        packs = data.for_training(processor, plan.sequences, plan.budget)
+        packs = data.for_training(processor, plan.sequences, budget)
         validation = None if arguments.eval_strategy == "no" else data.for_validation(processor)
     head_rate = _settle(plan, model, packs)
     static = arguments.torch_compile or model.verdict.path.needs_static_shapes

@@ -17,10 +17,10 @@ from jev_dataset.reader import Reader, rereadable
 from jev_dataset.records.schema import Split, in_parts
 from jev_dataset.tables.asking import DefaultQuestions
 
+from ..artifacts.frequencies import Frequencies, count_labels
 from ..encoding.columns import Columns
-from ..encoding.folders import EncodedFolder, is_encoded
-from ..encoding.frequencies import Frequencies, count_labels
-from ..encoding.jev import JevProcessor
+from ..preparing.folders import EncodedFolder, is_encoded
+from ..processor import JevProcessor
 from .recipe import Recipe, Source
 from .streams import share_of
 

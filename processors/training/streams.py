@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import Features, IterableDataset
 
-from ..batching.collator import EncodedRow
+from ..collator import EncodedRow
 
 _BUFFER = 10_000
 

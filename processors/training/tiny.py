@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from transformers import AutoModel, LlamaConfig, PreTrainedModel
 
-from ..encoding.jev import JevProcessor
+from ..processor import JevProcessor
 
 
 def tiny_backbone(processor: JevProcessor, options: Mapping[str, object]) -> PreTrainedModel:

@@ -13,7 +13,7 @@ import processors
 from jev_dataset import JevWarning
 from jev_dataset.example import example_records
 from processors import Predictor
-from processors.decisions.familiarity import Familiarity, unit
+from processors.policy.familiarity import Familiarity, unit
 
 from ..support.records import FIXTURES
 from ..support.tickets import tickets

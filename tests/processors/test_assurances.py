@@ -15,7 +15,8 @@ import processors
 from jev_dataset import JevWarning
 from jev_dataset.records.record import copy_digest
 from processors import JevCollator, Predictor, pack
-from processors.decisions.trained_on import TRAINED_ON_FILE, TrainedOn
+from processors.artifacts.folder import TRAINED_ON_FILE
+from processors.artifacts.trained_on import TrainedOn
 
 from ..support.oracle import build, encode
 from ..support.records import FIXTURES, TICKET, write

@@ -11,12 +11,12 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import jev_dataset
 from processors import JevCollator, JevProcessor, PackedDecisionModel, pack
+from processors.attention import flex, tiles
+from processors.attention import per_question as rows
+from processors.attention.dense import additive
+from processors.attention.structure import dense_mask, structure_of
 from processors.batching.bins import fill_bins, fitting_budget, fullness
-from processors.batching.structure import dense_mask, structure_of
-from processors.modeling.attention import flex, tiles
-from processors.modeling.attention import per_question as rows
-from processors.modeling.attention.dense import additive
-from processors.modeling.readouts.base import Batch
+from processors.modeling.readout import Batch
 
 from ..support.oracle import assert_close, build, encode, gradients, logits_of, option_logits
 from ..support.records import TICKET, make_records

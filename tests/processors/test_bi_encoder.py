@@ -16,11 +16,11 @@ import jev_dataset
 from jev_dataset import JevWarning
 from jev_dataset.example import example_records
 from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone, fit_head, pack
-from processors.layouts.prompts import SentencePrompt
+from processors.methods.biencoder import logistic
+from processors.methods.biencoder.few_shot import with_options_as_states
+from processors.methods.biencoder.layout import SentencePrompt
+from processors.methods.biencoder.texts import parse_batch
 from processors.modeling import arithmetic
-from processors.modeling.biencoder import logistic
-from processors.modeling.biencoder.texts import parse_batch
-from processors.training.plans.few_shot import with_options_as_states
 
 from ..support.oracle import assert_close, encode, gradients, logits_of, option_logits
 from ..support.records import make_records

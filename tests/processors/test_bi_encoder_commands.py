@@ -10,9 +10,8 @@ from safetensors.torch import load_file
 import processors
 from jev_dataset.example import example_records
 from processors import Predictor
-from processors.modeling.biencoder import frozen
+from processors.methods.biencoder import few_shot, frozen
 from processors.training import setup
-from processors.training.plans import few_shot
 
 from ..support.oracle import encode
 from ..support.records import write

@@ -8,8 +8,7 @@ import torch
 from transformers import AutoConfig
 
 from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone, add_lora
-from processors.modeling import probe
-from processors.modeling.attention import tiles
+from processors.attention import probe, tiles
 from processors.training.memory import tokens_that_fit
 
 from ..support.oracle import assert_close, build, encode

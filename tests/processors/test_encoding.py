@@ -9,6 +9,7 @@ import torch
 from datasets.fingerprint import Hasher
 from hypothesis import given
 from hypothesis import strategies as st
+from processors.layouts.options import PROMPTS
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -16,7 +17,6 @@ import jev_dataset
 from jev_dataset import JevError, JevWarning
 from processors import ByteTokenizer, JevCollator, JevProcessor, TokenStats
 from processors.encoding import mapped
-from processors.layouts.options import PROMPTS
 from processors.layouts.prompts import Prompt
 from processors.layouts.rendering import render
 from processors.tokenization import fast

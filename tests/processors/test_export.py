@@ -12,8 +12,8 @@ import jev_dataset
 import processors
 from jev_dataset.example import example_records
 from processors import JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone
-from processors.inference.onnx.tokens import awkward_texts, standalone_tokenizer
-from processors.layouts.prompts import SentencePrompt
+from processors.exporting.tokens import awkward_texts, standalone_tokenizer
+from processors.methods.biencoder.layout import SentencePrompt
 
 from ..support.zoo import make_backbone, make_tokenizer
 

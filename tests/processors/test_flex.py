@@ -8,7 +8,7 @@ from torch.nn.attention import flex_attention as torch_flex
 from transformers.integrations import flex_attention as integration
 
 from processors import JevCollator, pack
-from processors.modeling.attention.paths import Tiles
+from processors.attention.paths import Tiles
 
 from ..support.oracle import assert_close, build, encode, gradients, logits_of
 from ..support.records import make_records

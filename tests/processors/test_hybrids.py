@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from processors import JevCollator, add_lora
+from processors.attention import per_question, recurrent
 from processors.backbones import config
-from processors.modeling.attention import per_question, recurrent
 
 from ..support.oracle import asked_alone, assert_close, build, encode, gradients
 from ..support.records import make_records, noul

@@ -14,7 +14,7 @@ from jev_dataset import JevError, JevWarning
 from jev_dataset.records.record import RecordParser
 from jev_dataset.records.schema import to_table
 from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone
-from processors.modeling.readouts import language
+from processors.methods.language import readout as language
 
 from ..support.oracle import assert_close, encode, gradients, logits_of
 from ..support.zoo import CHAT, ZOO, make_language_model, save_backbone
@@ -119,7 +119,7 @@ def as_the_pipeline(predict, plain, records):
 @pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_5_text", "lfm2", "jamba", "mamba"])
 def test_letters_are_the_pipelines(name, monkeypatch):
     pytest.importorskip("transformers.decision")
-    monkeypatch.setattr("processors.modeling.attention.recurrent.call_cost", lambda device: 0)
+    monkeypatch.setattr("processors.attention.recurrent.call_cost", lambda device: 0)
     model, processor, plain = build(name, "letters")
     plain.set_attn_implementation("eager")
     as_the_pipeline(Predictor(model, processor), plain, [{**RECORDS[0], "state": RECORDS[0]["state"] * 3}, RECORDS[1]])

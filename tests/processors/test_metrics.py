@@ -8,13 +8,13 @@ from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
 from jev_dataset.records.questions import Question
-from processors.decisions.answers import to_answer
-from processors.decisions.policy import Policy
 from processors.evaluation import bootstrap
 from processors.evaluation.fitting import fit_temperatures
 from processors.evaluation.metrics import Outcomes
 from processors.evaluation.scored import Scored
 from processors.layouts.markers import CHOICE, NOUL, SCORE
+from processors.policy.answers import to_answer
+from processors.policy.policy import Policy
 
 
 def sample(kind, options, count=400, sharpness=1.0):

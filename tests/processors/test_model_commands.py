@@ -11,7 +11,7 @@ import pytest
 
 from jev_dataset.example import example_records
 from processors import JevProcessor, Predictor
-from processors.inference import labelling
+from processors.labelling import label as labelling
 
 from ..support.oracle import asked_alone, build
 from ..support.records import TICKET, ask, exactly, make_records, noul, read, write

@@ -13,9 +13,9 @@ import jev_dataset
 import processors
 from jev_dataset import JevWarning
 from processors import JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone
-from processors.modeling.biencoder import passages as pooling
-from processors.modeling.readouts import passages as readout
-from processors.tokenization.passages import fields, fitted, sentences
+from processors.methods.passages import readout as readout
+from processors.methods.passages import weighing as pooling
+from processors.methods.passages.splitting import fields, fitted, sentences
 
 from ..support.oracle import assert_close, gradients, logits_of
 from ..support.sentences import save_encoder

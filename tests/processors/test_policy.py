@@ -12,9 +12,9 @@ import jev_dataset
 import processors
 from jev_dataset import JevWarning
 from processors import Predictor
-from processors.decisions.policy import Policy, State
 from processors.evaluation.fitting import fit_policy
 from processors.evaluation.scored import Scored
+from processors.policy.policy import Policy, State
 
 from ..support.records import FIXTURES, TICKET
 from ..support.tickets import QUICK, tickets

@@ -21,7 +21,7 @@ from jev_dataset import JevWarning
 from jev_dataset.example import example_records
 from processors import JevCollator, PackedDecisionModel, Predictor, compute_metrics
 from processors.cli.main import main
-from processors.encoding.folders import EncodedFolder
+from processors.preparing.folders import EncodedFolder
 from processors.training import closing
 
 from ..support.oracle import build, encode

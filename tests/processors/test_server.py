@@ -19,8 +19,8 @@ import uvicorn
 import jev_dataset
 import processors
 from processors import Predictor
-from processors.decisions.answers import Answer, Response
-from processors.inference.server import app, bodies
+from processors.policy.answers import Answer, Response
+from processors.server import app, bodies
 
 from ..support.processes import environment, free_port
 from ..support.records import ROOT

@@ -12,7 +12,7 @@ import transformers
 import jev_dataset
 import processors
 from jev_dataset.example import example_records
-from processors.inference.teachers import server as teachers
+from processors.labelling import server as teachers
 
 from ..support.records import read, write
 from ..support.zoo import make_backbone, make_tokenizer

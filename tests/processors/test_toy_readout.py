@@ -2,13 +2,13 @@
 
 import pytest
 import torch
+from processors.layouts.options import LAYOUTS
+from processors.modeling.readouts import READOUTS
 
 import processors
 from jev_dataset.example import example_records
-from processors.layouts.base import Isolated
-from processors.layouts.options import LAYOUTS
-from processors.modeling.readouts import READOUTS
-from processors.modeling.readouts.base import Readout, Scores
+from processors.methods.pointer.layout import Isolated
+from processors.modeling.readout import Readout, Scores
 
 
 class Linear(Readout):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import jev_dataset
 from processors import JevProcessor, Predictor
 from processors.training.data import RunData
-from processors.training.plans import Plan
+from processors.training.plan import Plan
 from processors.training.recipe import make_recipe
 
 from ..support.records import TICKET, make_records, noul, write

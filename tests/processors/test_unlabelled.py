@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 import processors
-from processors.modeling.biencoder.logistic import Problem, fit_weights
-from processors.modeling.biencoder.propagation import Pool
+from processors.methods.biencoder.logistic import Problem, fit_weights
+from processors.methods.biencoder.propagation import Pool
 
 from ..support.tickets import QUICK, tickets
 

@@ -15,9 +15,9 @@ from accelerate.state import AcceleratorState
 from transformers import Trainer
 
 from processors import JevProcessor
+from processors.attention import per_question as rows
+from processors.attention import recurrent
 from processors.cli.main import main
-from processors.modeling.attention import per_question as rows
-from processors.modeling.attention import recurrent
 from processors.training import setup, sharding
 
 encode_batch, training_step = JevProcessor.encode_batch, Trainer.training_step

@@ -1,0 +1,100 @@
+"""The files of an export that describe it: for `Predictor`, for other programs, and for people."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from jev_dataset.records.questions import Question, parse_question
+from jev_dataset.records.values import loads
+
+from ..backbones.files import check_version, reading
+from ..backbones.kinds import Kind
+from ..layouts.rendering import render
+
+GRAPH, TOKENIZER, _VERSION = "model.onnx", "tokenizer.json", 1
+MOST_TOKENS = 1 << 16  # that the tokenizer passes on; the graph must see that a state is too long
+_TEXT = "one line for each column, as `name: value`, in this order; an empty cell is an empty value"
+_README = """# A decision model as ONNX
+
+It needs only `pip install onnxruntime tokenizers`. Run this in the model's folder:
+
+```python
+import json
+import numpy as np, onnxruntime, tokenizers
+
+tokenizer, session = tokenizers.Tokenizer.from_file("tokenizer.json"), onnxruntime.InferenceSession("model.onnx")
+labels = [each for each in json.load(open("labels.json", encoding="utf-8")) if each[0] is not None]
+batch = tokenizer.encode_batch(["Your text", "Another text"])
+ids, mask = np.array([(each.ids, each.attention_mask) for each in batch], np.int64).swapaxes(0, 1)
+probabilities, needs_review, familiarity = session.run(None, {"input_ids": ids, "attention_mask": mask})[:3]
+print([(question, option, float(share)) for (question, option), share in zip(labels, probabilities[0])])
+print(dict(zip(dict(labels), needs_review[0].tolist())), familiarity[0])
+```
+
+Each output has a row for each text.
+
+- `probabilities` has a column for each `[question, option]` pair in `labels.json`, and each question's sum to 1. A
+  yes/no question has the options `false` and `true`, and a score's options are the indices of its levels.
+- `needs_review` has a column for each question, in the same order. It is false only where a measured threshold vouches
+  for the answer, so it is always true in a model that has none.
+- `familiarity` is the share of held-out texts that were less like the training data, or NaN if the model cannot tell.
+
+The temperature is built in, the tokenizer pads by itself, and the graph cuts long texts as in training.
+
+If the model has a score, or reads several columns of a table, `labels.json` ends with one more entry, `[null, {...}]`.
+Its `levels` name each score's levels, and its `state` lists the columns. Write such a state as one `name: value` line
+for each column.
+"""
+
+
+@dataclass
+class Description:
+    """
+    Attributes:
+        questions: Those that are built in, in the order of the graph's columns.
+        prompt: The name of the prompt, which decides how an object is written as text.
+        limit, frame: The most tokens that the graph reads, and how many of them the tokenizer adds to a state's own.
+        cut: What the policy calls a state that passes the limit.
+        blank_ids, blank_content: The tokens that show nothing, and how many others an empty state has.
+    """
+
+    questions: dict[str, Any]
+    prompt: str
+    limit: int
+    frame: int
+    cut: str
+    vocabulary: int
+    unknown_id: int
+    blank_ids: list[int]
+    blank_content: int
+
+    def parsed(self) -> list[Question]:
+        return [parse_question(name, question) for name, question in self.questions.items()]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Description":
+        if not (path := folder / Kind.EXPORT.value).exists():
+            raise FileNotFoundError(
+                f"{folder} is an export of an earlier release, which has no policy; export it again"
+            )
+        with reading(path) as saved:
+            check_version(path, saved, _VERSION)
+            return msgspec.convert(saved, cls)
+
+    def save(self, folder: Path, columns: list[str] | None) -> None:
+        """`columns` are those of a state that has several."""
+        questions = self.parsed()
+        labels: list[Any] = [[each.name, option] for each in questions for option in each.options]
+        scores = [each for each in questions if each.type == "score"]
+        levels = {each.name: [render(loads(text or "null")) for text in each.descriptions] for each in scores}
+        if levels or columns:  # programs that pair the entries with the columns never reach it
+            labels.append([None, {"levels": levels, "state": columns and {"columns": columns, "text": _TEXT}}])
+        for name, content in {
+            "labels.json": labels,
+            Kind.EXPORT.value: {"format_version": _VERSION, **asdict(self)},
+        }.items():
+            (folder / name).write_text(json.dumps(content, ensure_ascii=False) + "\n", encoding="utf-8")
+        (folder / "README.md").write_text(_README, encoding="utf-8")

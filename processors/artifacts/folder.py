@@ -1,0 +1,138 @@
+"""What a model's folder holds. Only this module reads and writes the files that stand beside the weights.
+
+config.json, model.safetensors     the weights, which transformers or PEFT writes
+jev_processor.json, tokenizer*     the processor, which writes itself
+jev_policy.json                    temperatures, thresholds and familiarity
+jev_questions.json                 the questions that repeat, and how the table was read
+_jev_trained_on.json               hashes of the training states, which are never published
+label_frequencies.json, jev_run.json, README.md      documents, which play no part in the answers
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from jev_dataset.io.outputs import PathLike, staged_file, writing
+
+from .. import migrations
+from ..backbones.files import check_version, find_file, reading
+from ..options import LOCAL, Hub
+from ..policy.policy import POLICY_VERSION, Policy, question_key
+from .frequencies import FREQUENCIES_FILE
+from .questions import QUESTIONS_VERSION, QuestionSet
+from .trained_on import TRAINED_ON_VERSION, TrainedOn
+
+POLICY_FILE = "jev_policy.json"
+QUESTIONS_FILE = "jev_questions.json"
+TRAINED_ON_FILE = "_jev_trained_on.json"  # `Trainer` pushes no file whose name starts with an underscore
+RUN_FILE = "jev_run.json"
+CARD = "README.md"
+SPARE_CARD = "README.new.md"
+Files = Mapping[str, str | bytes | None]  # by name, a file's content; None removes the file
+# What a model, an adapter and a tokenizer are saved as. Any of these that an older model leaves behind would be loaded.
+_MODEL_FILE = re.compile(
+    r"(adapter_)?config\.json|adapter_model\.safetensors|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+    r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|restricted_bpe)\.json"
+    r"|vocab\.txt|merges\.txt|(tokenizer|spiece|spm|sentencepiece\.bpe)\.model|chat_template\.jinja"
+    r"|jev_(processor|questions|policy)\.json|(label_frequencies|decision|generation_config|_jev_trained_on)\.json"
+)
+
+
+def is_model_file(name: str) -> bool:
+    return bool(_MODEL_FILE.fullmatch(name))
+
+
+def read_questions(name: PathLike, hub: Hub = LOCAL) -> QuestionSet:
+    if (path := find_file(name, QUESTIONS_FILE, hub)) is None:
+        return QuestionSet()
+    with reading(path) as saved:
+        check_version(path, saved, QUESTIONS_VERSION)
+        return QuestionSet.from_json(saved)
+
+
+def read_trained_on(name: PathLike, hub: Hub = LOCAL) -> TrainedOn:
+    """Read the record of a model's training states. A published copy has none, so its record is not whole."""
+    if path := find_file(name, TRAINED_ON_FILE, hub):
+        with reading(path) as saved:
+            check_version(path, saved, TRAINED_ON_VERSION)
+            return TrainedOn.from_json(saved)
+    if path := find_file(name, POLICY_FILE, hub):
+        with reading(path) as saved:
+            if earlier := migrations.trained_on_of(saved):
+                return TrainedOn.from_json(earlier)
+    return TrainedOn(is_whole=False)
+
+
+def _read_policy(name: PathLike, hub: Hub, questions: QuestionSet) -> Policy:
+    policy = Policy()
+    version = 1
+    if path := find_file(name, POLICY_FILE, hub):
+        with reading(path) as saved:
+            version = check_version(path, saved, POLICY_VERSION)
+            migrations.upgrade_policy(saved, version)
+            policy = Policy.from_json(saved)
+    if version == 1 and (path := find_file(name, "config.json", hub)):
+        with reading(path) as config:
+            if "temperatures" in config:
+                saved = json.loads(policy.to_json())
+                keys = {asked.name: (question_key(asked), asked.type) for asked in questions.by_name().values()}
+                migrations.add_calibration(saved, config, keys)
+                policy = Policy.from_json(saved)
+    return policy
+
+
+def read_documents(name: PathLike, hub: Hub = LOCAL) -> dict[str, str]:
+    paths = {file: find_file(name, file, hub) for file in (FREQUENCIES_FILE, RUN_FILE, CARD)}
+    return {file: Path(path).read_text("utf-8", "replace") for file, path in paths.items() if path}
+
+
+def write_files(folder: PathLike, files: Files) -> None:
+    """Write every file before any takes its place."""
+    with ExitStack() as stack:
+        for name, content in files.items():
+            if content is not None:
+                with writing(Path(folder, name)):
+                    staged = stack.enter_context(staged_file(Path(folder, name)))
+                    staged.write_bytes(content.encode() if isinstance(content, str) else content)
+    for name, content in files.items():
+        if content is None:
+            Path(folder, name).unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Artifacts:
+    """All that a model has beside its weights and its processor. `trained_on` is None where it must not be written."""
+
+    policy: Policy = field(default_factory=Policy)
+    questions: QuestionSet = field(default_factory=QuestionSet)
+    trained_on: TrainedOn | None = field(default_factory=TrainedOn)
+    documents: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, name: PathLike, hub: Hub = LOCAL) -> "Artifacts":
+        """Read all but the documents, which describe one run and do not follow a model that is trained further."""
+        questions = read_questions(name, hub)
+        return cls(_read_policy(name, hub, questions), questions, read_trained_on(name, hub))
+
+    def with_temperatures(self, temperatures: dict[str, float]) -> "Artifacts":
+        """Return the same with these temperatures, unless the policy has its own."""
+        return replace(self, policy=replace(self.policy, temperatures=self.policy.temperatures or temperatures))
+
+    def files(self) -> Files:
+        return {
+            POLICY_FILE: None if self.policy.is_empty else self.policy.to_json(),
+            QUESTIONS_FILE: None if self.questions.is_empty else self.questions.to_json(),
+            TRAINED_ON_FILE: None if self.trained_on is None else self.trained_on.to_json(),
+            **self.documents,
+        }
+
+    def save(self, folder: PathLike) -> None:
+        """Write the files. Another README that is there already stays, and the card goes beside it."""
+        files = dict(self.files())
+        card = Path(folder, CARD)
+        if CARD in files and card.exists() and card.read_bytes() != self.documents[CARD].encode():
+            files[SPARE_CARD] = files.pop(CARD)
+        write_files(folder, files)

@@ -1,0 +1,148 @@
+"""A `tokenizer.json` that turns a state into the ids that the model was trained on, and pads by itself."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers, processors
+
+from jev_dataset.records.record import BLANKS
+
+from ..artifacts.export import MOST_TOKENS
+from ..processor import JevProcessor
+from ..tokenization.fast import AWKWARD, with_model
+from ..tokenization.restricted import RestrictedBPETokenizer
+
+_UNMATCHABLE = "\U0010fffe\U0010ffff"
+
+
+class Cut(NamedTuple):
+    """`limit` counts a state's frame too. The graph cuts at `front`; the tokenizer cuts a far longer text on `side`."""
+
+    limit: int
+    side: str | None
+    front: int
+    filler: int | None
+
+
+def _frame(processor: JevProcessor) -> tuple[list[int], list[int]]:
+    if not processor.layout.reads_markers:
+        return list(processor.layout.frame.before), list(processor.layout.frame.after)
+    bos = [] if processor.bos_token_id is None else [processor.bos_token_id]
+    return [*bos, processor.markers.state], []
+
+
+def cut_of(processor: JevProcessor) -> Cut:
+    (before, after), size = _frame(processor), processor.settings.max_state - processor.prompt.marker_in_limit
+    prefix = int(processor.plain([processor.prompt.state_prefix.rstrip()])[1][0])
+    front = max(min(prefix, size), {"tail": size, "head": 0, "middle": (size + 1) // 2}[processor.settings.truncate])
+    side = "right" if front == size else None if front else "left"
+    return Cut(
+        len(before) + size + len(after),
+        side,
+        len(before) + front,
+        None if before or after else processor.layout.frame.filler,
+    )
+
+
+def _without_control_tokens(backend: Tokenizer) -> Tokenizer:
+    """The file has no setting that keeps a text from spelling one. A token outside the vocabulary gets its id from
+    its place in the list, so such a one stays, under a name that no text holds."""
+    head, _, model = backend.to_str().partition(',"model":')
+    spec: dict[str, Any] = json.loads(head + "}")
+    spec["added_tokens"] = [
+        {**token, "content": f"{_UNMATCHABLE}{token['id']}", "normalized": False} if token["special"] else token
+        for token in spec["added_tokens"]
+        if not token["special"] or backend.model.token_to_id(token["content"]) is None
+    ]
+    return Tokenizer.from_str(with_model(spec, model))
+
+
+def _spelling_out(tokenizer: Tokenizer, control: list[str]) -> None:
+    """A Unigram vocabulary matches its own `<s>` in a text. Like `PlainText`, this gives the single characters."""
+    matched = [
+        text for text in control if tokenizer.token_to_id(text) in tokenizer.encode(text, add_special_tokens=False).ids
+    ]
+    places = [
+        (re.escape(text[:at]), re.escape(text[at]), re.escape(text[at + 1 :]))
+        for text in matched
+        for at in range(len(text))
+    ]
+    if pattern := "|".join(f"(?<={before}){own}(?={after})" for before, own, after in places):
+        steps = [tokenizer.pre_tokenizer, pre_tokenizers.Split(Regex(pattern), "isolated")]
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(list(filter(None, steps)))
+
+
+def _prepending(tokenizer: Tokenizer, prefix: str) -> tuple[Tokenizer, dict[int, int]]:
+    """With `prefix` before every text. It returns the ids that stand for others.
+
+    A normaliser also sees each added token, and each stretch of text between those that are matched before it runs. So
+    an added token gives way to a copy that is matched afterwards, and whose name makes the prefix go again.
+    """
+    head, _, model = tokenizer.to_str().partition(',"model":')
+    spec: dict[str, Any] = json.loads(head + "}")
+    words = [token for token in spec["added_tokens"] if not token["special"]]
+    for token in words:
+        token["special"] = True
+    found = _without_control_tokens(Tokenizer.from_str(with_model(spec, model)))
+    steps = [normalizers.Prepend(prefix), normalizers.Replace(prefix + _UNMATCHABLE, ""), found.normalizer]
+    found.normalizer = normalizers.Sequence(list(filter(None, steps)))
+    flags = ("single_word", "lstrip", "rstrip")
+    found.add_tokens(
+        [AddedToken(_UNMATCHABLE + each["content"], **{name: each[name] for name in flags}) for each in words]
+    )
+    return found, {found.token_to_id(_UNMATCHABLE + each["content"]): each["id"] for each in words}
+
+
+def blank_ids(tokenizer: Tokenizer, processor: JevProcessor, table: np.ndarray | None) -> list[int]:
+    """The file's ids that stand for spaces or invisible characters, or for a part of one."""
+    own = np.arange(max(tokenizer.get_vocab().values()) + 1) if table is None else table
+    texts = processor.tokenizer.batch_decode(np.arange(len(processor.tokenizer))[:, None].tolist())
+    blank = [number for number, text in enumerate(texts) if not text.strip(BLANKS)]
+    return np.flatnonzero(np.isin(own, [*blank, *processor.plain(list(BLANKS))[0]])).tolist()
+
+
+def awkward_texts(processor: JevProcessor) -> list[str]:
+    """Texts on which a tokenizer file is most likely to differ from the processor."""
+    added = [token.content for token in processor.tokenizer.added_tokens_decoder.values()]
+    spelled = [f"{token} a{token}b {token}" for token in dict.fromkeys([*added[:4], *added[-4:]])]
+    return [*spelled, "  two spaces first", "\n(a line first)", "ΟΔΟΣ Привет مرحبا", *filter(str.strip, AWKWARD)]
+
+
+def standalone_tokenizer(processor: JevProcessor) -> tuple[Tokenizer, np.ndarray | None]:
+    """The file's tokenizer. If its ids are not the model's, also a table from the one to the other."""
+    plain, prompt, table, shift = processor.plain, processor.prompt, np.arange(processor.vocab_size), 0
+    backend = plain.backend
+    if isinstance(processor.tokenizer, RestrictedBPETokenizer):
+        backend, kept = processor.tokenizer.base_and_table()
+        table, shift = np.concatenate([kept, table]), len(kept)
+    if backend is None:
+        raise ValueError(f"{type(processor.tokenizer).__name__} cannot be written as a tokenizer.json")
+    tokenizer, (before, after), cut = _without_control_tokens(backend), _frame(processor), cut_of(processor)
+    control = [
+        each.content
+        for id, each in backend.get_added_tokens_decoder().items()
+        if each.special and id != plain.unknown_id
+    ]
+    _spelling_out(tokenizer, control)
+    if steps := prompt.normalizers():
+        tokenizer.normalizer = normalizers.Sequence([*steps, *filter(None, [tokenizer.normalizer])])
+    if prompt.state_prefix:
+        # Its ids go into the frame, if they are the same before any text. Then even an empty text gets them.
+        prefix, texts = plain([prompt.state("").rstrip()])[0].tolist(), awkward_texts(processor)
+        own = ([*prefix, *table[each.ids]] for each in tokenizer.encode_batch(texts, add_special_tokens=False))
+        if all(np.array_equal(ids, plain([prompt.state(text)])[0]) for ids, text in zip(own, texts)):
+            before = [*before, *prefix]
+        else:
+            tokenizer, copies = _prepending(tokenizer, prompt.state_prefix)
+            size = max([len(table), *(number + 1 for number in copies)])
+            table, shift = np.concatenate([np.resize(table, size), table]), size
+            table[list(copies)] = list(copies.values())
+    template = [*(f"id{token}" for token in before), "$A", *(f"id{token}" for token in after)]
+    special = [(f"id{token}", shift + token) for token in {*before, *after}]
+    tokenizer.post_processor = processors.TemplateProcessing(" ".join(template), special_tokens=special)
+    tokenizer.enable_padding(pad_id=shift + processor.pad_token_id)
+    if cut.side:
+        tokenizer.enable_truncation(max(MOST_TOKENS, cut.limit + 1), direction=cut.side)
+    return tokenizer, table if shift else None

@@ -1,0 +1,1 @@
+"""Shows what a record, a data set or a backbone looks like to a model."""

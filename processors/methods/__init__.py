@@ -1,0 +1,45 @@
+"""The methods, each in a folder of its own. docs/architecture.md says how to add one."""
+
+from importlib import import_module
+
+from .base import Method
+
+# Where the user names no layout, the first method that suits the backbone and the data is chosen.
+_FOLDERS = [
+    "passages",
+    "biencoder",
+    "likelihood",
+    "letters",
+    "pointer",
+]
+METHODS: list[Method] = [import_module(f".{folder}", __name__).METHOD for folder in _FOLDERS]
+
+# The layouts that the rest of the package falls back on, or advises, by what they are for.
+ANY_BACKBONE = "sequential"
+ANY_ORDER = "isolated"
+SENTENCE_VECTORS = "bi-encoder"
+EVIDENCE = "passages"
+LANGUAGE_MODEL = "likelihood"
+CHAT_MODEL = "letters"
+
+
+def layout_names() -> list[str]:
+    """Return the values of `option_layout`."""
+    return [name for method in METHODS for name in method.layouts]
+
+
+def method_of(layout: str) -> Method:
+    """Return the method that has this layout."""
+    for method in METHODS:
+        if layout in method.layouts:
+            return method
+    raise ValueError(f"`option_layout` must be one of {', '.join(layout_names())}, not {layout!r}")
+
+
+def method_named(name: str) -> Method:
+    """Return the method that a saved model names as its readout."""
+    for method in METHODS:
+        if method.name == name:
+            return method
+    known = [method.name for method in METHODS]
+    raise ValueError(f"this model has the readout {name!r}, and this release knows {known}")

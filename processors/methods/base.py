@@ -1,0 +1,71 @@
+"""`Method` ties together the parts that make one way of answering questions.
+
+A part is named as ".module.Class" within the method's folder, and is imported on first use. So listing the methods
+imports neither torch nor transformers.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ..encoding.assembly import Assembly
+    from ..exporting.graph import Graph
+    from ..layouts.layout import Layout
+    from ..layouts.prompts import Prompt
+    from ..modeling.readout import Readout
+    from ..scorers.packed import PackedScorer
+    from ..training.plan import Plan
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    """A method needs a layout and a readout. Each other part has a default that suits any readout.
+
+    Attributes:
+        name: What a saved model's config calls its `readout`.
+        package: The folder that holds the parts.
+        layouts: By the value of `option_layout`, the `Layout` that places each token and says who sees it.
+        readout: The `Readout`, which turns hidden states into a logit for each option.
+        prompts: By name, each `Prompt` that a saved processor of this method may have.
+        assembly: The `Assembly`, which turns texts into sequences.
+        scorer: The `Scorer`, which turns records into logits at prediction time.
+        plan: The `Plan`, which has the defaults and the stages of `train`.
+        graph: The `Graph` for ONNX. Without one, `export` refuses the method.
+    """
+
+    name: str
+    package: str
+    layouts: Mapping[str, str]
+    readout: str
+    prompts: Mapping[str, str] = field(default_factory=dict)
+    assembly: str = "processors.encoding.assembly.Assembly"
+    scorer: str = "processors.scorers.packed.PackedScorer"
+    plan: str = "processors.training.plan.Plan"
+    graph: str | None = None
+
+    def _load(self, part: str) -> Any:
+        module, _, name = part.rpartition(".")
+        return getattr(import_module(module or self.package, self.package), name)
+
+    def layout_class(self, name: str) -> "type[Layout]":
+        return self._load(self.layouts[name])
+
+    def prompt_class(self, name: str) -> "type[Prompt]":
+        return self._load(self.prompts[name])
+
+    def readout_class(self) -> "type[Readout]":
+        return self._load(self.readout)
+
+    def assembly_class(self) -> "type[Assembly]":
+        return self._load(self.assembly)
+
+    def scorer_class(self) -> "type[PackedScorer]":
+        return self._load(self.scorer)
+
+    def plan_class(self) -> "type[Plan]":
+        return self._load(self.plan)
+
+    def graph_class(self) -> "type[Graph] | None":
+        return self._load(self.graph) if self.graph else None

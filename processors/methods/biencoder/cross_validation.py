@@ -1,0 +1,78 @@
+"""Out-of-fold answers for labelled records, from a frozen encoder whose head is fitted fold by fold."""
+
+from dataclasses import replace
+
+import numpy as np
+from datasets import Dataset
+
+from jev_dataset.analysis.splits import units_of
+
+from ... import ragged
+from ...collator import JevCollator
+from ...evaluation.scored import Scored
+from ...model import PackedDecisionModel
+from ...options import EncodingOptions, Opening
+from ...policy.familiarity import out_of_fold_scores
+from ...predictor import Predictor
+from ...processor import JevProcessor
+from ...scorers.base import Logits
+from ...scorers.loading import device_of
+from ...scorers.packed import PackedScorer
+from .frozen import Frozen, cross_validate, read_frozen
+from .readout import head_of, text_reader
+
+FOLDS, _SMALL = 5, 1000  # so few records get twice the folds
+
+
+def frozen_encoder(backbone: str, opening: Opening) -> Predictor:
+    """Open any backbone as a bi-encoder, for its vectors alone."""
+    encoding: EncodingOptions = {**opening.encoding, "on_overflow": "raise", "option_layout": "bi-encoder"}
+    processor = JevProcessor.from_backbone(backbone, **opening.hub.keywords(), **encoding)
+    model = PackedDecisionModel.from_backbone(backbone, processor, **opening.loading.keywords())
+    return Predictor(model.to(device_of(opening.device)), processor, opening.token_budget)
+
+
+def _folds(data: Dataset, count: int) -> np.ndarray:
+    """Each record's fold. Copies of a text, and the rows of a group, share one."""
+    return np.unique(units_of(data), return_inverse=True)[1] % count
+
+
+def cross_validated(model: PackedDecisionModel, processor: JevProcessor, data: Dataset, frozen: Frozen) -> Logits:
+    """Each record's logits from a head that never saw it. `frozen` was read from these records, in their order."""
+    _, found = PackedScorer(model, processor, None).encode(data.with_format("arrow")[:], 0)
+    numbers = np.flatnonzero(found.answered)[frozen.numbers]
+    found = found._replace(answered=np.isin(np.arange(len(found.answered)), numbers))
+    folds = _folds(data, 2 * FOLDS if len(data) <= _SMALL else FOLDS)
+    found.values[found.scored] = cross_validate(
+        head_of(model), frozen, np.repeat(folds, found.columns.question_counts)[numbers]
+    )
+    records = ragged.owners(found.columns.question_counts)[numbers]
+    own = np.zeros(len(frozen.problem.vectors), np.int64)
+    own[frozen.problem.states] = folds[records]
+    scores = dict(
+        zip(records.tolist(), out_of_fold_scores(frozen.problem.vectors.numpy(), own)[frozen.problem.states].tolist())
+    )
+    return found._replace(
+        states=[state._replace(score=scores.get(at, np.inf)) for at, state in enumerate(found.states)]
+    )
+
+
+def out_of_fold(encoder: Predictor, data: Dataset) -> Scored | None:
+    """Each labelled question whose options repeat, answered by a head that never saw its state.
+
+    Wrong labels blur the first fit, so there is a second one without the labels that the first found far too unlikely.
+    The tag `place` is each question's place in its record.
+    """
+    model, encoded = encoder.model, encoder.processor.encode_dataset(data)
+    frozen = read_frozen(text_reader(model, encoder.scorer.budget), JevCollator(encoder.processor), encoded, FOLDS)
+    if frozen is None:
+        return None
+    table, counts = data.with_format("arrow")[:], frozen.problem.counts
+    sizes = ragged.lengths_of(table["questions"])
+    records, places = ragged.owners(sizes)[frozen.numbers], ragged.ranges(sizes * 0, sizes)[frozen.numbers]
+    folds = _folds(data, FOLDS)[records]
+    first = ragged.log_softmax(cross_validate(head_of(model), frozen, folds), counts)
+    scored = Scored(first, frozen.problem.targets.astype(np.float64), counts, frozen.kinds, records, {"place": places})
+    trusted = ragged.sums(np.exp(first) * scored.gold, counts) >= 0.1 * np.exp(ragged.maxima(first, counts))
+    second = cross_validate(head_of(model), frozen, folds, trusted)
+    return replace(scored, log_probs=ragged.log_softmax((first + second) / 2, counts))

@@ -1,0 +1,167 @@
+"""The bi-encoder's head. Each option gets weights, whose last is a bias, and logit = weights · [state, 1].
+
+A *pair* is an option together with its question's type and instructions. A pair that `fit_head` saw has learnt
+weights in a table, and its text is not read at all. Any other pair's weights come from its text.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.functional import normalize, pad
+
+from ... import ragged
+from ...layouts.markers import NOUL
+from ...modeling.configuration import PackedDecisionConfig
+from .logistic import Problem
+from .pooling import Pooling, PoolingConfig
+from .texts import QuestionBatch
+
+Vectors = Callable[[np.ndarray], torch.Tensor]  # from indices of texts to their unit vectors; an empty text's is 0
+
+_SCALE = 15.0  # from a cosine to a logit
+_NOTHING = 0.25  # the cosine given to an option with no text, such as a noul's "false"
+_HIDDEN = 256
+_NO_PAIR = np.iinfo(np.int64).min
+
+
+def _on(values: np.ndarray, like: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(values).to(like.device)
+
+
+def _log_total(logits: torch.Tensor, question: torch.Tensor) -> torch.Tensor:
+    """For each logit, the log-sum-exp of those of its question, along the last axis."""
+    question, empty = question.expand_as(logits), torch.zeros_like(logits)
+    peak = (empty - torch.inf).scatter_reduce(-1, question, logits.detach(), "amax").gather(-1, question)
+    return peak + empty.scatter_add(-1, question, (logits - peak).exp()).gather(-1, question).log()
+
+
+class Lookup(NamedTuple):
+    """For each option: its place in the table, or 0; and whether its question has an option that is not there."""
+
+    slots: np.ndarray
+    by_text: np.ndarray
+
+
+class OptionWeights(NamedTuple):
+    """All that the logits need apart from the states.
+
+    Attributes:
+        values: The distinct rows of weights, `[rows, size + 1]`.
+        own: For each option, its row.
+        shared, shared_text, shared_question: The learnt options of questions that also have new ones; the row that
+            each one's text gives; and their questions, numbered from 0.
+    """
+
+    values: torch.Tensor
+    own: torch.Tensor
+    shared: torch.Tensor
+    shared_text: torch.Tensor
+    shared_question: torch.Tensor
+
+    def logits(self, every: torch.Tensor, state_of: torch.Tensor | None = None) -> torch.Tensor:
+        """A logit for each option, given the `[states, rows]` logits and each option's state; or else for every state.
+
+        Learnt weights outbid any text, so a new option beside learnt ones would never win. There the texts decide how
+        much probability the learnt options get together, and the learnt weights decide how they share it.
+        """
+        first = torch.zeros_like(self.own)
+        if state_of is not None:
+            every, first = every.flatten(), state_of * len(self.values)
+        logits = every.index_select(-1, first + self.own)
+        if not len(self.shared):
+            return logits
+        learnt = logits.index_select(-1, self.shared)
+        from_text = every.index_select(-1, first[self.shared] + self.shared_text)
+        shift = _log_total(from_text, self.shared_question) - _log_total(learnt, self.shared_question)
+        return logits.scatter_add(-1, self.shared.expand_as(shift), shift)
+
+
+class SimilarityHead(nn.Module):
+    """A text's weights are its vector times a scale, plus the output of a small network that starts at 0.
+
+    The network sees the instructions too, so two questions with the same options can learn different answers.
+    """
+
+    keys: torch.Tensor
+    row_parts = 1  # a row holds so many vectors, each with one number behind it
+
+    def __init__(self, config: PackedDecisionConfig, hidden_size: int) -> None:
+        nn.Module.__init__(self)
+        self.pooling, pairs = Pooling(hidden_size, cast(PoolingConfig, config.pooling)), config.learnt_pairs
+        self.size = self.pooling.size
+        self.log_scale = nn.Parameter(torch.zeros(1))
+        self.inner, self.outer = nn.Linear(3 * self.size + 4, _HIDDEN), nn.Linear(_HIDDEN, self.size + 1)
+        self.register_buffer("keys", torch.full((pairs + 1,), _NO_PAIR))
+        self.table = nn.Parameter(torch.zeros(pairs + 1, self.row_parts * (self.size + 1)))
+
+    @torch.no_grad()
+    def start(self) -> None:
+        self.log_scale.fill_(math.log(_SCALE))
+        nn.init.normal_(self.inner.weight, std=self.inner.in_features**-0.5, generator=torch.Generator().manual_seed(0))
+        for parameter in (self.inner.bias, self.outer.weight, self.outer.bias):
+            parameter.zero_()
+
+    def set_table(self, keys: np.ndarray, weights: torch.Tensor) -> None:
+        """`keys` are sorted. Slot 0 stays empty, so that no tensor ever is."""
+        self.keys = _on(np.append(_NO_PAIR, keys), self.table)
+        self.table = nn.Parameter(pad(weights, (0, 0, 1, 0)).to(self.table), self.table.requires_grad)
+
+    def update_table(self, keys: np.ndarray, weights: torch.Tensor) -> None:
+        """Other pairs keep their weights."""
+        every, first = np.unique(np.concatenate([keys, self.keys[1:].cpu().numpy()]), return_index=True)
+        self.set_table(every, torch.cat([weights, self.table[1:].detach().float().cpu()])[first])
+
+    def look_up(self, asked: QuestionBatch) -> Lookup:
+        keys = self.keys.cpu().numpy()
+        slots = np.searchsorted(keys, asked.pairs, "right") - 1
+        slots *= keys[slots] == asked.pairs
+        return Lookup(slots, (ragged.sums(slots == 0, asked.counts) > 0)[asked.question_of])
+
+    def texts_needed(self, asked: QuestionBatch, options: np.ndarray) -> np.ndarray:
+        """The texts that `meanings` and `weights` read for these options."""
+        return np.union1d(asked.instructions[asked.question_of[options]], asked.options[options])
+
+    def meanings(self, asked: QuestionBatch, options: np.ndarray, vectors: Vectors) -> torch.Tensor:
+        """What a state is compared with, as weights: an option's text, or a noul's instructions."""
+        question, own = asked.question_of[options], vectors(asked.options[options])
+        has_text = asked.texts.sizes[asked.options[options]] > 0
+        with_instructions = (asked.kinds[question] == NOUL) & (has_text | (asked.levels[options] == 1))
+        meant = normalize(own + vectors(asked.instructions[question]) * _on(with_instructions, own)[:, None])
+        return torch.cat([meant, _NOTHING * (meant == 0).all(1, keepdim=True)], 1)
+
+    def _from_text(self, asked: QuestionBatch, options: np.ndarray, vectors: Vectors) -> torch.Tensor:
+        question, meant = asked.question_of[options], self.meanings(asked, options, vectors)
+        instructions = vectors(asked.instructions[question])
+        asking, offered = instructions * self.size**0.5, meant[:, :-1] * self.size**0.5
+        flags = np.column_stack([asked.kinds[question, None] == np.arange(3), np.minimum(asked.levels[options], 1)])
+        inputs = torch.cat([asking, offered, asking * offered, _on(flags, meant)], 1).to(self.inner.weight.dtype)
+        weights = self.log_scale.float().exp() * meant + self.outer(nn.functional.gelu(self.inner(inputs)))
+        return self.as_rows(weights, instructions)
+
+    def as_rows(self, weights: torch.Tensor, instructions: torch.Tensor) -> torch.Tensor:
+        return weights
+
+    def row_logits(self, rows: torch.Tensor, passages: torch.Tensor, counts: np.ndarray) -> torch.Tensor:
+        """`[states, rows]`. Here each state is one passage."""
+        return pad(passages, (0, 1), value=1) @ rows.T
+
+    def as_problem(self, problem: Problem, passages: torch.Tensor, counts: np.ndarray) -> Problem:
+        return problem
+
+    def weights(self, asked: QuestionBatch, found: Lookup, vectors: Vectors) -> OptionWeights:
+        """The network runs even on no option, so that every rank has a gradient for every weight."""
+        slots, own = np.unique(found.slots, return_inverse=True)
+        read = np.flatnonzero(found.by_text)
+        _, first, text_row = np.unique(asked.pairs[read], return_index=True, return_inverse=True)
+        text_row, is_learnt = text_row + len(slots), found.slots[read] > 0
+        own[read[~is_learnt]] = text_row[~is_learnt]
+        learnt = self.table.index_select(0, _on(slots, self.table)).float()
+        values = torch.cat([learnt, self._from_text(asked, read[first], vectors)])
+        question = np.unique(asked.question_of[read[is_learnt]], return_inverse=True)[1]
+        return OptionWeights(
+            values, *(_on(each, values) for each in (own, read[is_learnt], text_row[is_learnt], question))
+        )

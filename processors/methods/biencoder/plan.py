@@ -1,0 +1,211 @@
+"""The bi-encoder's plan: fit the head on the frozen encoder, and then fine-tune both."""
+
+import math
+from collections.abc import Sequence, Sized
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import torch
+from datasets import concatenate_datasets
+from transformers import PreTrainedConfig, TrainerCallback
+
+from jev_dataset.errors import warn
+
+from ... import ragged
+from ...artifacts.frequencies import count_labels
+from ...backbones.config import describe
+from ...backbones.errors import UnsupportedBackbone
+from ...collator import JevCollator
+from ...encoding.columns import Columns
+from ...layouts.prompts import DEFAULT_PROMPT
+from ...model import PackedDecisionModel
+from ...modeling.readout import HeadFit
+from ...policy.familiarity import Familiarity
+from ...preparing.choice import TINY
+from ...processor import JevProcessor
+from ...training.data import RunData
+from ...training.plan import ENOUGH_STEPS, Choice, Fitted, Plan
+from ...training.recipe import Recipe
+from ...tuning.fitting import RecordingCollator
+from .cross_validation import cross_validated
+from .few_shot import DROP_TOKENS, FEW_SEQUENCES, SOFTENING, Sharpening, with_options_as_states
+from .frozen import read_frozen
+from .readout import head_of, text_reader
+from .rehearsal import fit_further, widened
+from .sentences import read_sentence_encoder
+from .unlabelled import FEWEST_STATES, MOST_STATES, Unlabelled
+
+_MOST_OPTIONS = 0.8  # the share of options that must repeat
+_OFTEN, _OFTEN_SHARE = 50, 0.2  # an option repeats if so many records of the sample offer it, or this share of them
+_ENOUGH_RECORDS, _MOST_EPOCHS = 27_000, 8  # the records are those of all epochs together
+_FEWEST_RECORDS, _STEPS = 16, 850
+_FEWEST_FOLDED, _MOST_FOLDED, _MOST_ADDED = 50, 5000, 5000
+
+
+def _options_repeat(sample: pa.Table) -> bool:
+    """Whether most options come again and again, under the same instructions."""
+    columns = Columns(sample.set_column(0, "state", pa.nulls(len(sample), pa.string())))
+    texts, _, instructions, options = columns.texts(DEFAULT_PROMPT)
+    counts = np.unique(np.repeat(instructions, columns.option_counts) * len(texts) + options, return_counts=True)[1]
+    return counts[counts >= max(2, min(_OFTEN, _OFTEN_SHARE * len(sample)))].sum() / counts.sum() >= _MOST_OPTIONS
+
+
+def why_not_apart(recipe: Recipe, samples: Sequence[pa.Table]) -> str | None:
+    """Say why this run should not read each text on its own, if it should not."""
+    if not describe(recipe.start, recipe.hub).two_way:
+        return "the backbone is a decoder"
+    if recipe.example:
+        return "the example shows a shared state; the bi-encoder would be quicker"
+    if recipe.loading.weights.get("attn_implementation") == "flex_attention" or recipe.arguments.torch_compile:
+        return "a bi-encoder's batches have no static shape to compile for"
+    if not all(map(_options_repeat, samples)):
+        return "the records have questions of their own. On those, a language model as the backbone does far better"
+    try:
+        read_sentence_encoder(recipe.start, recipe.hub)
+    except UnsupportedBackbone as error:
+        return str(error)
+    return None
+
+
+def _asks_for_steps(recipe: Recipe) -> bool:
+    return recipe.arguments.max_steps > 0 or "num_train_epochs" in recipe.given
+
+
+def _suits_folds(recipe: Recipe, data: RunData) -> bool:
+    """Whether the data has no validation split, and is small enough that none should be taken from it."""
+    if not recipe.freeze_backbone or _asks_for_steps(recipe):
+        return False
+    if recipe.streaming or recipe.init_from or any(each.stored or each.source.weight for each in data.sources):
+        return False
+    if any("validation" in each.reader.splits for each in data.sources):
+        return False
+    return _FEWEST_FOLDED <= sum(len(each.labelled()) for each in data.sources) <= _MOST_FOLDED
+
+
+def _is_addition(recipe: Recipe, data: RunData) -> bool:
+    """Whether a trained model gets so few more rows that fine-tuning on them alone would make it forget."""
+    asks_to_tune = recipe.lora_rank or "learning_rate" in recipe.given
+    if (
+        not data.earlier.defaults.questions
+        or recipe.streaming
+        or asks_to_tune
+        or any(each.stored for each in data.sources)
+    ):
+        return False
+    tables = [each.labelled() for each in data.sources]
+    if (rows := sum(map(len, tables))) > _MOST_ADDED:
+        return False
+    labels = count_labels(tables).labels_by_name()
+    has_all = all(labels[name] >= set(question.options) for name, question in data.earlier.by_name().items())
+    return not has_all or rows < (data.earlier_states or _MOST_ADDED) / 2
+
+
+class BiEncoderPlan(Plan):
+    shuffles_options, familiar_characters, suits_short_texts = False, 600_000, True
+
+    @classmethod
+    def suggest(cls, recipe: Recipe, samples: Sequence[pa.Table]) -> Choice | None:
+        reason = "the backbone is an encoder and the options repeat, so each text is read only once"
+        return None if why_not_apart(recipe, samples) else Choice("bi-encoder", reason)
+
+    @classmethod
+    def _should_rehearse(cls, recipe: Recipe, data: RunData) -> bool:
+        return cls.suits_short_texts and not _asks_for_steps(recipe) and _is_addition(recipe, data)
+
+    @classmethod
+    def holds_out(cls, recipe: Recipe, data: RunData) -> bool:
+        return not (_suits_folds(recipe, data) or cls._should_rehearse(recipe, data))
+
+    def __init__(self, recipe: Recipe, data: RunData, processor: JevProcessor) -> None:
+        super().__init__(recipe, data, processor)
+        self.rehearses = self._should_rehearse(recipe, data)
+        is_few = self.suits_short_texts and (data.sequence_count or math.inf) <= FEW_SEQUENCES
+        self.is_few_shot = is_few and data.only_choices and not (recipe.freeze_backbone or self.rehearses)
+        has_pool = data.unlabelled_count >= max(FEWEST_STATES, data.sequence_count or 0)
+        self.uses_unlabelled = is_few and has_pool and not self.rehearses
+        if self.is_few_shot:
+            self.sequences = with_options_as_states(self.sequences, processor).shuffle(seed=self.arguments.seed)
+
+    def _fit_further(self, model: PackedDecisionModel, collator: JevCollator) -> tuple[HeadFit, Fitted] | None:
+        questions, familiarity = self.data.question_set().by_name(), self.data.earlier_policy.familiarity
+        encoded = self.processor.encode_dataset(widened(self.data.records("train"), questions))
+        if (new := read_frozen(text_reader(model), collator, encoded, 1)) is None:
+            return None
+        self.say("There are few new rows, so the encoder stays as it is, and the head keeps its earlier answers")
+        fit_further(model, collator, new, questions, familiarity, self.data.earlier.new_tags(questions))
+        extended = familiarity and familiarity.extended(new.problem.vectors.numpy())
+        return HeadFit(new.sequences, len(new.keys), new.covered), Fitted(extended, has_all_states=bool(familiarity))
+
+    def _add_unlabelled(self, model: PackedDecisionModel, unlabelled: Unlabelled) -> None:
+        count, more = self.data.unlabelled_count, unlabelled.sequences()
+        if not len(more):
+            self.say(f"The {count:,} rows with no label are left out, since they did not help to guess held-out labels")
+            return
+        self.say(f"Of the {count:,} rows with no label, {len(more):,} take their neighbours' label and are trained on")
+        model.recorder.add(torch.tensor(ragged.values_of(more.data["state_digests"])))
+        if not self.recipe.freeze_backbone:
+            self.sequences = concatenate_datasets([self.sequences, more]).shuffle(seed=self.arguments.seed)
+            self.sequence_count = len(self.sequences)
+
+    def _fit_head(self, model: PackedDecisionModel) -> tuple[HeadFit, Fitted]:
+        data, processor = self.data, self.processor
+        collator = JevCollator(processor, teacher_mix=data.teacher_mix)
+        if self.rehearses and (fit := self._fit_further(model, collator)):
+            return fit
+        records = data.records("train") if _suits_folds(self.recipe, data) else None
+        sequences = self.sequences if records is None else processor.encode_dataset(records)
+        if (
+            frozen := read_frozen(text_reader(model), RecordingCollator(model, processor, data.teacher_mix), sequences)
+        ) is None:
+            return HeadFit(0, 0, 0.0), Fitted()
+        if self.uses_unlabelled:
+            self._add_unlabelled(
+                model, Unlabelled(model, collator, frozen, data.unlabelled_sequences(processor, MOST_STATES))
+            )
+        out_of_fold = None
+        if records is not None and frozen.covered == 1:
+            self.say(f"All {frozen.sequences:,} records train the head, and cross-validation calibrates it")
+            out_of_fold = cross_validated(model, processor, records, frozen)
+        familiarity = Familiarity.fit(frozen.problem.vectors.numpy())
+        return head_of(model).fit_frozen(model.config, frozen), Fitted(familiarity, out_of_fold)
+
+    def before_adapter(self, model: PackedDecisionModel) -> Fitted:
+        recipe, device, sequences = self.recipe, self.arguments.device, self.sequences
+        self.say("Fitting the head on the frozen encoder, which takes one pass over the states")
+        with torch.autocast(device.type, torch.bfloat16, enabled=self.arguments.bf16):
+            fit, fitted = self._fit_head(model.to(device).eval())
+        self._has_table = bool(fit.pairs)
+        if recipe.freeze_backbone and fit.pairs and isinstance(sequences, Sized) and fit.sequences < len(sequences):
+            warn(f"The head was fitted on a sample of {fit.sequences:,} of the {len(sequences):,} training sequences.")
+        self.needs_trainer = (
+            not (recipe.freeze_backbone or self.rehearses) or fit.covered < 1 or _asks_for_steps(recipe)
+        )
+        if recipe.backbone != TINY:  # there is no marker to learn, and they are half the work
+            model.get_input_embeddings().requires_grad_(False)
+        return replace(fitted, is_fallback=self._has_table)
+
+    def before_trainer(self, model: PackedDecisionModel) -> list[TrainerCallback]:
+        if self.is_few_shot and self.drop_tokens is None:
+            self.drop_tokens = DROP_TOKENS
+            self.say(f"Each step leaves out {DROP_TOKENS:.0%} of the states' tokens", "drop_tokens")
+        if not self._has_table or self.recipe.freeze_backbone or self.recipe.init_from:
+            return []
+        head_of(model).table.data *= SOFTENING
+        return [Sharpening()] * self.is_few_shot
+
+    def budget(self, sample: pa.Table, lengths: np.ndarray, ceiling: int) -> int:
+        """Options cost next to nothing, so only the states count against the device's limit."""
+        states = [np.argmax(ids == self.processor.markers.question) + 1 for ids in sample["input_ids"].to_numpy()]
+        records, count = 2 * _FEWEST_RECORDS, self.sequence_count
+        if count is not None:
+            if not self.data.only_choices:
+                records = min(records, max(_FEWEST_RECORDS, count * self.epochs(0) // _STEPS))
+            records = max(records, count // (2 * ENOUGH_STEPS))
+        return math.ceil(lengths.mean() * min(records, max(1, ceiling / float(np.mean(states)))))
+
+    def epochs(self, steps_an_epoch: float) -> int:
+        return max(1, min(_MOST_EPOCHS, round(_ENOUGH_RECORDS / (self.sequence_count or 1))))
+
+    def learning_rate(self, config: PreTrainedConfig) -> float:
+        return min(1e-4, max(2e-5, 1e-4 * 384 * 6 / config.hidden_size / getattr(config, "num_hidden_layers", 6)))

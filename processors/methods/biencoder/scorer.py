@@ -1,0 +1,113 @@
+"""Scores with a bi-encoder, whose instructions and options are read once and then cached."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch.nn.functional import normalize
+
+from jev_dataset.records.record import Record, is_blank
+from jev_dataset.records.schema import to_table
+from jev_dataset.records.values import dumps, loads
+
+from ... import ragged
+from ...collator import JevCollator
+from ...model import PackedDecisionModel
+from ...packing import as_one_pack
+from ...policy.policy import State
+from ...processor import JevProcessor
+from ...scorers.base import Logits
+from ...scorers.modes import answering
+from ...scorers.packed import PackedScorer
+from .head import OptionWeights
+from .reading import Reading, state_vectors
+from .readout import head_of, text_reader
+from .texts import QuestionBatch, parse_batch
+
+_REQUESTS, _OPTIONS = 64, 1024  # how many sets of questions are cached, and the most options in one
+_CHARACTERS = 1 << 16
+
+
+class _Prepared(NamedTuple):
+    """A request's questions, with all that does not depend on its state."""
+
+    weights: OptionWeights
+    found: Logits
+
+
+class CachedScorer(PackedScorer):
+    """The cache is dropped as soon as the model's weights change."""
+
+    def __init__(self, model: PackedDecisionModel, processor: JevProcessor, budget: int | None) -> None:
+        super().__init__(model, processor, budget)
+        self._vectors: dict[int, torch.Tensor] = {}
+        self._prepared: dict[str, _Prepared | None] = {}
+        self._modules = list(model.modules())
+        self._weights: list[tuple[int, int]] = []
+
+    def _drop_if_stale(self) -> None:
+        tensors = (each for module in self._modules for each in module._parameters.values() if each is not None)
+        weights = [(tensor.data_ptr(), tensor._version) for tensor in tensors] + [
+            (head_of(self.model).training_passes, 0)
+        ]
+        if weights != self._weights:
+            self._vectors, self._prepared, self._weights = {}, {}, weights
+
+    def _parsed(self, sequences: pa.Table, found: Logits) -> tuple[QuestionBatch, Logits]:
+        asked, untrained = parse_batch(JevCollator(self.processor)([as_one_pack(sequences)])), found.scored
+        untrained[found.scored] = head_of(self.model).look_up(asked).slots == 0
+        return asked, found._replace(untrained=untrained if self.model.config.learnt_pairs else None)
+
+    def _read(self, sequences: pa.Table, found: Logits) -> tuple[QuestionBatch, Reading, Logits]:
+        self._drop_if_stale()
+        asked, found = self._parsed(sequences, found)
+        return asked, text_reader(self.model, self.budget, self._vectors).read(asked), found
+
+    def _run(self, sequences: pa.Table, found: Logits, reverse: bool) -> Logits:
+        """The order of options cannot matter."""
+        asked, reading, found = self._read(sequences, found)
+        found.values[found.scored] = reading.logits.cpu().numpy()
+        vectors = np.zeros((len(found.states), reading.passages.shape[1]), np.float32)
+        asking, first = np.unique(ragged.owners(found.columns.question_counts)[found.answered], return_index=True)
+        vectors[asking] = state_vectors(reading.passages, asked.passage_counts).cpu().numpy()[asked.states[first]]
+        return found._replace(vectors=vectors)
+
+    def _longest_whole(self) -> int:
+        settings = self.processor.settings
+        return min(settings.max_state, (settings.max_positions or 1 << 30) - self.processor.layout.frame.size)
+
+    def _prepare(self, record: Record, state_size: int) -> _Prepared | None:
+        sequences, found = self.encode(to_table([record]), 0)
+        if found.stats.losses() or len(sequences) > 1:
+            return None
+        asked, found = self._parsed(sequences, found)
+        reader = text_reader(self.model, self.budget, self._vectors)
+        weights, _ = reader.weights(asked, head_of(self.model).look_up(asked), asked.states[:0])
+        return _Prepared(weights, found._replace(tokens=found.tokens - state_size))
+
+    def score_one(self, record: Record) -> Logits | None:
+        """No table is made on the way, unless something must be cut and counted."""
+        processor, frame = self.processor, self.processor.layout.frame
+        if len(record.state) > _CHARACTERS or sum(len(each.options) for each in record.questions) > _OPTIONS:
+            return None
+        ids = processor.plain([processor.prompt.state(state := loads(record.state))])[0]
+        if not 0 < len(ids) <= self._longest_whole() or 10 * (ids == processor.plain.unknown_id).sum() > len(ids):
+            return None
+        with answering(self.model):
+            self._drop_if_stale()
+            key = dumps([question[:5] for question in record.questions])
+            if len(self._prepared) >= _REQUESTS:
+                self._prepared = {}
+            cache = self._prepared  # another thread may replace it
+            prepared = cache[key] if key in cache else cache.setdefault(key, self._prepare(record, len(ids)))
+            if prepared is None or len(ids) + prepared.found.tokens[0] > processor.settings.max_len:
+                return None
+            framed = np.array([*frame.before, *ids.tolist(), *frame.after])
+            vector = normalize(text_reader(self.model).embed(framed, np.array([len(framed)]), np.ones(1, bool)))
+            every = head_of(self.model).row_logits(prepared.weights.values, vector, np.ones(1))
+            values = prepared.weights.logits(every)[0].cpu().numpy()
+        states = [State(is_blank(state), "", len(ids))]
+        return prepared.found._replace(
+            values=values, tokens=prepared.found.tokens + len(ids), states=states, vectors=vector.cpu().numpy()
+        )

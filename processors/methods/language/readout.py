@@ -1,0 +1,73 @@
+"""What the readouts share in which a language model's own head answers."""
+
+from functools import partial
+
+import torch
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from ...attention.probe import TOLERANCE, Verdict
+from ...backbones.errors import UnsupportedBackbone
+from ...modeling.loading import text_model
+from ...modeling.readout import Readout
+
+_CHUNK = 1 << 25  # logits in one matrix product
+# How architectures name what they do to their logits behind the matrix.
+_FACTORS, _DIVISORS = ("logit_scale", "lm_head_multiplier"), ("logits_scaling",)
+_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+
+
+def vocabulary_logits(backbone: PreTrainedModel, hidden: torch.Tensor) -> torch.Tensor:
+    config, logits = backbone.config.get_text_config(), backbone.get_output_embeddings()(hidden).float()
+    for name in (*_FACTORS, *_DIVISORS, *_CAPS):
+        if value := getattr(config, name, None):
+            logits = logits * value if name in _FACTORS else logits / value
+            logits = logits.tanh() * value if name in _CAPS else logits
+    return logits
+
+
+def _picked(backbone: PreTrainedModel, hidden: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    logits = vocabulary_logits(backbone, hidden)
+    return logits[rows, tokens] - logits.logsumexp(1)[rows]
+
+
+def token_log_probs(
+    backbone: PreTrainedModel, hidden: torch.Tensor, sources: torch.Tensor, tokens: torch.Tensor, at_once: bool
+) -> torch.Tensor:
+    """The log-probability of each of `tokens`, behind the token at its place in `sources` of the flattened batch.
+
+    The vocabulary's matrix is applied once at each distinct source, and in chunks whose logits are not kept.
+    """
+    distinct, rows = sources.unique(return_inverse=True)
+    hidden, order = hidden.flatten(0, 1).index_select(0, distinct), rows.argsort(stable=True)
+    step = max(1, len(hidden) if at_once else _CHUNK // backbone.config.get_text_config().vocab_size)
+    parts, pick, found = hidden.split(step), partial(_picked, backbone), []
+    for part, chosen in zip(parts, order.split(torch.bincount(rows // step, minlength=len(parts)).tolist())):
+        inputs = part, rows[chosen] % step, tokens[chosen]
+        is_large = len(parts) > 2 and torch.is_grad_enabled()
+        found.append(checkpoint(pick, *inputs, use_reentrant=False) if is_large else pick(*inputs))
+    return torch.cat(found)[order.argsort()]
+
+
+class LanguageReadout(Readout):
+    auto_class = AutoModelForCausalLM
+
+    @classmethod
+    def probe(cls, backbone: PreTrainedModel) -> Verdict:
+        """Beside the attention, check that our logits are those of the model's own forward pass."""
+        config, training = backbone.config.get_text_config(), backbone.training
+        asked, config._attn_implementation = config._attn_implementation, "eager"
+        ids = torch.arange(config.vocab_size // 4, config.vocab_size // 4 + 4, device=backbone.device)[None]
+        try:
+            with torch.no_grad():
+                own = backbone.eval()(input_ids=ids, use_cache=False).logits.float()
+                ours = vocabulary_logits(backbone, text_model(backbone)(input_ids=ids, use_cache=False)[0])
+        finally:
+            config._attn_implementation = asked
+            backbone.train(training)
+        verdict, tolerance = super().probe(backbone), TOLERANCE if backbone.dtype == torch.float32 else 2e-2
+        if verdict.path.two_way:
+            raise UnsupportedBackbone(f"{config.model_type} is an encoder, and this layout takes a causal model")
+        if own.shape != ours.shape or not (own - ours).abs().max() <= tolerance * own.abs().max():
+            raise UnsupportedBackbone(f"{config.model_type} makes its logits in a way that this layout cannot follow")
+        return verdict

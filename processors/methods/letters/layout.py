@@ -1,0 +1,210 @@
+"""The letters layout: the prompt of transformers' `pipeline("decision")`, with the state shared between questions.
+
+The pipeline tokenizes each whole prompt. To get the same ids from parts, a part ends only where no token can span the
+join: after a letter or a digit, or before the first letter of a line. So the state's closing punctuation goes with each
+question. The chat template's tokens, the letters and the last line are put in by the collator, after any shuffle.
+"""
+
+import json
+import string
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from jev_dataset.records.questions import KINDS, Question
+from jev_dataset.records.values import Json, loads
+
+from ... import ragged
+from ...backbones.errors import UnsupportedBackbone
+from ...backbones.files import find_file
+from ...layouts.layout import Arranged
+from ...layouts.markers import CHOICE, NOUL, Frame
+from ...layouts.prompts import Context, Prompt
+from ...layouts.spans import Spans
+from ...options import Hub
+from ..language.layout import ANCHOR, LanguageLayout, LanguagePrompt, Splice
+
+DECISION_FILE = "decision.json"
+_LETTERS, _WORDS = list(string.ascii_uppercase), ["Yes", "No"]
+_LONGEST_JOIN, _UNCUT = 256, 2048
+_NEXT_LINE = "A"
+_BASE_TEMPLATE = "{{ bos_token or '' }}{{ messages[0].content }}\nAnswer:{{ '\\n' }}"
+
+
+def _text(value: Json) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _last_word_end(text: str) -> int:
+    places = range(len(text), max(0, len(text) - _LONGEST_JOIN), -1)
+    return next((at for at in places if unicodedata.category(text[at - 1])[0] in "LNM"), places.stop)
+
+
+class LettersPrompt(LanguagePrompt):
+    """`labels` are those of a model's own `decision.json`. `bind` learns the rest from the chat template."""
+
+    name = "letters"
+
+    def __init__(self, labels: dict[str, list[str]] | None = None) -> None:
+        self.labels = labels or {}
+        self._anchor, self._lead, self._strips = "", "", False
+
+    def labels_of(self, kind: str) -> list[str]:
+        return self.labels.get(kind) or (_WORDS if kind == "noul" else _LETTERS)
+
+    def bind(self, tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], str]:
+        """Returns the template's ids before a state, and its text after a question."""
+
+        def wrapped(content: str) -> str:
+            options = {"add_generation_prompt": True, "tokenize": False, "enable_thinking": False}
+            return tokenizer.apply_chat_template([{"role": "user", "content": content}], **options)
+
+        def ids(text: str) -> list[int]:
+            return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False)
+
+        before, _, after = wrapped("Hello\ue000.").partition("\ue000.")
+        self._strips, opening = wrapped(" x") == wrapped("x"), before.removesuffix("Hello")
+        # A space or a line end at the close of the template's opening may share a token with the state's start.
+        for lead in (opening[len(opening.rstrip()) :], ""):
+            for anchor in (ANCHOR, "") if lead else ("",):
+                own = ids(f"{anchor}{lead}Hello")[len(ids(anchor)) :]
+                if ids(before)[-len(own) :] == own:
+                    self._anchor, self._lead = anchor, lead
+                    return ids(before)[: -len(own)], after
+        return ids(opening), after
+
+    def contexts(self) -> tuple[Context, Context, Context]:
+        return (self._anchor, ""), (ANCHOR, _NEXT_LINE), (ANCHOR, _NEXT_LINE)
+
+    def _split(self, state: Json) -> tuple[str, str]:
+        text = _text(state).lstrip() if self._strips else _text(state)
+        text = self._lead + text
+        end = _last_word_end(text)
+        return text[:end], text[end:] + "\n\n" * bool(text != self._lead or not self._strips)
+
+    def state(self, value: Json) -> str:
+        return self._anchor + self._split(value)[0]
+
+    def join(self, state: Json) -> str:
+        return ANCHOR + self._split(state)[1]
+
+    def question(self, question: Question) -> str:
+        asked = _text(loads(question.instructions or "null"))
+        described = (loads(text or "null") for text in question.descriptions)
+        has_lines = any(self.option(question.type, *each) for each in zip(question.options, described))
+        return asked + "\n" * bool(asked or not has_lines) + _NEXT_LINE
+
+    def option(self, kind: str, name: str, description: Json) -> str:
+        text = _text(description)
+        if kind == "noul" and not text:
+            text = name * (self.labels_of(kind) != _WORDS)
+            return text and f"{ANCHOR} {text}\n{_NEXT_LINE}"
+        text = f"{name}: {text}" if kind == "choice" and text else name if kind == "choice" else text
+        return f"{ANCHOR} {text}\n{_NEXT_LINE}"
+
+    def last_line(self, kind: str, count: int) -> str:
+        labels = self.labels_of(kind)[:count]
+        if kind == "noul":
+            return f"Answer {labels[0]} or {labels[1]} only."
+        noun, thing = "letter" if labels == _LETTERS[:count] else "label", "option" if kind == "choice" else "level"
+        return f"Answer with the {noun} of the {thing} that fits best ({labels[0]} to {labels[-1]}) only."
+
+
+class Letters(LanguageLayout):
+    """It adds `letter_ids`, each option's label as a token. A noul shows "true" first, and keeps its slots' order."""
+
+    too_long_advice = "shorten the question"
+    poor_advice = "a larger model, or the likelihood layout, since small models cannot answer by letter"
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt | None = None) -> None:
+        self.prompt = prompt = prompt if isinstance(prompt, LettersPrompt) else LettersPrompt()
+        tokenizer.chat_template = tokenizer.chat_template or _BASE_TEMPLATE
+        before, after = prompt.bind(tokenizer)
+        self.frame = Frame(tuple(before), (), tokenizer.eos_token_id or 0)
+
+        def ids(text: str, context: str = "") -> list[int]:
+            whole, dropped = (
+                tokenizer.encode(each, add_special_tokens=False, split_special_tokens=False)
+                for each in (context + text, context)
+            )
+            return whole[len(dropped) :]
+
+        labels, line = list(map(prompt.labels_of, KINDS)), f"{ANCHOR}\n"
+        self.most_options = min(len(labels[kind]) for kind in range(len(KINDS)) if kind != NOUL)
+        self._answers = [[ids(label) for label in own] for own in labels]
+        self._unknown = tokenizer.unk_token_id
+        self._shown = [[ids(label + ".:"[kind == NOUL], line) for label in own] for kind, own in enumerate(labels)]
+        self._endings = [
+            [
+                ids(prompt.last_line(name, max(count, 2 * (name == "noul"))) + after, line)
+                for count in range(1, len(own) + 1)
+            ]
+            for name, own in zip(KINDS, labels)
+        ]
+
+    @classmethod
+    def settings_for(
+        cls, name: str, tokenizer: PreTrainedTokenizerBase, positions: int | None, hub: Hub
+    ) -> dict[str, Any]:
+        path = find_file(name, DECISION_FILE, hub)
+        own = json.loads(Path(path).read_bytes()) if path else {}
+        is_plain = own.get("noul_options", ["true"])[0] == "true" and not own.get("adapter")
+        if not is_plain or own.get("chat_template") or find_file(name, "decision_template.jinja", hub):
+            advice = "run it with `transformers serve`, and give that server's URL in its place"
+            raise UnsupportedBackbone(f"{name} has a decision prompt of its own; {advice}")
+        settings = super().settings_for(name, tokenizer, positions, hub)
+        return {**settings, "max_option": _UNCUT, "prompt": LettersPrompt(own.get("labels"))}
+
+    def reorders(self, kinds: np.ndarray) -> np.ndarray:
+        return kinds == CHOICE
+
+    def _labels(self, counts: np.ndarray, kinds: np.ndarray) -> list[tuple[int, int]]:
+        """Each option's type, and the number of its label."""
+        own, numbers = np.repeat(kinds, counts), ragged.ranges(counts * 0, counts)
+        numbers = np.where(own == NOUL, 1 - numbers, np.minimum(numbers, self.most_options - 1))
+        return list(zip(own.tolist(), numbers.tolist()))
+
+    def _ending(self, counts: np.ndarray, kinds: np.ndarray) -> list[list[int]]:
+        return [self._endings[kind][min(count, len(self._endings[kind])) - 1] for kind, count in zip(kinds, counts)]
+
+    def positions_needed(
+        self, states: np.ndarray, instructions: np.ndarray, options: np.ndarray, counts: np.ndarray, kinds: np.ndarray
+    ) -> np.ndarray:
+        labels = np.array([len(self._shown[kind][number]) for kind, number in self._labels(counts, kinds)])
+        lines, endings = ragged.sums(options - 2 + labels * (options > 2), counts), self._ending(counts, kinds)
+        return np.maximum(1, states - 1 + self.frame.size) + instructions - 2 + lines + list(map(len, endings))
+
+    def arrange(self, ids: np.ndarray, spans: Spans, kinds: np.ndarray) -> Arranged:
+        counts, labels = spans.option_counts, self._labels(spans.option_counts, kinds)
+        answers = [self._answers[kind][number] for kind, number in labels]
+        if any(len(answer) != 1 or answer[0] == self._unknown for answer in answers):
+            raise UnsupportedBackbone("the labels are not single tokens for this model; use the likelihood layout")
+        # A noul's two lines change places. Its logits go to two slots of the last line, since it may have no lines.
+        is_noul, sizes = np.repeat(kinds == NOUL, counts), spans.option_ends - spans.options + 1
+        order = np.arange(len(sizes)) + is_noul * (1 - 2 * ragged.ranges(counts * 0, counts))
+        ids, starts = ids.copy(), spans.options.copy()
+        ids[ragged.ranges(spans.options, sizes)] = ids[ragged.ranges(spans.options[order], sizes[order])]
+        seconds = np.flatnonzero(is_noul)[1::2]
+        starts[seconds], sizes = starts[seconds - 1] + sizes[seconds], sizes[order]
+        splice = Splice(ids)
+        splice.replace(spans.records, self._openings(spans, len(ids)))
+        splice.drop(np.concatenate([spans.questions, starts + sizes - 1]))
+        shown = (self._shown[kind][number] for kind, number in map(labels.__getitem__, order))
+        splice.replace(starts, [label * bool(size > 2) for label, size in zip(shown, sizes)])
+        splice.replace(spans.decides, self._ending(counts, kinds))
+        tokens, at = splice.result()
+        records, questions, decides = at[spans.records], at[spans.questions], at[spans.decides + 1] - 1
+        slots = np.where(
+            is_noul, np.repeat(decides, counts) - 2 + ragged.ranges(counts * 0, counts), at[starts + sizes] - 1
+        )
+        arrays = (
+            super()
+            .arrange(tokens, Spans(records, questions, decides, questions, decides - 1, counts * 0 + 1), kinds)
+            .arrays
+        )
+        arrays["letter_ids"] = np.zeros(len(tokens), np.int64)
+        arrays["letter_ids"][slots] = [answer[0] for answer in answers]
+        return Arranged(arrays, Spans(records, questions, decides, np.minimum(at[starts], slots), slots, counts))

@@ -1,0 +1,79 @@
+"""The letters readout: an option's logit is the log-probability of its label. It has no weights of its own.
+
+So a model is saved as the plain language model, with a `decision.json`, and stock transformers can serve it.
+"""
+
+import json
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from jev_dataset.errors import setting, warn
+from jev_dataset.io.outputs import PathLike
+
+from ... import ragged
+from ...attention.paths import Path
+from ...backbones.files import find_file, reading
+from ...modeling.configuration import PackedDecisionConfig
+from ...modeling.readout import Batch, Scores
+from ...options import Hub
+from ...policy.policy import Policy
+from ...processor import JevProcessor
+from ..language.readout import LanguageReadout, token_log_probs
+from .layout import DECISION_FILE
+
+_LEAST_MASS = 0.1
+
+
+def _decision_field(name: PathLike, hub: Hub, field: str) -> dict[str, Any] | None:
+    """Return a field of a model's `decision.json`, or None if it has no such file."""
+    if not name or (path := find_file(name, DECISION_FILE, hub)) is None:
+        return None
+    with reading(path) as saved:
+        return dict(saved.get(field) or {})
+
+
+class LettersReadout(LanguageReadout):
+    inputs = ("letter_ids",)
+    saves_plain = True
+    _checks_mass = False  # training on the letters alone says nothing of the other tokens
+
+    @classmethod
+    def prepare(cls, backbone: PreTrainedModel, processor: JevProcessor, name: str, hub: Hub) -> dict[str, Any]:
+        return cls.plain_settings(name, hub) or {}
+
+    @classmethod
+    def plain_settings(cls, name: PathLike, hub: Hub) -> dict[str, Any] | None:
+        labels = _decision_field(name, hub, "labels")
+        return None if labels is None else {"labels": labels}
+
+    @classmethod
+    def temperatures(cls, name: PathLike, hub: Hub) -> dict[str, float]:
+        return _decision_field(name, hub, "temperature") or {}
+
+    def initialize(self, *_: object, **__: object) -> None:
+        self._checks_mass = True
+
+    def policy_files(self, config: PackedDecisionConfig, policy: Policy) -> dict[str, str]:
+        saved = {"labels": getattr(config, "labels", {}), "temperature": policy.temperatures}
+        return {DECISION_FILE: json.dumps(saved, indent=2) + "\n"}
+
+    def inspect(self, logits: np.ndarray, counts: np.ndarray) -> None:
+        if self._checks_mass and len(counts) and (mass := ragged.sums(np.exp(logits), counts).mean()) < _LEAST_MASS:
+            self._checks_mass = False
+            warn(
+                f"Only {mass:.1%} of the model's probability falls on the letters, so its answers may mean little. "
+                f"It may want to think or to write words first; try {setting('option_layout', 'likelihood')}."
+            )
+
+    def forward(self, backbone: PreTrainedModel, path: Path, batch: Batch) -> Scores:
+        layers, is_option, decides = (
+            batch.hidden_states(backbone, path),
+            batch["option_index"] >= 0,
+            batch["decide_index"],
+        )
+        sources = (decides + decides.shape[1] * torch.arange(len(decides), device=decides.device)[:, None])[is_option]
+        found = token_log_probs(backbone, layers[-1], sources, batch["letter_ids"][is_option], batch.budget is None)
+        return Scores(found.new_zeros(is_option.shape).masked_scatter(is_option, found), layers)

@@ -1,0 +1,12 @@
+"""A language model's own head scores each option by the probability of its words."""
+
+from ..base import Method
+
+METHOD = Method(
+    name="likelihood",
+    package=__name__,
+    layouts={"likelihood": ".layout.Likelihood"},
+    readout=".readout.LikelihoodReadout",
+    prompts={"likelihood": ".layout.LikelihoodPrompt"},
+    plan=".plan.LikelihoodPlan",
+)

@@ -1,0 +1,113 @@
+"""The likelihood layout: each option goes on from its question, side by side with the others.
+
+    state | \\n\\nQuestion: instructions\\nAnswer | : option | : option | …
+
+Each option starts with its own copy of the question's last token and lacks its own last token, so that every slot
+predicts one of the option's tokens.
+"""
+
+import string
+from dataclasses import dataclass
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from jev_dataset.records.questions import Question
+from jev_dataset.records.values import loads
+
+from ... import ragged
+from ...layouts.hashing import keys_of, splitmix
+from ...layouts.layout import Arranged
+from ...layouts.markers import IGNORE, Frame
+from ...layouts.prompts import Context, Prompt
+from ...layouts.rendering import render
+from ...layouts.spans import Spans
+from ..language.layout import ANCHOR, LanguageLayout, LanguagePrompt, Splice
+
+_WORDS = {"false": "No", "true": "Yes"}
+
+
+def _merely_count(names: list[str]) -> bool:
+    """Tell whether the names are A, B, C or 1, 2, 3 or the like, in any order."""
+    numbers = list(map(str, range(len(names) + 1)))
+    series = (string.ascii_uppercase, string.ascii_lowercase, numbers, numbers[1:])
+    return any(set(names) == set(labels[: len(names)]) for labels in series)
+
+
+@dataclass
+class LikelihoodPrompt(LanguagePrompt):
+    """A model that learnt its options without any name of one character or of digits has `drops_short_names`."""
+
+    name = "likelihood"
+
+    drops_short_names: bool = False
+
+    def contexts(self) -> tuple[Context, Context, Context]:
+        return ("", ""), (ANCHOR, ""), (ANCHOR, "")
+
+    def question(self, question: Question) -> str:
+        """A noul's descriptions are part of its question, since they are no answer that a model would write."""
+        asked = loads(question.instructions or "null")
+        lines = [] if asked in (None, "") else [f"Question: {render(asked)}"]
+        if question.type == "noul":
+            described = zip(question.options[::-1], question.descriptions[::-1])
+            lines += [f"{_WORDS[name]} means: {render(loads(text))}" for name, text in described if text]
+        return "\n".join([f"{ANCHOR}\n", *lines, "Answer:"])
+
+    def options(self, question: Question) -> list[str]:
+        """Names that merely count the options say nothing, so the descriptions stand alone if they differ."""
+        if question.type == "noul":
+            return [f"{ANCHOR} {_WORDS[name]}" for name in question.options]
+        named = super().options(question)
+        texts = list(named)
+        counts = _merely_count(question.options)
+        for place, (name, stored) in enumerate(zip(question.options, question.descriptions)):
+            description = loads(stored or "null")
+            is_short = len(name) == 1 or name.isdecimal()
+            if (is_short if self.drops_short_names else counts) and description not in (None, "", [], {}):
+                texts[place] = render(description)
+        shown = texts if len(set(texts)) == len(texts) else named
+        return [f"{ANCHOR} {text if text.strip() else '-'}" for text in shown]
+
+
+class Likelihood(LanguageLayout):
+    """It adds `next_ids`, the token that each of an option's slots predicts, and each option's key in `option_keys`."""
+
+    isolates_options = True
+    keeps_long_questions = True
+    padding = {"next_ids": IGNORE}
+    too_long_advice, poor_advice = "shorten the instructions", "another learning rate, or a larger backbone"
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt | None = None) -> None:
+        self.prompt = prompt or LikelihoodPrompt()
+        opener = next((each for each in (tokenizer.bos_token_id, tokenizer.eos_token_id) if each is not None), 0)
+        self.frame = Frame(Frame.of(tokenizer).before, (), opener)
+
+    def _side_by_side(self, kinds: np.ndarray) -> np.ndarray:
+        return np.ones(len(kinds), bool)
+
+    def positions_needed(
+        self, states: np.ndarray, instructions: np.ndarray, options: np.ndarray, counts: np.ndarray, kinds: np.ndarray
+    ) -> np.ndarray:
+        return np.maximum(1, states - 1 + self.frame.size) + instructions + ragged.maxima(options, counts) - 4
+
+    def option_tokens(self, arrays: dict[str, np.ndarray], start: int, stop: int) -> list[int]:
+        return [*super().option_tokens(arrays, start, stop), int(arrays["next_ids"][stop - 1])]
+
+    def arrange(self, ids: np.ndarray, spans: Spans, kinds: np.ndarray) -> Arranged:
+        counts, sizes, splice = spans.option_counts, spans.option_ends - spans.options - 1, Splice(ids)
+        last = spans.options[ragged.offsets_of(counts)[:-1]] - 1  # of each question's own tokens
+        splice.replace(spans.records, self._openings(spans, len(ids)))
+        splice.drop(np.concatenate([spans.questions, last, spans.option_ends - 1, spans.option_ends]))
+        splice.replace(spans.options, np.repeat(ids[last], counts)[:, None])
+        splice.replace(spans.decides, [[self.frame.filler]] * len(counts))
+        tokens, at = splice.result()
+        starts = at[spans.options]
+        placed = Spans(at[spans.records], at[spans.questions], at[spans.decides], starts, starts + sizes - 1, counts)
+        arrays = super().arrange(tokens, placed, kinds).arrays
+        arrays["next_ids"], arrays["option_keys"] = np.full(len(tokens), IGNORE), np.zeros(len(tokens), np.int64)
+        arrays["next_ids"][ragged.ranges(starts, sizes)] = ids[ragged.ranges(spans.options + 1, sizes)]
+        asked = splitmix(keys_of(ids, spans.questions + 1, last - spans.questions) + kinds.astype(np.uint64))
+        keys = splitmix(np.repeat(asked, counts) + keys_of(ids, spans.options + 1, sizes))
+        arrays["option_keys"][placed.option_ends] = keys.view(np.int64)
+        return Arranged(arrays, placed)

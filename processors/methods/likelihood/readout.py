@@ -1,0 +1,98 @@
+"""The likelihood readout: an option's logit comes from the log-probabilities of its own tokens."""
+
+import itertools
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from jev_dataset.records.questions import KINDS
+from jev_dataset.records.schema import Split
+
+from ...attention.paths import Path
+from ...collator import JevCollator
+from ...modeling.configuration import PackedDecisionConfig
+from ...modeling.readout import Batch, HeadFit, Scores
+from ...packing import as_one_pack
+from ..language.readout import LanguageReadout, token_log_probs
+
+_NO_KEY = np.iinfo(np.int64).min
+_POWER = 0.5  # with no labels, the sum and the mean each did worse on one of two data sets
+_COUNTED, _BATCH, _MOST_KEYS = 8192, 256, 8192  # the sequences whose labels are counted
+_OFTEN, _MEASURED, _TRIED = 20, 24, 96  # offers that earn a bias; readings of each, and the most sequences for them
+
+
+class LikelihoodReadout(LanguageReadout):
+    """logit = scale · Σ log p / tokens^power + bias, with a scale and a power for each type of question.
+
+    Only an option that `fit_head` saw often has a bias.
+    """
+
+    inputs = ("next_ids", "option_keys")
+    keys: torch.Tensor
+
+    def __init__(self, config: PackedDecisionConfig, hidden_size: int) -> None:
+        super().__init__(config, hidden_size)
+        self.log_scale = nn.Parameter(torch.zeros(len(KINDS)))
+        self.power = nn.Parameter(torch.full((len(KINDS),), _POWER))
+        self.register_buffer("keys", torch.full((config.learnt_pairs + 1,), _NO_KEY))
+        self.bias = nn.Parameter(torch.zeros(config.learnt_pairs + 1))
+
+    def initialize(self, *_: object, **__: object) -> None:
+        self.log_scale.data.zero_()
+        self.power.data.fill_(_POWER)
+        self.bias.data.zero_()
+
+    def make_room(self, config: PackedDecisionConfig, stored: Mapping[str, torch.Tensor]) -> None:
+        self.keys, self.bias = stored["keys"].to(self.keys), nn.Parameter(stored["bias"].to(self.bias))
+        config.learnt_pairs = len(self.keys) - 1
+
+    @torch.no_grad()
+    def fit(self, model: PreTrainedModel, collator: JevCollator, encoded: Split) -> HeadFit:
+        """A model favours some options whatever the state. Their biases put the labels' frequencies in its place."""
+        tables = list(itertools.islice(encoded.with_format("arrow").iter(_BATCH), _COUNTED // _BATCH))
+        found = []
+        for batch in (collator([as_one_pack(table)]) for table in tables):
+            labelled = (batch["option_index"] >= 0) & (batch["labels"].gather(1, batch["decide_index"]) >= 0)
+            found.append((batch["option_keys"][labelled], batch["targets"][labelled]))
+        offered, targets = map(torch.cat, zip(*found))
+        keys, which, counts = offered.unique(return_inverse=True, return_counts=True)
+        new = ((counts >= _OFTEN) & ~torch.isin(keys, self.keys.cpu())).nonzero()[:_MOST_KEYS, 0]
+        keys, shares = keys[new], (torch.bincount(which, targets)[new] + 0.5) / (counts[new] + 1)
+        totals, readings = torch.zeros(len(keys)), torch.zeros(len(keys))
+        for row in range(min(_TRIED, len(tables[0]))):
+            if (readings >= _MEASURED).all():
+                break
+            batch = collator([as_one_pack(tables[0].slice(row, 1))])
+            logits = model(**{name: values.to(model.device) for name, values in batch.items()}).logits.cpu()
+            own = torch.isin(batch["option_keys"], keys)
+            slots = torch.searchsorted(keys, batch["option_keys"][own])
+            totals.index_add_(0, slots, logits[own])
+            readings += torch.bincount(slots, minlength=len(keys))
+        read = readings > 0
+        bias = (shares.log() - totals / readings)[read]
+        every, order = torch.cat([self.keys.cpu(), keys[read]]).sort()
+        self.make_room(model.config, {"keys": every, "bias": torch.cat([self.bias.cpu(), bias - bias.mean()])[order]})
+        covered = float(torch.isin(offered, every).float().mean()) if len(offered) else 0.0
+        return HeadFit(sum(map(len, tables)), int(read.sum()), covered)
+
+    def forward(self, backbone: PreTrainedModel, path: Path, batch: Batch) -> Scores:
+        layers, ends, decides = batch.hidden_states(backbone, path), batch.structure.last_viewer, batch["decide_index"]
+        is_slot, (rows, width) = batch["next_ids"] >= 0, ends.shape
+        index = torch.arange(rows * width, device=ends.device).view(rows, width)
+        # The first slots of a question's options are copies of one token, so the first of them serves all.
+        first = index.scatter_reduce(1, decides, index.masked_fill(~is_slot, rows * width), "amin").gather(1, decides)
+        sources = torch.where(ends != ends.roll(1, 1), first, index)[is_slot]
+        found = token_log_probs(backbone, layers[-1], sources, batch["next_ids"][is_slot], batch.budget is None)
+        zeros = torch.zeros(rows, width, device=ends.device)
+        sums = zeros.scatter_add(1, ends, zeros.masked_scatter(is_slot, found))
+        sizes, kinds = (
+            zeros.scatter_add(1, ends, is_slot.float()),
+            batch["question_types"].gather(1, decides).clamp(min=0),
+        )
+        slots = torch.searchsorted(self.keys, batch["option_keys"], right=True) - 1
+        bias = self.bias.float()[slots] * (self.keys[slots] == batch["option_keys"])
+        logits = self.log_scale.float()[kinds].exp() * sums / sizes.clamp(min=1) ** self.power.float()[kinds] + bias
+        return Scores(logits.masked_fill(batch["option_index"] < 0, 0), layers)

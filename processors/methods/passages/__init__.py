@@ -1,0 +1,15 @@
+"""A bi-encoder reads a long state as passages, and each option learns which of them matter."""
+
+from ..base import Method
+
+METHOD = Method(
+    name="passages",
+    package=__name__,
+    layouts={"passages": ".layout.Passages"},
+    readout=".readout.PassageReadout",
+    prompts={"passages": ".layout.PassagePrompt"},
+    assembly=".assembly.PassageAssembly",
+    scorer=".scorer.PassageScorer",
+    plan=".plan.PassagesPlan",
+    graph=".graph.PassagesGraph",
+)

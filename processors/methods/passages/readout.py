@@ -1,0 +1,51 @@
+"""The readout of a bi-encoder that reads a long state as passages. `biencoder.passages` has the formula."""
+
+import numpy as np
+import torch
+from torch.nn.functional import pad
+from torch.utils.checkpoint import checkpoint
+
+from ... import ragged
+from ..biencoder.logistic import Problem
+from ..biencoder.reading import TextReader
+from ..biencoder.readout import Similarity
+from .weighing import PassageProblem, in_chunks, pooled_logits
+
+_QUERY_SCALE = 12.0  # from the instructions' unit vector to the first query
+_KEPT_TOKENS, _PART_TOKENS = 8192, 2048
+
+
+class PassageReader(TextReader):
+    def embed(self, ids: np.ndarray, sizes: np.ndarray, is_state: np.ndarray) -> torch.Tensor:
+        """Past some length the backward pass runs the encoder again, part by part, and no activation waits for it."""
+        if len(ids) <= _KEPT_TOKENS or self.budget is None or not torch.is_grad_enabled():
+            return super().embed(ids, sizes, is_state)
+        order, starts, embed = np.argsort(sizes, kind="stable"), ragged.offsets_of(sizes), super().embed
+        parts = np.split(order, np.flatnonzero(np.diff(sizes[order].cumsum() // max(_PART_TOKENS, self.budget))) + 1)
+        found = [
+            checkpoint(
+                embed, ids[ragged.ranges(starts[own], sizes[own])], sizes[own], is_state[own], use_reentrant=False
+            )
+            for own in parts
+        ]
+        return torch.cat(found)[torch.from_numpy(np.argsort(order)).to(found[0].device)]
+
+
+class PassageReadout(Similarity):
+    reader, row_parts = PassageReader, 2
+
+    @property
+    def weighs_passages(self) -> bool:
+        """Whether it has learnt anything that one passage alone cannot show."""
+        return bool(self.table[:, -1].any())
+
+    def as_rows(self, weights: torch.Tensor, instructions: torch.Tensor) -> torch.Tensor:
+        return torch.cat([weights, pad(_QUERY_SCALE * instructions, (0, 1))], 1)
+
+    def row_logits(self, rows: torch.Tensor, passages: torch.Tensor, counts: np.ndarray) -> torch.Tensor:
+        if len(passages) == len(counts):
+            return pooled_logits(rows, passages, counts)
+        return torch.cat([pooled_logits(rows, passages[own], counts[of]) for of, own in in_chunks(counts, len(rows))])
+
+    def as_problem(self, problem: Problem, passages: torch.Tensor, counts: np.ndarray) -> Problem:
+        return PassageProblem(**vars(problem), passages=passages, sizes=counts)

@@ -1,0 +1,92 @@
+"""The pointer head, and where it and its markers start out."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from ...attention.paths import Path
+from ...modeling.configuration import PackedDecisionConfig
+from ...modeling.readout import Batch, Readout, Scores
+from ...options import Hub
+from ...processor import JevProcessor
+
+# What a decoder's markers start as, in the order of `Markers`. After a comma, it still has the option in mind.
+_PUNCTUATION = ("\n", "\n", "\n", ",", ":")
+_SIZE = 256  # the width of the head's keys and queries
+_KEY_SIZE = 0.7  # the root mean square of the head's keys and queries at the start
+
+
+@torch.no_grad()
+def start_markers(backbone: PreTrainedModel, processor: JevProcessor) -> None:
+    """Make room for the markers. New ones are spread as widely as real tokens are, or start near a decoder's
+    punctuation: at a token that it has never seen, a decoder's hidden state says little of the text before it.
+    """
+    known = backbone.get_input_embeddings().weight.shape[0]
+    if processor.vocab_size > known:
+        backbone.resize_token_embeddings(processor.vocab_size, mean_resizing=False)
+    weight = backbone.get_input_embeddings().weight
+    spread, centre = torch.std_mean(weight[: known : 1 + known // 8192].float(), dim=0)
+    for marker, text in zip(processor.markers, _PUNCTUATION, strict=True):
+        if marker in processor.new_markers or marker >= known:
+            noise, ids = spread * torch.randn_like(centre), processor.plain([text])[0]
+            is_familiar = not processor.two_way and len(ids) and ids[-1] != processor.plain.unknown_id
+            weight[marker] = weight[ids[-1]] + noise / 20 if is_familiar else centre + noise
+    opener = processor.tokenizer.cls_token_id
+    if processor.bos_token_id is None and opener is not None and processor.markers.state in processor.new_markers:
+        weight[processor.markers.state] = weight[opener]  # BERT has only ever seen [CLS] in the first position
+
+
+class Pointer(Readout):
+    """logit = key(hidden at `</opt>`) · query(hidden at `<decide>`) / √size, in fp32."""
+
+    settings = {"pointer_size": int}
+
+    def __init__(self, config: PackedDecisionConfig, hidden_size: int) -> None:
+        super().__init__(config, hidden_size)
+        size = getattr(config, "pointer_size", _SIZE)
+        self.key = nn.Linear(hidden_size, size)
+        self.query = nn.Linear(hidden_size, size)
+
+    @classmethod
+    def prepare(cls, backbone: PreTrainedModel, processor: JevProcessor, name: str, hub: Hub) -> dict[str, Any]:
+        start_markers(backbone, processor)
+        return {"pointer_size": _SIZE}
+
+    @torch.no_grad()
+    def initialize(self, backbone: PreTrainedModel, processor: JevProcessor, name: str, hub: Hub) -> None:
+        """Key and query start as one rotation, so a logit starts as a similarity, at one scale on any backbone."""
+        sample = torch.tensor([list(processor.markers)], device=backbone.device)
+        asked = backbone.config._attn_implementation
+        try:
+            # Flex would compile a kernel for this length, and then take every later length to be dynamic.
+            backbone.config._attn_implementation = "eager" if asked == "flex_attention" else asked
+            size = backbone(input_ids=sample)[0].float().square().mean().sqrt()
+        finally:
+            backbone.config._attn_implementation = asked
+        rotation = nn.init.orthogonal_(torch.empty(self.key.weight.shape))
+        rotation *= _KEY_SIZE / float(size) / rotation.norm(dim=1).mean()
+        for layer in (self.key, self.query):
+            layer.weight.copy_(rotation)
+            layer.bias.zero_()
+
+    def logits(self, at_options: torch.Tensor, at_decides: torch.Tensor) -> torch.Tensor:
+        keys, queries = (
+            nn.functional.linear(hidden.float(), layer.weight.float(), layer.bias.float())
+            for layer, hidden in ((self.key, at_options), (self.query, at_decides))
+        )
+        return (keys * queries).sum(-1) * self.key.out_features**-0.5
+
+    def forward(self, backbone: PreTrainedModel, path: Path, batch: Batch) -> Scores:
+        """On an accelerator, picking out the options would wait for the host, so every token gets a logit there."""
+        layers = batch.hidden_states(backbone, path)
+        hidden, decides, is_option = layers[-1], batch["decide_index"], batch["option_index"] >= 0
+        with torch.autocast(hidden.device.type, enabled=False):
+            if hidden.device.type != "cpu" or torch.compiler.is_compiling():
+                at_decides = hidden.gather(1, decides[:, :, None].expand_as(hidden))
+                return Scores(self.logits(hidden, at_decides).masked_fill(~is_option, 0), layers)
+            rows, places = is_option.nonzero(as_tuple=True)
+            at_decides = hidden.flatten(0, 1).index_select(0, rows * hidden.shape[1] + decides[rows, places])
+            found = self.logits(hidden[rows, places], at_decides)
+            return Scores(found.new_zeros(is_option.shape).index_put((rows, places), found), layers)

@@ -1,0 +1,321 @@
+"""`PackedDecisionModel`: a backbone that reads each state once, and a head that answers its questions."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModel, PreTrainedModel
+
+from jev_dataset.errors import setting, warn
+from jev_dataset.io.outputs import PathLike
+
+from . import methods
+from .artifacts.folder import Artifacts, write_files
+from .attention.paths import embedding_of
+from .attention.probe import Verdict
+from .attention.structure import structure_of
+from .backbones import config as backbones
+from .backbones.errors import UnsupportedBackbone
+from .backbones.files import check_config, commit_of
+from .batching.call_stack import calling_trainer
+from .layouts.markers import IGNORE
+from .modeling.arithmetic import use_quickest_fp32
+from .modeling.configuration import PackedDecisionConfig, check_saved
+from .modeling.loading import (
+    empty_backbone,
+    freeze_pooler,
+    load_backbone,
+    refuse_missing,
+    refuse_rounded_keys,
+    resolve_remote_config,
+    share_weights_like,
+    unmap,
+)
+from .modeling.loss import question_keys, state_vectors, summed_loss
+from .modeling.output import DecisionOutput
+from .modeling.readout import Batch, Readout
+from .modeling.recording import Recorder
+from .modeling.trainer import refuse_label_smoothing
+from .options import Hub, Loading
+from .processor import JevProcessor
+
+_CPU_TOKENS, _DEVICE_TOKENS = 1024, 16384
+# Trainer and PEFT read these from the outermost model, to learn that it must not be moved or that it is quantized.
+_PLACEMENT = ("hf_device_map", "is_quantized", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit")
+
+
+class PackedDecisionModel(PreTrainedModel):
+    """Gives every question the answer that it would get if asked alone, or refuses the backbone.
+
+    >>> processor = processors.JevProcessor.from_backbone(backbone)
+    >>> model = processors.PackedDecisionModel.from_backbone(backbone, processor)
+    >>> batch = processors.JevCollator(processor)(list(processor.encode_dataset(jev_dataset.load(records))["train"]))
+    >>> model(**batch).logits.shape == batch["input_ids"].shape
+    True
+    """
+
+    config_class = PackedDecisionConfig
+    base_model_prefix = "backbone"
+    accepts_loss_kwargs = True
+    supports_gradient_checkpointing = True
+    _supports_sdpa = _supports_flex_attn = _supports_attention_backend = True
+
+    def __init__(self, config: PackedDecisionConfig, backbone: PreTrainedModel | None = None) -> None:
+        readout = methods.method_named(config.readout).readout_class()
+        asked = config._attn_implementation
+        if backbone is not None:
+            config.text_config = None  # or transformers would reset the backbone's attention implementation
+        super().__init__(config)
+        if backbone is None:
+            backbone = empty_backbone(config, asked, readout.auto_class)
+        freeze_pooler(backbone)
+        use_quickest_fp32(backbone)
+        config.text_config = backbone.config
+        self.backbone = backbone
+        text = backbone.config.get_text_config()
+        hidden_size = getattr(text, "word_embed_proj_dim", None) or text.hidden_size
+        self.head: Readout = readout(config, hidden_size)
+        self._known_inputs = {name for method in methods.METHODS for name in method.readout_class().inputs}
+        self.max_positions = backbones.position_limit(text, backbones.position_offset(backbone))
+        self._verdict: Verdict | None = None
+        self._unlabelled_batches: int | None = 0
+        self.revision: str | None = None  # the Hub commit that the weights came from
+        for name in _PLACEMENT:
+            if hasattr(backbone, name):
+                setattr(self, name, getattr(backbone, name))
+        floats = (name for name, tensor in self.head.state_dict().items() if tensor.is_floating_point())
+        self._keep_in_fp32_modules_strict = [f"head.{name}" for name in floats]  # it would cast integers too
+        self.recorder = Recorder(Artifacts())
+        self.post_init()
+
+    @property
+    def default_budget(self) -> int:
+        """The tokens that suit one forward pass on the model's device."""
+        return _CPU_TOKENS if embedding_of(self.backbone).device.type == "cpu" else _DEVICE_TOKENS
+
+    @property
+    def verdict(self) -> Verdict:
+        """The path that this backbone runs on, and the errors that the probe measured."""
+        if self._verdict is None:
+            self._verdict = self.head.probe(self.backbone)
+        return self._verdict
+
+    def set_attn_implementation(self, attn_implementation: str, *args: object, **kwargs: object) -> None:
+        self.backbone.set_attn_implementation(attn_implementation, *args, **kwargs)
+        self._verdict = self.head.probe(self.backbone)
+
+    def get_input_embeddings(self) -> torch.nn.Embedding:
+        return self.backbone.get_input_embeddings()
+
+    @classmethod
+    def from_backbone(
+        cls, backbone: PathLike | PreTrainedModel, processor: JevProcessor, **options: Any
+    ) -> "PackedDecisionModel":
+        """Make a new decision model, with the readout that goes with the processor's layout.
+
+        Args:
+            backbone: A name or a folder, or a model that is then used in place. That must come from `AutoModel`, or
+                from the auto class that has its head where the backbone's own head answers.
+            options: For the backbone's `from_pretrained`, such as `revision`, `trust_remote_code`,
+                `attn_implementation` and `dtype`. Weights are fp32 unless `dtype` says otherwise.
+        """
+        is_named = isinstance(backbone, str | os.PathLike)
+        name = os.fspath(backbone) if isinstance(backbone, str | os.PathLike) else backbone.name_or_path
+        readout = processor.method.readout_class()
+        loading = Loading.of_all(options)
+        backbone, remote_code = load_backbone(backbone, readout.auto_class, loading)
+        verdict = readout.probe(backbone)
+        if processor.layout.isolates_options and not verdict.path.isolates_options:
+            raise UnsupportedBackbone(
+                f"{backbone.config.model_type} runs each question on its own, which cannot isolate options; "
+                f"use {setting('option_layout', methods.ANY_BACKBONE)}, or {methods.CHAT_MODEL} for its own head"
+            )
+        processor.two_way = verdict.path.two_way
+        settings = readout.prepare(backbone, processor, name, loading.hub)
+        model = cls._around(
+            backbone, PackedDecisionConfig(remote_code=remote_code, readout=processor.method.name, **settings)
+        )
+        model.head.initialize(backbone.eval(), processor, name, loading.hub)
+        model.head.to(backbone.device)
+        model.recorder = Recorder(Artifacts().with_temperatures(readout.temperatures(name, loading.hub)))
+        model._verdict = verdict
+        model.revision = commit_of(name, loading.hub) if name and is_named else None
+        model.name_or_path = model.config.name_or_path = name
+        return model.eval()
+
+    @classmethod
+    def _around(cls, backbone: PreTrainedModel, config: PackedDecisionConfig) -> "PackedDecisionModel":
+        """Make a model around a backbone whose weights are loaded, so that transformers leaves them as they are."""
+        for module in backbone.modules():
+            module._is_hf_initialized = True
+        return cls(config, backbone)
+
+    @classmethod
+    def _from_plain(cls, name: PathLike, loading: Loading) -> "PackedDecisionModel | None":
+        """Load a model that was saved as its backbone alone, or return None if `name` is no such model."""
+        if check_config(name, loading.hub) == cls.config_class.model_type:
+            return None
+        for method in methods.METHODS:
+            readout = method.readout_class()
+            settings = readout.plain_settings(name, loading.hub)
+            if settings is not None:
+                backbone, remote_code = load_backbone(name, readout.auto_class, loading)
+                config = PackedDecisionConfig(remote_code=remote_code, readout=method.name, **settings)
+                model = cls._around(backbone, config)
+                model.name_or_path = os.fspath(name)
+                return model.eval()
+        return None
+
+    @classmethod
+    def from_pretrained(cls, name: str | os.PathLike[str], *args: Any, **options: Any) -> Any:
+        """Load a model as transformers does. The backbone is probed again, since the libraries may have changed."""
+        hub = Hub.of(options)
+        model = cls._from_plain(name, Loading.of_all(options))
+        report = None
+        if model is None:
+            resolve_remote_config(name, options)
+            check_saved(name, hub)
+            fixed = {"use_safetensors": True, "output_loading_info": True}
+            model, report = super().from_pretrained(name, *args, **options | fixed)
+            refuse_missing(name, report["missing_keys"])
+            refuse_rounded_keys(name, model.head)
+        if os.path.isdir(name):
+            unmap(model)
+        freeze_pooler(model.backbone)
+        model.revision = commit_of(name, hub)
+        model.recorder = Recorder(Artifacts.read(name, hub).with_temperatures(model.head.temperatures(name, hub)))
+        model._verdict = model.head.probe(model.backbone)
+        return (model, report) if options.get("output_loading_info") else model
+
+    def load_state_dict(self, state_dict: Mapping[str, torch.Tensor], *args: object, **options: object) -> Any:
+        """It also takes the backbone's weights alone, which is what `Trainer` finds in a plain model's checkpoint."""
+        if not any(name.startswith(("backbone.", "head.")) for name in state_dict):
+            state_dict = {f"backbone.{name}": tensor for name, tensor in state_dict.items()}
+        return super().load_state_dict(state_dict, *args, **options)
+
+    def check_processor(self, processor: JevProcessor) -> None:
+        if processor.method.name != self.config.readout:
+            own = " or ".join(methods.method_named(self.config.readout).layouts)
+            layout = setting("option_layout", processor.option_layout)
+            raise ValueError(f"this model is a {own} model, so it cannot take {layout}; a model keeps its kind of head")
+        if processor.embeddings_needed > len(self.get_input_embeddings().weight):
+            raise ValueError("this processor has tokens that the model lacks; use the one that it was trained with")
+
+    def _check_labels(self, labels: torch.Tensor) -> None:
+        """Looking at the labels waits for the device, so it stops at the first one."""
+        if torch.compiler.is_compiling() or labels.is_meta:
+            return
+        self._unlabelled_batches = None if (labels != IGNORE).any() else (self._unlabelled_batches or 0) + 1
+        if self._unlabelled_batches in (1, 100):
+            warn(
+                "No question so far has a label, so the loss is 0 and nothing is learnt. `jev_dataset.validate` names "
+                "fields that may hold the labels. To learn from a teacher, give the collator a `teacher_mix`."
+            )
+
+    def _note_training(self, labels: torch.Tensor | None, state_digests: torch.Tensor | None) -> None:
+        if labels is None and not torch.compiler.is_compiling() and (trainer := calling_trainer()):
+            refuse_label_smoothing(trainer.args)  # for which Trainer takes the labels away
+        if self.training and labels is not None and self._unlabelled_batches is not None:
+            self._check_labels(labels)
+        if self.training and torch.is_grad_enabled():
+            self.recorder.add_training_batch(state_digests)
+
+    def save_pretrained(self, directory: PathLike, *args: object, **options: Any) -> None:
+        """Save the weights, and the files that hold for them.
+
+        Weights keep the names that they have in memory, since `Trainer` would skip renamed ones when it resumes.
+        """
+        if self.head.saves_plain:
+            weights = options.pop("state_dict", None) or {}
+            options["state_dict"] = {name.removeprefix("backbone."): weights[name] for name in weights} or None
+            self.backbone.save_pretrained(directory, *args, **options | {"save_original_format": True})
+        else:
+            super().save_pretrained(directory, *args, **{"save_original_format": False, **options})
+        share_weights_like(directory, "config.json")
+        artifacts = self.recorder.artifacts
+        write_files(directory, {**artifacts.files(), **self.head.policy_files(self.config, artifacts.policy)})
+
+    def push_to_hub(self, *args: object, **options: object) -> str:
+        """As for any transformers model. The record of the training states is not sent."""
+        with self.recorder.publishing():
+            return super().push_to_hub(*args, **options)
+
+    def _check_positions(self, position_ids: torch.Tensor) -> None:
+        if self.max_positions is None or position_ids.shape[1] <= self.max_positions:
+            return
+        message = f"a question passes the backbone's {self.max_positions} positions; set the processor's max_positions"
+        fits = position_ids.max() < self.max_positions
+        if position_ids.device.type == "cuda" or torch.compiler.is_compiling():
+            torch._assert_async(fits, message)
+        elif not fits:
+            raise ValueError(message)
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        position_ids: torch.Tensor,
+        part_start: torch.Tensor,
+        last_viewer: torch.Tensor,
+        decide_index: torch.Tensor,
+        option_index: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        targets: torch.Tensor | None = None,
+        labels: torch.Tensor | None = None,
+        state_digests: torch.Tensor | None = None,
+        num_items_in_batch: torch.Tensor | int | None = None,
+        question_types: torch.Tensor | None = None,
+        gold: None = None,
+        teacher: None = None,
+        teacher_mix: None = None,
+        output_hidden_states: bool | None = None,
+        **kwargs: Any,
+    ) -> DecisionOutput:
+        """Takes what `JevCollator` gives. `attention_mask` is optional and 4D: boolean, ones and zeros, or additive.
+
+        The three arguments that must be None are the collator's inputs. `Trainer` drops columns that are not named.
+        """
+        if "mask" in kwargs:
+            raise TypeError("the mask goes in `attention_mask`")
+        if kwargs.get("output_attentions"):
+            raise ValueError("output_attentions is not supported, since most attention paths never form the weights")
+        if targets is not None:
+            self._note_training(labels, state_digests)
+        path = self.verdict.path
+        self._check_positions(position_ids)
+        structure = structure_of(part_start, last_viewer, decide_index, position_ids, path.two_way)
+        is_option = option_index >= 0
+        tensors: dict[str, torch.Tensor | None] = {
+            "input_ids": input_ids,
+            "position_ids": position_ids,
+            "decide_index": decide_index,
+        }
+        tensors |= {"option_index": option_index, "question_types": question_types, **kwargs}
+        added = {name for name in self._known_inputs if tensors.get(name) is not None}
+        if added != set(self.head.inputs):
+            raise ValueError(f"this batch is not for the {self.config.readout} readout; use the model's own processor")
+        if not path.isolates_options and (is_option & (last_viewer != decide_index)).any():
+            raise UnsupportedBackbone(
+                f"this backbone cannot isolate options; use option_layout={methods.ANY_BACKBONE!r}"
+            )
+        every_layer = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        budget = None if hasattr(self, "unshard") else self.default_budget  # every rank makes as many calls
+        given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        scores = self.head(self.backbone, path, Batch(given, structure, attention_mask, every_layer, budget))
+        loss = None
+        if labels is not None and targets is not None:
+            count = (labels != IGNORE).sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch)
+            counted = targets * (labels.gather(1, decide_index) != IGNORE)
+            loss = summed_loss(scores.logits, counted, is_option, decide_index) / count.clamp(min=1)
+        option_question = decide_index.masked_fill(~is_option, IGNORE)
+        hidden = scores.hidden_states if every_layer else None
+        keys = None if self.training or loss is None else question_keys(input_ids, decide_index)
+        vectors = None
+        if kwargs.get("output_state_vectors") and scores.hidden_states:
+            vectors = state_vectors(scores.hidden_states[-1], position_ids, part_start)
+        outputs = option_question, targets, hidden, question_types, keys, vectors
+        return DecisionOutput(loss, scores.logits, *outputs)
+
+
+AutoConfig.register(PackedDecisionConfig.model_type, PackedDecisionConfig, exist_ok=True)
+AutoModel.register(PackedDecisionConfig, PackedDecisionModel, exist_ok=True)

@@ -1,0 +1,89 @@
+"""`pack`: several sequences in one. A pack is its members' columns end to end."""
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jev_dataset.records.schema import Splits
+
+from . import ragged
+from .batching.bins import fill_bins
+from .layouts.markers import CHOICE, Markers
+from .layouts.spans import find_spans
+from .processor import JevProcessor
+
+PACKED_COLUMNS = ("input_ids", "question_types", "gold", "teacher", "teacher_mix", "state_digests")
+_CARRIED_COLUMNS = (*PACKED_COLUMNS, "asked")  # the collator does not read the last
+_WINDOW = 8192
+
+
+def shown_lengths(table: pa.Table, markers: Markers, has_bos: bool, max_options: int | None) -> np.ndarray:
+    """Each sequence's tokens; with `max_options`, about as many as the collator will leave."""
+    sequences = table["input_ids"]
+    lengths = ragged.lengths_of(sequences)
+    if max_options is None:
+        return lengths
+    spans = find_spans(ragged.values_of(sequences), markers, has_bos)
+    kinds = table["question_types"]
+    option_tokens = ragged.sums(spans.option_ends - spans.options + 1, spans.option_counts)
+    dropped = np.maximum(0, spans.option_counts - max_options) * (ragged.values_of(kinds) == CHOICE)
+    return lengths - ragged.sums(option_tokens * dropped // spans.option_counts, ragged.lengths_of(kinds))
+
+
+def join_sequences(table: pa.Table, bins: list[list[int]]) -> pa.Table:
+    order = np.concatenate(bins)
+    members, joined = np.array([len(each) for each in bins]), {}
+    for name in _CARRIED_COLUMNS:
+        if name in table.column_names:
+            lists = table[name].take(order)
+            joined[name] = ragged.as_lists(
+                pc.list_flatten(lists.combine_chunks()), ragged.sums(ragged.lengths_of(lists), members)
+            )
+    return pa.table(joined)
+
+
+def as_one_pack(table: pa.Table) -> dict[str, np.ndarray]:
+    """All of a table's sequences end to end, as the collator takes them."""
+    return {name: ragged.values_of(table[name]) for name in PACKED_COLUMNS if name in table.column_names}
+
+
+def _pack_window(table: pa.Table, budget: int, markers: Markers, has_bos: bool, max_options: int | None) -> pa.Table:
+    return join_sequences(table, fill_bins(shown_lengths(table, markers, has_bos, max_options).tolist(), budget))
+
+
+def pack(encoded: Splits, processor: JevProcessor, budget: int, max_options: int | None = None) -> Splits:
+    """Join sequences into packs of at most `budget` tokens. Records in one pack never see each other.
+
+    Shuffle first: sequences are joined with their neighbours. One that is longer than the budget stays whole and alone.
+
+    Args:
+        encoded: A `Dataset`, a stream, or a dict of either, from `processor.encode_dataset`.
+        max_options: The collator's setting. The budget then counts the tokens expected after sampling.
+
+    >>> processor = processors.JevProcessor(processors.ByteTokenizer())
+    >>> packs = processors.pack(processor.encode_dataset(jev_dataset.load("data")), processor, budget=1024)
+    >>> max(map(len, packs["train"]["input_ids"])) <= 1024 and len(packs["train"]) < 48
+    True
+    """
+    if isinstance(encoded, dict):
+        return type(encoded)({name: pack(split, processor, budget, max_options) for name, split in encoded.items()})
+    if budget < 1:
+        raise ValueError(f"the token budget must be positive, not {budget}")
+    known = encoded.features or processor.features
+    # A stream would remove these columns from the result, where they have the same names.
+    stored_only = {"desc": "Packing", "remove_columns": encoded.column_names}
+    packed = encoded.with_format("arrow").map(
+        _pack_window,
+        batched=True,
+        batch_size=_WINDOW,
+        features=datasets.Features({name: known[name] for name in _CARRIED_COLUMNS if name in known}),
+        fn_kwargs={
+            "budget": budget,
+            "markers": processor.markers,
+            "has_bos": processor.bos_token_id is not None,
+            "max_options": max_options,
+        },
+        **(stored_only if isinstance(encoded, datasets.Dataset) else {}),
+    )
+    return packed.with_format(None)

@@ -1,0 +1,177 @@
+"""`Policy`: how logits become an answer, and whether that needs review. docs/evaluation.md has the rules."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from numbers import Real
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
+
+from jev_dataset.io.digests import digest_of
+from jev_dataset.records.questions import KINDS, Question
+from jev_dataset.records.values import encode
+
+from .. import ragged
+from .answers import Answer, Reason, to_answer
+from .familiarity import Familiarity
+from .traffic import Traffic
+
+POLICY_VERSION = 2
+
+
+def question_key(question: Question) -> str:
+    """Of a question's type, instructions and options. Neither its name nor the order of its options plays a part."""
+    options = sorted(zip(question.options, question.descriptions))
+    return digest_of([encode([question.type, question.instructions or '""', options])])[:16]
+
+
+def pool_key(kind: str) -> str:
+    """Questions that are each asked only once have one threshold for each type."""
+    return f"any {kind}"
+
+
+class Thresholds(TypedDict):
+    """The thresholds by name, as results show them. None means that no threshold was safe."""
+
+    error_rate: float
+    questions: dict[str, float | None]
+
+
+class State(NamedTuple):
+    """What a decision knows of its state.
+
+    Attributes:
+        cut: How it was cut, such as "tail 254"; empty if it was read whole.
+        tokens: Its length before any cut.
+        score: How like the training data it is. Infinite if the model cannot tell.
+    """
+
+    is_empty: bool = False
+    cut: str = ""
+    tokens: int = 0
+    score: float = math.inf
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What held-out data showed of one question, on states that were whole or were cut alike.
+
+    Attributes:
+        threshold, coverage: The lowest top probability that is safe, and the share of answers that it automated.
+        needed: With no threshold, about how many labelled states would give one.
+        longest, least_score: Longer and less familiar states were not measured.
+        temperature: Set once the model's own has changed, since the threshold holds only under this one.
+    """
+
+    name: str
+    type: str
+    error_rate: float
+    threshold: float | None
+    coverage: float = 0.0
+    needed: int | None = None
+    longest: int | None = None
+    least_score: float | None = None
+    temperature: float | None = None
+
+    def covers(self, state: State) -> bool:
+        is_long = self.longest is not None and state.tokens > self.longest
+        return not is_long and (self.least_score is None or state.score >= self.least_score)
+
+
+def is_temperature(value: float) -> bool:
+    return isinstance(value, Real) and 0 < value < math.inf
+
+
+def check_temperatures(temperatures: dict[str, float]) -> None:
+    for kind, value in temperatures.items():
+        if not is_temperature(value):
+            raise ValueError(
+                f"the model's temperature for {kind} is {value!r}, and must be a number above 0; calibrate it"
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """
+    Attributes:
+        error_rate: That of the latest thresholds. With None, every answer needs review.
+        measurements: By a question's key, and then by how the states were cut.
+        traffic: Its answers to the held-out states.
+    """
+
+    temperatures: dict[str, float] = field(default_factory=dict)
+    error_rate: float | None = None
+    measurements: dict[str, dict[str, Measurement]] = field(default_factory=dict)
+    familiarity: Familiarity | None = None
+    traffic: Traffic | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.temperatures or self.measurements or self.familiarity or self.traffic)
+
+    @property
+    def thresholds(self) -> Thresholds | None:
+        shown = (own.get("") or next(iter(own.values())) for own in self.measurements.values())
+        named = {each.name: each.threshold for each in shown}
+        return None if self.error_rate is None else {"error_rate": self.error_rate, "questions": named}
+
+    def measured(self, key: str, kind: str) -> dict[str, Measurement]:
+        return self.measurements.get(key) or self.measurements.get(pool_key(kind), {})
+
+    def temperature_of(self, kinds: np.ndarray, keys: Sequence[str] | np.ndarray = ()) -> np.ndarray:
+        check_temperatures(self.temperatures)
+        found = np.array([self.temperatures.get(kind, 1.0) for kind in KINDS])[kinds]
+        if any(each.temperature for own in self.measurements.values() for each in own.values()):
+            for at, key in enumerate(keys):
+                for each in self.measured(key, KINDS[kinds[at]]).values():
+                    found[at] = each.temperature or found[at]
+        return found
+
+    def log_probs(
+        self, logits: np.ndarray, counts: np.ndarray, kinds: np.ndarray, keys: Sequence[str] | np.ndarray = ()
+    ) -> np.ndarray:
+        return ragged.log_softmax(logits / np.repeat(self.temperature_of(kinds, keys), counts), counts)
+
+    def review_reason(self, key: str, kind: str, confidence: float, state: State) -> Reason | None:
+        """None only where a measurement vouches for the answer."""
+        found = self.measured(key, kind).get(state.cut)
+        if state.is_empty:
+            return "empty"
+        if state.cut and (found is None or found.threshold is None):
+            return "cut"
+        if found is not None and not found.covers(state):
+            return "unfamiliar"
+        if found is None or found.threshold is None:
+            return "uncalibrated"
+        return "unsure" if confidence < found.threshold else None
+
+    def answer(self, question: Question, key: str, probabilities: Sequence[float], state: State) -> Answer:
+        reason = self.review_reason(key, question.type, max(probabilities), state)
+        return {**to_answer(question, probabilities), "needs_review": reason is not None, "review_reason": reason}
+
+    def to_json(self) -> str:
+        measurements = {
+            key: {cut: asdict(measurement) for cut, measurement in by_cut.items()}
+            for key, by_cut in self.measurements.items()
+        }
+        saved = {
+            "format_version": POLICY_VERSION,
+            "temperatures": self.temperatures,
+            "error_rate": self.error_rate,
+            "measurements": measurements,
+            "familiarity": self.familiarity and self.familiarity.to_json(),
+            "traffic": self.traffic and self.traffic.to_json(),
+        }
+        return json.dumps(saved, indent=1) + "\n"
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Policy":
+        measurements = {
+            key: {cut: Measurement(**fields) for cut, fields in by_cut.items()}
+            for key, by_cut in saved["measurements"].items()
+        }
+        familiarity = saved["familiarity"] and Familiarity.from_json(saved["familiarity"])
+        traffic = saved["traffic"] and Traffic.from_json(saved["traffic"])
+        return cls(dict(saved["temperatures"]), saved["error_rate"], measurements, familiarity, traffic)

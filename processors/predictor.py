@@ -1,0 +1,336 @@
+"""`Predictor`: requests in, System One responses out."""
+
+import copy
+import functools
+import itertools
+import math
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast, overload
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from datasets import Dataset, IterableDataset
+from typing_extensions import Unpack
+
+from jev_dataset.errors import JevError, show, warn
+from jev_dataset.io.reading import Entry, parse_objects
+from jev_dataset.keywords import pick
+from jev_dataset.reader import Reader
+from jev_dataset.records.record import Record, id_of
+from jev_dataset.records.schema import FEATURES, Split, in_parts, to_tables
+from jev_dataset.records.values import Json, JsonObject, dumps
+
+from . import ragged
+from .artifacts.folder import Artifacts, read_documents, write_files
+from .artifacts.trained_on import TrainedOn
+from .backbones.kinds import OURS, Kind, kind_of
+from .encoding.stats import TokenStats
+from .options import EncodingOptions, Loading, LoadingOptions, Opening
+from .policy.answers import Answer, Response
+from .policy.policy import Policy
+from .scorers.base import Logits, Scorer
+from .scorers.cautions import Cautions
+from .scorers.examples import Examples
+from .scorers.onnx import OnnxScorer, download_export
+from .scorers.tabular import AnswerColumns, keys_of
+
+if TYPE_CHECKING:
+    from .model import PackedDecisionModel
+    from .processor import JevProcessor
+
+Records = Split | Iterable[Json]
+_RECORDS = 256
+
+
+class PredictorOptions(LoadingOptions, EncodingOptions, total=False):
+    """The keywords of `Predictor.from_pretrained`. Any other goes to transformers, as these two do."""
+
+    device_map: str | Mapping[str, str | int]
+    quantization_config: object
+
+
+class Predictor:
+    """Answers records, with the packing, the attention and the tokens that training used.
+
+    Args:
+        model: A `PackedDecisionModel`, with or without an adapter, and then its `processor`; or a `Scorer` alone.
+        budget: Tokens in one forward pass. The default suits the model's device.
+
+    A model from `train` remembers its `questions`, so a request may be a text or `{"state": ...}` alone. Each
+    answer says whether it `needs_review`, and gives the `review_reason`.
+
+    >>> predict = processors.Predictor.from_pretrained(model)
+    >>> response = predict({"state": "I am furious.", "questions": {"angry": {"type": "noul"}}})
+    >>> 0 <= response["answers"]["angry"]["noul"] <= 1
+    True
+    >>> list(predict("I am furious.")["answers"])
+    ['team', 'angry', 'urgency']
+    """
+
+    examples: Examples | None = None
+
+    def __init__(
+        self, model: "PackedDecisionModel | Scorer", processor: "JevProcessor | None" = None, budget: int | None = None
+    ) -> None:
+        if isinstance(model, Scorer):
+            self.scorer = model
+        elif processor is None:
+            raise TypeError("a model needs its processor to answer")
+        else:
+            self.scorer = processor.method.scorer_class()(model, processor, budget)
+        artifacts = self.scorer.artifacts
+        self.name = os.path.basename(os.path.abspath(self.scorer.place))
+        self.policy = artifacts.policy
+        self.question_set = artifacts.questions
+        self.documents: dict[str, str] = {}
+        self._cautions = Cautions()
+
+    @property
+    def model(self) -> "PackedDecisionModel":
+        return self.scorer.model
+
+    @property
+    def processor(self) -> "JevProcessor":
+        return self.scorer.processor
+
+    @property
+    def policy(self) -> Policy:
+        """How logits become answers. It was measured on certain weights, so it is dropped once they are trained."""
+        if self._policy_at != self.scorer.updates:
+            if self._policy.temperatures or self._policy.thresholds:
+                warn("The weights have changed, so the temperatures and thresholds were dropped. Calibrate again.")
+            self.policy = Policy()
+        return self._policy
+
+    @policy.setter
+    def policy(self, policy: Policy) -> None:
+        self._policy = policy
+        self._policy_at = self.scorer.updates
+
+    @property
+    def trained_on(self) -> TrainedOn:
+        """The states that the model has learnt from."""
+        trained_on = self.scorer.artifacts.trained_on
+        return TrainedOn(is_whole=False) if trained_on is None else trained_on
+
+    @property
+    def artifacts(self) -> Artifacts:
+        """All that is saved beside the weights."""
+        return Artifacts(self.policy, self.question_set, self.trained_on, self.documents)
+
+    @property
+    def questions(self) -> JsonObject | None:
+        """The questions that the model was trained on, if they were a stable set."""
+        return self.question_set.defaults.questions
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike[str],
+        device: str | None = None,
+        budget: int | None = None,
+        **options: Unpack[PredictorOptions],
+    ) -> "Predictor":
+        """Open a folder or a Hub id. An adapter is merged into its base, and an export runs without torch.
+
+        An untrained backbone answers zero-shot, and a causal language model needs an `option_layout` for that.
+        `max_len`, `max_state`, `max_option`, `truncate` and `on_overflow` override the processor's own.
+        """
+        for_weights = {key: value for key, value in options.items() if key not in EncodingOptions.__annotations__}
+        opening = Opening(Loading.of_all(for_weights), pick(EncodingOptions, options), device, budget)
+        kind = kind_of(name, opening.hub)
+        if kind is Kind.EXPORT:
+            predictor = cls(OnnxScorer(download_export(name, opening), budget))
+            predictor.name = os.path.basename(os.path.abspath(name))
+        else:
+            from .scorers.loading import load_scorer  # it imports torch
+
+            predictor = cls(load_scorer(name, kind, opening))
+        if kind in OURS:
+            predictor.documents = read_documents(name, opening.hub)
+        return predictor
+
+    def with_budget(self, budget: int) -> "Predictor":
+        other = self.copy()
+        other.scorer = self.scorer.with_budget(budget)
+        return other
+
+    def save_pretrained(self, directory: str | os.PathLike[str]) -> None:
+        """Save the model and its processor, with this predictor's calibration and questions."""
+        folder = Path(directory)
+        self.scorer.save(folder)
+        self.artifacts.save(folder)
+        write_files(folder, self.scorer.policy_files(folder, self.policy))
+
+    def copy(self) -> "Predictor":
+        """Another predictor on the same model, whose own attributes may be changed."""
+        return copy.copy(self)
+
+    def explaining(self, explain: bool = True) -> "Predictor":
+        """A predictor whose answers have their `evidence`."""
+        if not explain:
+            return self
+        other = self.copy()
+        other.scorer = self.scorer.explaining()
+        return other
+
+    def _checked(self, found: Logits) -> Logits:
+        """With renamed options as they were asked, and with each state's familiarity."""
+        if not np.isfinite(found.values).all():
+            raise ValueError("the model gave logits that are not finite; its training may have diverged")
+        self._cautions.warn_of_new(self.question_set, found.columns, found.untrained)
+        self._cautions.warn_of_twins(found.columns)
+        if found.columns.asked:
+            values = functools.reduce(lambda logits, merge: merge(logits), found.columns.merges, found.values)
+            found = found._replace(columns=found.columns.asked, values=values, untrained=None)
+        if found.vectors is not None and (familiarity := self.policy.familiarity):
+            scores = familiarity.scores(found.vectors).tolist()
+            found = found._replace(states=[state._replace(score=score) for state, score in zip(found.states, scores)])
+        return found
+
+    def logits(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:
+        """The raw logits for a table of records. `reverse` shows choices' and nouls' options last to first."""
+        return self._checked(self.scorer.score(table, first_record, reverse))
+
+    def stream_logits(self, tables: Iterable[pa.Table]) -> Iterator[Logits]:
+        """`logits` for each table, with one warning at the end that totals whatever did not fit."""
+        stats = TokenStats()
+        for table in tables:
+            found = self.logits(table, stats.processed)
+            stats += found.stats
+            yield found
+        if stats.losses():
+            warn(stats.losses())
+
+    def probabilities(self, found: Logits) -> list[list[float] | None]:
+        """Each question's calibrated probabilities; None if it was skipped."""
+        counts = found.columns.option_counts
+        flat = np.exp(self.policy.log_probs(found.values, counts, found.columns.kinds, found.columns.keys)).tolist()
+        spans = zip(itertools.pairwise(ragged.offsets_of(counts).tolist()), found.answered.tolist())
+        return [flat[start:stop] if kept else None for (start, stop), kept in spans]
+
+    def _response(self, answers: dict[str, Answer], tokens: int, extra: str | None) -> Response:
+        response = Response(model=self.name, answers=answers, usage={"input_tokens": tokens, "output_tokens": 0})
+        if (own_id := id_of(extra)) is not None:
+            response["id"] = own_id
+        return response
+
+    def _responses(self, found: Logits, extras: list[Any]) -> Iterator[Response]:
+        (which, questions), policy = found.columns.distinct_questions, self.policy
+        nearest = self.examples and found.vectors is not None and iter(self.examples.nearest(found.vectors))
+        evidence = found.evidence or itertools.repeat(None)
+        asked = zip(map(questions.__getitem__, which.tolist()), found.columns.keys, self.probabilities(found), evidence)
+        for count, tokens, extra, state in zip(
+            found.columns.question_counts, found.tokens.tolist(), extras, found.states
+        ):
+            response = self._response({}, tokens, extra)
+            for question, key, shares, quoted in itertools.islice(asked, count):
+                if shares:
+                    answer = response["answers"][question.name] = policy.answer(question, key, shares, state)
+                    if quoted is not None:
+                        answer["evidence"] = quoted
+            if state.cut:
+                response["cut"] = True
+            if policy.familiarity and state.score < math.inf:
+                response["familiarity"] = policy.familiarity.share(state.score)
+            if nearest:
+                response["examples"] = next(nearest)
+            yield response
+
+    def responses(self, found: Logits) -> Iterator[Response]:
+        return self._responses(found, found.columns.table["extra"].to_pylist())
+
+    def _ask(self, record: JsonObject) -> JsonObject:
+        if not (self.questions or record.get("questions")) and record.get("state") is not None:
+            raise JevError("no questions", "this model has no fixed questions of its own, so a request must bring some")
+        return self.question_set.defaults.ask(record, labelled=False)
+
+    def _tables(self, records: Records) -> Iterator[pa.Table]:
+        """Small tables, from a loaded data set or stream, from records in any dialect, or from texts."""
+        if isinstance(records, Dataset | IterableDataset) and records.features == FEATURES:
+            return in_parts(records.with_format("arrow").iter(_RECORDS))
+        requests = ({"state": each} if isinstance(each, str) else each for each in records)
+        return to_tables(parse_objects(requests, asking=self._ask))
+
+    def in_place(self, entries: Iterable[Entry]) -> Iterator[Response]:
+        """A response for every entry. A bad one gets no answer, and `skipped` says why."""
+        waiting: deque[Entry] = deque()
+
+        def good() -> Iterator[tuple[Record, int]]:
+            for entry in entries:
+                waiting.append(entry)
+                if not isinstance(entry.result, JevError) or entry.result.fatal:
+                    yield entry.record, entry.size
+
+        def skipped() -> Iterator[Response]:
+            while waiting and isinstance(error := waiting[0].result, JevError):
+                waiting.popleft()
+                yield {
+                    **self._response({}, 0, dumps({"id": cast(Json, error.id)})),
+                    "skipped": f"{error.cause}: {error.detail}",
+                }
+
+        for found in self.stream_logits(to_tables(good())):
+            for response in self.responses(found):
+                yield from skipped()
+                asked = waiting.popleft().record.questions
+                if missing := [each.name for each in asked if each.name not in response["answers"]]:
+                    response["skipped"] = f"question does not fit, even alone: {show(missing)}"
+                yield response
+        yield from skipped()
+
+    def _frame(self, frame: pd.DataFrame) -> pd.DataFrame:
+        reader = Reader(frame, on_error="skip")
+        reader.defaults, reader.labels = self.question_set.defaults, "ignored"
+        responses = list(self.in_place(reader.in_place("train"))) if len(frame) else []
+        names = {name: answer["type"] for response in responses for name, answer in response["answers"].items()}
+        names = names or {name: question.type for name, question in self.question_set.by_name().items()}
+        added = AnswerColumns(
+            list(map(str, frame.columns)), names, {key for each in responses for key in keys_of(each)}
+        )
+        answers = pd.DataFrame(list(map(added.cells, responses)), frame.index, added.names)
+        return pd.concat([frame, answers], axis=1)
+
+    def parse(self, request: str | Mapping[str, Json]) -> tuple[Record, int]:
+        """A request as a record, with its size."""
+        return next(
+            parse_objects([{"state": request} if isinstance(request, str) else dict(request)], asking=self._ask)
+        )
+
+    def answer(self, requests: Sequence[tuple[Record, int]]) -> list[Response]:
+        """The responses to parsed requests."""
+        if len(requests) == 1 and (found := self.scorer.score_one(requests[0][0])):
+            return list(self._responses(self._checked(found), [requests[0][0].extra]))
+        return [response for found in self.stream_logits(to_tables(requests)) for response in self.responses(found)]
+
+    def stream(self, records: Records) -> Iterator[Response]:
+        """One response a record, in order and in bounded memory."""
+        for found in self.stream_logits(self._tables(records)):
+            yield from self.responses(found)
+
+    @overload
+    def __call__(self, records: str | Mapping[str, Json], *, explain: bool = False) -> Response: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, records: pd.DataFrame, *, explain: bool = False) -> pd.DataFrame: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, records: Records, *, explain: bool = False) -> list[Response]: ...
+
+    def __call__(
+        self, records: str | Mapping[str, Json] | pd.DataFrame | Records, *, explain: bool = False
+    ) -> Response | list[Response] | pd.DataFrame:
+        """The response to one record or text; for a list or a data set of them, a list of responses.
+
+        A DataFrame comes back with the answers as new columns. A row that cannot be read stays, with the reason.
+        With `explain`, each answer has its `evidence`: the passages that it rests on, heaviest first.
+        """
+        if explain:
+            return self.explaining()(records)
+        if isinstance(records, pd.DataFrame):
+            return self._frame(records)
+        if not isinstance(records, str | Mapping):
+            return list(self.stream(records))
+        return self.answer([self.parse(records)])[0]

@@ -1,0 +1,1 @@
+"""Chooses the processor for a backbone, and encodes data into folders."""

@@ -1,0 +1,127 @@
+"""The interface of a scorer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+import numpy as np
+import pyarrow as pa
+
+from jev_dataset.display.terminal import progress
+from jev_dataset.errors import setting
+from jev_dataset.records.questions import parse_question
+from jev_dataset.records.record import Record
+from jev_dataset.records.schema import in_parts, to_table
+from jev_dataset.records.values import Json
+
+from .. import methods
+from ..artifacts.folder import Artifacts, Files
+from ..encoding.columns import Columns
+from ..encoding.stats import TokenStats
+from ..policy.answers import Evidence
+from ..policy.policy import Policy, State
+
+if TYPE_CHECKING:
+    from ..encoding.assembly import Assembly
+    from ..model import PackedDecisionModel
+    from ..processor import JevProcessor
+
+_STATES = 512
+
+
+class Logits(NamedTuple):
+    """One table's raw logits, one an option. `answered` is False for a question that the processor skipped.
+
+    `untrained` marks the options that the readout has no weights for, if it keeps weights by option. `vectors` has a
+    unit vector for each state, `assembly` is how the records were read, and `evidence` is by question.
+    """
+
+    columns: Columns
+    values: np.ndarray
+    answered: np.ndarray
+    tokens: np.ndarray
+    stats: TokenStats
+    states: list[State]
+    untrained: np.ndarray | None = None
+    vectors: np.ndarray | None = None
+    assembly: "Assembly | None" = None
+    evidence: list[list[Evidence]] | None = None
+
+    @property
+    def scored(self) -> np.ndarray:
+        """Which options are those of answered questions."""
+        return np.repeat(self.answered, self.columns.option_counts)
+
+
+class Scorer(ABC):
+    """A scorer is a model that is ready to run.
+
+    Attributes:
+        model, processor: The torch model and its processor. An export has neither.
+        place: The folder or the Hub id that the model came from.
+        poor_advice: What to try if the model's answers are poor.
+    """
+
+    model: "PackedDecisionModel"
+    processor: "JevProcessor"
+    budget: int | None
+    place: str
+    poor_advice: str
+    can_explain = False
+
+    @property
+    @abstractmethod
+    def artifacts(self) -> Artifacts:
+        """What came with the weights, and still holds for them."""
+
+    @property
+    def updates(self) -> int:
+        """A count that grows whenever the weights are trained."""
+        return 0
+
+    @abstractmethod
+    def fingerprint(self) -> Json:
+        """Return a value that changes whenever the logits may."""
+
+    @abstractmethod
+    def with_budget(self, budget: int) -> "Scorer":
+        """Return a scorer of the same model that runs so many tokens at a time."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Write the weights, and whatever turns text into tokens."""
+
+    @abstractmethod
+    def policy_files(self, folder: Path, policy: Policy) -> Files:
+        """Return the files of the model in `folder` that must repeat a part of this policy for other programs."""
+
+    @abstractmethod
+    def score(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:
+        """`reverse` shows choices' and nouls' options last to first."""
+
+    def explaining(self) -> "Scorer":
+        """A scorer that also finds each answer's evidence."""
+        advice = f"one that is trained with {setting('option_layout', methods.EVIDENCE)} can"
+        raise ValueError(f"this model cannot explain its answers, since it reads a state as a whole; {advice}")
+
+    def state_vectors(self, states: Sequence[str]) -> np.ndarray:
+        """The unit vectors of states that are given as JSON text."""
+        asked = [parse_question("", {"type": "noul"})]
+        parts = in_parts(
+            to_table([Record(state, asked, None) for state in states[at : at + _STATES]])
+            for at in range(0, len(states), _STATES)
+        )
+        found = [self.score(table).vectors for table in progress(parts, "Reading", unit="batches")]
+        if any(each is None for each in found):
+            raise ValueError("this model has no vector for a state")
+        return np.concatenate(cast(list[np.ndarray], found))
+
+    def interruptible(self, check: Callable[[], None]) -> AbstractContextManager[object]:
+        """Return a context in which long work calls `check` now and then, so that it can raise to stop the work."""
+        return nullcontext()
+
+    def score_one(self, record: Record) -> Logits | None:
+        """A short cut for one request, if there is one. Its `columns` need only have the same questions."""
+        return None

@@ -1,0 +1,61 @@
+"""Warns when a model is asked something other than what it has learnt."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from jev_dataset.errors import show, warn
+
+from .. import ragged
+from ..artifacts.questions import QuestionSet, wording_of
+from ..encoding.columns import Columns
+from ..encoding.twins import warn_of_twins
+
+_WARNINGS = 5
+_NAMED = 3
+
+
+class Cautions:
+    """It remembers what it has warned of, so that a stream of requests gets each warning once."""
+
+    def __init__(self) -> None:
+        self._warned: set[str] = set()
+        self._has_warned_of_twins = False
+
+    def warn_of_twins(self, columns: Columns) -> None:
+        """Once, if a record asks the same under two names."""
+        count = int(columns.question_counts[0])
+        if not self._has_warned_of_twins and len(set(columns.keys[:count])) < count:
+            self._has_warned_of_twins = True
+            warn_of_twins(columns.questions.field("name")[:count].to_pylist(), columns.keys[:count])
+
+    def warn_of_new(self, known: QuestionSet, columns: Columns, untrained: np.ndarray | None) -> None:
+        """`untrained` marks the options that a readout has no weights for. Without it, the wordings tell."""
+        if len(self._warned) >= _WARNINGS or not (known.wordings if untrained is None else untrained.any()):
+            return
+        (which, questions), starts = columns.distinct_questions, ragged.offsets_of(columns.option_counts)
+        for question, start in zip(questions, starts[np.unique(which, return_index=True)[1]]):
+            if untrained is None:
+                new = question.options * (wording_of(question) not in (known.wordings or ()))
+            else:
+                new = list(itertools.compress(question.options, untrained[start:]))
+            if new and question.name not in self._warned and len(self._warned) < _WARNINGS:
+                self._warned.add(question.name)
+                listed = ", ".join(map(show, new[:_NAMED])) + ", ..." * (len(new) > _NAMED)
+                what = "this wording" if new == question.options else f"the option{'s' * (len(new) > 1)} {listed}"
+                warn(
+                    f"The model was not trained on the question {show(question.name)} with {what}, so it may answer "
+                    "poorly. If you reworded something, restore its wording to get back what was learnt for it."
+                )
+
+
+def warn_of_fewer_options(known: QuestionSet, columns: Columns) -> None:
+    for question in columns.distinct_questions[1] if known.defaults.questions else ():
+        own: Any = (known.defaults.questions or {}).get(question.name, {})
+        if question.type == own.get("type") == "choice" and set(question.options) < set(own["criteria"]):
+            return warn(
+                f"Question {show(question.name)} offers {len(question.options):,} of the model's "
+                f"{len(own['criteria']):,} options, so it is easier here than in use. Give the table itself, and "
+                "not records made from it, to have it read with the model's options."
+            )

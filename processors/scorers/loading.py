@@ -1,0 +1,56 @@
+"""Loads a torch model with its processor, and picks its scorer. An export needs none of this."""
+
+import os
+
+import torch
+
+from jev_dataset.errors import setting, warn
+from jev_dataset.io.outputs import PathLike
+
+from .. import methods
+from ..backbones.files import refuse_unimported
+from ..backbones.kinds import Kind
+from ..model import PackedDecisionModel
+from ..options import Opening
+from ..processor import JevProcessor
+from ..tuning.adapters import load_model
+from .base import Scorer
+
+
+def device_of(device: str | None) -> torch.device:
+    try:
+        return torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"cannot use the device {device!r}: {error}") from None
+
+
+def _untrained_layout(name: str, kind: Kind, opening: Opening) -> str:
+    """Return the layout in which a backbone answers as it is, where the user names none."""
+    for method in methods.METHODS:
+        for layout in method.layouts:
+            if method.layout_class(layout).suits_untrained(name, kind, opening):
+                return layout
+    refuse_unimported(name, opening.hub)
+    advice = f"to ask a language model as it is, give {setting('option_layout', methods.LANGUAGE_MODEL)}"
+    raise FileNotFoundError(f"{name} has no {JevProcessor.file_name}, so it is not a decision model; {advice}")
+
+
+def load_scorer(name: PathLike, kind: Kind, opening: Opening) -> Scorer:
+    """Load a trained model or an untrained backbone onto its device."""
+    device = device_of(opening.device)
+    hub = opening.hub.keywords()
+    layout = opening.encoding.get("option_layout")
+    if kind in (Kind.SENTENCE_ENCODER, Kind.LANGUAGE_MODEL):
+        layout = layout or _untrained_layout(os.fspath(name), kind, opening)
+        processor = JevProcessor.from_backbone(name, **hub, **opening.with_layout(layout).encoding)
+        if not processor.layout.zero_shot:
+            raise ValueError(f"the {layout} layout has a new head, so it must be trained before it can answer")
+        model = PackedDecisionModel.from_backbone(name, processor, **opening.loading.keywords())
+        warn(f"{name} is untrained, so it answers zero-shot: {processor.layout.zero_shot}.")
+    else:
+        processor = JevProcessor.from_pretrained(name, **hub, **opening.with_layout(None).encoding)
+        if layout not in (None, processor.option_layout):
+            raise ValueError(f"{name} was trained in the {processor.option_layout} layout, and a model keeps that")
+        model = load_model(name, processor, opening.loading)
+    model.name_or_path = os.fspath(name)
+    return processor.method.scorer_class()(model.to(device), processor, opening.token_budget)

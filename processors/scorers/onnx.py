@@ -1,0 +1,180 @@
+"""Scores with an export, on onnxruntime and without torch."""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
+
+from jev_dataset.errors import JevError, setting, show
+from jev_dataset.io.outputs import PathLike
+from jev_dataset.records.questions import Question
+from jev_dataset.records.record import Record, is_blank
+from jev_dataset.records.schema import to_table
+from jev_dataset.records.values import Json, dumps, loads
+
+from .. import ragged
+from ..artifacts.export import GRAPH, MOST_TOKENS, TOKENIZER, Description
+from ..artifacts.folder import TRAINED_ON_FILE, Artifacts, Files
+from ..encoding.columns import Columns
+from ..encoding.stats import TokenStats
+from ..layouts.prompts import KevPrompt
+from ..layouts.rendering import render, render_as_kev
+from ..options import Opening
+from ..policy.policy import Policy, State, question_key
+from .base import Logits, Scorer
+
+_BUDGET, _PADDING = 1024, 32  # tokens in one run, and those of padding among them
+_REQUESTS, _END = 64, 8 * MOST_TOKENS  # sets of questions that are cached; characters read at each end of a text
+_FILES = [f"{GRAPH}*", "*.json", "README.md"]
+
+
+class _HasNoModel(AttributeError, ValueError):
+    """It is raised for a job that needs the torch model of an export."""
+
+
+def download_export(name: PathLike, opening: Opening) -> Path:
+    """Return the folder of an export, and refuse options that it could not follow."""
+    given = [*opening.loading.weights, *opening.encoding, *["device"] * (opening.device not in (None, "cpu"))]
+    if given:
+        raise ValueError(f"{name} is an export, which runs as it was made, so it takes no {setting(min(given))}")
+    location: dict[str, Any] = dict(opening.hub.location())
+    subfolder = location.pop("subfolder", "")
+    folder = name if os.path.isdir(name) else snapshot_download(os.fspath(name), allow_patterns=_FILES, **location)
+    return Path(folder, subfolder)
+
+
+class OnnxScorer(Scorer):
+    """It answers the built-in questions, under any name and with their options in any order."""
+
+    def __init__(self, folder: Path, budget: int | None = None) -> None:
+        self.about = Description.read(folder)
+        self.budget: int = budget or _BUDGET
+        self.place = os.fspath(folder)
+        self.poor_advice = "another model"
+        if not find_spec("onnxruntime"):
+            raise OSError("an export runs on onnxruntime: pip install onnxruntime")
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = int(os.environ.get("OMP_NUM_THREADS") or 0), 3
+        try:
+            self.session = onnxruntime.InferenceSession(folder / GRAPH, options, ["CPUExecutionProvider"])
+            self.tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
+        except Exception as error:  # neither library has a class for its errors
+            raise ValueError(f"the export in {folder} is damaged: {error}") from None
+        self._pad_id, self._places = self.tokenizer.padding["pad_id"], dict[str, dict[str, int]]()
+        self.tokenizer.no_padding()
+        self._questions = self.about.parsed()
+        starts = ragged.offsets_of(np.array([len(each.options) for each in self._questions])).tolist()
+        for question, start in zip(self._questions, starts):
+            self._places[question_key(question)] = {name: at for at, name in enumerate(question.options, start)}
+        self._render = render_as_kev if self.about.prompt == KevPrompt.name else render
+        self._prepared = lru_cache(_REQUESTS)(self._prepare)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in ("model", "processor"):
+            raise _HasNoModel(f"{Path(self.place).name} is an export, and this needs the model that it was made from")
+        raise AttributeError(name)
+
+    @property
+    def artifacts(self) -> Artifacts:
+        return Artifacts.read(self.place)
+
+    def fingerprint(self) -> Json:
+        return xxhash.xxh3_64_hexdigest(Path(self.place, GRAPH).read_bytes())
+
+    def with_budget(self, budget: int) -> Scorer:
+        return OnnxScorer(Path(self.place), budget)
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for pattern in _FILES if not folder.samefile(self.place) else ():
+            for path in Path(self.place).glob(pattern):
+                shutil.copyfile(path, folder / path.name)
+
+    def policy_files(self, folder: Path, policy: Policy) -> Files:
+        """The graph decides by itself, so the policy is built into it. No export holds the training states' hashes."""
+        if not find_spec("onnx"):
+            raise OSError("writing a policy into an export needs onnx: pip install onnx")
+        from .onnx_policy import with_decisions
+
+        return {GRAPH: with_decisions(folder / GRAPH, policy, self.about), TRAINED_ON_FILE: None}
+
+    def _batches(self, sizes: np.ndarray) -> Iterator[np.ndarray]:
+        order = np.argsort(-sizes, kind="stable")
+        while len(order):
+            padding = np.cumsum(sizes[order[0]] - sizes[order[: self.budget]])
+            count = max(
+                1, min(self.budget // max(1, sizes[order[0]]), int(np.searchsorted(padding, _PADDING, "right")))
+            )
+            yield order[:count]
+            order = order[count:]
+
+    def run(self, texts: Sequence[str], outputs: list[str]) -> tuple[list[np.ndarray], list[list[int]]]:
+        """Some outputs of the graph, and each text's ids."""
+        texts = [text if len(text) <= 2 * _END else text[:_END] + text[-_END:] for text in texts]
+        ids = [each.ids for each in self.tokenizer.encode_batch_fast(texts)]
+        sizes, found, batches = np.array(list(map(len, ids))), [], list[np.ndarray]()
+        for members in self._batches(sizes):
+            mask = np.arange(max(1, sizes[members[0]])) < sizes[members, None]
+            padded = np.full(mask.shape, self._pad_id, np.int64)
+            padded[mask] = [token for member in members for token in ids[member]]
+            found.append(self.session.run(outputs, {"input_ids": padded, "attention_mask": mask.astype(np.int64)}))
+            batches.append(members)
+        order = np.argsort(np.concatenate(batches))
+        return [np.concatenate(parts)[order] for parts in zip(*found)], ids
+
+    def _columns_of(self, question: Question) -> list[int]:
+        if (places := self._places.get(question_key(question))) is None:
+            built_in = f"it has only {show(list(self.about.questions))}, as they were worded and with all their options"
+            advice = f"export the model with other {setting('questions')}"
+            raise JevError("not a question of this export", f"{built_in}; {advice}", question=question.name)
+        return [places[option] for option in question.options]
+
+    def _places_in(self, columns: Columns) -> np.ndarray:
+        which, questions = columns.distinct_questions
+        own = list(map(np.array, map(self._columns_of, questions)))
+        return np.concatenate([own[each] for each in which])
+
+    def _logits(self, states: list[Json], columns: Columns, places: np.ndarray) -> Logits:
+        (logits, vectors), ids = self.run(list(map(self._render, states)), ["logits", "state_vector"])
+        sizes, about = np.array(list(map(len, ids))), self.about
+        lost, unknown = (sizes - about.limit).clip(0), np.array([each.count(about.unknown_id) for each in ids])
+        counts = {"cut_texts": lost > 0, "cut_tokens": lost, "num_tokens": sizes - lost, "unknown_tokens": unknown}
+        counts["unreadable_states"] = 10 * unknown > sizes - about.frame
+        stats = TokenStats(processed=len(states), **{name: int(each.sum()) for name, each in counts.items()})
+        described = [
+            State(is_blank(state), about.cut * (size > about.limit), size - about.frame)
+            for state, size in zip(states, sizes.tolist())
+        ]
+        records = np.repeat(ragged.owners(columns.question_counts), columns.option_counts)
+        values, answered = logits[records, places].astype(np.float64), np.ones(len(columns.kinds), bool)
+        return Logits(columns, values, answered, sizes - lost, stats, described, vectors=vectors)
+
+    def score(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:
+        """The options are constants of the graph, so their order cannot matter."""
+        columns = Columns(table)
+        return self._logits(list(map(loads, columns.states)), columns, self._places_in(columns))
+
+    def _prepare(self, asked: str) -> tuple[Columns, np.ndarray]:
+        questions = [Question._make([*each, None, None, None, None]) for each in loads(asked)]
+        return (columns := Columns(to_table([Record('""', questions, None)]))), self._places_in(columns)
+
+    def score_one(self, record: Record) -> Logits | None:
+        found = self._logits([loads(record.state)], *self._prepared(dumps([each[:5] for each in record.questions])))
+        return None if found.stats.losses() else found
+
+    def state_vectors(self, states: Sequence[str]) -> np.ndarray:
+        parts = (states[at : at + _BUDGET] for at in range(0, len(states), _BUDGET))
+        return np.concatenate(
+            [self.run([self._render(loads(each)) for each in part], ["state_vector"])[0][0] for part in parts]
+        )

@@ -1,0 +1,114 @@
+"""Scores records with the packing, the attention and the tokens that training used."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from jev_dataset.records.values import Json
+
+from .. import ragged
+from ..artifacts.folder import Artifacts, Files
+from ..batching import options as option_orders
+from ..batching.bins import fill_bins
+from ..collator import JevCollator
+from ..encoding.stats import TokenStats
+from ..model import PackedDecisionModel
+from ..packing import as_one_pack, join_sequences
+from ..policy.policy import Policy
+from ..processor import JevProcessor
+from .base import Logits, Scorer
+from .modes import answering
+
+
+class _Reversing(JevCollator):
+    def _order(self, counts: np.ndarray, kinds: np.ndarray, targets: np.ndarray, entropy: list[int]) -> np.ndarray:
+        return option_orders.reversed_order(counts, self.processor.layout.reorders(kinds))
+
+
+def _records_of(sequences: pa.Table) -> np.ndarray:
+    return np.cumsum(sequences.flatten()["stats.processed"].to_numpy()) - 1
+
+
+class PackedScorer(Scorer):
+    def __init__(self, model: PackedDecisionModel, processor: JevProcessor, budget: int | None) -> None:
+        model.check_processor(processor)
+        self.model = model
+        self.processor = processor
+        self.budget = budget
+        self.place = model.name_or_path or "jev_packed"
+        self.poor_advice = processor.layout.poor_advice
+
+    @property
+    def artifacts(self) -> Artifacts:
+        return self.model.recorder.artifacts
+
+    @property
+    def updates(self) -> int:
+        return self.model.recorder.updates
+
+    def fingerprint(self) -> Json:
+        tensors = self.model.state_dict().values()
+        sample = [tensor.flatten()[:: 1 + tensor.numel() // 64].float().tolist() for tensor in tensors]
+        return [sample, vars(self.processor.settings)]
+
+    def with_budget(self, budget: int) -> Scorer:
+        return type(self)(self.model, self.processor, budget)
+
+    def save(self, folder: Path) -> None:
+        self.model.save_pretrained(folder)
+        self.processor.save_pretrained(folder)
+
+    def policy_files(self, folder: Path, policy: Policy) -> Files:
+        is_adapter = (folder / "adapter_config.json").exists()
+        return {} if is_adapter else self.model.head.policy_files(self.model.config, policy)
+
+    def interruptible(self, check: Callable[[], None]) -> ExitStack:
+        hooks = ExitStack()
+        for module in self.model.backbone.modules():
+            for layer in module if isinstance(module, torch.nn.ModuleList) else ():
+                hooks.enter_context(layer.register_forward_pre_hook(lambda *_: check()))
+        return hooks
+
+    def encode(self, table: pa.Table, first_record: int) -> tuple[pa.Table, Logits]:
+        """A table's sequences, and all that is known of it before the model runs."""
+        assembly = self.processor.assemble(table)
+        sequences, columns = assembly.table(self.processor.features, first_record), assembly.columns
+        stats, numbers = sequences.flatten(), sequences["question_ids"]
+        record_of = _records_of(sequences)
+        first_questions = ragged.offsets_of(columns.question_counts)[record_of]
+        answered = np.zeros(len(columns.kinds), bool)
+        answered[np.repeat(first_questions, ragged.lengths_of(numbers)) + ragged.values_of(numbers)] = True
+        tokens = np.bincount(record_of, stats["stats.num_tokens"].to_numpy()).astype(np.int64)
+        values = np.zeros(columns.option_counts.sum())
+        described = TokenStats.of(sequences), assembly.described_states()
+        return sequences, Logits(columns, values, answered, tokens, *described, assembly=assembly)
+
+    def _run(self, sequences: pa.Table, found: Logits, reverse: bool) -> Logits:
+        device, static = self.model.device, self.model.verdict.path.needs_static_shapes
+        budget = self.budget or self.model.default_budget
+        collator = (_Reversing if reverse else JevCollator)(self.processor, pad_to_multiple_of=budget if static else 1)
+        counts = ragged.lengths_of(sequences["gold"])
+        starts, own = ragged.offsets_of(counts), np.flatnonzero(found.scored)
+        bins = fill_bins(ragged.lengths_of(sequences["input_ids"]).tolist(), budget)
+        packed, records, vectors = join_sequences(sequences, bins), _records_of(sequences), dict[int, np.ndarray]()
+        for index, members in enumerate(bins):
+            batch = collator([as_one_pack(packed.slice(index, 1))])
+            del batch["labels"], batch["targets"]
+            output = self.model(
+                **{name: values.to(device) for name, values in batch.items()}, output_state_vectors=True
+            )
+            logits = output.logits.cpu()
+            if output.state_vectors is not None:
+                vectors.update(zip(records[members].tolist(), output.state_vectors.cpu().numpy()))
+            shown, places = batch["option_index"] >= 0, own[ragged.ranges(starts[members], counts[members])]
+            found.values[places[batch["option_index"][shown].numpy()]] = logits[shown].numpy()
+        self.model.head.inspect(found.values[own], found.columns.option_counts[found.answered])
+        return found._replace(vectors=np.stack([vectors[record] for record in sorted(vectors)]) if vectors else None)
+
+    def score(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:
+        with answering(self.model):
+            return self._run(*self.encode(table, first_record), reverse)

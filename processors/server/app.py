@@ -1,0 +1,185 @@
+"""The routes. `openapi.yaml` describes them."""
+
+import asyncio
+import contextlib
+import datetime
+import hmac
+import logging
+import time
+import uuid
+from collections.abc import AsyncIterator
+from importlib.resources import files
+from typing import cast
+
+import yaml
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from jev_dataset.errors import JevError, show
+from jev_dataset.records.values import encode, parse_json, repeated_keys
+
+from ..policy.policy import question_key
+from ..predictor import Predictor
+from .batching import MOST_WAITING, Batcher, Job
+from .bodies import read_body
+from .limits import is_large
+from .metrics import Metrics
+
+_GONE = 499  # as nginx logs a client that hung up
+_PARSED_AT_ONCE = 1 << 15  # bytes; a larger body is parsed in a thread, so that other requests go on
+_SWAGGER = "https://cdn.jsdelivr.net/npm/swagger-ui-dist@5"
+_PAGE = f"""<!doctype html><title>System One</title><link rel="stylesheet" href="{_SWAGGER}/swagger-ui.css">
+<div id="api"><a href="openapi.json">openapi.json</a></div><script src="{_SWAGGER}/swagger-ui-bundle.js"></script>
+<script>SwaggerUIBundle({{url: "openapi.json", dom_id: "#api"}})</script>"""
+
+
+def _refusal(_: Request, error: Exception) -> Response:
+    refused = cast(HTTPException, error)
+    return Response(encode({"detail": refused.detail}), refused.status_code, refused.headers, "application/json")
+
+
+def _cause(error: Exception) -> str:
+    """A request has no file and no line."""
+    if not isinstance(error, JevError):
+        return str(error)
+    return f"question {show(error.question)}: " * (error.question is not None) + f"{error.cause}: {error.detail}"
+
+
+def _with_request_id(app: ASGIApp) -> ASGIApp:
+    """Give every response the header by which the official client names a request."""
+
+    async def identified(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["x-typesafe-request-id"] = str(uuid.uuid4())
+            await send(message)
+
+        await app(scope, receive, send_with_id)
+
+    return identified
+
+
+class Service:
+    def __init__(self, predictor: Predictor, key: str) -> None:
+        self.predictor, self._key, self._metrics = predictor, key.encode(), Metrics()
+        self._built_in = set(map(question_key, predictor.question_set.by_name().values()))
+        self._started = datetime.date.today().isoformat()
+
+    @contextlib.asynccontextmanager
+    async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
+        with contextlib.ExitStack() as stack:
+            self.batcher = Batcher(self.predictor, self._metrics.batch_size.observe)
+            self.slow_batcher = Batcher(self.predictor, self._metrics.batch_size.observe)
+            for batcher in (self.batcher, self.slow_batcher):
+                stack.enter_context(self.predictor.scorer.interruptible(batcher.check_wanted))
+                stack.callback(batcher.close)
+            yield
+
+    def app(self) -> Starlette:
+        routes = [
+            Route("/v1/systemone", self._system_one, methods=["POST"]),
+            Route("/v1/models", self._models),
+            Route("/health", self._health),
+            Route("/metrics", self._scrape),
+            Route(
+                "/openapi.json",
+                lambda _: JSONResponse(yaml.safe_load((files(__package__) / "openapi.yaml").read_bytes())),
+            ),
+            Route("/docs", lambda _: HTMLResponse(_PAGE)),
+        ]
+        handlers = {HTTPException: _refusal}
+        return Starlette(
+            routes=routes,
+            middleware=[Middleware(_with_request_id)],
+            exception_handlers=handlers,
+            lifespan=self._lifespan,
+        )
+
+    def _check_key(self, request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
+        if self._key and not (scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), self._key)):
+            raise HTTPException(401, "give the server's key as a bearer token", {"WWW-Authenticate": "Bearer"})
+
+    def _check_room(self, batcher: Batcher) -> None:
+        if len(batcher) >= MOST_WAITING:
+            raise HTTPException(429, f"{MOST_WAITING} requests are waiting already", {"Retry-After": "1"})
+
+    def _job(self, body: bytes, explain: bool, loop: asyncio.AbstractEventLoop) -> tuple[Job, Batcher]:
+        """Return a request's job, and the queue for it."""
+        try:
+            asked = parse_json(text := body.decode("utf-8-sig"))
+            repeated = repeated_keys(text, asked)
+        except (ValueError, RecursionError) as error:
+            raise HTTPException(400, _cause(error)) from None
+        if repeated:
+            raise HTTPException(422, f"the key {show(repeated[0])} is given twice")
+        if isinstance(asked, dict):
+            asked.pop("model", None)
+            explain = asked.pop("explain", explain)
+        if not isinstance(asked, str | dict) or not isinstance(explain, bool):
+            raise HTTPException(422, "a request is a text, or an object with a `state`; its `explain` is true or false")
+        record, size = self.predictor.parse(asked)
+        batcher = self.slow_batcher if is_large(record, self._built_in) else self.batcher
+        return Job(record, size, explain, loop.create_future()), batcher
+
+    async def _answer(self, request: Request) -> Response:
+        self._check_key(request)
+        self._check_room(self.batcher)
+        body = await read_body(request)
+        explain = request.query_params.get("explain", "").lower() in ("1", "true")
+        loop = asyncio.get_running_loop()
+        if len(body) > _PARSED_AT_ONCE:
+            job, batcher = await asyncio.to_thread(self._job, body, explain, loop)
+        else:
+            job, batcher = self._job(body, explain, loop)
+        self._check_room(batcher)
+        batcher.add(job)
+        hang_up = asyncio.ensure_future(request.receive())  # after the body, only a disconnection can come
+        hang_up.add_done_callback(lambda _: batcher.withdraw(job))
+        try:
+            result = await job.result
+        finally:
+            hang_up.cancel()
+        if result is None or isinstance(result, Exception):
+            raise result or ClientDisconnect()
+        if missing := [each.name for each in job.record.questions if each.name not in result["answers"]]:
+            raise HTTPException(422, f"question {show(missing[0])} does not fit, even alone")
+        self._metrics.count(result)
+        return Response(encode(result), media_type="application/json")
+
+    async def _system_one(self, request: Request) -> Response:
+        began = time.perf_counter()
+        try:
+            response = await self._answer(request)
+            self._metrics.latency.observe(time.perf_counter() - began)
+        except ClientDisconnect:
+            response = Response(status_code=_GONE)
+        except asyncio.CancelledError:
+            response = _refusal(request, HTTPException(503, "the server is stopping"))
+        except HTTPException as error:
+            response = _refusal(request, error)
+        except ValueError as error:
+            response = _refusal(request, HTTPException(422, _cause(error)))
+        except Exception as error:  # its message may hold the request's text, so only the client gets that
+            logging.getLogger("uvicorn.error").error("A request failed with %s.", type(error).__name__)
+            response = _refusal(request, HTTPException(500, f"{type(error).__name__}: {error}"))
+        self._metrics.requests.labels(response.status_code).inc()
+        return response
+
+    async def _models(self, request: Request) -> Response:
+        self._check_key(request)
+        own = {"name": self.predictor.name, "description": "A typed decision model", "release_date": self._started}
+        return JSONResponse({"models": [own]})
+
+    async def _health(self, _: Request) -> Response:
+        return JSONResponse({"status": "ok", "model": self.predictor.name})
+
+    async def _scrape(self, _: Request) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)

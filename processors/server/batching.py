@@ -1,0 +1,99 @@
+"""Requests wait in a queue, and its thread answers whatever has gathered there as a batch."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from jev_dataset.records.record import Record
+
+from ..policy.answers import Response
+from ..predictor import Predictor
+
+MOST_WAITING = 256
+_BATCH, _BATCH_BYTES = 64, 1 << 16  # a long state would hold up the short ones beside it
+
+
+class Abandoned(Exception):
+    """Nobody waits for the batch any longer."""
+
+
+@dataclass(eq=False)
+class Job:
+    record: Record
+    size: int
+    explain: bool
+    result: asyncio.Future[Response | Exception | None]  # None once the client has gone
+
+    def settle(self, result: Response | Exception | None) -> None:
+        if not self.result.done():
+            self.result.set_result(result)
+
+
+class Batcher:
+    """A request never waits for company, so a lone one is answered at once."""
+
+    def __init__(self, predictor: Predictor, on_batch: Callable[[int], None]) -> None:
+        self._predictor, self._on_batch = predictor, on_batch
+        self._waiting: dict[Job, None] = {}
+        self._running: list[Job] = []
+        self._changed, self._is_open = threading.Condition(), True
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def add(self, job: Job) -> None:
+        with self._changed:
+            self._waiting[job] = None
+            self._changed.notify()
+
+    def withdraw(self, job: Job) -> None:
+        with self._changed:
+            self._waiting.pop(job, None)
+        job.settle(None)
+
+    def check_wanted(self) -> None:
+        """Raise `Abandoned` in this batcher's own thread, once all the clients of its batch have gone."""
+        if threading.current_thread() is self._thread and all(job.result.done() for job in self._running):
+            raise Abandoned
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_open = False
+            self._changed.notify()
+        self._thread.join()
+
+    def _take(self) -> list[Job]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or not self._is_open)
+            jobs, size = list[Job](), 0
+            for job in self._waiting:
+                size += len(job.record.state)
+                if jobs and (len(jobs) == _BATCH or size > _BATCH_BYTES or job.explain != jobs[0].explain):
+                    break
+                jobs.append(job)
+            for job in jobs:
+                del self._waiting[job]
+        return jobs
+
+    def _answers(self, jobs: list[Job]) -> Iterator[Response | Exception]:
+        """If a batch fails, its halves are tried, until the bad request is alone."""
+        try:
+            yield from self._predictor.explaining(jobs[0].explain).answer([(job.record, job.size) for job in jobs])
+        except Abandoned as error:
+            yield from [error] * len(jobs)
+        except Exception as error:
+            half = len(jobs) // 2
+            yield from [*self._answers(jobs[:half]), *self._answers(jobs[half:])] if half else [error]
+
+    def _work(self) -> None:
+        def settle(jobs: list[Job], results: list[Response | Exception]) -> None:
+            for job, result in zip(jobs, results, strict=True):
+                job.settle(result)
+
+        while jobs := self._take():
+            self._running = jobs
+            self._on_batch(len(jobs))
+            jobs[0].result.get_loop().call_soon_threadsafe(settle, jobs, list(self._answers(jobs)))
