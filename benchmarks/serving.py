@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
+from processors.policy.policy import Policy
 from tests.support.processes import free_port
 
 from . import inputs
@@ -137,7 +138,7 @@ def main():
 
             compare(name, f"{folder}/{name}", texts, bare, own)
         if args.earlier:
-            predict.policy = predict.policy.uncalibrated()  # which that release can read
+            predict.policy = Policy()
             predict.save_pretrained(plain := f"{folder}/plain")
             compare(
                 "earlier", plain, texts[:320], predict, predict, args.earlier, model=plain, questions=predict.questions

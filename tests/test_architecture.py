@@ -3,7 +3,6 @@
 import ast
 
 import pytest
-from processors.layouts.options import LAYOUTS
 
 import jev_dataset
 import processors
@@ -21,12 +20,16 @@ LAYERS = {
         "analysis loading saving", "hub",
     ],
     "processors": [
-        "ragged options migrations", "backbones",
-        "layouts", "decisions", "tokenization", "encoding", "batching", "modeling",
-        "inference", "evaluation", "training", "cli pipeline",
+        "ragged options methods", "migrations backbones", "layouts", "policy tokenization", "encoding",
+        "artifacts",
+        "processor", "attention batching", "collator packing", "modeling", "model", "tuning preparing",
+        "scorers", "predictor", "inference inspection", "labelling exporting server", "evaluation",
+        "monitoring training", "cli pipeline",
     ],
 }  # fmt: skip
-NO_TORCH = {"ragged", "decisions", "tokenization", "encoding"}
+# The registry of methods is at the bottom, and imports their folders only on use. Those may import anything.
+METHODS = ROOT / "processors" / "methods"
+FOLDERS = {path.name for path in METHODS.iterdir() if (path / "__init__.py").exists()}
 
 
 def imports(path):
@@ -46,12 +49,43 @@ def test_imports_flow_one_way(package):
     for path in (ROOT / package).rglob("*.py"):
         own = path.relative_to(ROOT / package).parts[0].removesuffix(".py")
         for top, *rest in imports(path):
-            if top == package and own not in (rest[0], "__init__", "cli"):
+            is_method = METHODS in path.parents and path.name != "__init__.py"
+            if top == package and own not in (rest[0], "__init__", "cli") and not is_method:
                 assert level[rest[0]] < level[own], f"{path} imports {rest[0]}"
-            assert package == "processors" or top not in ("processors", "torch", "transformers"), (
-                f"{path} imports {top}"
-            )
-            assert own not in NO_TORCH or top != "torch", f"{path} imports torch"
+            is_heavy = top in ("processors", "torch", "transformers")
+            assert package == "processors" or not is_heavy, f"{path} imports {top}"
+
+
+def names_a_method(path):
+    """Whether a file imports from a method's folder, or has the name of a method or a layout as a text."""
+    names = {*processors.methods.layout_names(), *(method.name for method in processors.methods.METHODS)}
+    source = path.read_text().replace('behavior="isolated"', "")  # the tokenizers library has that word too
+    texts = {node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)}
+    reaches_in = any(
+        parts[:2] == ["processors", "methods"] and parts[2] in FOLDERS for parts in imports(path) if parts[2:]
+    )
+    return reaches_in or bool(texts & names)
+
+
+def test_only_three_other_files_name_a_method():
+    root = ROOT / "processors"
+    others = [path for path in root.rglob("*.py") if path.relative_to(root).parts[0] not in ("methods", "cli")]
+    naming = {path.relative_to(root).as_posix() for path in others if names_a_method(path)}
+    assert naming == {"__init__.py", "migrations.py", "monitoring/review.py"}
+
+
+LIGHT = """
+import importlib, pkgutil, sys, jev_dataset, processors.policy, processors.artifacts
+for package in (jev_dataset, processors.policy, processors.artifacts):
+    for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
+        importlib.import_module(module.name)
+processors.Predictor
+print(sorted({"torch", "transformers"} & set(sys.modules)))
+"""
+
+
+def test_records_policies_and_the_predictor_import_no_torch():
+    assert python("-c", LIGHT).stdout.strip() == "[]"
 
 
 HELP = """
@@ -66,7 +100,7 @@ assert not {"torch", "transformers", "datasets", "numpy", "pyarrow", "rich"} & s
 
 def test_help_imports_nothing_heavy():
     assert python("-c", HELP).stdout.count("usage:") == 1 + len(COMMANDS)
-    assert (DIALECTS, tuple(LAYOUTS)) == (flags.DIALECTS, flags.LAYOUTS)
+    assert DIALECTS == flags.DIALECTS
 
 
 def test_the_public_names_are_listed():
@@ -81,7 +115,7 @@ def test_commands_use_only_the_public_names():
     assert {function for _, function in COMMANDS.values()} <= public
     for path in (ROOT / "processors" / "cli").glob("*.py"):
         used = {rest[0] for top, *rest in imports(path) if top == "processors"}
-        assert used <= {"cli", *processors.__all__}, path
+        assert used <= {"cli", "methods", *processors.__all__}, path
 
 
 BROKEN_PIPELINE = """

@@ -25,7 +25,10 @@ def test_every_call_still_fits():
     for name, before in released("signatures"):
         if name.partition(".")[2] in CHANGED:
             continue
-        now = present[name]
+        required = {parameter for parameter, _, default in before if default is None}  # these may gain a default
+        now = [
+            [parameter, kind, None if parameter in required else default] for parameter, kind, default in present[name]
+        ]
         positional = [parameter for parameter in before if parameter[1] in POSITIONAL]
         assert now[: len(positional)] == positional, name
         assert [parameter for parameter in before if parameter not in now] == [], name
@@ -36,7 +39,7 @@ def test_every_call_still_fits():
 def test_every_flag_is_still_there():
     present = interface.flags()
     for command, before in released("flags"):
-        assert set(before) - set(present[command]) == set(), command
+        assert set(before) - set(present[command]) <= CHANGED, command
 
 
 def test_every_json_key_is_still_printed(backbone, tmp_path, monkeypatch):

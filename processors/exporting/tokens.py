@@ -70,7 +70,7 @@ def _spelling_out(tokenizer: Tokenizer, control: list[str]) -> None:
         for at in range(len(text))
     ]
     if pattern := "|".join(f"(?<={before}){own}(?={after})" for before, own, after in places):
-        steps = [tokenizer.pre_tokenizer, pre_tokenizers.Split(Regex(pattern), "isolated")]
+        steps = [tokenizer.pre_tokenizer, pre_tokenizers.Split(Regex(pattern), behavior="isolated")]
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(list(filter(None, steps)))
 
 

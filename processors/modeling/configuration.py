@@ -86,7 +86,7 @@ def _check_fields(saved: dict[str, Any]) -> None:
         return
     saved = dict(saved)
     upgrade_config(saved, saved.get("format_version", 1))
-    known = (method.readout_class().settings for method in METHODS if method.name == saved["readout"])
+    known = (method.readout_class().settings for method in METHODS if method.name == saved.get("readout"))
     fields = {"learnt_pairs": int, **next(known, {})}
     try:
         for name, kind in fields.items():

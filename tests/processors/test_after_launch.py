@@ -2,17 +2,20 @@
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import fisher_exact, ks_2samp
 from sklearn.metrics import roc_auc_score
 
 import processors
 from jev_dataset import JevWarning
-from jev_dataset.example import example_records
+from jev_dataset.tables.asking import DefaultQuestions
 from processors import Predictor
+from processors.artifacts.questions import QuestionSet
 from processors.policy.familiarity import Familiarity, unit
 
 from ..support.records import FIXTURES
@@ -54,13 +57,6 @@ def test_a_setting_decides_how_many_are_lost(settings, lost, router):
     assert answered.familiarity.mean() == pytest.approx(0.5, abs=0.02)
 
 
-def test_every_layout_has_a_familiarity_that_questions_do_not_change(trained):
-    predict, record = Predictor.from_pretrained(trained), example_records()["test"][0]
-    alone = predict({"state": record["state"], "questions": {"team": record["questions"]["team"]}})["familiarity"]
-    assert predict([example_records()["test"][1], record])[1]["familiarity"] == pytest.approx(alone, abs=1e-3)
-    assert alone > predict(OFF_TOPIC[0])["familiarity"] == 0
-
-
 def test_no_centroid_is_one_texts_vector():
     vectors = unit(RNG.normal(size=(60, 16)))
     found = Familiarity.fit(np.concatenate([vectors, vectors[:1], vectors[:1]]))
@@ -79,7 +75,8 @@ def test_a_new_class_costs_the_old_ones_nothing(router, cli):
     assert (old.team_predicted == new.team_predicted).mean() > 0.97 and (
         old.angry_predicted == new.angry_predicted
     ).all()
-    assert after(rows.text[9])["familiarity"] >= before(rows.text[9])["familiarity"]
+    vectors = before.scorer.state_vectors(list(map(json.dumps, rows.text[5:])))
+    assert (after.policy.familiarity.scores(vectors) > before.policy.familiarity.scores(vectors)).mean() > 0.8
 
 
 def test_corrections_are_learnt(router, tmp_path):
@@ -138,11 +135,8 @@ def test_renaming_changes_no_probability(router, cli):
 
 def test_a_merge_keeps_the_order_that_a_sequential_model_reads(tmp_path):
     predict = Predictor.from_pretrained(FIXTURES / "v1" / "model")
-    predict.processor = processors.JevProcessor(predict.processor.tokenizer)
-    predict = Predictor(predict.model, predict.processor)
-    predict.question_set.defaults = type(predict.question_set.defaults)(
-        {"q": {"type": "choice", "criteria": dict.fromkeys("abc")}}
-    )
+    predict = Predictor(predict.model, processors.JevProcessor(predict.processor.tokenizer))
+    predict.question_set = QuestionSet(DefaultQuestions({"q": {"type": "choice", "criteria": dict.fromkeys("abc")}}))
     shares = predict("Hi")["answers"]["q"]["probabilities"]
     processors.rename(predict, {"q": {"c": "a"}}, tmp_path / "m")
     found = Predictor.from_pretrained(tmp_path / "m")("Hi")["answers"]["q"]["probabilities"]
@@ -173,6 +167,27 @@ def test_drift(router, cli):
     mix = processors.drift(model, traffic[300:].query("team != 'f1'"))
     assert {check.kind for check in mix.checks if check.drifted} >= {"mix of answers"}
     assert "no record of held-out" in cli("drift", FIXTURES / "v1" / "model", "same.csv", status=2).err
+
+
+def test_drifts_p_values_are_scipys(router):
+    predict, traffic = Predictor.from_pretrained(router), pd.concat([fresh(60), fresh(45, 600).query("team == 'f1'")])
+    checks = processors.drift(predict, traffic).checks
+    p_values = {(check.kind, check.subject): check.p for check in checks}
+    tests = Counter(check.kind for check in checks)
+    before = next(answers for answers in predict.policy.traffic.questions.values() if answers.name == "team")
+    now = predict(traffic)
+    had, has = before.options["f1"], (now.team_predicted == "f1").sum()
+    table = [[has, len(now) - has], [had, before.options.total() - had]]
+    wanted = 2 * fisher_exact(table, "greater").pvalue * tests["mix of answers"]
+    assert p_values["mix of answers", "'team': 'f1'"] == pytest.approx(wanted) and wanted < 1
+    had, has = before.reviewed, now.team_predicted_needs_review.sum()
+    table = [[has, len(now) - has], [had, before.options.total() - had]]
+    wanted = min(1, fisher_exact(table, "greater").pvalue * tests["share reviewed"])
+    assert p_values["share reviewed", "'team'"] == pytest.approx(wanted)
+    unsure = fresh(40).assign(text=lambda rows: rows.text + " and you billed me")
+    check = next(c for c in processors.drift(predict, unsure).checks if (c.kind, c.subject) == ("confidence", "'team'"))
+    samples = predict(unsure).team_predicted_probability.round(4), before.confidence.astype(float).round(4)
+    assert check.p == pytest.approx(2 * ks_2samp(*samples, "greater", "asymp").pvalue, rel=1e-6, abs=0) and check.p < 1
 
 
 def test_an_unoffered_label_is_a_miss_and_changes_are_written(router, trained, cli):

@@ -15,8 +15,7 @@ import processors
 from jev_dataset import JevWarning
 from jev_dataset.records.record import copy_digest
 from processors import JevCollator, Predictor, pack
-from processors.artifacts.folder import TRAINED_ON_FILE
-from processors.artifacts.trained_on import TrainedOn
+from processors.artifacts.folder import TRAINED_ON_FILE, read_trained_on
 
 from ..support.oracle import build, encode
 from ..support.records import FIXTURES, TICKET, write
@@ -62,7 +61,7 @@ def test_train_records_its_states(way, tmp_path):
     if way == "encoded":
         data = processors.encode(data, "tiny", tmp_path / "encoded").output
     processors.train(data, output_dir=tmp_path / "model", streaming=way == "streaming", **TINY)
-    assert TrainedOn.read(tmp_path / "model").digests.tolist() == digests(records)
+    assert read_trained_on(tmp_path / "model").digests.tolist() == digests(records)
     with pytest.warns(JevWarning, match="trained on 40 of the 40"), pytest.warns(JevWarning, match="not calibrated"):
         assert processors.calibrate(tmp_path / "model", records, error_rate=0.5).thresholds is None
 
@@ -92,17 +91,17 @@ def test_a_resumed_trainer_remembers_the_states_before_its_checkpoint(tmp_path):
         model, processor = build()
         saving = {"save_strategy": "steps", "save_steps": 1, "max_steps": 2}
         stock_trainer(model, processor, encode(processor, records), tmp_path, **saving).train(checkpoint)
-        assert model.trained_on.digests.tolist() == digests(records)
-    assert len(TrainedOn.read(tmp_path / "checkpoint-1")) == 8
+        assert model.recorder.trained_on.digests.tolist() == digests(records)
+    assert len(read_trained_on(tmp_path / "checkpoint-1")) == 8
 
 
 def test_fit_head_records_its_states_and_older_sequences_are_not_vouched_for():
     model, processor = build("bert", layout="bi-encoder")
     records = records_of(tickets(9))
     processors.fit_head(model, processor, encode(processor, records))
-    assert model.trained_on.is_whole and model.trained_on.digests.tolist() == digests(records)
+    assert model.recorder.trained_on.is_whole and model.recorder.trained_on.digests.tolist() == digests(records)
     model.train()(**JevCollator(processor)(list(encode(processor, records).remove_columns("state_digests"))))
-    assert not model.trained_on.is_whole
+    assert not model.recorder.trained_on.is_whole
 
 
 def test_a_copy_without_the_hashes_says_so(router, exported, tmp_path):

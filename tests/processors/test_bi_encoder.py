@@ -19,6 +19,7 @@ from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor
 from processors.methods.biencoder import logistic
 from processors.methods.biencoder.few_shot import with_options_as_states
 from processors.methods.biencoder.layout import SentencePrompt
+from processors.methods.biencoder.readout import text_reader
 from processors.methods.biencoder.texts import parse_batch
 from processors.modeling import arithmetic
 
@@ -82,7 +83,7 @@ def test_untrained_vectors_are_those_of_sentence_transformers(settings, tmp_path
         batch = JevCollator(predictor.processor)(list(encode(predictor.processor, [choice(t, TEXTS) for t in TEXTS])))
         asked = parse_batch(batch)
         texts, chosen = asked.texts, np.concatenate([asked.passages, asked.options[:3]])
-        found = predictor.model.text_reader().embed(texts.tokens(chosen), texts.sizes[chosen], texts.is_state[chosen])
+        found = text_reader(predictor.model).embed(texts.tokens(chosen), texts.sizes[chosen], texts.is_state[chosen])
         answers = torch.tensor([list(shares(predictor, choice(text, TEXTS)).values()) for text in TEXTS])
     names = ("query", "document") if "query" in settings.get("prompts", {}) else (None, None)
     states, options = (library.encode(TEXTS, prompt_name=name, convert_to_tensor=True) for name in names)

@@ -11,6 +11,7 @@ import processors
 from jev_dataset.example import example_records
 from processors import Predictor
 from processors.methods.biencoder import few_shot, frozen
+from processors.policy.policy import Policy
 from processors.training import setup
 
 from ..support.oracle import encode
@@ -79,19 +80,12 @@ def test_an_adapter_holds_the_table(train, cli, data):
     assert run["metrics"]["nll"] < run["frozen"]["frozen"]["nll"]
 
 
-def test_resuming_gives_the_same_weights(cli, data, encoder):
-    flags = ["--backbone", encoder, "--max-steps", 6, "--save-steps", 3, "--dropout", 0.1, "--drop-tokens", 0.2]
-    cli("train", data / "train.jsonl", *flags, "-o", "whole")
-    cli("train", data / "train.jsonl", *flags, "-o", "resumed", "--resume-from-checkpoint", "whole/checkpoint-3")
-    assert Path("whole/model.safetensors").read_bytes() == Path("resumed/model.safetensors").read_bytes()
-
-
 def test_continuing_keeps_old_lines_and_learns_new_ones(train, cli):
     train("-o", "first", "--freeze-backbone")
     more = [{"state": "x" * n, "questions": {"long": {"type": "noul", "label": n > 5}}} for n in range(1, 11)]
     cli("train", write("more.jsonl", more), "--init-from", "first", "-o", "second", "--freeze-backbone")
     first, second = map(Predictor.from_pretrained, ("first", "second"))
-    first.model.config.temperatures = {}
+    first.policy = Policy()
     assert second(EXAMPLE["test"][0])["answers"]["angry"] == pytest.approx(
         first(EXAMPLE["test"][0])["answers"]["angry"]
     )

@@ -9,7 +9,6 @@ import torch
 from datasets.fingerprint import Hasher
 from hypothesis import given
 from hypothesis import strategies as st
-from processors.layouts.options import PROMPTS
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -190,7 +189,8 @@ def test_another_prompt_changes_the_tokens_and_is_saved(monkeypatch, tmp_path):
         def option(self, kind, name, description):
             return {"false": "no", "true": "yes"}[name]
 
-    monkeypatch.setitem(PROMPTS, "plain", Plain)
+    monkeypatch.setattr("processors.layouts.prompts.Plain", Plain, raising=False)
+    monkeypatch.setitem(JevProcessor(ByteTokenizer()).method.prompts, "plain", "processors.layouts.prompts.Plain")
     JevProcessor(ByteTokenizer(), prompt=Plain()).save_pretrained(tmp_path)
     ids = encode(JevProcessor.from_pretrained(tmp_path), [noul()])[0]["input_ids"]
     assert (ids[0], bytes(token for token in ids if token < 256)) == (BYTES.markers.state, b"slate?noyes")

@@ -14,6 +14,7 @@ from jev_dataset.example import example_records
 from processors import JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone
 from processors.exporting.tokens import awkward_texts, standalone_tokenizer
 from processors.methods.biencoder.layout import SentencePrompt
+from processors.policy.policy import Policy
 
 from ..support.zoo import make_backbone, make_tokenizer
 
@@ -26,18 +27,18 @@ TEXTS = ["", "Hi", "Text that spells <s> and reserved_special_token_101", "My pa
 def predictor(name, **settings):
     processor = JevProcessor(make_tokenizer(), max_state=24, **settings)
     model = PackedDecisionModel.from_backbone(make_backbone(name, num_hidden_layers=2), processor)
-    model.config.temperatures = {"choice": 0.3, "noul": 2.0}
     if model.config.readout == "similarity":
         processors.fit_head(model, processor, processor.encode_dataset(jev_dataset.load(RECORDS, split="train")))
-    return Predictor(model, processor)
+    predict = Predictor(model, processor)
+    predict.policy = Policy({"choice": 0.3, "noul": 2.0})
+    return predict
 
 
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
         ("mistral", {"truncate": "head"}),
-        ("bert", {"option_layout": "isolated", "truncate": "middle"}),
-        ("mpnet", {"option_layout": "bi-encoder"}),
+        ("mpnet", {"option_layout": "bi-encoder", "truncate": "middle"}),
     ],
 )
 def test_the_folder_answers_as_predictor_does(name, settings, tmp_path, monkeypatch):

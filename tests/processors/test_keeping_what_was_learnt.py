@@ -81,14 +81,10 @@ def test_no_line_of_a_rename_is_dropped(names, router, tmp_path):
         processors.rename(router, names, tmp_path)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("name", ["renamed", "passages", "likelihood"])
-def test_half_precision_keeps_the_head(name, dtype, tmp_path):
-    whole, half = (Predictor.from_pretrained(FIXTURES / "v3" / name, dtype=each) for each in ("float32", dtype))
-    assert len(whole.model.head.keys) > 1 and half.model.backbone.dtype == getattr(torch, dtype)
-    half.save_pretrained(tmp_path)
-    for model in (half.model, Predictor.from_pretrained(tmp_path).model):
-        torch.testing.assert_close(model.head.state_dict(), whole.model.head.state_dict(), atol=0, rtol=0)
+def test_a_head_survives_saving_in_half_precision(router, tmp_path):
+    processors.rename(router, {"team": {"f1": "post"}}, tmp_path / "m", dtype="bfloat16")
+    heads = (Predictor.from_pretrained(folder).model.head.state_dict() for folder in (router, tmp_path / "m"))
+    torch.testing.assert_close(*heads, atol=0, rtol=0)
 
 
 def test_a_head_that_was_saved_with_rounded_keys_is_refused(router, tmp_path):

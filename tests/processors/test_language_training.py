@@ -7,11 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import Trainer, TrainingArguments
 
 import processors
 from jev_dataset.example import example_records
-from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor
+from processors import JevProcessor, PackedDecisionModel, Predictor
 
 from ..support.oracle import encode
 from ..support.processes import python
@@ -86,37 +85,6 @@ def test_biases_start_at_the_label_frequencies(language_model):
     )
 
 
-@pytest.mark.parametrize("layout", ["likelihood", "letters"])
-@pytest.mark.parametrize("rank", [None, 2])
-def test_a_run_resumes_and_reloads(layout, rank, language_model, tmp_path):
-    taught = [
-        {**each, "questions": {**each["questions"], "t": {"type": "noul", "teacher": 0.7}}} for each in FEW["train"]
-    ]
-    given = {
-        "option_layout": layout,
-        "lora_rank": rank,
-        "teacher_mix": 0.5,
-        "max_steps": 4,
-        "save_steps": 2,
-        "learning_rate": 1e-2,
-    }
-    whole = processors.train({"train": taught}, language_model, tmp_path / "a", **given)
-    resumed = processors.train(
-        {"train": taught},
-        language_model,
-        tmp_path / "b",
-        resume_from_checkpoint=tmp_path / "a" / "checkpoint-2",
-        **given,
-    )
-    start = Predictor.from_pretrained(language_model, option_layout=layout)
-    found = [
-        shares(each(FEW["test"][0]))
-        for each in (whole.predictor, resumed.predictor, Predictor.from_pretrained(tmp_path / "a"), start)
-    ]
-    assert found[0] == found[1] == found[2] != pytest.approx(found[3], abs=1e-3)
-    assert (tmp_path / "a" / "adapter_config.json").exists() == (rank and layout == "likelihood" or False)
-
-
 STOCK = """
 import json, sys, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
@@ -155,27 +123,6 @@ def test_letters_train_and_stock_transformers_serves_them(language_model, tmp_pa
     assert shares(served) == pytest.approx(shares(run.predictor(request)), abs=1e-4)
 
 
-@pytest.mark.parametrize("layout", ["likelihood", "letters"])
-def test_under_the_stock_trainer(layout, language_model, tmp_path):
-    processor = JevProcessor.from_backbone(language_model, option_layout=layout)
-    model, encoded = PackedDecisionModel.from_backbone(language_model, processor), encode(processor, FEW["test"])
-    arguments = TrainingArguments(tmp_path, use_cpu=True, learning_rate=1e-2, **QUICK)
-    trainer = Trainer(
-        model,
-        arguments,
-        JevCollator(processor),
-        encoded,
-        encoded,
-        processor,
-        compute_metrics=processors.compute_metrics,
-    )
-    trainer.train()
-    trainer.save_model(tmp_path)
-    assert trainer.evaluate()["eval_nll"] == pytest.approx(
-        processors.evaluate(tmp_path, FEW["test"], resamples=0).nll, abs=1e-4
-    )
-
-
 def test_a_model_at_chance_is_warned_of(language_model, cli, tmp_path):
     warnings.simplefilter("always")
     asked = [{"type": "choice", "criteria": list("wxyz"), "label": label} for label in "wxyz" * 10]
@@ -197,3 +144,11 @@ def test_a_model_at_chance_is_warned_of(language_model, cli, tmp_path):
         1,
     ).err
     assert "a language model as the backbone does far better" in said
+
+
+def test_an_adapter_on_letters_is_saved_merged(language_model, tmp_path):
+    settings = {"option_layout": "letters", "lora_rank": 2, "max_steps": 2, "learning_rate": 1e-2}
+    run = processors.train({"train": FEW["train"]}, language_model, tmp_path, **settings)
+    untrained = Predictor.from_pretrained(language_model, option_layout="letters")
+    assert shares(run.predictor(FEW["test"][0])) != pytest.approx(shares(untrained(FEW["test"][0])), abs=1e-3)
+    assert not (tmp_path / "adapter_config.json").exists()

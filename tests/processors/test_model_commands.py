@@ -12,6 +12,7 @@ import pytest
 from jev_dataset.example import example_records
 from processors import JevProcessor, Predictor
 from processors.labelling import label as labelling
+from processors.policy.policy import Policy
 
 from ..support.oracle import asked_alone, build
 from ..support.records import TICKET, ask, exactly, make_records, noul, read, write
@@ -32,9 +33,10 @@ def shares(response):
 
 def test_answers_are_those_of_asking_alone_in_input_order():
     model, processor = build(max_len=80)
-    model.config.temperatures = dict.fromkeys(["choice", "score", "noul"], 2.0)
     records = make_records(12)
-    responses = Predictor(model.train(), processor, budget=150)(records)
+    predict = Predictor(model.train(), processor, budget=150)
+    predict.policy = Policy(dict.fromkeys(["choice", "score", "noul"], 2.0))
+    responses = predict(records)
     assert model.training
     for record, response in zip(records, responses, strict=True):
         assert list(response["answers"]) == list(record["questions"])

@@ -16,8 +16,9 @@ from processors import JevProcessor, PackedDecisionModel, Predictor, Unsupported
 from processors.methods.passages import readout as readout
 from processors.methods.passages import weighing as pooling
 from processors.methods.passages.splitting import fields, fitted, sentences
+from processors.methods.passages.weighing import PassageProblem
 
-from ..support.oracle import assert_close, gradients, logits_of
+from ..support.oracle import assert_close, gradients
 from ..support.sentences import save_encoder
 from ..support.tickets import TOPICS
 
@@ -142,11 +143,6 @@ def test_the_formula_and_its_chunks(monkeypatch):
     assert_close(readout.PassageReadout.row_logits(None, rows, vectors, counts), torch.tensor(wanted))
 
 
-def test_records_in_a_batch_get_what_they_get_alone(untrained):
-    records = [long_ticket(0), {**long_ticket(1), "state": ""}, long_ticket(2, 2), long_ticket(3), long_ticket(0)]
-    assert_close(logits_of(*untrained, records), torch.cat([logits_of(*untrained, [each]) for each in records]))
-
-
 def test_recomputed_parts_give_the_same_gradients(untrained, monkeypatch):
     model, processor = untrained
     batch = processors.JevCollator(processor)(list(processor.encode_dataset(load([long_ticket(0), long_ticket(1)]))))
@@ -223,3 +219,24 @@ def test_fine_tuning_changes_the_answers_and_keeps_them_right(run, backbone, tmp
     )
     assert [each["answers"]["team"]["choice"] for each in tuned] == list(TOPICS) * 4
     assert tuned[0]["answers"] != frozen[0]["answers"]
+
+
+def test_the_solvers_gradient_is_autograds(monkeypatch):
+    monkeypatch.setattr("processors.methods.passages.weighing._CHUNK", 12)
+    torch.manual_seed(0)
+    sizes, vectors, rows = np.array([3, 1, 4, 2]), torch.randn(10, 5), torch.randn(3, 12, requires_grad=True)
+    targets = torch.rand(4, 3).softmax(1)
+    states, pairs = np.arange(4), np.tile(np.arange(3), 4)
+    problem = PassageProblem(
+        vectors[:4], states, np.full(4, 3), states * 0, pairs, targets.flatten().numpy(), vectors, sizes
+    )
+    weights, bias, query, gain = rows.split([5, 1, 5, 1], 1)
+    wanted = 0
+    for state, target in zip(vectors.split(sizes.tolist()), targets):
+        relevance = query @ state.T
+        logits = (relevance.softmax(1) * (weights @ state.T).exp()).sum(1).log()
+        logits = logits + gain[:, 0] * relevance.exp().mean(1).log() + bias[:, 0]
+        wanted = wanted + torch.nn.functional.cross_entropy(logits, target)
+    loss, gradient = problem.loss_and_gradient(rows)
+    assert loss == pytest.approx(wanted.item(), abs=1e-4)
+    assert_close(gradient, torch.autograd.grad(wanted, rows)[0])

@@ -21,6 +21,7 @@ from jev_dataset import JevWarning
 from jev_dataset.example import example_records
 from processors import JevCollator, PackedDecisionModel, Predictor, compute_metrics
 from processors.cli.main import main
+from processors.policy.policy import Policy
 from processors.preparing.folders import EncodedFolder
 from processors.training import closing
 
@@ -204,15 +205,25 @@ def test_the_stock_trainer_is_put_right_or_told(tmp_path):
         stock_trainer(tmp_path, records=[noul()], metric_for_best_model="mae").evaluate()
     with pytest.raises(ValueError, match="label_smoothing_factor"):
         stock_trainer(tmp_path, label_smoothing_factor=0.1).train()
-    trainer.model.config.temperatures = {"choice": 2.0}
-    with pytest.warns(JevWarning, match="temperatures were dropped"):
-        trainer.train()
-    assert trainer.model.config.temperatures == {}
+
+
+def test_training_drops_the_calibration_wherever_it_is_held(trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "m")
+    predictor = Predictor.from_pretrained(folder)
+    predictor.model.save_pretrained(folder)
+    assert Predictor.from_pretrained(folder).policy.temperatures == predictor.policy.temperatures != {}
+    batch = JevCollator(predictor.processor)(list(encode(predictor.processor, [noul()])))
+    with pytest.warns(JevWarning, match="temperatures and thresholds were dropped"):
+        predictor.model.train()(**batch)
+    with pytest.warns(JevWarning, match="weights have changed"):
+        assert predictor.policy.is_empty
+    predictor.model.save_pretrained(folder)
+    assert Predictor.from_pretrained(folder).policy.is_empty
 
 
 def test_the_trainers_metrics_are_evaluates(trained, data, tmp_path):
     predictor = Predictor.from_pretrained(trained)
-    predictor.model.config.temperatures = {}
+    predictor.policy = Policy()
     trainer = Trainer(
         predictor.model,
         TrainingArguments(tmp_path, use_cpu=True),
@@ -237,7 +248,7 @@ def test_senseless_settings_are_refused(flag, value, train):
 
 @pytest.mark.parametrize("value", [0, -1, np.nan, np.inf, "2"])
 def test_a_bad_temperature_is_refused_and_can_be_fitted_again(value, cli, trained, data):
-    path = shutil.copytree(trained, "m") / Path("config.json")
+    path = shutil.copytree(trained, "m") / Path("jev_policy.json")
     path.write_text(json.dumps({**json.loads(path.read_text()), "temperatures": {"noul": value}}))
     assert "temperature for noul" in cli("predict", "m", data, status=1).err
     cli("calibrate", "m", data)

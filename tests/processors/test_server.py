@@ -202,11 +202,10 @@ def test_bad_bodies_are_refused_with_the_cause(served):
     ]:
         found = call(served.port, body, **headers)
         assert found[0] == status and cause in found[1]["detail"], found
-    assert call(served.port, gzip.compress(b'\xef\xbb\xbf"Hi"'), Content_Encoding="gzip")[0] == 200
-    assert (
-        "/v1/systemone" in call(served.port, path="/openapi.json")[1]["paths"]
-        and call(served.port, path="/docs")[0] == 200
-    )
+    assert call(served.port, gzip.compress(b'\xef\xbb\xbf"Hi"'), Content_Encoding="gzip") == call(served.port, "Hi")
+    described = re.search(r'url: "(.*?)"', call(served.port, path="/docs")[1])[1]
+    routes = {route.path for route in served.service.app().routes} - {"/docs", f"/{described}"}
+    assert call(served.port, path=f"/{described}")[1]["paths"].keys() == routes
 
 
 def test_evidence_on_request(serve, backbone):

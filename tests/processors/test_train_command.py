@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import jev_dataset
 from processors import JevProcessor, Predictor
+from processors.policy.policy import Policy
 from processors.training.data import RunData
 from processors.training.plan import Plan
 from processors.training.recipe import make_recipe
@@ -37,7 +38,7 @@ def test_a_run_learns_calibrates_and_leaves_a_card(trained):
     run = json.loads((trained / "jev_run.json").read_text())
     assert run["split"] == "test"
     assert run["metrics"]["accuracy"] > run["metrics"]["baseline"]["accuracy"] + 0.2
-    assert json.loads((trained / "config.json").read_text())["temperatures"] == run["temperatures"] != {}
+    assert json.loads((trained / "jev_policy.json").read_text())["temperatures"] == run["temperatures"] != {}
     card = (trained / "README.md").read_text()
     assert f"{run['temperatures']['choice']:.3f}" in card
     assert str(trained.parents[1]) not in card
@@ -98,7 +99,7 @@ def test_a_restricted_tokenizer_is_fitted_and_test_is_never_calibrated_on(cli, b
 
 def test_continuing_from_a_model_and_from_an_adapter(cli, trained):
     data, wanted = write("data.jsonl", make_records(8)), Predictor.from_pretrained(trained)
-    wanted.model.config.temperatures = {}
+    wanted.policy = Policy()
     still = ["--learning-rate", 1e-12, *QUICK]
     cli("train", data, "--init-from", trained, "--lora-rank", 2, "-o", "adapter", *still)
     cli("train", data, "--init-from", "adapter", "-o", "full", "--no-packing", *still)

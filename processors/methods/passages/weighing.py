@@ -112,6 +112,18 @@ class PassageProblem(Problem):
         total, squares = (np.bincount(checked.groups, (strong - weak) ** power, count) for power in (1, 2))
         return total > _SIGNIFICANT * np.sqrt(squares)
 
+    def loss_and_gradient(self, rows: torch.Tensor) -> tuple[float, torch.Tensor | None]:
+        """Return the summed cross-entropy and its gradient, chunk by chunk, so that memory stays bounded."""
+        rows = rows.detach().requires_grad_()
+        firsts = ragged.offsets_of(self.counts)
+        total = 0.0
+        for options, logits in self._chunks(rows):
+            counts = self.counts[slice(*np.searchsorted(firsts, [options.start, options.stop]))]
+            losses, slopes = replace(self, counts=counts, targets=self.targets[options]).losses(logits.detach().numpy())
+            logits.backward(torch.from_numpy(slopes).float())
+            total += float(losses.sum())
+        return total, rows.grad
+
     def _solve(
         self, prior: torch.Tensor, group_of: np.ndarray, strength: torch.Tensor | float, steps: int
     ) -> torch.Tensor:
@@ -138,18 +150,12 @@ class PassageProblem(Problem):
 
         def loss() -> float:
             optimizer.zero_grad()
-            found, total, firsts = rows(), 0.0, ragged.offsets_of(self.counts)
-            leaf = found.detach().requires_grad_()
-            for options, logits in self._chunks(leaf):
-                counts = self.counts[slice(*np.searchsorted(firsts, [options.start, options.stop]))]
-                part = replace(self, counts=counts, targets=self.targets[options])
-                losses, slopes = part.losses(logits.detach().numpy())
-                logits.backward(torch.from_numpy(slopes).float())
-                total += float(losses.sum())
+            fitted = rows()
+            total, gradient = self.loss_and_gradient(fitted.detach())
             penalised = torch.stack(
                 [((each * unit).square() * own).sum() / 2 for each, unit, own in zip(free, units, penalties)]
             )
-            torch.autograd.backward([found, penalised.sum()], [leaf.grad, None])
+            torch.autograd.backward([fitted, penalised.sum()], [gradient, None])
             return total + penalised.sum().item()
 
         optimizer.step(loss)

@@ -1,13 +1,12 @@
-"""A new readout in one file, as docs/contributing.md describes it."""
+"""A new method in one file, as docs/architecture.md describes it."""
 
 import pytest
 import torch
-from processors.layouts.options import LAYOUTS
-from processors.modeling.readouts import READOUTS
 
 import processors
 from jev_dataset.example import example_records
-from processors.methods.pointer.layout import Isolated
+from processors import methods
+from processors.layouts.layout import Layout
 from processors.modeling.readout import Readout, Scores
 
 
@@ -21,18 +20,20 @@ class Linear(Readout):
         return Scores(self.score(layers[-1]).squeeze(-1) * (batch["option_index"] >= 0), layers)
 
     @classmethod
-    def prepare(cls, backbone, processor, name, **hub):
+    def prepare(cls, backbone, processor, name, hub):
         backbone.resize_token_embeddings(processor.vocab_size, mean_resizing=False)
         return {}
 
 
-class Toy(Isolated):
-    name, readout = "toy", "linear"
+class Toy(Layout):
+    isolates_options = True
+
+
+METHOD = methods.Method(name="linear", package=__name__, layouts={"toy": "Toy"}, readout="Linear")
 
 
 def test_it_trains_saves_loads_and_predicts(monkeypatch, backbone, tmp_path):
-    monkeypatch.setitem(LAYOUTS, "toy", Toy)
-    monkeypatch.setitem(READOUTS, "linear", Linear)
+    monkeypatch.setattr(methods, "METHODS", [*methods.METHODS, METHOD])
     records = [{**each, "questions": {"angry": each["questions"]["angry"]}} for each in example_records()["train"]]
     data = {"train": records[:200], "test": records[200:240]}
     run = processors.train(data, backbone, tmp_path, option_layout="toy", max_steps=60, learning_rate=1e-2)
