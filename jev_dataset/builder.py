@@ -49,7 +49,8 @@ class _Notes:
     """What a read has to say. It is stored beside the cache, so that other processes and later loads say it too."""
 
     def __init__(self) -> None:
-        self.skips, self.doubts = Skips(), Doubts()
+        self.skips = Skips()
+        self.doubts = Doubts()
 
     def warn(self) -> None:
         self.skips.warn()
@@ -63,7 +64,8 @@ class _Notes:
 
     @classmethod
     def stored_in(cls, folder: str) -> "_Notes":
-        total, names = cls(), [name for name in os.listdir(folder) if name.endswith(".notes")]
+        total = cls()
+        names = [name for name in os.listdir(folder) if name.endswith(".notes")]
         notes = [json.loads(Path(folder, name).read_bytes()) for name in names]
         for note in sorted(notes, key=lambda note: note["order"]):
             total.skips = Skips(total.skips.count + note["count"], total.skips.first + note["first"])
@@ -119,7 +121,8 @@ class Jev(datasets.ArrowBasedBuilder):
         return splits
 
     def _from_entries(self, entries: Iterator[Entry], notes: _Notes, has_lines: bool) -> Iterator[pa.Table]:
-        entries, taken = noting_changes(entries), list[Entry]()
+        entries = noting_changes(entries)
+        taken = list[Entry]()
 
         def records() -> Iterator[tuple[Record, int]]:
             for entry in notes.skips.filter(entries) if self.config.on_error == "skip" else entries:
@@ -133,7 +136,8 @@ class Jev(datasets.ArrowBasedBuilder):
             yield table
 
     def _from_columns(self, parquet: pq.ParquetFile, name: str, notes: _Notes) -> Iterator[pa.Table]:
-        check, before = ColumnCheck(), 0
+        check = ColumnCheck()
+        before = 0
         try:
             for batch in batches_of(parquet):
                 if (records := check.records(batch)) is None:

@@ -67,8 +67,12 @@ class JevError(DatasetGenerationError, ValueError):
         fatal: bool = False,
     ) -> None:
         super().__init__(cause, detail)  # pickling calls the class with these two, then restores the attributes
-        self.cause, self.detail, self.fatal = cause, detail, fatal
-        self.file, self.line, self.question = file, line, question
+        self.cause = cause
+        self.detail = detail
+        self.fatal = fatal
+        self.file = file
+        self.line = line
+        self.question = question
         self.split: str | None = None
         self.record: int | None = None
         self.others: list[JevError] = []

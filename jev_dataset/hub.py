@@ -40,11 +40,13 @@ _COLUMNS = [
 
 
 def _write_split(entries: Iterator[Entry], folder: Path, split: str) -> tuple[Counts, Record]:
-    census, first = Census(), next(entries)
+    census = Census()
+    first = next(entries)
     paths: list[Path] = []
     for start in itertools.chain([first], entries):
         paths.append(folder / f"{split}-{len(paths):05d}.parquet")
-        size, recent = 0, []
+        size = 0
+        recent = []
         with record_writer(paths[-1]) as write:
             for entry in itertools.chain([start], entries):
                 write(entry.record, entry.size)

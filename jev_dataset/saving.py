@@ -37,7 +37,8 @@ def save(
     >>> jev_dataset.save("data", "{split}.parquet")
     Wrote 80 records (train 48, validation 16, test 16) to {split}.parquet
     """
-    reader, output = Reader(data, split, **reading), os.fspath(output)
+    reader = Reader(data, split, **reading)
+    output = os.fspath(output)
     check_target(output, to)
     splits = reader.good()
     if len(splits) > 1 and "{split}" not in output:
@@ -48,12 +49,14 @@ def save(
         for name, entries in splits.items():
             path = output.replace("{split}", name)
             reader.protect(path)
-            staged, files = stack.enter_context(staged_file(path)), reader.files.get(name, [])
+            staged = stack.enter_context(staged_file(path))
+            files = reader.files.get(name, [])
             if check_target(path)[1] and len(files) == 1 and not reader.given and is_stored(files[0]):
                 # Rows that were read by column have no text. If all were, the file is already what we would write.
                 sound = [not entry.text for entry in progress(entries, name)]
                 if all(sound) and len(sound) == pq.read_metadata(files[0]).num_rows:
-                    counts[name], _ = len(sound), shutil.copyfile(files[0], staged)
+                    counts[name] = len(sound)
+                    _ = shutil.copyfile(files[0], staged)
                     continue
                 entries = (entry for entry in reader.scan()[name] if not isinstance(entry.result, JevError))
             counts[name] = write_entries(progress(entries, name), staged, to)

@@ -80,9 +80,14 @@ class JevCollator(TrainerCallback):
             raise ValueError(f"max_options must be at least 2, not {max_options}")
         if not 0 <= drop_tokens < 1:
             raise ValueError(f"{setting('drop_tokens')} must be at least 0 and below 1, not {drop_tokens}")
-        self.processor, self.shuffle_options, self.teacher_mix = processor, shuffle_options, teacher_mix
-        self.return_mask, self.max_options, self.drop_tokens = return_mask, max_options, drop_tokens
-        self.pad_to_multiple_of, self.seed = pad_to_multiple_of, seed
+        self.processor = processor
+        self.shuffle_options = shuffle_options
+        self.teacher_mix = teacher_mix
+        self.return_mask = return_mask
+        self.max_options = max_options
+        self.drop_tokens = drop_tokens
+        self.pad_to_multiple_of = pad_to_multiple_of
+        self.seed = seed
         self._epoch = torch.tensor(-1).share_memory_()  # shared, so that persistent workers see it change
         self._model: torch.nn.Module | None = None
         self._applies = True
@@ -159,8 +164,10 @@ class JevCollator(TrainerCallback):
         return np.delete(ids, ragged.ranges(starts, sizes)[dropped])
 
     def _arrays(self, row: EncodedRow, ids: np.ndarray, salt: int, is_training: bool) -> dict[str, np.ndarray]:
-        markers, has_bos = self.processor.markers, self.processor.bos_token_id is not None
-        spans, kinds = find_spans(ids, markers, has_bos), np.asarray(row["question_types"], np.int8)
+        markers = self.processor.markers
+        has_bos = self.processor.bos_token_id is not None
+        spans = find_spans(ids, markers, has_bos)
+        kinds = np.asarray(row["question_types"], np.int8)
         targets = self._targets(row, spans.option_counts, is_training)
         entropy = [self.seed, salt, zlib.crc32(ids.tobytes())]
         if self.drop_tokens and is_training:
@@ -170,13 +177,15 @@ class JevCollator(TrainerCallback):
         if order is None:
             order = np.arange(len(targets))
         else:
-            ids, targets = options.rearranged(ids, spans, order), targets[order]
+            ids = options.rearranged(ids, spans, order)
+            targets = targets[order]
             spans = find_spans(ids, markers, has_bos)
         arrays, spans = self.processor.layout.arrange(ids, spans, kinds)
         ids = arrays["input_ids"]
         arrays.update(targets=np.zeros(len(ids)))
         arrays.update(labels=np.full(len(ids), IGNORE), option_index=np.full(len(ids), IGNORE))
-        arrays["targets"][spans.option_ends], arrays["option_index"][spans.option_ends] = targets, order
+        arrays["targets"][spans.option_ends] = targets
+        arrays["option_index"][spans.option_ends] = order
         arrays["question_types"] = np.full(len(ids), IGNORE)
         arrays["question_types"][spans.decides] = kinds
         labelled = ragged.sums(targets, spans.option_counts) > 0

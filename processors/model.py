@@ -40,7 +40,8 @@ from .modeling.trainer import refuse_label_smoothing
 from .options import Hub, Loading
 from .processor import JevProcessor
 
-_CPU_TOKENS, _DEVICE_TOKENS = 1024, 16384
+_CPU_TOKENS = 1024
+_DEVICE_TOKENS = 16384
 # Trainer and PEFT read these from the outermost model, to learn that it must not be moved or that it is quantized.
 _PLACEMENT = ("hf_device_map", "is_quantized", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit")
 

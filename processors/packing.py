@@ -33,7 +33,8 @@ def shown_lengths(table: pa.Table, markers: Markers, has_bos: bool, max_options:
 
 def join_sequences(table: pa.Table, bins: list[list[int]]) -> pa.Table:
     order = np.concatenate(bins)
-    members, joined = np.array([len(each) for each in bins]), {}
+    members = np.array([len(each) for each in bins])
+    joined = {}
     for name in _CARRIED_COLUMNS:
         if name in table.column_names:
             lists = table[name].take(order)

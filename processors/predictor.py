@@ -220,7 +220,8 @@ class Predictor:
         return response
 
     def _responses(self, found: Logits, extras: list[Any]) -> Iterator[Response]:
-        (which, questions), policy = found.columns.distinct_questions, self.policy
+        (which, questions) = found.columns.distinct_questions
+        policy = self.policy
         nearest = self.examples and found.vectors is not None and iter(self.examples.nearest(found.vectors))
         evidence = found.evidence or itertools.repeat(None)
         asked = zip(map(questions.__getitem__, which.tolist()), found.columns.keys, self.probabilities(found), evidence)
@@ -285,7 +286,8 @@ class Predictor:
 
     def _frame(self, frame: pd.DataFrame) -> pd.DataFrame:
         reader = Reader(frame, on_error="skip")
-        reader.defaults, reader.labels = self.question_set.defaults, "ignored"
+        reader.defaults = self.question_set.defaults
+        reader.labels = "ignored"
         responses = list(self.in_place(reader.in_place("train"))) if len(frame) else []
         names = {name: answer["type"] for response in responses for name, answer in response["answers"].items()}
         names = names or {name: question.type for name, question in self.question_set.by_name().items()}

@@ -113,7 +113,8 @@ class JevProcessor(MappedProcessor):
         self.settings = Settings(max_len, max_state, max_option, max_positions, option_layout, truncate, on_overflow)
         self.tokenizer = copy.deepcopy(tokenizer)
         self.layout = self.method.layout_class(option_layout)(self.tokenizer, prompt)
-        self.prompt, self.two_way = self.layout.prompt, two_way
+        self.prompt = self.layout.prompt
+        self.two_way = two_way
         self.markers, self.new_markers = _add_markers(self.tokenizer, self.prompt)
         self.bos_token_id: int | None = self.tokenizer.bos_token_id if self.prompt.starts_with_bos else None
         self.pad_token_id = self.tokenizer.pad_token_id or 0  # nothing attends to padding, so any id serves
@@ -228,7 +229,8 @@ class JevProcessor(MappedProcessor):
         return kind(columns, self.prompt, self.plain, self.markers, self.bos_token_id, self.layout, self.settings)
 
     def encode_batch(self, batch: RecordBatch, indices: list[int] | None = None) -> pa.Table:
-        tables, first = [], indices[0] if indices else None
+        tables = []
+        first = indices[0] if indices else None
         for part in in_parts([as_table(batch)]):
             tables.append(self.assemble(part).table(self.features, first))
             first = None if first is None else first + len(part)

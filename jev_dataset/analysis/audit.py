@@ -27,10 +27,12 @@ from ..records.record import Record, digest, state_digest
 from ..records.values import encode, loads, rounding
 
 _ANSWER = struct.Struct("<qH")  # which question, and which of its options by sorted name
-_ENOUGH, _NEARLY_ALWAYS = 20, 0.9
+_ENOUGH = 20
+_NEARLY_ALWAYS = 0.9
 _MOST_NAMES = 10_000
 _WARNINGS_SHOWN = 10
-_ROWS, _REMEMBERED = 64, 4096
+_ROWS = 64
+_REMEMBERED = 4096
 _own_id: Any = msgspec.json.Decoder(msgspec.defstruct("Id", [("id", Any, None)])).decode
 _Repeat = tuple[Any, str, str, int, bytes]  # the shared value, a split, a file, a line, and the answers
 
@@ -91,7 +93,8 @@ class Audit:
         record = entry.result
         self._doubts.add(record, entry.file, entry.line)
         own_id = _own_id(record.extra).id if record.extra else None
-        places, state = self._places, state_digest(record.state)
+        places = self._places
+        state = state_digest(record.state)
         numbers = places.setdefault(split, len(places)), places.setdefault(entry.file, len(places))
         self._rows.append(
             (state, None if own_id is None else encode(own_id), *numbers, entry.line, self._answers(record, entry))
@@ -107,9 +110,12 @@ class Audit:
                 self._positions[None][right] += times
                 if question.name in self._positions or len(self._positions) < _MOST_NAMES:
                     self._positions[question.name][right] += times
-        self._rows, self._asked = [], []
+        self._rows = []
+        self._asked = []
         if len(self._questions) > _REMEMBERED:
-            self._questions, self._answer_of, self._disagreeing = {}, {}, set()
+            self._questions = {}
+            self._answer_of = {}
+            self._disagreeing = set()
 
     def _meet(self, question: Question) -> None:
         right = question.right_option
@@ -171,7 +177,8 @@ class Audit:
     def _check_positions(self) -> None:
         findings = []
         for name, counts in self._positions.items():
-            (position, count), total = counts.most_common(1)[0], counts.total()
+            (position, count) = counts.most_common(1)[0]
+            total = counts.total()
             if total >= _ENOUGH and count >= _NEARLY_ALWAYS * total:
                 findings.append(
                     Finding(None, None, name, f"option {position + 1} is right in {count:,} of {total:,} choices")
@@ -201,8 +208,11 @@ class Validation(Result):
     """What `validate` found. Each of `errors` and `warnings` has a `cause`, `detail`, `file`, `line` and `question`."""
 
     def __init__(self, audit: Audit, limit: int | None) -> None:
-        self._audit, self._limit = audit, limit
-        self.valid, self.invalid, self.records = audit.valid, audit.invalid, audit.valid + audit.invalid
+        self._audit = audit
+        self._limit = limit
+        self.valid = audit.valid
+        self.invalid = audit.invalid
+        self.records = audit.valid + audit.invalid
 
     @property
     def ok(self) -> bool:
@@ -289,7 +299,8 @@ def validate(
     (False, 49, 'no questions')
     """
     reader = Reader(data, split, **reading)
-    audit, unsaved = Audit(reader.doubts()), 0
+    audit = Audit(reader.doubts())
+    unsaved = 0
     with _scratch_space(), contextlib.ExitStack() as stack:
         if rejects:
             reader.protect(rejects)

@@ -15,8 +15,11 @@ from ..reader import Data, Reader, ReadingOptions
 from ..records.questions import KINDS, Question
 from ..records.record import Record, source_of
 
-_MOST_QUESTIONS, _MOST_LABELS, _MOST_SOURCES = 1000, 4096, 1000
-_QUESTIONS_SHOWN, _LABELS_SHOWN = 50, 6
+_MOST_QUESTIONS = 1000
+_MOST_LABELS = 4096
+_MOST_SOURCES = 1000
+_QUESTIONS_SHOWN = 50
+_LABELS_SHOWN = 6
 OTHERS = "(others)"
 
 
@@ -131,9 +134,11 @@ class Census:
 
 def take_census(reader: Reader, also: Callable[[list[Record]], None] | None = None) -> Counts:
     """`also` is shown every batch of records, so that other counts can share the pass."""
-    whole, splits = Census(), {}
+    whole = Census()
+    splits = {}
     for split, entries in reader.good().items():
-        own, remaining = Census(), progress(entries, split)
+        own = Census()
+        remaining = progress(entries, split)
         while records := [entry.record for entry in itertools.islice(remaining, 256)]:
             whole.add(records)
             own.add(records)

@@ -47,8 +47,11 @@ class Splitter:
             raise ValueError(
                 f"the validation and test shares ({validation} and {test}) must leave something to train on"
             )
-        self.validation, self.test, self.seed = validation, test, seed
-        self.group_by, self.hold_out = group_by, set(hold_out)
+        self.validation = validation
+        self.test = test
+        self.seed = seed
+        self.group_by = group_by
+        self.hold_out = set(hold_out)
         self._parent: dict[int, int] = {}
         self._sides: dict[int, str] = {}
 
@@ -73,7 +76,9 @@ class Splitter:
 
     def survey(self, records: Iterable[Record]) -> None:
         """The first pass, which finds the units."""
-        unseen, grouped, digests = set(self.hold_out), False, array("q")
+        unseen = set(self.hold_out)
+        grouped = False
+        digests = array("q")
         for record in records:
             digests.extend((copy_digest(record.state), state_digest(record.state)))
             if (group := self._group(record)) is not None:
@@ -131,7 +136,8 @@ def _warn_of_skew(counts: Counter[str], shares: dict[str, float]) -> None:
 
 def hold_out_rows(records: Dataset, share: float, seed: int) -> dict[str, list[int]]:
     """The rows of each split, with `share` of them in validation and as many in test."""
-    splitter, rows = Splitter(share, share, seed), {"train": list[int](), "validation": [], "test": []}
+    splitter = Splitter(share, share, seed)
+    rows = {"train": list[int](), "validation": [], "test": []}
     for number, record in enumerate(_surveyed(splitter, records)):
         rows[splitter.side(record)].append(number)
     _warn_of_skew(Counter({side: len(own) for side, own in rows.items()}), {"validation": share, "test": share})

@@ -21,7 +21,9 @@ from ..records.values import MAX_QUESTIONS, MAX_RECORD_BYTES, checked_dumps, loa
 from .files import from_batches
 from .reading import Entry, read_entries
 
-_ROWS, _BATCH_BYTES, _MEMO_BYTES = 2000, 16 << 20, 4 << 20
+_ROWS = 2000
+_BATCH_BYTES = 16 << 20
+_MEMO_BYTES = 4 << 20
 _SAFE_BYTES = MAX_RECORD_BYTES // 20  # escapes and repeated option names cannot grow a record past the limit
 
 
@@ -75,7 +77,8 @@ def _weights_fit(questions: Any, field: str) -> bool:
     lists = questions.field(field).filter(given)
     if not len(lists):
         return True
-    counts, weights = _lengths(lists), lists.flatten().to_numpy(zero_copy_only=False)
+    counts = _lengths(lists)
+    weights = lists.flatten().to_numpy(zero_copy_only=False)
     if (counts != _lengths(questions.field("options").filter(given))).any() or not counts.all():
         return False
     starts = np.cumsum(counts) - counts
@@ -101,7 +104,8 @@ def _with_weights(questions: Any, which: np.ndarray, known: list[Question]) -> t
                 which.astype(np.int64) * len(which) + weights, return_index=True, return_inverse=True
             )
             given = zip(which[first].tolist(), lists.take(first).to_pylist())
-            which, known = both, [known[number]._replace(**{field: own}) for number, own in given]
+            which = both
+            known = [known[number]._replace(**{field: own}) for number, own in given]
     return which, known
 
 
@@ -115,9 +119,11 @@ class ColumnCheck:
 
     def _distinct(self, questions: Any) -> tuple[np.ndarray, list[Question]] | None:
         encoded = _keys(questions).dictionary_encode()
-        which, keys = encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
+        which = encoded.indices.to_numpy()
+        keys = encoded.dictionary.to_pylist()
         if self._known_bytes > _MEMO_BYTES:
-            self._known, self._known_bytes = {}, 0
+            self._known = {}
+            self._known_bytes = 0
         if new := [index for index, key in enumerate(keys) if key not in self._known]:
             for index, fields in zip(new, questions.take(np.unique(which, return_index=True)[1][new]).to_pylist()):
                 stored = Question(**fields)
@@ -133,7 +139,8 @@ class ColumnCheck:
     def _records(self, batch: pa.RecordBatch) -> list[Record] | None:
         batch.validate(full=True)
         asked: Any = batch["questions"]
-        counts, questions = _lengths(asked), asked.flatten()
+        counts = _lengths(asked)
+        questions = asked.flatten()
         has_nulls = questions.null_count or any(
             questions.field(name).null_count for name in ("options", "descriptions")
         )
@@ -180,7 +187,8 @@ def is_stored(path: str) -> bool:
 
 def stored_entries(path: str, name: str) -> Iterator[Entry]:
     """An entry for each row of such a file. A good one has no `text`."""
-    check, before = ColumnCheck(keeps_weights=True), 0
+    check = ColumnCheck(keeps_weights=True)
+    before = 0
     try:
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as parquet:
             for batch in batches_of(parquet):

@@ -15,13 +15,17 @@ from ..records.record import Record
 from ..records.values import Json, JsonObject, loads
 from .reading import Entry
 
-UNLABELLED, UNREAD = "questions without a label", "unread field that looks like labels"
-MEDIA, ONE_OPTION = "pictures and other media are not read", "choice with one option"
+UNLABELLED = "questions without a label"
+UNREAD = "unread field that looks like labels"
+MEDIA = "pictures and other media are not read"
+ONE_OPTION = "choice with one option"
 _MEDIA = re.compile(r'"((?:image|img|video|audio|picture|photo|screenshot|attachment)s?(?:_(?:url|path|file)s?)?)":')
 _LABEL_LIKE = re.compile(r"label|answer|target|gold|truth|correct|expected|verdict|solution|^(class|y|output)$", re.I)
 _NOT_LABELS = re.compile(r"(^|_)(id|index|weight|source|src|split|name|version|count)$")
-_SEARCHED, _MOST_KINDS = 2000, 50
-_label, _options = attrgetter("label"), attrgetter("options")
+_SEARCHED = 2000
+_MOST_KINDS = 50
+_label = attrgetter("label")
+_options = attrgetter("options")
 
 
 class Doubt(NamedTuple):
@@ -77,7 +81,8 @@ class Doubts:
     """
 
     def __init__(self, about_labels: bool = True, from_table: bool = False) -> None:
-        self.about_labels, self._searches = about_labels, 0 if from_table else _SEARCHED
+        self.about_labels = about_labels
+        self._searches = 0 if from_table else _SEARCHED
         self.questions = 0
         self.found: dict[tuple[str, str], Doubt] = {}
 

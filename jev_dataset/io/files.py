@@ -56,7 +56,8 @@ def _item(line: int, text: str) -> Item:
 
 
 def _lines(head: str, stream: IO[str]) -> Iterator[Item]:
-    buffered, number = io.StringIO(head), 1
+    buffered = io.StringIO(head)
+    number = 1
     while True:
         line = buffered.readline()
         if not line.endswith("\n"):
@@ -76,13 +77,17 @@ class _Documents:
     """The elements of arrays, and records that span lines, without holding more than one in memory."""
 
     def __init__(self, head: str, stream: IO[str]) -> None:
-        self.text, self.stream, self.at, self.line = head, stream, 0, 1
+        self.text = head
+        self.stream = stream
+        self.at = 0
+        self.line = 1
         self._unread = io.StringIO(newline="")
 
     def _read_more(self) -> bool:
         size = max(_CHUNK, min(pending := len(self.text) - self.at, MAX_RECORD_BYTES - pending))
         more = self._unread.read(size) or self.stream.read(size)
-        self.text, self.at = self.text[self.at :] + more, 0
+        self.text = self.text[self.at :] + more
+        self.at = 0
         return bool(more)
 
     def _advance(self, end: int) -> None:
@@ -127,7 +132,8 @@ class _Documents:
         self._advance(end)
         if len(self.text) - end > 2 * _CHUNK:  # or each small value behind a large one would be taken for large
             self._unread = io.StringIO(self.text[end:] + self._unread.read(), newline="")
-            self.text, self.at = "", 0
+            self.text = ""
+            self.at = 0
         return item
 
     def __iter__(self) -> Iterator[Item]:

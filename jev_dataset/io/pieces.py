@@ -27,7 +27,9 @@ class _Window(io.RawIOBase):
     """The bytes of one piece, as a file of their own."""
 
     def __init__(self, file: IO[bytes], start: int, stop: int) -> None:
-        self._file, self._start, self._stop = file, start, stop
+        self._file = file
+        self._start = start
+        self._stop = stop
         file.seek(start)
 
     def readable(self) -> bool:
@@ -58,7 +60,9 @@ def _next_record(file: IO[bytes]) -> int | None:
     """Where a record starts within the next few lines, some of which may be blank, comments or broken."""
     line = b""
     for _ in range(_LINES_TRIED):
-        at, after_line_end, line = file.tell(), line.endswith(b"\n"), file.readline(_MIN_BYTES)
+        at = file.tell()
+        after_line_end = line.endswith(b"\n")
+        line = file.readline(_MIN_BYTES)
         if after_line_end and _starts_a_record(line):
             return at
     return None
@@ -68,7 +72,8 @@ def cut(whole: Piece, count: int) -> list[Piece]:
     """Up to `count` pieces of a local file, each starting at a line that cannot belong to the record before it."""
     size = os.path.getsize(whole.path)
     count = min(count, size // _MIN_BYTES)
-    pieces, start = [], 0
+    pieces = []
+    start = 0
     with open(whole.path, "rb") as file:
         if count < 2 or not is_plain_lines(file.read(1 << 18)):
             return [whole]

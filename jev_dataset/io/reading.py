@@ -42,17 +42,23 @@ def check_dialect(dialect: str | None) -> None:
 def _groups(items: Iterable[Item], dialect: str | None) -> Iterator[tuple[list[Item], bool]]:
     """The items of each record, and whether they are one-question rows."""
     group: list[Item] = []
-    key, size, refused = None, 0, False
+    key = None
+    size = 0
+    refused = False
     for item in items:
         is_row = dialect in (None, "rows") and (isinstance(item.value, dict) if dialect else rows.is_row(item.value))
         try:
             own_key = rows.group_of(item.value) if is_row else None
         except JevError as error:
-            item, is_row, own_key = item._replace(value=error), False, None
+            item = item._replace(value=error)
+            is_row = False
+            own_key = None
         if own_key is None or own_key != key:
             if group:
                 yield group, True
-            group, size, refused = [], 0, False
+            group = []
+            size = 0
+            refused = False
         key = own_key
         if not is_row:
             yield [item], False
@@ -61,7 +67,8 @@ def _groups(items: Iterable[Item], dialect: str | None) -> Iterator[tuple[list[I
             size += len(item.text)
             if len(group) > MAX_QUESTIONS or size > MAX_RECORD_BYTES:  # refused now, and its other rows passed over
                 yield group, True
-                group, refused = [], True
+                group = []
+                refused = True
     if group:
         yield group, True
 
@@ -112,7 +119,8 @@ def noting_changes(entries: Iterable[Entry]) -> Iterator[Entry]:
     noted = noted_number = False
     for entry in entries:
         if entry.repeated_keys and not noted:
-            noted, place = True, f"{entry.file}, line {entry.line}: the key {show(entry.repeated_keys[0])}"
+            noted = True
+            place = f"{entry.file}, line {entry.line}: the key {show(entry.repeated_keys[0])}"
             warn(f"{place} is given twice, and its last value is read. `jev-dataset validate` lists all such keys.")
         if entry.rounded and not noted_number:
             noted_number = True

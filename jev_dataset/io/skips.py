@@ -42,7 +42,8 @@ def check_on_error(on_error: str) -> None:
 
 def good_entries(entries: Iterable[Entry], on_error: str, name: str | None = None) -> Iterator[Entry]:
     """The entries that hold a record. A bad one is raised, or skipped and counted; having none is an error."""
-    skips, empty = Skips(), True
+    skips = Skips()
+    empty = True
     for entry in skips.filter(entries) if on_error == "skip" else entries:
         if isinstance(entry.result, JevError):
             raise entry.result

@@ -38,7 +38,8 @@ def _hub_root(repo: str, revision: str | None, token: Token) -> str:
 
 def _card_config(root: str, config: str | None, token: Token) -> dict[str, Any]:
     """The entry for `config` in the data set's card; empty if the card declares none."""
-    card, text = f"{root}/README.md", ""
+    card = f"{root}/README.md"
+    text = ""
     if root.startswith("hf://"):
         hub = HfFileSystem(token=token)
         text = hub.read_text(card, encoding="utf-8") if hub.exists(card) else ""
@@ -97,7 +98,8 @@ def _by_name(base: str, token: Token, tables: bool, left_out: str | None) -> dic
         paths = list(walk(base)) if os.path.isdir(base) else []
     else:
         paths = _matching({"all": ["**"]}, base, token).get("all", [])
-    sheets, others = list(filter(is_sheet, paths)) * is_local, [path for path in paths if is_data_file(path)]
+    sheets = list(filter(is_sheet, paths)) * is_local
+    others = [path for path in paths if is_data_file(path)]
     others = [path for path in others if path != left_out]
     paths = (sheets or others) if tables else (others or sheets)
     if is_local and not paths:

@@ -46,7 +46,8 @@ def json_writer(path: Path, lines_only: bool = False) -> Iterator[Callable[[Mapp
     """Writes values as lines, or as one array if the file ends in .json. Any other name gets lines."""
     found = _EXTENSION.search(path.name)
     codec: Any = _CODECS.get((found[3] or "").lower()) if found else None
-    is_array, count = bool(not lines_only and found and (found[2] or "").lower() == "json"), 0
+    is_array = bool(not lines_only and found and (found[2] or "").lower() == "json")
+    count = 0
     with pa.output_stream(str(path), compression=codec, buffer_size=1 << 16) as file:
 
         def write(value: Mapping[str, Any]) -> None:

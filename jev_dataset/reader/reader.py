@@ -93,15 +93,21 @@ class Reader:
         check_on_error(on_error)
         self.path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         self.name = self.path or "records"
-        self.source, self.split = source, split
+        self.source = source
+        self.split = split
         self.questions_file = os.fspath(questions) if isinstance(questions, str | os.PathLike) else None
-        self.given, self.state = None if questions is None else settings_of(questions, state), state
+        self.given = None if questions is None else settings_of(questions, state)
+        self.state = state
         self.defaults = DefaultQuestions()
         self.labels: Labels = "needed"
         self.unknown_labels: Unknown = "raise"
         self._loaded: dict[str, Split] = {}
-        self.config, self.revision, self.token = config, data_revision, token
-        self.dialect, self.on_error, self.num_proc = dialect, on_error, num_proc
+        self.config = config
+        self.revision = data_revision
+        self.token = token
+        self.dialect = dialect
+        self.on_error = on_error
+        self.num_proc = num_proc
 
     @classmethod
     def of(cls, source: Data, split: str | None, options: Mapping[str, object]) -> "Reader":
@@ -111,7 +117,8 @@ class Reader:
     @cached_property
     def parts(self) -> dict[str, Part]:
         """What each split is read from."""
-        source, names_state = self.source, bool(self.given and self.given.state)
+        source = self.source
+        names_state = bool(self.given and self.given.state)
         if names_state and self.path and is_hub_id(self.path):  # an ordinary data set, with its class labels
             source = datasets.load_dataset(self.path, self.config, revision=self.revision, token=self.token)
         left_out = self.questions_file and os.path.abspath(self.questions_file)
@@ -135,7 +142,8 @@ class Reader:
     @cached_property
     def table(self) -> TableSettings | None:
         """How the source is read as a table; None if it holds records."""
-        own, files = self.defaults.as_table(), next(iter(self.files.values()), [""])
+        own = self.defaults.as_table()
+        files = next(iter(self.files.values()), [""])
         if tool := tool_of(files[0]):
             return self._of_tool(tool, own)
         if self.given is None:
@@ -289,7 +297,8 @@ class Reader:
     def load(
         self, split: str | None = None, streaming: bool = False, cache_dir: str | None = None
     ) -> DatasetDict | IterableDatasetDict:
-        wanted, loaded = self._wanted(split), dict[str, Split]()
+        wanted = self._wanted(split)
+        loaded = dict[str, Split]()
         self.survey()
         if files := {name: self.files[name] for name in wanted if name in self.files and not self._is_rewritten(name)}:
             loaded |= datasets.load_dataset(
@@ -353,5 +362,6 @@ class Reader:
                     entries = self._entries(error.split or self._wanted()[0])
                     good = (entry for entry in entries if not isinstance(entry.result, JevError))
                     entry = next(itertools.islice(good, error.record, None))
-                    error.file, error.line = entry.file, entry.line
+                    error.file = entry.file
+                    error.line = entry.line
             raise

@@ -135,7 +135,8 @@ def _remainder(given: JsonObject, rebuilt: JsonObject) -> str | None:
 
 
 def _from_columns(stored: Question) -> JsonObject:
-    kind, options = stored.type, stored.options
+    kind = stored.type
+    options = stored.options
     descriptions = [None if text is None else loads(text) for text in stored.descriptions]
     question: JsonObject = {"type": kind}
     if stored.instructions is not None:
@@ -164,7 +165,8 @@ def canonical_question(stored: Question) -> JsonObject:
         return rebuilt
     question = loads(stored.extra)
     for field in FIELDS:
-        written, value = question.get(field), rebuilt.get(field)
+        written = question.get(field)
+        value = rebuilt.get(field)
         if field == "criteria" and isinstance(written, dict):
             same = {key: item for key, item in written.items() if item is not None} == (value or {})
         else:

@@ -149,7 +149,8 @@ class RecordParser:
         self._memo_bytes = 0
 
     def __call__(self, value: JsonObject) -> Record:
-        state, questions = value.get("state"), value.get("questions")
+        state = value.get("state")
+        questions = value.get("questions")
         if state is None:
             raise JevError("no state", f"the record's fields are {show(list(value))}")
         if value.get("assets"):

@@ -77,7 +77,9 @@ class TableBuffer:
         return len(self.records) >= _TABLE_ROWS or self._size >= _TABLE_BYTES
 
     def take(self) -> pa.Table:
-        records, self.records, self._size = self.records, [], 0
+        records = self.records
+        self.records = []
+        self._size = 0
         return to_table(records)
 
 

@@ -49,7 +49,8 @@ def too_deep() -> JevError:
 def is_rounded(number: str) -> bool:
     """Whether a 64-bit float would not give this number back, when printed to as many digits."""
     try:
-        written, value = Decimal(number), float(number)
+        written = Decimal(number)
+        value = float(number)
     except InvalidOperation:  # an exponent of twenty digits
         return True
     return Decimal(repr(value)) != written != Decimal(f"{value:.{len(written.as_tuple().digits) - 1}e}")
@@ -85,7 +86,8 @@ def parse_exactly(text: str) -> tuple[Json, tuple[str, ...]]:
     try:
         return _exact_loads(text), ()
     except (_Rounded, ValueError, RecursionError):
-        value, numbers = parse_json(text), list[str]()
+        value = parse_json(text)
+        numbers = list[str]()
     msgspec.json.Decoder(float_hook=numbers.append).decode(text)
     return value, tuple(itertools.islice(filter(is_rounded, numbers), 10))
 

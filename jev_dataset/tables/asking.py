@@ -76,7 +76,8 @@ class DefaultQuestions:
         known = {column.name: column.settings() for column in columns_of(own.questions)} if own else {}
         questions: dict[str, Json] = {}
         for column in columns_of(given.questions):
-            settings, model = column.settings(), known.get(column.name, {})
+            settings = column.settings()
+            model = known.get(column.name, {})
             if not column.criteria and not column.own and column.kind in (None, model.get("type")):
                 settings = {**model, **{key: value for key, value in settings.items() if value is not None}}
                 if column.instructions == column.name:

@@ -73,7 +73,9 @@ def label_text(cell: Json) -> str:
 
 def _printed_list(text: str) -> list[Json] | None:
     """Python's or numpy's way to print a list. numpy has no commas, and Python itself would read ['a' 'b'] as 'ab'."""
-    inside, at, items = text[1:-1].strip(), 0, list[Json]()
+    inside = text[1:-1].strip()
+    at = 0
+    items = list[Json]()
     if text[0] + text[-1] not in ("[]", "()", "{}") or (text[0] != "[" and not inside.startswith(("'", '"'))):
         return None
     while at < len(inside):

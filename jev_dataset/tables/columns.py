@@ -53,13 +53,15 @@ class Column:
         spec = {"instructions": spec} if isinstance(spec, str) and spec else spec or {}
         if not isinstance(spec, Mapping) or set(spec) - {*_KEYS, *OWN_KEYS}:
             raise refuse("unknown setting", f"{show(spec)}; the settings are {', '.join(_KEYS + OWN_KEYS)}")
-        self.name, self.instructions = name, name if spec.get("instructions") is None else spec["instructions"]
+        self.name = name
+        self.instructions = name if spec.get("instructions") is None else spec["instructions"]
         columns = spec.get("columns") or spec.get("column") or name
         self.columns: list[str] = list(map(str, columns)) if isinstance(columns, list | tuple) else [str(columns)]
         self.kind = str(spec["type"]).strip().lower() if spec.get("type") else None
         if self.kind not in (None, *_TYPES):
             raise refuse("unknown type", f"{show(spec['type'])} is not one of {', '.join(_TYPES)}")
-        self.criteria, self.separator = spec.get("criteria"), spec.get("separator")
+        self.criteria = spec.get("criteria")
+        self.separator = spec.get("separator")
         if not isinstance(self.criteria, dict | list | None):
             raise refuse("criteria of the wrong shape", f"{show(self.criteria)} is not a list or an object")
         self.start = None if spec.get("start") is None else number_in(label_text(spec["start"]))
@@ -73,7 +75,8 @@ class Column:
                 "wrong setting", f"{show(self.own)}; `criteria_columns` is a list, and the others are one column"
             )
         self.one_hot = bool(truth(spec.get("one_hot")))
-        self._seen, self._are_vectors = Survey(), False
+        self._seen = Survey()
+        self._are_vectors = False
         self._unoffered: set[str] = set()
         self._bracketed: dict[str, str] = {}
         self._read_as: dict[str, str | None] = {}  # labels that stand for another spelling, or for an empty cell
@@ -184,7 +187,8 @@ class Column:
                 raise self._refuse("rating is not a number", texts[0], "needs `criteria` to list the levels in order")
             if not numbers:
                 raise JevError("no labels", "give `criteria` for an empty column", question=self.name)
-            low, high = int(min(numbers) // 1), int(-(-max(numbers) // 1))
+            low = int(min(numbers) // 1)
+            high = int(-(-max(numbers) // 1))
             if high - low >= _WIDEST_SCALE:
                 detail = f"numbers from {low} to {high} do not look like a rating; give `type: choice`, or `criteria`"
                 raise JevError("ambiguous column", detail, question=self.name)
@@ -233,7 +237,8 @@ class Column:
                 self.start = self._infer_start(ids) if ids else 0
 
     def _settle_spellings(self) -> None:
-        by_look, counts = defaultdict(list), self._seen.counts
+        by_look = defaultdict(list)
+        counts = self._seen.counts
         for name in self.names if self.kind != "noul" else ():
             by_look[look_of(name.strip())].append(name)
         takes_text = self.kind in ("choice", "multi") and self.start is None
@@ -297,16 +302,20 @@ class Column:
 
     def settle(self, categories: list[str] | None, ordered: bool) -> None:
         """Fix the type and the options, from the settings, the table's declared categories, or else the cells."""
-        is_inferred, self.one_hot = not self.criteria, self.one_hot or self._is_one_hot()
+        is_inferred = not self.criteria
+        self.one_hot = self.one_hot or self._is_one_hot()
         if self.one_hot:
-            self.kind, self.criteria = self.kind or "choice", self.criteria or self.columns
+            self.kind = self.kind or "choice"
+            self.criteria = self.criteria or self.columns
             self.names = [as_text(name) for name in self.criteria]
             return
         self._settle_brackets()
         if categories and self.kind != "noul":
             self.kind = self.kind or ("multi" if self._seen.has_lists else "score" if ordered else "choice")
-            self.criteria, self.names = self.criteria or categories, self.names or categories
-        is_guess, self.kind = self.kind is None, self.kind or self._infer()
+            self.criteria = self.criteria or categories
+            self.names = self.names or categories
+        is_guess = self.kind is None
+        self.kind = self.kind or self._infer()
         if self.kind == "score":
             self._settle_scale()
             if is_guess and not self._seen.has_fractions and len(self.columns) == 1:

@@ -76,10 +76,13 @@ class Conversion:
     ) -> None:
         if not settings.state or not settings.questions:
             raise ValueError("name the column or columns of the state, and at least one question")
-        self.state, self.columns = settings.state, columns_of(settings.questions)
-        shown, labelled = settings.state_columns, [name for column in self.columns for name in column.columns]
+        self.state = settings.state
+        self.columns = columns_of(settings.questions)
+        shown = settings.state_columns
+        labelled = [name for column in self.columns for name in column.columns]
         inputs = [name for column in self.columns for name in column.inputs]
-        self._used, self._reads_labels = {*shown, *labelled, *inputs}, labels != "ignored"
+        self._used = {*shown, *labelled, *inputs}
+        self._reads_labels = labels != "ignored"
         self._keys = {field: name for field, name in (("id", settings.id), ("group_id", settings.group)) if name}
         optional = [*labelled, *self._keys.values()]
         wanted = Wanted(shown + inputs + optional * (labels == "needed"), optional, settings.format)
@@ -120,7 +123,8 @@ class Conversion:
         self.settled = replace(settings, questions={column.name: column.settings() for column in self.columns})
 
     def _record(self, row: JsonObject) -> JsonObject:
-        state, questions = state_in(row, self.state), JsonObject()
+        state = state_in(row, self.state)
+        questions = JsonObject()
         for column in self.columns:
             try:
                 for name, question in column.questions(row, self._reads_labels):
@@ -222,7 +226,8 @@ def from_table(
     check_on_error(on_error)
     sources = table if isinstance(table, Mapping) else {"the": table}
     settings = TableSettings(state, questions, Format(header, quoting, encoding, sheet, quote, rows), id, group)
-    conversion, made = Conversion({split: [source] for split, source in sources.items()}, settings), {}
+    conversion = Conversion({split: [source] for split, source in sources.items()}, settings)
+    made = {}
     for split in sources:
         entries = Doubts(from_table=True).watching(good_entries(conversion.entries(split), on_error))
         made[split] = to_dataset(valid(entries))

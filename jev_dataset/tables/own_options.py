@@ -12,7 +12,8 @@ from ..records.values import Json, JsonObject
 from .cells import cell_at, is_dash, label_text, number_in, unpacked
 from .columns import Column
 
-_NAMES, _TEXTS = ("label", "key", "id", "name"), ("text", "content", "value", "description")
+_NAMES = ("label", "key", "id", "name")
+_TEXTS = ("text", "content", "value", "description")
 
 
 def _criteria(cell: Json) -> JsonObject:
@@ -114,7 +115,8 @@ class OwnOptions(Column):
             self.start = self._infer_first_place()
 
     def _named(self, label: str, options: JsonObject) -> str | None:
-        places, number = self._places(options), number_in(label)
+        places = self._places(options)
+        number = number_in(label)
         if self.start is not None and number is not None:
             if number != -1 and not (number.is_integer() and 0 <= number - self.start < len(places)):
                 raise JevError(

@@ -106,7 +106,8 @@ def _from_content(content: Any) -> TableSettings:
     if unknown := set(content) - {"state", "questions", "id", "group", *of_format}:
         known = ", ".join(["state", "questions", "id", "group", *of_format])
         raise JevError("unknown setting", f"{show(sorted(unknown))}; the settings are {known}")
-    state, questions = content.get("state"), content["questions"]
+    state = content.get("state")
+    questions = content["questions"]
     if not questions or not isinstance(questions, Mapping | Sequence):
         raise JevError("no questions", "name at least one under `questions`")
     if not all(isinstance(name, str) for name in (state if isinstance(state, list | tuple) else [state or ""])):

@@ -48,7 +48,8 @@ def _fold(name: str) -> str:
 
 def _spelled(cells: Iterable[Any], wanted: Wanted) -> list[str]:
     """A header's names, where one that differs from a wanted name only in case or spaces takes that name."""
-    names, known = [str(cell).strip() for cell in cells], [*wanted.needed, *wanted.labels]
+    names = [str(cell).strip() for cell in cells]
+    known = [*wanted.needed, *wanted.labels]
     by_fold = {_fold(name): name for name in known if name not in names}
     return [name if name in known else by_fold.get(_fold(name), name) for name in names]
 
@@ -60,7 +61,8 @@ def _width(names: list[str]) -> int:
 
 def unique_names(names: Iterable[str]) -> list[str]:
     """A key for each column, even if its name is empty or repeats an earlier one."""
-    names, keys = list(names), dict[str, None]()
+    names = list(names)
+    keys = dict[str, None]()
     for place, name in enumerate(names, 1):
         key = name or f"column {place}"
         while key in keys or (key != name and key in names):
@@ -96,7 +98,9 @@ def _find_header(candidates: Iterable[_Header], wanted: Wanted, path: str) -> _H
 
 def _named(rows: Iterable[tuple[int, list[Any]]], header: _Header, path: str, typed: Names) -> Rows:
     """Empty rows are not rows. Nor are repeats of a header, unless it is so narrow that a row may equal it."""
-    names, folded, keys = header.names, list(map(_fold, header.names)), unique_names(header.names)
+    names = header.names
+    folded = list(map(_fold, header.names))
+    keys = unique_names(header.names)
     typed.update(zip(keys, names))
     width = max(place for place, name in enumerate(names, 1) if name)
     for line, cells in rows:
@@ -113,7 +117,8 @@ def _named(rows: Iterable[tuple[int, list[Any]]], header: _Header, path: str, ty
 
 def lines_of(path: str, encoding: str | None) -> Iterator[str]:
     """Each line with its own line end. A name that ends in .gz or .zst is decompressed."""
-    cause, number = f"bytes that are not {encoding or 'UTF-8'}", 0
+    cause = f"bytes that are not {encoding or 'UTF-8'}"
+    number = 0
     stream: Any = pa.input_stream(path)
     with io.TextIOWrapper(stream, encoding or "utf-8", "surrogateescape", newline="") as file:
         try:
@@ -176,7 +181,9 @@ def read_csv(path: str, wanted: Wanted, typed: Names) -> Rows:
     lines = lines_of(path, wanted.format.encoding)
     head = list(itertools.islice(lines, _TITLE_LINES))
     header = _csv_header(head, wanted, path, quoting)
-    first, mark, swallowing = head[max(header.line - 1, 0) :][:1], header.delimiter, _Swallowing(header, wanted.labels)
+    first = head[max(header.line - 1, 0) :][:1]
+    mark = header.delimiter
+    swallowing = _Swallowing(header, wanted.labels)
     spaced = any(line.count(mark) == line.count(mark + " ") > 0 for line in first)
     taken: list[str] = []
 
@@ -215,13 +222,15 @@ def _sheet_names(book: CalamineWorkbook, asked: str | int | None, path: str) -> 
 
 def _rows_of(sheet: CalamineSheet) -> Iterator[list[Any]]:
     """Row by row, since one stray cell can put a million empty ones above itself."""
-    margin, empty = [""] * sheet.start[1] if sheet.start else [], [""] * sheet.width
+    margin = [""] * sheet.start[1] if sheet.start else []
+    empty = [""] * sheet.width
     return (margin + row if row != empty else [] for row in sheet.iter_rows()) if sheet.start else iter(())
 
 
 def read_workbook(path: str, wanted: Wanted, typed: Names) -> Rows:
     """The rows of the chosen sheet, or else of the only one that has the needed columns. Cells keep their types."""
-    found, refusals = {}, []
+    found = {}
+    refusals = []
     try:
         with CalamineWorkbook.from_path(path) as book:
             for name in _sheet_names(book, wanted.format.sheet, path):

@@ -37,7 +37,8 @@ class Table:
     """`categories` holds the declared options of a column, and `ordered` the columns whose options are a scale."""
 
     def __init__(self, source: TableSource, wanted: Wanted, name: str = "table") -> None:
-        self.wanted, self.name = wanted, name
+        self.wanted = wanted
+        self.name = name
         self.columns: dict[str, None] = {}  # those seen so far, in their order
         self.categories: dict[str, list[str]] = {}
         self.ordered: set[str] = set()

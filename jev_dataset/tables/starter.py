@@ -14,7 +14,9 @@ from .sheets import Wanted
 from .sources import Table, TableSource
 from .tools import label_studio_controls
 
-_ROWS, _COLUMNS, _QUESTIONS = 500, 100, 8
+_ROWS = 500
+_COLUMNS = 100
+_QUESTIONS = 8
 
 
 def _leaves(value: Json, path: str = "", depth: int = 0) -> Iterator[tuple[str, str]]:
@@ -35,7 +37,8 @@ def _is_prose(texts: list[str]) -> bool:
 
 def needs_questions(source: TableSource) -> JevError:
     """Texts that nearly every row has are taken for the state, and columns whose cells repeat for labels."""
-    table, cells = Table(source, Wanted()), defaultdict(list)
+    table = Table(source, Wanted())
+    cells = defaultdict(list)
     try:
         for _, row in itertools.islice(table, _ROWS):
             for path, text in _leaves(

@@ -33,7 +33,8 @@ class Survey:
         self.places: dict[str, tuple[str, int]] = {}
         self.lengths: set[int] | None = set()
         self.has_lists = self.has_fractions = self.not_ids = False
-        self.sum_to_one, self.most_true = True, 0
+        self.sum_to_one = True
+        self.most_true = 0
 
     def add_row(self, truths: list[int | None]) -> None:
         self.most_true = max(self.most_true, truths.count(1))

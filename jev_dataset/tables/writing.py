@@ -31,7 +31,9 @@ from .sources import Table
 Rows = Callable[[], Iterator[Mapping[str, Any]]]  # it may be called more than once
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _SIGNED = re.compile(r"\s*[+-][0-9.,]*([eE][+-]?[0-9]+)?%?\s*")
-_EXCEL_ROWS, _EXCEL_COLUMNS, _EXCEL_TEXT = 1 << 20, 1 << 14, 32_767
+_EXCEL_ROWS = 1 << 20
+_EXCEL_COLUMNS = 1 << 14
+_EXCEL_TEXT = 32_767
 _ARROW: dict[type, pa.DataType] = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), datetime.date: pa.date32()}
 _JOINED_ESCAPES = re.compile(r"(_x[0-9a-fA-F]{4}){2}_")  # xlsxwriter protects only the first
 
@@ -41,12 +43,14 @@ def _text(cell: Any) -> str:
 
 
 def _write_csv(path: Path, columns: Names, rows: Rows) -> None:
-    guarded, is_ascii = 0, True
+    guarded = 0
+    is_ascii = True
 
     def safe(text: str) -> str:
         nonlocal guarded, is_ascii
         runs = bool(_FORMULA.match(text)) and not _SIGNED.fullmatch(text)
-        guarded, is_ascii = guarded + runs, is_ascii and text.isascii()
+        guarded = guarded + runs
+        is_ascii = is_ascii and text.isascii()
         return "'" * runs + text
 
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="", dir=path.parent) as body:
@@ -85,7 +89,8 @@ def _write_workbook(path: Path, columns: Names, rows: Rows) -> None:
     try:
         with xlsxwriter.Workbook(str(path), {"constant_memory": True}) as book:
             forms = {datetime.date: "yyyy-mm-dd", datetime.datetime: "yyyy-mm-dd hh:mm:ss"}
-            sheet, dates = book.add_worksheet(), {kind: book.add_format({"num_format": forms[kind]}) for kind in forms}
+            sheet = book.add_worksheet()
+            dates = {kind: book.add_format({"num_format": forms[kind]}) for kind in forms}
             for place, name in enumerate(columns.values()):
                 write(0, place, name)
             for line, row in enumerate(rows(), 1):
@@ -108,7 +113,8 @@ def _types(rows: Rows) -> dict[str, pa.DataType]:
 
 def _write_parquet(path: Path, columns: Names, rows: Rows) -> None:
     types = _types(rows)
-    schema, remaining = pa.schema([(name, types.get(name, pa.string())) for name in columns]), rows()
+    schema = pa.schema([(name, types.get(name, pa.string())) for name in columns])
+    remaining = rows()
 
     def cell(row: Mapping[str, Any], name: str) -> Any:
         return row.get(name) if name in types or row.get(name) is None else _text(row[name])

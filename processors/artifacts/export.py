@@ -14,7 +14,9 @@ from ..backbones.files import check_version, reading
 from ..backbones.kinds import Kind
 from ..layouts.rendering import render
 
-GRAPH, TOKENIZER, _VERSION = "model.onnx", "tokenizer.json", 1
+GRAPH = "model.onnx"
+TOKENIZER = "tokenizer.json"
+_VERSION = 1
 MOST_TOKENS = 1 << 16  # that the tokenizer passes on; the graph must see that a state is too long
 _TEXT = "one line for each column, as `name: value`, in this order; an empty cell is an empty value"
 _README = """# A decision model as ONNX

@@ -20,7 +20,9 @@ from ..encoding.columns import Columns, distinct, extremes, unspelled
 from ..policy.policy import question_key
 from .repeats import Repeats
 
-QUESTIONS_VERSION, _RECORDS, _FEW = 2, 1000, 1024
+QUESTIONS_VERSION = 2
+_RECORDS = 1000
+_FEW = 1024
 _SEQUENCES = 250
 _Part = tuple[int, list[Question], list[list[int]]]  # how many were asked, the distinct ones, and their `extremes`
 Wording = tuple[str, str]  # a question's type, and its instructions as JSON text

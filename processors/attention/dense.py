@@ -15,7 +15,8 @@ def as_boolean(mask: torch.Tensor) -> torch.Tensor:
         raise ValueError(f"attention_mask must have the shape [B, 1, L, L], not {list(mask.shape)}; or leave it out")
     if mask.dtype == torch.bool:
         return mask
-    ones, zeros = mask == 1, mask == 0
+    ones = mask == 1
+    zeros = mask == 0
     if ones.any() and (ones | zeros).all():
         return ones
     if mask.is_floating_point() and (zeros | (mask <= _HIDDEN)).all() and zeros.any():

@@ -93,7 +93,8 @@ class Path(ABC):
                 continue
             filler = -len(tokens) % _PACK_MULTIPLE if backbone.training else 0
             parts = np.append(sizes[members], [filler] * bool(filler)).astype(np.int64)
-            index, starts = np.arange(parts.sum()), np.repeat(ragged.offsets_of(parts)[:-1], parts)
+            index = np.arange(parts.sum())
+            starts = np.repeat(ragged.offsets_of(parts)[:-1], parts)
             rule = [starts if self.two_way else index, starts + np.repeat(parts, parts) - 1, index, index - starts]
             packed, *structure = torch.from_numpy(np.stack([np.resize(tokens, len(index)), *rule]))[:, None]
             seen = Structure(*(each.to(embedding_of(backbone).device) for each in structure))
@@ -121,7 +122,9 @@ class Path(ABC):
         every_layer: bool,
         allowed: torch.Tensor,
     ) -> Layers:
-        reaches, masks, position = self._reaches(backbone.config), {}, structure.position
+        reaches = self._reaches(backbone.config)
+        masks = {}
+        position = structure.position
         for reach in set(reaches.values()):
             near = True if reach is None else (position[:, None, :, None] - position[:, None, None]).abs() <= reach
             masks[reach] = additive(allowed & near, embedding_of(backbone).dtype)
@@ -129,7 +132,8 @@ class Path(ABC):
 
 
 class Mask(Path):
-    name, description = "mask", "packs under a dense mask"
+    name = "mask"
+    description = "packs under a dense mask"
     follows_any_mask = True
 
     def _run(
@@ -139,8 +143,10 @@ class Mask(Path):
 
 
 class Tiles(Path):
-    name, description = "tiles", "packs on structured sdpa"
-    implementation, follows_any_mask = tiles.IMPLEMENTATION, True
+    name = "tiles"
+    description = "packs on structured sdpa"
+    implementation = tiles.IMPLEMENTATION
+    follows_any_mask = True
 
     def _run(
         self, backbone: PreTrainedModel, input_ids: torch.Tensor, structure: Structure[torch.Tensor], every_layer: bool
@@ -160,8 +166,10 @@ class Tiles(Path):
 
 
 class Flex(Path):
-    name, description = "flex", "packs on FlexAttention (probed with the dense mask of the same rule)"
-    implementation, needs_static_shapes = "flex_attention", True
+    name = "flex"
+    description = "packs on FlexAttention (probed with the dense mask of the same rule)"
+    implementation = "flex_attention"
+    needs_static_shapes = True
 
     def _run(
         self, backbone: PreTrainedModel, input_ids: torch.Tensor, structure: Structure[torch.Tensor], every_layer: bool
@@ -176,7 +184,8 @@ def _is_sharded(backbone: PreTrainedModel) -> bool:
 
 
 class PerQuestion(Path):
-    name, description = "rows", "each question on its own, behind a copy of the state"
+    name = "rows"
+    description = "each question on its own, behind a copy of the state"
     isolates_options = False
 
     def _pieces(
@@ -221,7 +230,8 @@ class SharedCache(PerQuestion):
     ) -> Iterator[Piece]:
         shared, alone = (questions, []) if self.always else worth_sharing(questions, input_ids.device)
         if _is_sharded(backbone):
-            shared, alone = [], questions
+            shared = []
+            alone = questions
         recompute = backbone.training and torch.is_grad_enabled()
         yield from StateCache(backbone, input_ids, every_layer, recompute).pieces(shared)
         if alone or not shared:
@@ -229,19 +239,23 @@ class SharedCache(PerQuestion):
 
 
 class Padded(PerQuestion):
-    name, description = "padded", "texts of like length in padded batches, under the backbone's own mask"
+    name = "padded"
+    description = "texts of like length in padded batches, under the backbone's own mask"
     isolates_options = True
 
     def read_texts(
         self, backbone: PreTrainedModel, ids: np.ndarray, sizes: np.ndarray, budget: int | None
     ) -> Iterator[Read]:
-        order, starts = np.argsort(-sizes, kind="stable"), ragged.offsets_of(sizes)
+        order = np.argsort(-sizes, kind="stable")
+        starts = ragged.offsets_of(sizes)
         while len(order):
-            width, count = int(sizes[order[0]]), len(order)
+            width = int(sizes[order[0]])
+            count = len(order)
             if budget is not None:  # a call costs about as much as 128 tokens of padding
                 padding = np.cumsum(width - sizes[order])
                 count = max(1, min(budget // width, int(np.searchsorted(padding, 128, "right"))))
-            members, order = order[:count], order[count:]
+            members = order[:count]
+            order = order[count:]
             real = np.arange(width) < sizes[members, None]
             padded = np.full(real.shape, getattr(backbone.config, "pad_token_id", None) or 0)
             padded[real] = ids[ragged.ranges(starts[members], sizes[members])]

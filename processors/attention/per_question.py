@@ -45,7 +45,8 @@ def in_groups(sizes: list[int], extra: int = 0, call_cost: int = CHUNK_TOKENS) -
     """
     start = 0
     while start < len(sizes):
-        stop, padding = start + 1, 0
+        stop = start + 1
+        padding = 0
         while stop < min(len(sizes), start + CHUNK_TOKENS // (sizes[start] + extra)):
             if (padding := padding + sizes[start] - sizes[stop]) > call_cost:
                 break
@@ -112,7 +113,8 @@ def run_per_question(
 def put_together(pieces: Iterable[Piece], input_ids: torch.Tensor) -> Layers:
     """Each layer as `[B, L, H]`. Padding is 0."""
     places, states = zip(*pieces)
-    found, at = [torch.cat(layer) for layer in zip(*states)], torch.cat(places)
+    found = [torch.cat(layer) for layer in zip(*states)]
+    at = torch.cat(places)
     return tuple(
         layer.new_zeros(input_ids.numel(), layer.shape[1]).index_add(0, at, layer).unflatten(0, input_ids.shape)
         for layer in found

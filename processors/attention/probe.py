@@ -25,7 +25,9 @@ from .structure import structure_of
 
 TOLERANCE = 1e-4
 _WINDOW = 4
-_LONGER, _STATE, _QUESTIONS = 10, 7, (5, 7)  # token counts: of the two states, and of the questions behind each
+_LONGER = 10  # tokens of the first state
+_STATE = 7  # tokens of the second state
+_QUESTIONS = (5, 7)  # tokens of the questions behind each
 
 
 class Verdict(NamedTuple):
@@ -72,7 +74,8 @@ def _in_fp32(backbone: PreTrainedModel) -> Iterator[None]:
 @contextmanager
 def _probing(backbone: PreTrainedModel) -> Iterator[None]:
     """fp32, no dropout, and a window short enough for a short probe to cross; all undone afterwards."""
-    config, training = backbone.config, backbone.training
+    config = backbone.config
+    training = backbone.training
     window = backbones.window_of(config)
     matmul = torch.backends.cuda.matmul
     precision = matmul.fp32_precision
@@ -112,7 +115,8 @@ def _tokens(backbone: PreTrainedModel, seed: int) -> torch.Tensor:
 
 def _layout() -> dict[str, np.ndarray]:
     """Two records. The first state is longer, so that a path that pads states must pad the second."""
-    markers, asked = Markers(*range(1, 6)), []
+    markers = Markers(*range(1, 6))
+    asked = []
     for size in _QUESTIONS:
         asked += [markers.question, markers.option, *[0] * (size - 4), markers.end_option, markers.decide]
     ids = np.array([token for size in (_LONGER, _STATE) for token in (1, *[0] * (size - 1), *asked)])
@@ -148,8 +152,10 @@ def _measure(backbone: PreTrainedModel, path: Path) -> tuple[float, float]:
     ids = _tokens(backbone, 0)
     arrays = {name: torch.from_numpy(values).to(ids.device).expand_as(ids) for name, values in _layout().items()}
     seen = structure_of(**arrays, two_way=path.two_way)
-    half, last = _LONGER + sum(_QUESTIONS), _QUESTIONS[-1]
-    state, question = slice(half, half + _STATE), slice(-last, None)
+    half = _LONGER + sum(_QUESTIONS)
+    last = _QUESTIONS[-1]
+    state = slice(half, half + _STATE)
+    question = slice(-last, None)
     packed = path.hidden_states(backbone, ids, seen)[-1]
     errors = [_encoder_error(backbone, path)] if path.two_way else []
     for row, own_state, own in [(1, state, question), (0, slice(_LONGER), slice(_LONGER, _LONGER + _QUESTIONS[0]))]:
@@ -158,7 +164,8 @@ def _measure(backbone: PreTrainedModel, path: Path) -> tuple[float, float]:
         )
         errors.append(_gap(packed[row, own], alone[size:]))
     changed = _tokens(backbone, 1)
-    changed[1, state], changed[1, question] = ids[1, state], ids[1, question]
+    changed[1, state] = ids[1, state]
+    changed[1, question] = ids[1, question]
     return max(errors), _gap(path.hidden_states(backbone, changed, seen)[-1][1, question], packed[1, question])
 
 
@@ -172,13 +179,15 @@ def _measure_texts(backbone: PreTrainedModel, path: Path) -> tuple[float, float]
         ((members, hidden),) = path.read_texts(backbone, tokens.cpu().numpy(), sizes, None)
         return [hidden.split(sizes[members].tolist())[place] for place in np.argsort(members)]
 
-    together, alone = read(ids), [backbone(input_ids=text[None])[0][0] for text in ids.split(sizes.tolist())]
+    together = read(ids)
+    alone = [backbone(input_ids=text[None])[0][0] for text in ids.split(sizes.tolist())]
     return max(map(_gap, together, alone)), _gap(read(changed)[0], together[0])
 
 
 def _is_two_way(backbone: PreTrainedModel) -> bool:
     ids = _tokens(backbone, 0)[:1, :3]
-    changed, hidden = torch.cat([ids[:, :2], ids[:, 2:] + 1], 1), backbone(input_ids=ids)[0]
+    changed = torch.cat([ids[:, :2], ids[:, 2:] + 1], 1)
+    hidden = backbone(input_ids=ids)[0]
     if not hidden.isfinite().all():
         raise FloatingPointError
     return _gap(backbone(input_ids=changed)[0][:, :2], hidden[:, :2]) > TOLERANCE / 10

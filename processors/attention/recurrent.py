@@ -20,7 +20,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .per_question import CHUNK_TOKENS, Layers, Piece, Placed, call_cost, in_groups
 
-_CACHE_SHARE, _RECURRENT_TOKENS = 8, 64  # a copied cache weighs an eighth of its state's tokens, and so many more
+_CACHE_SHARE = 8  # a copied cache weighs an eighth of its state's tokens
+_RECURRENT_TOKENS = 64  # and so many tokens more
 
 
 class _Assigning:
@@ -30,7 +31,8 @@ class _Assigning:
     recurrent_states: dict[int, torch.Tensor]
     conv_kernel_size: dict[int, int]
     is_recurrent_states_initialized: dict[int, bool]
-    record_past, recurrent_states_to_keep = True, 0
+    record_past = True
+    recurrent_states_to_keep = 0
 
     def update_conv_state(
         self, conv_states: torch.Tensor, state_idx: int = 0, *args: Any, **kwargs: Any
@@ -40,7 +42,8 @@ class _Assigning:
         return whole
 
     def update_recurrent_state(self, recurrent_states: torch.Tensor, state_idx: int = 0, **_: object) -> torch.Tensor:
-        self.recurrent_states[state_idx], self.is_recurrent_states_initialized[state_idx] = recurrent_states, True
+        self.recurrent_states[state_idx] = recurrent_states
+        self.is_recurrent_states_initialized[state_idx] = True
         return recurrent_states
 
 
@@ -80,7 +83,8 @@ def _replayable(
     before = _fork(waiting[0])
 
     def run(*inputs: torch.Tensor) -> torch.Tensor:
-        was_on, layer.gradient_checkpointing = layer.gradient_checkpointing, False
+        was_on = layer.gradient_checkpointing
+        layer.gradient_checkpointing = False
         try:
             return forward(*inputs, **kwargs, **{name: waiting.pop() if waiting else _fork(before)})
         finally:
@@ -125,7 +129,10 @@ class StateCache:
     """Runs some questions of one batch."""
 
     def __init__(self, backbone: PreTrainedModel, input_ids: torch.Tensor, every_layer: bool, recompute: bool) -> None:
-        self.backbone, self.ids, self.every_layer, self.recompute = backbone, input_ids, every_layer, recompute
+        self.backbone = backbone
+        self.ids = input_ids
+        self.every_layer = every_layer
+        self.recompute = recompute
         parameters = inspect.signature(type(backbone).forward).parameters
         self.cache_name = "cache" if "cache" in parameters else "past_key_values"
 
@@ -148,11 +155,15 @@ class StateCache:
         return self._run(own, *inputs)
 
     def _group(self, records: list[list[Placed]]) -> Iterator[Piece]:
-        device, width, row_size = self.ids.device, records[0][0].state_size, self.ids.shape[1]
+        device = self.ids.device
+        width = records[0][0].state_size
+        row_size = self.ids.shape[1]
         described = [(first.row * row_size + first.state, first.state_size) for first, *_ in records]
         starts, sizes = torch.tensor(described, device=device).T[:, :, None]
         positions = torch.arange(width, device=device) - (width - sizes)
-        seen, positions, cache = positions >= 0, positions.clamp(min=0), _new_cache(self.backbone)
+        seen = positions >= 0
+        positions = positions.clamp(min=0)
+        cache = _new_cache(self.backbone)
         hidden = self._run(cache, starts + positions, seen, positions)
         yield (starts + positions)[seen], [layer[seen] for layer in hidden]
 
@@ -162,8 +173,10 @@ class StateCache:
         for chunk in in_groups([size for size, _, _ in asked], extra, call_cost(device)):
             lengths, firsts, owners = torch.tensor(asked[chunk], device=device).T
             step = torch.arange(asked[chunk][0][0], device=device)
-            real, step = step < lengths[:, None], torch.minimum(step, lengths[:, None] - 1)
-            places, mask = firsts[:, None] + step, torch.cat([seen[owners], real], 1)
+            real = step < lengths[:, None]
+            step = torch.minimum(step, lengths[:, None] - 1)
+            places = firsts[:, None] + step
+            mask = torch.cat([seen[owners], real], 1)
             run = partial(self._behind, cache, owners, places, mask, sizes[owners] + step)
             hidden = checkpoint(run, use_reentrant=False) if self.recompute else run()
             yield places[real], [layer[real] for layer in hidden]

@@ -19,7 +19,8 @@ from ..layouts.rule import Structure, may_be_seen, sees
 from .dense import additive
 
 IMPLEMENTATION = "jev_tiles"
-_SMALLEST_TILE, _LARGEST_TILE = 64, 2048
+_SMALLEST_TILE = 64
+_LARGEST_TILE = 2048
 _LONG_STATE = 96
 # cuDNN is left out: it builds a graph for each shape, and every batch brings new ones.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -102,7 +103,8 @@ def _tiles(
 
 
 def make_plan(structure: Structure[torch.Tensor], two_way: bool, reach: int | None, dtype: torch.dtype) -> Plan:
-    device, flat = structure.position.device, _flatten(structure)
+    device = structure.position.device
+    flat = _flatten(structure)
     states, tiles = _tiles(flat, reach)
     groups = [Group(1, stop - start, stop - start, None) for start, stop in states]
     all_queries = [np.arange(start, stop) for start, stop in states]
@@ -118,13 +120,15 @@ def make_plan(structure: Structure[torch.Tensor], two_way: bool, reach: int | No
             for side in (0, 1)
             for size in [max(len(tile[side]) for tile in members)]
         )
-        query, key = torch.from_numpy(queries).to(device)[:, :, None], torch.from_numpy(keys).to(device)[:, None]
+        query = torch.from_numpy(queries).to(device)[:, :, None]
+        key = torch.from_numpy(keys).to(device)[:, None]
         real = torch.from_numpy(np.diff(keys, prepend=-1) > 0).to(device)[:, None]
         mask = sees(query, on_device.position[query], on_device.at(key), reach) & real
         groups.append(Group(len(members), queries.shape[1], keys.shape[1], additive(mask[:, None], dtype)))
         all_queries.append(queries.ravel())
         all_keys.append(keys.ravel())
-    queries, keys = np.concatenate(all_queries), np.concatenate(all_keys)
+    queries = np.concatenate(all_queries)
+    keys = np.concatenate(all_keys)
     restore = np.unique(queries, return_index=True)[1]
     indices = [torch.from_numpy(each).to(device) for each in (queries, keys, restore)]
     return Plan(groups, indices[0], indices[1], indices[2], not two_way)
@@ -138,7 +142,8 @@ def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, plan: Pl
         parts = picked.split([group.count * size for group, size in zip(plan.groups, sizes)])
         return [part.unflatten(0, (group.count, -1)).transpose(1, 2) for group, part in zip(plan.groups, parts)]
 
-    query_sizes, key_sizes = [group.queries for group in plan.groups], [group.keys for group in plan.groups]
+    query_sizes = [group.queries for group in plan.groups]
+    key_sizes = [group.keys for group in plan.groups]
     inputs = (
         gather(query, plan.queries, query_sizes),
         gather(key, plan.keys, key_sizes),
@@ -149,7 +154,8 @@ def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, plan: Pl
     outputs = []
     for group, queries, keys, values in zip(plan.groups, *inputs):
         if shared > 1 and not grouped:
-            keys, values = keys.repeat_interleave(shared, 1), values.repeat_interleave(shared, 1)
+            keys = keys.repeat_interleave(shared, 1)
+            values = values.repeat_interleave(shared, 1)
         mask = None if group.mask is None else group.mask.to(queries.dtype)
         found = scaled_dot_product_attention(
             queries, keys, values, mask, is_causal=mask is None and plan.causal, enable_gqa=grouped, **options

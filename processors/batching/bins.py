@@ -8,12 +8,14 @@ _CANDIDATES = 256
 
 def _best_fill(room: int, lengths: list[int]) -> list[int]:
     """The subset of `lengths` with the largest sum within `room`. Bit n of a `reachable` says that n is a sum."""
-    reachable, within = [1], (1 << (room + 1)) - 1
+    reachable = [1]
+    within = (1 << (room + 1)) - 1
     for length in lengths:
         if reachable[-1] >> room:
             break
         reachable.append((reachable[-1] | reachable[-1] << length) & within if length <= room else reachable[-1])
-    total, chosen = reachable[-1].bit_length() - 1, []
+    total = reachable[-1].bit_length() - 1
+    chosen = []
     for index in reversed(range(len(reachable) - 1)):
         if not reachable[index] >> total & 1:
             chosen.append(index)
@@ -27,7 +29,8 @@ def fill_bins(lengths: Sequence[int], budget: int) -> list[list[int]]:
     They are taken nearly in order, so that shuffled data stays shuffled; sorting by length would make each step see
     one kind of record. Half of a bin is filled in strict order, and the rest by an exact search of the next ones.
     """
-    waiting, bins = deque(range(len(lengths))), []
+    waiting = deque(range(len(lengths)))
+    bins = []
     while waiting:
         members = [waiting.popleft()]
         room = budget - lengths[members[0]]

@@ -34,7 +34,8 @@ def rearranged(ids: np.ndarray, spans: Spans, order: np.ndarray) -> np.ndarray:
     if not len(order):
         return ids
     first_options = spans.options[ragged.offsets_of(spans.option_counts)[:-1]]
-    between_starts, between_stops = np.append(0, spans.decides), np.append(first_options, len(ids))
+    between_starts = np.append(0, spans.decides)
+    between_stops = np.append(first_options, len(ids))
     starts = np.concatenate([between_starts, spans.options[order]])
     stops = np.concatenate([between_stops, spans.option_ends[order] + 1])
     turn = np.concatenate([2 * np.arange(len(between_starts)), 2 * ragged.owners(spans.option_counts)[order] + 1])

@@ -62,9 +62,11 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 def _run(command: str, options: dict[str, Any]) -> int:
     from jev_dataset.errors import naming_flags
 
-    as_json, (package, _, name) = options.pop("json", False), COMMANDS[command][1].partition(".")
+    as_json = options.pop("json", False)
+    (package, _, name) = COMMANDS[command][1].partition(".")
     if command == "stats" and not ("backbone" in options or options["completions"]):  # no need to wait for transformers
-        package, options = "jev_dataset", {key: options[key] for key in options if key in ("data", *flags.READING)}
+        package = "jev_dataset"
+        options = {key: options[key] for key in options if key in ("data", *flags.READING)}
     with warnings.catch_warnings(), naming_flags():
         warnings.showwarning = _show_warning
         result = getattr(import_module(package), name)(**options)

@@ -9,7 +9,8 @@ from . import flags
 def _source(text: str) -> dict[str, str | float]:
     source: dict[str, float] = {}
     while (parts := text.rpartition(",")) and (pair := parts[2].partition("="))[1] and parts[1]:
-        key, text = pair[0].replace("-", "_"), parts[0]
+        key = pair[0].replace("-", "_")
+        text = parts[0]
         if key not in ("weight", "teacher_mix") or (key == "weight" and not 0 < float(pair[2]) < float("inf")):
             raise argparse.ArgumentTypeError(f"{parts[2]!r} is neither weight=W with W above 0, nor teacher-mix=A")
         source[key] = float(pair[2]) if key == "weight" else flags.share(pair[2])

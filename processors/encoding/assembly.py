@@ -52,8 +52,13 @@ class Assembly:
         layout: Layout,
         settings: Settings,
     ) -> None:
-        self.columns, self.markers, self.bos, self.settings = columns, markers, bos, settings
-        self.layout, self._tokenize, self._prefix = layout, tokenize, prompt.state_prefix
+        self.columns = columns
+        self.markers = markers
+        self.bos = bos
+        self.settings = settings
+        self.layout = layout
+        self._tokenize = tokenize
+        self._prefix = prompt.state_prefix
         self.texts, self.states, self.instructions, self.options = columns.texts(prompt)
         longest_question = min(settings.max_len, settings.max_positions or settings.max_len)
         if layout.keeps_long_questions:
@@ -85,12 +90,11 @@ class Assembly:
         """The texts are listed once for each role, each time without the tokens of that role's context."""
         sizes = self._tokenize([text for before, after in contexts for text in (before, f"a\n{after}", "a\n")])[1]
         front, back = (np.repeat(each, len(self.texts)) for each in (sizes[::3], sizes[1::3] - sizes[2::3]))
-        self.instructions, self.options = self.instructions + len(self.texts), self.options + 2 * len(self.texts)
-        self.texts, self.starts, self._unknown = (
-            self.texts * 3,
-            np.tile(self.starts, 3) + front,
-            np.tile(self._unknown, 3),
-        )
+        self.instructions = self.instructions + len(self.texts)
+        self.options = self.options + 2 * len(self.texts)
+        self.texts = self.texts * 3
+        self.starts = np.tile(self.starts, 3) + front
+        self._unknown = np.tile(self._unknown, 3)
         self.lengths, self.whole_lengths = (
             np.maximum(0, np.tile(each, 3) - front - back) for each in (self.lengths, self.whole_lengths)
         )
@@ -106,7 +110,8 @@ class Assembly:
         return [(kind, tokens(text), frozenset(map(tokens, own))) for kind, text, own in parts]
 
     def described_states(self) -> list[State]:
-        whole, cut = self.whole_lengths[self.states], f"{self.settings.truncate} {self.settings.max_state}"
+        whole = self.whole_lengths[self.states]
+        cut = f"{self.settings.truncate} {self.settings.max_state}"
         facts = zip(self.columns.states, (whole + self.opening > self.state_sizes).tolist(), whole.tolist())
         return [State(is_blank(loads(text)), cut * is_cut, tokens) for text, is_cut, tokens in facts]
 
@@ -122,7 +127,8 @@ class Assembly:
 
     def _too_long(self, question: int, first_record: int | None) -> JevError:
         record = int(self.record_of[question])
-        state, size = self.state_sizes[record], self.question_sizes[question]
+        state = self.state_sizes[record]
+        size = self.question_sizes[question]
         if (count := self.columns.option_counts[question]) > self.layout.most_options:
             need = f"{count:,} options pass this layout's {self.layout.most_options:,}"
             need += f"; use another {setting('option_layout')}"
@@ -148,9 +154,11 @@ class Assembly:
     def _sequences(self, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each sequence's record and number of questions. A record that overflows goes on in a new sequence."""
         counts = ragged.sums(kept, self.columns.question_counts)
-        sizes, starts = self.question_sizes[kept], ragged.offsets_of(counts)
+        sizes = self.question_sizes[kept]
+        starts = ragged.offsets_of(counts)
         room = self.settings.max_len - self.state_sizes
-        sequences_of_record, opens = np.ones(len(counts), np.int64), []
+        sequences_of_record = np.ones(len(counts), np.int64)
+        opens = []
         for record in np.flatnonzero((ragged.sums(sizes, counts) > room) & (counts > 0)):
             used = 0
             for question, size in enumerate(sizes[starts[record] : starts[record + 1]].tolist(), starts[record]):
@@ -162,7 +170,8 @@ class Assembly:
         return ragged.owners(sequences_of_record), np.diff(np.sort(np.concatenate([starts, np.array(opens, np.int64)])))
 
     def _ids(self, records: np.ndarray, counts: np.ndarray, kept: np.ndarray, dtype: str) -> pa.Array:
-        sizes, option_counts = self.question_sizes[kept], self.columns.option_counts[kept]
+        sizes = self.question_sizes[kept]
+        option_counts = self.columns.option_counts[kept]
         shown = np.repeat(kept, self.columns.option_counts)
         state_sizes = np.where(counts > 0, self.state_sizes[records], self.opening)
         sequence_sizes = state_sizes + ragged.sums(sizes, counts)
@@ -177,7 +186,9 @@ class Assembly:
             taken = ragged.ranges(source, lengths)
             ids[taken + np.repeat(to - source, lengths)] = self.pool[taken]
 
-        text_at, texts, length = sequence_at[:-1] + self.opening, self.states[records], state_sizes - self.opening
+        text_at = sequence_at[:-1] + self.opening
+        texts = self.states[records]
+        length = state_sizes - self.opening
         if self.bos is not None:
             ids[text_at - 2] = self.bos
         ids[text_at - 1] = self.markers.state
@@ -187,13 +198,16 @@ class Assembly:
         copy(text_at, self.starts[texts], front)
         copy(text_at + front, self.starts[texts] + self.lengths[texts] - (length - front), length - front)
 
-        question_at, texts = place(text_at + length, sizes, counts), self.instructions[kept]
-        ids[question_at], ids[question_at + sizes - 1] = self.markers.question, self.markers.decide
+        question_at = place(text_at + length, sizes, counts)
+        texts = self.instructions[kept]
+        ids[question_at] = self.markers.question
+        ids[question_at + sizes - 1] = self.markers.decide
         copy(question_at + 1, self.starts[texts], self.lengths[texts])
 
         sizes = self.option_sizes[shown]
         option_at = place(question_at + 1 + self.lengths[texts], sizes, option_counts)
-        ids[option_at], ids[option_at + sizes - 1] = self.markers.option, self.markers.end_option
+        ids[option_at] = self.markers.option
+        ids[option_at + sizes - 1] = self.markers.end_option
         copy(option_at + 1, self.starts[self.options[shown]], sizes - 2)
         return ragged.as_lists(ids, sequence_sizes)
 
@@ -210,7 +224,8 @@ class Assembly:
 
     def _unreadable(self, unknown: np.ndarray) -> np.ndarray:
         """For each question, how many of its options are different texts with the same, partly unknown, tokens."""
-        counts, same = self.columns.option_counts, np.arange(len(self.texts))
+        counts = self.columns.option_counts
+        same = np.arange(len(self.texts))
         first_with: dict[bytes, int] = {}
         for text in np.intersect1d(np.flatnonzero(unknown), self.options) if unknown.any() else ():
             same[text] = first_with.setdefault(self.pool[self.starts[text] :][: self.lengths[text]].tobytes(), text)
@@ -258,10 +273,12 @@ class Assembly:
 
     def table(self, features: Features, first_record: int | None = None) -> pa.Table:
         """The sequences. A record whose questions were all skipped keeps one sequence, with no question in it."""
-        columns, kept = self.columns, self._fitting(first_record)
+        columns = self.columns
+        kept = self._fitting(first_record)
         records, counts = self._sequences(kept)
         ids = self._ids(records, counts, kept, features["input_ids"].feature.dtype)
-        shown, options = np.repeat(kept, columns.option_counts), ragged.sums(columns.option_counts[kept], counts)
+        shown = np.repeat(kept, columns.option_counts)
+        options = ragged.sums(columns.option_counts[kept], counts)
         numbers = np.arange(len(kept)) - ragged.offsets_of(columns.question_counts)[self.record_of]
 
         is_first = np.diff(records, prepend=-1) > 0

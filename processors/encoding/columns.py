@@ -118,7 +118,8 @@ class Columns:
 
     def _weights(self, field: str) -> np.ndarray:
         column = self.questions.field(field)
-        lengths, given = ragged.lengths_of(column), column.flatten().to_numpy(zero_copy_only=False)
+        lengths = ragged.lengths_of(column)
+        given = column.flatten().to_numpy(zero_copy_only=False)
         if ((lengths != self.option_counts) & (lengths > 0)).any() or not (np.isfinite(given) & (given >= 0)).all():
             raise JevError("damaged rows", f"a {field} does not fit its options; run `jev-dataset validate`")
         weights = np.zeros(self.option_counts.sum())

@@ -83,8 +83,11 @@ class CompletionProcessor(MappedProcessor):
             raise ValueError(f"max_len must be at least {shortest}, not {max_len}")
         if add_eos and getattr(tokenizer, "eos_token_id", None) is None:
             raise ValueError("add_eos needs a tokenizer with an eos token")
-        self.tokenizer, self.max_len, self.layout = tokenizer, max_len, layout
-        self.on_overflow, self.add_eos = on_overflow, add_eos
+        self.tokenizer = tokenizer
+        self.max_len = max_len
+        self.layout = layout
+        self.on_overflow = on_overflow
+        self.add_eos = add_eos
         self.features = Features({**_COLUMNS[layout], "stats": STATS_FEATURE, "jev_encoding": Value("int8")})
 
     @classmethod
@@ -144,9 +147,11 @@ class CompletionProcessor(MappedProcessor):
         return context, completion, TokenStats(successful=1, num_masked_tokens=size - len(completion), **counts)
 
     def _stacked(self, context: list[int], completion: list[int]) -> np.ndarray:
-        ids, array = context + completion, np.zeros((3, self.max_len), np.int64)
+        ids = context + completion
+        array = np.zeros((3, self.max_len), np.int64)
         if ids:
-            array[0, : len(ids) - 1], array[2, : len(ids) - 1] = ids[:-1], ids[1:]
+            array[0, : len(ids) - 1] = ids[:-1]
+            array[2, : len(ids) - 1] = ids[1:]
             array[1, len(context) - 1 : len(ids) - 1] = 1
         return array
 
@@ -161,7 +166,9 @@ class CompletionProcessor(MappedProcessor):
         if "context" not in columns or "completion" not in columns:
             raise JevError("no context or no completion", f"the columns are {show(list(columns))}")
         pairs = list(zip(columns["context"], columns["completion"]))
-        known, kept, lost = self._tokenized([value for pair in pairs for value in pair]), [], TokenStats()
+        known = self._tokenized([value for pair in pairs for value in pair])
+        kept = []
+        lost = TokenStats()
         for number, pair in enumerate(pairs, indices[0] if indices else 0):
             try:
                 found = self._pair(pair, known, self.layout == "stacked")

@@ -96,10 +96,12 @@ class MappedProcessor:
                 try:
                     encoded[name] = self._map(split, batch_size, options)
                 except JevError as error:
-                    error.file, error.split = ", ".join(filter(None, [f"the {name} split", error.file])), name
+                    error.file = ", ".join(filter(None, [f"the {name} split", error.file]))
+                    error.split = name
                     raise
             return encoded
-        data, fixed = data.with_format("arrow"), {"batched": True, "with_indices": True, "features": self.features}
+        data = data.with_format("arrow")
+        fixed = {"batched": True, "with_indices": True, "features": self.features}
         if isinstance(data, datasets.IterableDataset):
             return data.map(self._encode_and_warn, batch_size=batch_size or 1000, **fixed).with_format(None)
         batch_size = batch_size or max(1, min(1000, _BATCH_BYTES * data.data.num_rows // (data.data.nbytes + 1)))

@@ -37,7 +37,8 @@ class Merge(NamedTuple):
     temperature: float
 
     def __call__(self, logits: np.ndarray) -> np.ndarray:
-        order, counts = np.argsort(self.owners, kind="stable"), np.bincount(self.owners)
+        order = np.argsort(self.owners, kind="stable")
+        counts = np.bincount(self.owners)
         peaks = ragged.maxima(logits[order], counts)
         totals = ragged.sums(np.exp((logits[order] - np.repeat(peaks, counts)) / self.temperature), counts)
         return peaks + np.log(totals) * self.temperature
@@ -61,7 +62,8 @@ def _as_before(question: Question, rename: Rename) -> tuple[Question, list[int]]
     known = [(name, text, asked[new, said]) for name, text, new, said in rename["options"] if (new, said) in asked]
     taken = {number for _, _, number in known}
     names, texts, owners = map(list, zip(*known, *((*option, n) for option, n in asked.items() if n not in taken)))
-    sizes, soft = np.bincount(owners), question.soft
+    sizes = np.bincount(owners)
+    soft = question.soft
     if soft is None and question.label is not None:
         soft = [float(number == question.label) for number in range(len(asked))]
     soft, teacher = (each and (np.array(each) / sizes)[owners].tolist() for each in (soft, question.teacher))
@@ -73,7 +75,8 @@ def as_trained(table: pa.Table, renames: Sequence[Rename]) -> Columns:
     given = Columns(table)
     if not renames:
         return given
-    questions, merges = given.stored_questions(), list[Merge]()
+    questions = given.stored_questions()
+    merges = list[Merge]()
     for rename in reversed(renames):
         found = [[_as_before(question, rename) for question in own] for own in questions]
         counts = np.array([len(question.options) for own in questions for question in own])
@@ -82,5 +85,6 @@ def as_trained(table: pa.Table, renames: Sequence[Rename]) -> Columns:
         merges.insert(0, Merge(owners, rename["temperature"]))
         questions = [[question for question, _ in own] for own in found]
     columns = Columns(to_table(list(map(Record, given.states, questions, table["extra"].to_pylist()))))
-    columns.asked, columns.merges = given, merges
+    columns.asked = given
+    columns.merges = merges
     return columns

@@ -37,7 +37,8 @@ def paired(
     """`first` minus `second`, with both scored on the same resampled records."""
 
     def difference(weights: np.ndarray | None) -> dict[str, float]:
-        one, other = headline(first.summary(error_rate, weights)), headline(second.summary(error_rate, weights))
+        one = headline(first.summary(error_rate, weights))
+        other = headline(second.summary(error_rate, weights))
         return {name: one[name] - other[name] for name in one}
 
     return Difference(difference(None), _bounds(list(map(difference, _resamples(records, count, seed)))))

@@ -38,7 +38,8 @@ _ENOUGH = 30  # answers to tell a model from chance
 def warn_of_collapse(scored: Scored, baseline: Scored, predictor: Predictor | None) -> None:
     """Warn if the answers are no better than guesses, or if their NLL is not even 1% below the label frequencies'."""
     advice = f" Try more training, {predictor.scorer.poor_advice}." if predictor else ""
-    chance, hits = 1 / scored.counts, Outcomes(scored).correct.sum()
+    chance = 1 / scored.counts
+    hits = Outcomes(scored).correct.sum()
     is_chance = len(scored) >= _ENOUGH and hits <= chance.sum() + 2 * np.sqrt((chance * (1 - chance)).sum())
     rates = f"it is right {hits / len(scored):.1%} of the time, and a guess {chance.mean():.1%}"
     guesses = f"The model is no better than chance: {rates}. "
@@ -107,7 +108,8 @@ def calibrate(
     >>> list(found.temperatures)
     ['choice', 'score', 'noul']
     """
-    folder, reader = None if output else path_of(model), Reader.of(data, split, options)
+    folder = None if output else path_of(model)
+    reader = Reader.of(data, split, options)
     if folder is not None and not os.path.isdir(folder):
         raise FileNotFoundError(f"{folder}: no such folder; for a model on the Hub, give {setting('output')}")
     if folder is not None and kind_of(folder) not in OURS:
@@ -117,14 +119,16 @@ def calibrate(
         check_new_folder(output)
     check_error_rate(error_rate or 0)
     check_error_rate(unfamiliar_rate or 0, "unfamiliar_rate")
-    reader.defaults, reader.unknown_labels = defaults_of(model, Hub.of(options)), "note"
+    reader.defaults = defaults_of(model, Hub.of(options))
+    reader.unknown_labels = "note"
     records = reader.stored(reader.choose("validation"))
     if reader.split == "test":
         warn("Fitting on the test split makes its figures too good.")
     predictor = open_model(model, Opening.of(options))
     with reader.locating():
         scored, baseline = score_model(predictor, records, count_own_labels(records))
-    old, held_out = predictor.policy, unseen(scored, predictor.trained_on, reader.name)
+    old = predictor.policy
+    held_out = unseen(scored, predictor.trained_on, reader.name)
     usable = {kind: value for kind, value in old.temperatures.items() if is_temperature(value)}
     before = Outcomes((held_out or scored).tempered(Policy(usable))).summary()
     if not is_enough(held_out):
@@ -150,5 +154,6 @@ def calibrate(
         with staged_folder(output) as staged:
             predictor.save_pretrained(staged)
     after = Outcomes(held_out.tempered(policy)).summary()
-    stored_in, caught = os.fspath(output) if output else folder, against(policy, held_out, others) if others else None
+    stored_in = os.fspath(output) if output else folder
+    caught = against(policy, held_out, others) if others else None
     return Calibration(policy.temperatures, before, after, stored_in, policy.thresholds, policy, caught)

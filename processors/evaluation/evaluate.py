@@ -91,7 +91,8 @@ class Evaluation(Result):
     def _compared(self, most: int | None = None) -> Iterator[Table]:
         if self.difference:
             yield Table(f"Minus {self.compared_with}, paired", *wording.differences(self.difference))
-        shown, title = self.differences, "The difference by question"
+        shown = self.differences
+        title = "The difference by question"
         if most and len(shown) > most:
             largest = sorted(shown, key=lambda name: -abs(self.differences[name].values["accuracy"]))[:most]
             title = f"The {most} of {len(shown):,} questions that differ most"
@@ -108,7 +109,8 @@ class Evaluation(Result):
 
     def _details(self) -> Iterator[Table]:
         """Only what differs from the whole, and of a long list only the weakest."""
-        questions, sources = self.summary["by"]["question"], self.summary["by"]["source"]
+        questions = self.summary["by"]["question"]
+        sources = self.summary["by"]["source"]
         if len(questions) > 1:
             weakest = sorted(questions, key=lambda name: questions[name]["macro_f1"])[:_SHOWN]
             title = (
@@ -225,10 +227,8 @@ def evaluate(
     refuse_unused([model, compare] if compare else [model], options)
     data = rereadable(data)
     settings = SummaryOptions(error_rate, resamples, seed)
-    reader, own = (
-        Reader.of(data, split, options),
-        [defaults_of(each, Hub.of(options)) for each in (model, compare) if each],
-    )
+    reader = Reader.of(data, split, options)
+    own = [defaults_of(each, Hub.of(options)) for each in (model, compare) if each]
     reader.defaults = next((each for each in own if each.questions or each.table), own[0])
     reader.unknown_labels = "note"
     if changes and not compare:
@@ -240,7 +240,8 @@ def evaluate(
     records = theirs = reader.stored(name := reader.choose("test"))
     if compare and own[1].table and own[1] != reader.defaults:  # each model reads a table as it was trained to
         second = Reader.of(data, name, options)
-        second.defaults, second.unknown_labels = own[1], "note"
+        second.defaults = own[1]
+        second.unknown_labels = "note"
         if len(theirs := second.stored(name)) != len(records):
             raise ValueError("the two models skip different rows, so they cannot be paired")
     frequencies, origin = _frequencies(model, reader, records, Hub.of(options))

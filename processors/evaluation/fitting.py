@@ -17,21 +17,26 @@ from ..policy.traffic import Answers, Traffic, Volume
 from .metrics import Outcomes
 from .scored import Scored, members_of
 
-LOWEST, HIGHEST = 0.05, 20.0
-_FEWEST_STATES, _FEWEST_ANSWERS, _MOST_QUESTIONS = 10, 30, 200
+LOWEST = 0.05
+HIGHEST = 20.0
+_FEWEST_STATES = 10
+_FEWEST_ANSWERS = 30
+_MOST_QUESTIONS = 200
 _FEWEST_POOLED = 30  # questions that are each asked of one state; a few odd ones say nothing of the next
 
 
 def _temperature(scored: Scored) -> float:
     """The NLL is convex in 1/T, so bisection on its slope finds the minimum."""
-    logits, gold = scored.log_probs, scored.gold
+    logits = scored.log_probs
+    gold = scored.gold
     if np.ptp(logits - np.repeat(ragged.maxima(logits, scored.counts), scored.counts)) == 0:
         return 1.0
     if (gold[ragged.offsets_of(scored.counts)[:-1] + ragged.argmaxima(logits, scored.counts)] == 1).all():
         # With no mistake to learn from, the minimum is at 0. Keep the doubt that the sample's size leaves.
         doubt = 2 / (len(scored) + 2)
         gold = (1 - doubt) * gold + doubt / np.repeat(scored.counts, scored.counts)
-    low, high = LOWEST, HIGHEST
+    low = LOWEST
+    high = HIGHEST
     for _ in range(40):
         middle = (low * high) ** 0.5
         slope = ((np.exp(ragged.log_softmax(logits / middle, scored.counts)) - gold) * logits).sum()
@@ -90,7 +95,8 @@ def _measure(
     found = {}
     for cut, members in members_of(np.array([state.cut for state in scored.tags["state"]])).items():
         own = scored.select(members)
-        outcomes, states = Outcomes(own), own.tags["state"]
+        outcomes = Outcomes(own)
+        states = own.tags["state"]
         longest = None if cut else 2 * int(np.percentile([state.tokens for state in states], 99)) + 16
         bounds = Measurement(name, KINDS[own.kinds[0]], rate, None, longest=longest, least_score=least_score)
         covered = np.array([bounds.covers(state) and not state.is_empty for state in states])
@@ -101,7 +107,8 @@ def _measure(
 
 
 def _measurements(tempered: Scored, rate: float, least_score: float | None) -> dict[str, dict[str, Measurement]]:
-    by_key, found = tempered.by("key"), {}
+    by_key = tempered.by("key")
+    found = {}
     is_once = np.zeros(len(tempered), bool)
     for members in by_key.values():
         is_once[members] = len(set(tempered.tags["copy"][members].tolist())) == 1
@@ -140,7 +147,8 @@ def _volume(scored: Scored) -> Volume:
 
 def traffic_of(decided: Scored) -> Traffic:
     """Each state counts once, and only the commonest questions count."""
-    own, found = decided.select(decided.independent()), Traffic(scores_of(decided), volume=_volume(decided))
+    own = decided.select(decided.independent())
+    found = Traffic(scores_of(decided), volume=_volume(decided))
     confidence = np.exp(ragged.maxima(own.log_probs, own.counts))
     given = np.asarray(own.names)[ragged.offsets_of(own.counts)[:-1] + ragged.argmaxima(own.log_probs, own.counts)]
     scores = np.array([np.inf if state.is_empty else state.score for state in own.tags["state"]])
@@ -148,7 +156,8 @@ def traffic_of(decided: Scored) -> Traffic:
         if len(at) >= _FEWEST_STATES:
             reviewed = int((own.tags["reason"][at] != "").sum())
             half = at[np.argsort(scores[at], kind="stable")[: np.isfinite(scores[at]).sum() // 2]]
-            name, options = own.tags["question"][at[0]], Counter(given[at])
+            name = own.tags["question"][at[0]]
+            options = Counter(given[at])
             found.questions[key] = Answers(name, confidence[at], options, reviewed, Counter(given[half]))
     return found
 
@@ -161,13 +170,12 @@ def fit_policy(
     unfamiliar_rate: float | None = None,
 ) -> Policy:
     """A question that the data lacks keeps its measurements, and with them the temperature that they were made at."""
-    policy, least = replace(before, temperatures=temperatures, error_rate=error_rate, measurements={}), None
+    policy = replace(before, temperatures=temperatures, error_rate=error_rate, measurements={})
+    least = None
     if before.familiarity and len(scores := scores_of(scored)):
         rate = before.familiarity.rate if unfamiliar_rate is None else unfamiliar_rate
-        policy, least = (
-            replace(policy, familiarity=replace(before.familiarity.beside(scores), rate=rate)),
-            least_score(scores, rate),
-        )
+        policy = replace(policy, familiarity=replace(before.familiarity.beside(scores), rate=rate))
+        least = least_score(scores, rate)
     if error_rate is not None:
         usable = {kind: value for kind, value in before.temperatures.items() if is_temperature(value)}
         kept = {

@@ -45,10 +45,13 @@ class Outcomes:
     """How each question of a `Scored` came out."""
 
     def __init__(self, scored: Scored) -> None:
-        counts, gold = scored.counts, scored.gold
-        probs, starts = np.exp(scored.log_probs), ragged.offsets_of(counts)[:-1]
+        counts = scored.counts
+        gold = scored.gold
+        probs = np.exp(scored.log_probs)
+        starts = ragged.offsets_of(counts)[:-1]
         self.kinds = scored.kinds
-        self.predicted, self.expected = ragged.argmaxima(probs, counts), ragged.argmaxima(gold, counts)
+        self.predicted = ragged.argmaxima(probs, counts)
+        self.expected = ragged.argmaxima(gold, counts)
         self.confidence = probs[starts + self.predicted]
         self.agreement = gold[starts + self.predicted]  # with a hard label, 1 or 0
         self.correct = self.agreement == gold[starts + self.expected]
@@ -65,7 +68,8 @@ class Outcomes:
     def risk_coverage(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each possible threshold, from the highest: its value, the share at or above it, and their error rate."""
         order = self.by_confidence[weights[self.by_confidence] > 0]
-        thresholds, taken = self.confidence[order], np.cumsum(weights[order])
+        thresholds = self.confidence[order]
+        taken = np.cumsum(weights[order])
         wrong = np.cumsum(weights[order] * ~self.correct[order])
         last = np.append(thresholds[1:] != thresholds[:-1], True)  # a threshold cannot part equal confidences
         return thresholds[last], taken[last] / taken[-1], (wrong / taken)[last]
@@ -80,7 +84,8 @@ class Outcomes:
         def calibration_error(observed: np.ndarray) -> float:
             return float(np.abs(np.bincount(self.bins, weight * (self.confidence - observed))).sum() / weight.sum())
 
-        noul, score = self.kinds == NOUL, self.kinds == SCORE
+        noul = self.kinds == NOUL
+        score = self.kinds == SCORE
         yeses = (weight * noul * (self.predicted + self.expected)).sum()
         hits = (weight * noul * self.predicted * self.expected).sum()
         _, coverage, risk = self.risk_coverage(weight)

@@ -23,7 +23,8 @@ def confusions(scored: Scored, expected: np.ndarray, predicted: np.ndarray) -> d
     found: dict[str, Confusion] = {}
     if scored.names is not None:
         starts = ragged.offsets_of(scored.counts)[:-1]
-        right, given = scored.names[starts + expected], scored.names[starts + predicted]
+        right = scored.names[starts + expected]
+        given = scored.names[starts + predicted]
         for (question, *pair), count in Counter(zip(scored.tags["question"], right, given)).items():
             found.setdefault(question, Counter())[pair[0], pair[1]] = count
     return found
@@ -31,7 +32,8 @@ def confusions(scored: Scored, expected: np.ndarray, predicted: np.ndarray) -> d
 
 def by_option(confusion: Confusion) -> dict[str, OptionMetrics]:
     """For each option that was right or was given. A share of nothing counts as 0."""
-    right, given = Counter[str](), Counter[str]()
+    right = Counter[str]()
+    given = Counter[str]()
     for (one, other), count in confusion.items():
         right[one] += count
         given[other] += count

@@ -24,7 +24,9 @@ from .rows import shortened
 from .scored import Scored
 from .summary import Summary
 
-_MISTAKES, _CONFUSION_TABLES, _CONFUSION_SIDE = 25, 60, 12
+_MISTAKES = 25
+_CONFUSION_TABLES = 60
+_CONFUSION_SIDE = 12
 
 
 class Curve(NamedTuple):
@@ -100,9 +102,11 @@ def _most_confused(question: str, counts: Confusion) -> Table:
 
 
 def _mistakes(scored: Scored, outcomes: Outcomes, data: Dataset, predictor: Predictor | None) -> Table:
-    rows, explained = [], dict[int, Response]()
+    rows = []
+    explained = dict[int, Response]()
     for index in outcomes.by_confidence[~outcomes.correct[outcomes.by_confidence]][:_MISTAKES].tolist():
-        number, name = int(scored.records[index]), scored.tags["name"][index]
+        number = int(scored.records[index])
+        name = scored.tags["name"][index]
         record = data[number]
         question = next(each for each in record["questions"] if each["name"] == name)
         options = [*question["options"], scored.tags["unoffered"][index]]
@@ -110,7 +114,8 @@ def _mistakes(scored: Scored, outcomes: Outcomes, data: Dataset, predictor: Pred
             _level(pick, question["descriptions"][pick]) if question["type"] == "score" else options[pick]
             for pick in (outcomes.expected[index], outcomes.predicted[index])
         )
-        state, own_id = render(loads(record["state"])), id_of(record["extra"])
+        state = render(loads(record["state"]))
+        own_id = id_of(record["extra"])
         known_as = f"record {number + 1}" if own_id is None else as_text(own_id)
         rows.append([known_as, shortened(state, 500), name, right, given, f"{outcomes.confidence[index]:.3f}"])
         if predictor:
@@ -131,7 +136,8 @@ def to_html(
     whole_page: bool = True,
 ) -> str:
     """The report as a page of its own, or as a part of a notebook's."""
-    outcomes, questions = Outcomes(scored), summary["by"]["question"]
+    outcomes = Outcomes(scored)
+    questions = summary["by"]["question"]
     every = confusions(scored, outcomes.expected, outcomes.predicted)
     shown = dict(sorted(every.items(), key=lambda item: -item[1].total())[:_CONFUSION_TABLES])
     is_small = {

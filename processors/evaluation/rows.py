@@ -26,7 +26,9 @@ def shortened(text: str, most: int) -> str:
 
 def row_about(record: Mapping[str, Any], number: int, cells: JsonObject) -> JsonObject:
     """A record with no `id` has its number, from 1, in its place."""
-    own, state, own_id = loads(record["extra"] or "{}"), loads(record["state"]), id_of(record["extra"])
+    own = loads(record["extra"] or "{}")
+    state = loads(record["state"])
+    own_id = id_of(record["extra"])
     row = {"id": number + 1 if own_id is None else own_id, "text": render(state), **cells}
     own |= state if isinstance(state, dict) and len(state) > 1 else {}
     kept = (name for name, cell in own.items() if name not in ("state", "questions") and (name, cell) != ("id", own_id))
@@ -52,7 +54,8 @@ def changed_rows(first: Scored, second: Scored, records: Dataset) -> list[JsonOb
     one, other = (
         np.asarray(each.names)[at + own.predicted] for each, at, own in zip((first, second), starts, outcomes)
     )
-    labels, rows = np.asarray(first.names)[starts[0] + outcomes[0].expected], []
+    labels = np.asarray(first.names)[starts[0] + outcomes[0].expected]
+    rows = []
     for at in np.flatnonzero(one != other):
         cells = (
             first.tags["question"][at],

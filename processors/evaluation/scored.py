@@ -58,8 +58,10 @@ class Scored:
 
     def with_misses(self, labels: np.ndarray) -> "Scored":
         """A label that is not offered becomes one more option, which is right and has no probability."""
-        ends, tags = self.counts.cumsum()[is_missed := labels != ""], {**self.tags, "unoffered": labels}
-        log_probs, gold = np.insert(self.log_probs, ends, -np.inf), np.insert(self.gold, ends, 1)
+        ends = self.counts.cumsum()[is_missed := labels != ""]
+        tags = {**self.tags, "unoffered": labels}
+        log_probs = np.insert(self.log_probs, ends, -np.inf)
+        gold = np.insert(self.gold, ends, 1)
         names = None if self.names is None else np.insert(self.names, ends, labels[is_missed])
         return Scored(log_probs, gold, self.counts + is_missed, self.kinds, self.records, tags, names)
 

@@ -67,7 +67,8 @@ def _beside_baseline(
     labelled: bool = True,
 ) -> tuple[Scored, Scored]:
     """One table's questions that are answered, and labelled too unless that is waived."""
-    records, table = ragged.owners(columns.question_counts), columns.table
+    records = ragged.owners(columns.question_counts)
+    table = columns.table
     own_source = _per_question(columns.questions.field("extra"), source_of)
     record_source = _per_question(table["extra"].combine_chunks(), source_of)[records]
     copies = columns.state_digests.tolist()
@@ -103,7 +104,8 @@ def _joined(pairs: list[tuple[Scored, Scored]]) -> tuple[Scored, Scored]:
 
 def score_logits(every: Iterable[Logits], frequencies: Frequencies, labelled: bool = True) -> tuple[Scored, Scored]:
     """The labelled questions as a model answered them, before any temperature, and as the baseline does."""
-    pairs, first = [], 0
+    pairs = []
+    first = 0
     for found in every:
         log_probs = ragged.log_softmax(found.values, found.columns.option_counts)
         pairs.append(
@@ -126,7 +128,8 @@ def score_model(
 
 def score_teacher(teacher: Teacher, data: Dataset, frequencies: Frequencies) -> tuple[Scored, Scored]:
     """As `score_model`, for a server or a chat model. Only records that have a label are asked."""
-    pairs, first = [], 0
+    pairs = []
+    first = 0
     for table in progress(_tables(data), "Asking", -(-len(data) // _RECORDS), "batches"):
         columns = Columns(table)
         is_missed = _per_question(columns.questions.field("extra"), _unoffered) != ""
@@ -167,7 +170,8 @@ def _response_probs(response: Json | JevError, questions: list[Question]) -> Ite
 
 def score_responses(path: str, data: Dataset, frequencies: Frequencies) -> tuple[Scored, Scored]:
     """As `score_model`, for a file with one System One response for each record, in the same order."""
-    pairs, first = [], 0
+    pairs = []
+    first = 0
     with open(path, "rb") as file:
         items = read_items(file)
         for table in _tables(data):
@@ -195,7 +199,8 @@ def order_sensitivity(predictor: Predictor, data: Dataset, records: int, seed: i
     sizes = np.array(list(map(len, data.select(chosen)["state"])))
     asked = changed = 0
     for table in _tables(data.select(np.sort(chosen[sizes.cumsum() - sizes < records * _CHARACTERS]))):
-        forward, backward = predictor.logits(table), predictor.logits(table, reverse=True)
+        forward = predictor.logits(table)
+        backward = predictor.logits(table, reverse=True)
         counts = forward.columns.option_counts
         counted = forward.answered & (forward.columns.kinds != SCORE) & (counts > 1)
         asked += int(counted.sum())

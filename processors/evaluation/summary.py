@@ -62,8 +62,10 @@ class Summary(Group):
 
 
 def _deployed(reasons: np.ndarray, correct: np.ndarray, rate: float) -> Deployed:
-    automated, wrong = int((reasons == "").sum()), int((~correct[reasons == ""]).sum())
-    counts, error = dict(Counter(filter(None, reasons)).most_common()), wrong / automated if automated else None
+    automated = int((reasons == "").sum())
+    wrong = int((~correct[reasons == ""]).sum())
+    counts = dict(Counter(filter(None, reasons)).most_common())
+    error = wrong / automated if automated else None
     return Deployed(
         coverage=automated / len(reasons),
         error=error,
@@ -76,7 +78,8 @@ def _deployed(reasons: np.ndarray, correct: np.ndarray, rate: float) -> Deployed
 
 def _group(scored: Scored, baseline: Scored, options: SummaryOptions) -> Group:
     outcomes = Outcomes(scored)
-    reasons, rate = scored.tags.get("reason", np.full(len(scored), "")), options.stored_rate
+    reasons = scored.tags.get("reason", np.full(len(scored), ""))
+    rate = options.stored_rate
     covered = (reasons != "empty") & (reasons != "unfamiliar")
     counted = scored.independent() & ~scored.tags.get("is_seen", np.False_)
     safe = safe_among(outcomes.confidence, outcomes.correct, covered, counted, options.error_rate)

@@ -36,7 +36,8 @@ class OffTopic(TypedDict):
 
 def unlabelled_reader(predictor: Predictor, data: Data, split: str | None, options: ReadingOptions) -> Reader:
     reader = Reader.of(data, split, options)
-    reader.defaults, reader.labels = predictor.question_set.defaults, "ignored"
+    reader.defaults = predictor.question_set.defaults
+    reader.labels = "ignored"
     return reader
 
 
@@ -62,7 +63,8 @@ def _are_texts(data: Any) -> bool:
 
 def best_rate(ordinary: Scored, off_topic: Scored) -> float | None:
     """The rate, from 1% to 20%, at which the share that is caught exceeds the share that is lost by most."""
-    known, others = scores_of(ordinary), scores_of(off_topic)
+    known = scores_of(ordinary)
+    others = scores_of(off_topic)
     if min(len(known), len(others)) < _FEWEST:
         return None
     gains = [(others < (least_score(known, rate) or -np.inf)).mean() - rate for rate in _RATES]
@@ -71,7 +73,9 @@ def best_rate(ordinary: Scored, off_topic: Scored) -> float | None:
 
 def against(policy: Policy, ordinary: Scored, off_topic: Scored) -> OffTopic:
     """A model with no thresholds is taken to review the least familiar states, at its own rate."""
-    known, others, reasons = scores_of(ordinary), scores_of(off_topic), off_topic.decided(policy).tags["reason"]
+    known = scores_of(ordinary)
+    others = scores_of(off_topic)
+    reasons = off_topic.decided(policy).tags["reason"]
     least = least_of(policy)
     has_both = bool(len(known) and len(others))
     return OffTopic(

@@ -42,7 +42,8 @@ def beside_baseline(label: str, groups: Mapping[str, Group], names: Sequence[str
     names = [name for name in names if any(name in headline(group) for group in groups.values())]
     rows = []
     for key, group in groups.items():
-        own, baseline = headline(group), headline(group["baseline"])
+        own = headline(group)
+        baseline = headline(group["baseline"])
         cells = [f"{own[name]:.3f} ({baseline[name]:.3f})" if name in own else "-" for name in names]
         rows.append([key, f"{group['questions']:,}", *cells])
     return [label, "questions", *(HEADINGS.get(name, name) for name in names)], rows
@@ -127,7 +128,8 @@ def threshold_advice(summary: Summary) -> str:
 
 def stored_thresholds(policy: Policy) -> str:
     """What a model's thresholds will do."""
-    rate, strata = policy.error_rate or 0, [list(own.values()) for own in policy.measurements.values()]
+    rate = policy.error_rate or 0
+    strata = [list(own.values()) for own in policy.measurements.values()]
     found = {own[0].name: max(own, key=lambda each: each.coverage) for own in strata}
     lacking = {name: safe.needed for name, safe in found.items() if safe.threshold is None}
     share = np.mean([sum(each.coverage for each in own) for own in strata] or 0)

@@ -52,8 +52,12 @@ from ..scorers.onnx import OnnxScorer
 from .graph import Graph
 from .tokens import awkward_texts, blank_ids, cut_of, standalone_tokenizer
 
-TOLERANCE, _OPSET = 1e-4, 20
-_MADE_UP, _OF_DATA, _BATCH, _ONE_FILE = 16, 1000, 8, 1_900_000_000
+TOLERANCE = 1e-4
+_OPSET = 20
+_MADE_UP = 16
+_OF_DATA = 1000
+_BATCH = 8
+_ONE_FILE = 1_900_000_000
 
 
 @dataclass(repr=False)
@@ -98,7 +102,8 @@ def _template(defaults: DefaultQuestions, questions: PathLike | Questions | None
 
 def _fitted(predictor: Predictor, template: Record, graph: type[Graph]) -> Predictor:
     """The same model with all questions in one sequence, and with room for them behind the longest state."""
-    processor, model = copy.copy(predictor.processor), predictor.model
+    processor = copy.copy(predictor.processor)
+    model = predictor.model
     longest = graph.longest_state(model, processor)
     settings = processor.settings = replace(processor.settings, max_len=1 << 30, max_state=longest, on_overflow="raise")
     parts = processor.assemble(to_table([template]))
@@ -113,7 +118,8 @@ def _fitted(predictor: Predictor, template: Record, graph: type[Graph]) -> Predi
         model = copy.deepcopy(model).to("cpu", torch.float32)
     fitted = Predictor(model, processor)
     fitted.policy = predictor.policy
-    fitted.question_set, fitted.documents = predictor.question_set, predictor.documents
+    fitted.question_set = predictor.question_set
+    fitted.documents = predictor.documents
     return fitted
 
 
@@ -121,14 +127,16 @@ def _made_up_texts(template: Record, count: int, longest: int) -> list[str]:
     """Texts of many lengths from the questions' own words. The last one passes the limit, if that is not costly."""
     texts = [text for each in template.questions for text in (each.instructions, *each.descriptions) if text]
     names = [name.replace("_", " ") for each in template.questions for name in each.options]
-    words, rng = " ".join([*(render(loads(text)) for text in texts), *names]).split() or ["a"], random.Random(0)
+    words = " ".join([*(render(loads(text)) for text in texts), *names]).split() or ["a"]
+    rng = random.Random(0)
     sizes = [*(1 + number % 24 * 2 for number in range(count - 1)), min(longest + 1, 600)]
     return [" ".join(itertools.islice(itertools.cycle(words), at := rng.randrange(len(words)), at + n)) for n in sizes]
 
 
 def _texts_of(data: Data, defaults: DefaultQuestions, hub: Hub) -> list[str]:
     reader = Reader(data, token=hub.token)
-    reader.defaults, reader.labels = defaults, "ignored"
+    reader.defaults = defaults
+    reader.labels = "ignored"
     entries = reader.good()[reader.choose("validation")]
     return [render(loads(entry.record.state)) for entry in itertools.islice(entries, _OF_DATA)]
 
@@ -150,8 +158,10 @@ def _quietly() -> Iterator[None]:
 
 
 def _write_graph(graph: Graph, path: Path) -> None:
-    config, ids = graph.backbone.config, torch.ones(2, 5, dtype=torch.long)
-    implementation, config._attn_implementation = config._attn_implementation, "eager"
+    config = graph.backbone.config
+    ids = torch.ones(2, 5, dtype=torch.long)
+    implementation = config._attn_implementation
+    config._attn_implementation = "eager"
     try:
         with _quietly():
             program: Any = torch.onnx.export(
@@ -176,8 +186,11 @@ def _write_graph(graph: Graph, path: Path) -> None:
 
 def _describe(predictor: Predictor, template: Record, folder: Path) -> tuple[Description, np.ndarray | None]:
     """Write all but the graph and the policy. The table leads from the tokenizer file's ids to the model's."""
-    processor, defaults = predictor.processor, predictor.question_set.defaults
-    (tokenizer, table), settings, cut = standalone_tokenizer(processor), processor.settings, cut_of(processor)
+    processor = predictor.processor
+    defaults = predictor.question_set.defaults
+    (tokenizer, table) = standalone_tokenizer(processor)
+    settings = processor.settings
+    cut = cut_of(processor)
     tokenizer.save(str(folder / TOKENIZER))
     columns = defaults.table.state_columns if defaults.table and not isinstance(defaults.table.state, str) else None
     blank = blank_ids(tokenizer, processor, table)
@@ -211,14 +224,13 @@ def _store(folder: Path, policy: Policy, about: Description) -> None:
 
 def _check(predictor: Predictor, template: Record, texts: list[str], folder: Path) -> tuple[np.ndarray, float]:
     """Run the files, and refuse them if they differ. It returns `Predictor`'s probabilities and the largest gap."""
-    found, policy = (
-        predictor.logits(to_table([template._replace(state=dumps(text)) for text in texts])),
-        predictor.policy,
-    )
+    found = predictor.logits(to_table([template._replace(state=dumps(text)) for text in texts]))
+    policy = predictor.policy
     shares = [each or [] for each in predictor.probabilities(found)]
     outputs = ["probabilities", "needs_review", "familiarity"]
     probabilities, reviewed, familiarity = OnnxScorer(folder).run(texts, outputs)[0]
-    wanted, name = np.concatenate(shares).reshape(len(texts), -1), predictor.model.backbone.config.model_type
+    wanted = np.concatenate(shares).reshape(len(texts), -1)
+    name = predictor.model.backbone.config.model_type
     if not (error := float(np.abs(probabilities - wanted).max())) <= TOLERANCE:
         raise UnsupportedBackbone(f"{name} does not export exactly: its probabilities are off by {error:.1e}")
     keys = iter(zip(found.columns.keys, map(max, shares), itertools.cycle(template.questions)))
@@ -273,7 +285,8 @@ def export(
             raise UnsupportedBackbone(f"the {predictor.processor.option_layout} layout cannot be exported to ONNX")
         template = _template(defaults, questions)
         predictor = _fitted(predictor, template, graph_class)
-        processor, counts = predictor.processor, np.array([len(each.options) for each in template.questions])
+        processor = predictor.processor
+        counts = np.array([len(each.options) for each in template.questions])
         about, id_table = _describe(predictor, template, folder)
         texts = _made_up_texts(template, _MADE_UP * (4 if int8 and data is None else 1), processor.settings.max_state)
         texts = texts if data is None else [*_texts_of(data, defaults, Hub.of(options)), *texts[-2:]]

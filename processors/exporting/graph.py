@@ -25,7 +25,9 @@ class Graph(nn.Module):
 
     def __init__(self, model: PackedDecisionModel, batch: Mapping[str, torch.Tensor], cut: Cut) -> None:
         super().__init__()
-        self.backbone, self.head, self.cut = model.backbone, model.head, cut
+        self.backbone = model.backbone
+        self.head = model.head
+        self.cut = cut
         self.id_table: torch.Tensor | None = None  # from the tokenizer file's ids to the model's
         self.is_option = batch["option_index"][0] >= 0
         self.merges: list[tuple[torch.Tensor, torch.Tensor, float]] = []
@@ -48,7 +50,8 @@ class Graph(nn.Module):
     def _shortened(self, ids: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Drops the tokens behind the first `front` that pass the limit."""
         # A slice would not do: torch 2.9 leaves it out of the graph if the example is shorter than the limit.
-        place, size = torch.arange(torch.sym_min(ids.shape[1], self.cut.limit)), mask.sum(1, keepdim=True)
+        place = torch.arange(torch.sym_min(ids.shape[1], self.cut.limit))
+        size = mask.sum(1, keepdim=True)
         taken = place + (place >= self.cut.front) * (size - self.cut.limit).clamp(min=0)
         return ids.gather(1, taken), mask.gather(1, taken)
 

@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-_WEIGHTS, _INPUTS = 63, 127  # seven bits a weight: on x86 CPUs without VNNI, eight can overflow the sums
+_WEIGHTS = 63  # seven bits a weight: on x86 CPUs without VNNI, eight can overflow the sums
+_INPUTS = 127
 _CONSTANTS = {"last": np.array([-1]), "one": np.float32(1), "zero": np.uint8(128), "tiny": np.float32(1e-12)}
 
 
@@ -27,8 +28,11 @@ def _per_token(name: str) -> list[onnx.NodeProto]:
 
 def quantise(path: Path) -> None:
     """In place. The products of the head, which has few weights and decides much, stay as they are."""
-    model, data = onnx.load(path), path.with_suffix(".onnx.data")
-    graph, nodes, done = model.graph, [], set()
+    model = onnx.load(path)
+    data = path.with_suffix(".onnx.data")
+    graph = model.graph
+    nodes = []
+    done = set()
     weights = {each.name: each for each in graph.initializer if len(each.dims) == 2}
     ranks = {each.name: len(each.type.tensor_type.shape.dim) for each in graph.value_info}
     added = {f"int8.{name}": np.asarray(value) for name, value in {**_CONSTANTS, "range": np.float32(_INPUTS)}.items()}
@@ -36,7 +40,8 @@ def quantise(path: Path) -> None:
         if node.op_type != "MatMul" or node.input[1] not in weights or ranks.get(node.input[0]) != 3:
             nodes.append(node)
             continue
-        (x, w), (y,) = node.input, node.output
+        (x, w) = node.input
+        (y,) = node.output
         values = numpy_helper.to_array(weights[w])
         scale = np.maximum(np.abs(values).max(0), 1e-12) / _WEIGHTS
         added |= {f"{w}.int8": np.rint(values / scale).astype(np.int8), f"{w}.scale": scale / _INPUTS}

@@ -34,7 +34,8 @@ def _frame(processor: JevProcessor) -> tuple[list[int], list[int]]:
 
 
 def cut_of(processor: JevProcessor) -> Cut:
-    (before, after), size = _frame(processor), processor.settings.max_state - processor.prompt.marker_in_limit
+    (before, after) = _frame(processor)
+    size = processor.settings.max_state - processor.prompt.marker_in_limit
     prefix = int(processor.plain([processor.prompt.state_prefix.rstrip()])[1][0])
     front = max(min(prefix, size), {"tail": size, "head": 0, "middle": (size + 1) // 2}[processor.settings.truncate])
     side = "right" if front == size else None if front else "left"
@@ -112,14 +113,20 @@ def awkward_texts(processor: JevProcessor) -> list[str]:
 
 def standalone_tokenizer(processor: JevProcessor) -> tuple[Tokenizer, np.ndarray | None]:
     """The file's tokenizer. If its ids are not the model's, also a table from the one to the other."""
-    plain, prompt, table, shift = processor.plain, processor.prompt, np.arange(processor.vocab_size), 0
+    plain = processor.plain
+    prompt = processor.prompt
+    table = np.arange(processor.vocab_size)
+    shift = 0
     backend = plain.backend
     if isinstance(processor.tokenizer, RestrictedBPETokenizer):
         backend, kept = processor.tokenizer.base_and_table()
-        table, shift = np.concatenate([kept, table]), len(kept)
+        table = np.concatenate([kept, table])
+        shift = len(kept)
     if backend is None:
         raise ValueError(f"{type(processor.tokenizer).__name__} cannot be written as a tokenizer.json")
-    tokenizer, (before, after), cut = _without_control_tokens(backend), _frame(processor), cut_of(processor)
+    tokenizer = _without_control_tokens(backend)
+    (before, after) = _frame(processor)
+    cut = cut_of(processor)
     control = [
         each.content
         for id, each in backend.get_added_tokens_decoder().items()
@@ -130,14 +137,16 @@ def standalone_tokenizer(processor: JevProcessor) -> tuple[Tokenizer, np.ndarray
         tokenizer.normalizer = normalizers.Sequence([*steps, *filter(None, [tokenizer.normalizer])])
     if prompt.state_prefix:
         # Its ids go into the frame, if they are the same before any text. Then even an empty text gets them.
-        prefix, texts = plain([prompt.state("").rstrip()])[0].tolist(), awkward_texts(processor)
+        prefix = plain([prompt.state("").rstrip()])[0].tolist()
+        texts = awkward_texts(processor)
         own = ([*prefix, *table[each.ids]] for each in tokenizer.encode_batch(texts, add_special_tokens=False))
         if all(np.array_equal(ids, plain([prompt.state(text)])[0]) for ids, text in zip(own, texts)):
             before = [*before, *prefix]
         else:
             tokenizer, copies = _prepending(tokenizer, prompt.state_prefix)
             size = max([len(table), *(number + 1 for number in copies)])
-            table, shift = np.concatenate([np.resize(table, size), table]), size
+            table = np.concatenate([np.resize(table, size), table])
+            shift = size
             table[list(copies)] = list(copies.values())
     template = [*(f"id{token}" for token in before), "$A", *(f"id{token}" for token in after)]
     special = [(f"id{token}", shift + token) for token in {*before, *after}]

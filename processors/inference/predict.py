@@ -55,7 +55,9 @@ def _write_table(responses: Iterator[Response], reader: Reader, split: str, outp
     read = reader.conversion.tables[split] if reader.conversion else []
     tables = [Table(each.source, each.wanted._replace(as_typed=True)) for each in read]
     arrow = as_arrow(tables) if os.fspath(output).lower().endswith(".parquet") else None
-    questions, count, keys = dict[str, str](), 0, set[str]()
+    questions = dict[str, str]()
+    count = 0
+    keys = set[str]()
 
     def own_rows() -> Iterator[Mapping[str, Any]]:
         return (row for table in tables for _, row in table.as_stored()) if tables else _record_rows(reader, split)
@@ -110,7 +112,8 @@ def predict(
     as_table = bool(output and is_table_name(output))
     labelled = None if examples is None else Reader.of(examples, None, for_other_data(options))
     reader = Reader.of(rereadable(data) if as_table else data, split, options)
-    reader.defaults, reader.labels = defaults_of(model, Hub.of(options)), "ignored"
+    reader.defaults = defaults_of(model, Hub.of(options))
+    reader.labels = "ignored"
     if output:
         for each in filter(None, (reader, labelled)):
             each.protect(output, path_of(model))
@@ -118,9 +121,12 @@ def predict(
     reader.survey()
     predictor = open_model(model, Opening.of(options)).explaining(explain)
     if labelled:
-        labelled.defaults, labelled.unknown_labels, predictor = reader.defaults, "add", predictor.copy()
+        labelled.defaults = reader.defaults
+        labelled.unknown_labels = "add"
+        predictor = predictor.copy()
         predictor.examples = Examples(predictor.scorer, labelled.stored(labelled.choose("train")))
-    responses, count = _responses(predictor, reader, split, as_table or bool(reader.conversion)), 0
+    responses = _responses(predictor, reader, split, as_table or bool(reader.conversion))
+    count = 0
     if not output:
         return responses
     if as_table:

@@ -56,5 +56,6 @@ def check_backbone(name: PathLike, **options: Unpack[LoadingOptions]) -> Backbon
     True
     """
     backbone, _ = load_backbone(name, AutoModel, Loading.of(options))
-    config, verdict = backbone.config, choose_path(backbone)
+    config = backbone.config
+    verdict = choose_path(backbone)
     return BackboneCheck(config.model_type, verdict, window_of(config), position_limit(config, verdict.path.offset))

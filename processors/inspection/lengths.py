@@ -40,7 +40,8 @@ class Histogram(TypedDict):
 def _histogram(counts: Counter[int]) -> Histogram:
     lengths = np.array(sorted(counts))
     times = np.array([counts[length] for length in lengths.tolist()])
-    running, bins = np.cumsum(times), Counter[int]()
+    running = np.cumsum(times)
+    bins = Counter[int]()
     for length, count in zip(lengths.tolist(), times.tolist()):
         bins[1 << max(length - 1, 0).bit_length()] += count
     median, p99 = lengths[np.searchsorted(running, np.array([0.5, 0.99]) * running[-1])].tolist()
@@ -52,13 +53,17 @@ class Lengths:
     """Lengths are counted before any cut; `stats` counts what the processor's limits would do."""
 
     def __init__(self, processor: JevProcessor) -> None:
-        self.processor, self.stats, self._positions = processor, TokenStats(), 0
+        self.processor = processor
+        self.stats = TokenStats()
+        self._positions = 0
         self._counts: dict[str, Counter[int]] = {name: Counter() for name in ("state", "option", "question", "record")}
 
     def add(self, table: pa.Table) -> None:
         parts = self.processor.assemble(table)
         self.stats += TokenStats.of(parts.table(self.processor.features))
-        columns, states, options = parts.columns, parts.whole_lengths[parts.states], parts.whole_lengths[parts.options]
+        columns = parts.columns
+        states = parts.whole_lengths[parts.states]
+        options = parts.whole_lengths[parts.options]
         frame = 2 + parts.whole_lengths[parts.instructions]
         questions = frame + ragged.sums(options + 2, columns.option_counts)
         records = parts.opening + states + ragged.sums(questions, columns.question_counts)
@@ -120,11 +125,9 @@ def _of_completions(data: Data, backbone: str | None, options: TokenizingOptions
     tokenizer = None
     if backbone:
         tokenizer = ByteTokenizer() if backbone == TINY else load_tokenizer(backbone, Hub.of(options))
-    processor, total, pairs = (
-        CompletionProcessor(tokenizer, max_len),
-        TokenStats(),
-        Rows(data, Wanted(["context", "completion"])),
-    )
+    processor = CompletionProcessor(tokenizer, max_len)
+    total = TokenStats()
+    pairs = Rows(data, Wanted(["context", "completion"]))
     for line, pair in pairs:
         try:
             total += processor.encode(pair.get("context"), pair.get("completion"))[1]

@@ -62,7 +62,8 @@ class Picture:
 
 
 def _picture(sequence: EncodedRow, names: list[str], processor: JevProcessor) -> Picture:
-    ids, marks = np.array(sequence["input_ids"]), dict(zip(processor.markers, MARKER_NAMES))
+    ids = np.array(sequence["input_ids"])
+    marks = dict(zip(processor.markers, MARKER_NAMES))
     spans = find_spans(ids, processor.markers, processor.bos_token_id is not None)
     arrays, spans = processor.layout.arrange(ids, spans, np.array(sequence["question_types"]))
     ids = arrays["input_ids"]

@@ -31,7 +31,8 @@ from ..options import Hub, Opening, ServerOptions, TeacherOptions
 from .choice import open_teacher, refuse_unused
 from .teacher import Teacher
 
-_BATCH, _BATCH_CHARACTERS = 64, 16 << 20
+_BATCH = 64
+_BATCH_CHARACTERS = 16 << 20
 
 
 class _Batch(TypedDict):
@@ -77,7 +78,9 @@ def _as_written(entry: Entry) -> dict[str, Any]:
 
 def _labelled(teacher: Teacher, batch: list[Entry], first: int) -> _Batch:
     found, stats = teacher.shares([entry.record for entry in batch], first)
-    probabilities, records, replaced = iter(found), [], 0
+    probabilities = iter(found)
+    records = []
+    replaced = 0
     for entry in batch:
         records.append(_as_written(entry))
         for question, shares in zip(entry.record.questions, probabilities):
@@ -89,7 +92,8 @@ def _labelled(teacher: Teacher, batch: list[Entry], first: int) -> _Batch:
 
 
 def _next_batch(entries: Iterator[Entry]) -> list[Entry]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for entry in itertools.islice(entries, _BATCH):
         batch.append(entry)
         if (size := size + entry.size) >= _BATCH_CHARACTERS:
@@ -99,7 +103,8 @@ def _next_batch(entries: Iterator[Entry]) -> list[Entry]:
 
 def _finished(journal: BinaryIO, key: int) -> _Batch | None:
     """The journal's next batch, if it is whole and was made from the same model and input. If not, it ends here."""
-    at, line = journal.tell(), journal.readline()
+    at = journal.tell()
+    line = journal.readline()
     if line.endswith(b"\n") and line.startswith(b"%d " % key):
         return loads(line.partition(b" ")[2])
     journal.seek(at)
@@ -125,7 +130,9 @@ def _label_into(teacher: Teacher, entries: Iterator[Entry], output: PathLike) ->
     target = Path(output).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     path = target.with_name(f".{target.name}.journal")
-    stats, counts, replies = TokenStats(), Labelled(os.fspath(output)), target.with_name(f".{target.name}.replies")
+    stats = TokenStats()
+    counts = Labelled(os.fspath(output))
+    replies = target.with_name(f".{target.name}.replies")
     with FileLock(f"{path}.lock", timeout=0), open(path, "r+b" if path.exists() else "w+b") as journal:
         teacher.start_job(replies)
         while batch := _next_batch(entries):
@@ -140,7 +147,8 @@ def _label_into(teacher: Teacher, entries: Iterator[Entry], output: PathLike) ->
             counts.replaced += done["replaced"]
             stats += TokenStats(**done["stats"])
         journal.truncate()
-        counts.failed, counts.resumed = teacher.failed, counts.resumed + teacher.recalled
+        counts.failed = teacher.failed
+        counts.resumed = counts.resumed + teacher.recalled
         teacher.report("which are kept without a teacher")
         _write_output(journal, target)
     teacher.start_job("")
@@ -182,14 +190,16 @@ def label(
     """
     refuse_unused([teacher], options)
     reader = Reader.of(data, split, options)
-    reader.defaults, reader.labels = defaults_of(teacher, Hub.of(options)), "optional"
+    reader.defaults = defaults_of(teacher, Hub.of(options))
+    reader.labels = "optional"
     if output:
         check_target(os.fspath(output))
         reader.protect(output, path_of(teacher))
     whole = isinstance(data, Mapping) and "state" not in data and not split and not output
     if not whole:
         reader.choose("train")
-    opened, labelled = open_teacher(teacher, Opening.of(options), pick(ServerOptions, options)), DatasetDict()
+    opened = open_teacher(teacher, Opening.of(options), pick(ServerOptions, options))
+    labelled = DatasetDict()
     for name, entries in reader.good().items():
         with reader.locating(), tempfile.TemporaryDirectory() as scratch:
             written = _label_into(opened, progress(entries, "Labelling"), output or Path(scratch, "records.jsonl"))

@@ -53,10 +53,12 @@ def _shares(question: Question, answer: Json) -> Shares:
 class RemoteTeacher(Teacher):
     """Each answer is stored as soon as it arrives, so that none is asked for twice."""
 
-    concurrency, most_questions = 1, 64
+    concurrency = 1
+    most_questions = 64
 
     def __init__(self) -> None:
-        self._lock, self._replies = threading.Lock(), sqlite3.connect("", check_same_thread=False)
+        self._lock = threading.Lock()
+        self._replies = sqlite3.connect("", check_same_thread=False)
         self._limits: list[int] = []
         super().__init__()
         self.key = uuid.uuid4().hex  # its batches are put together anew from the stored replies
@@ -82,7 +84,8 @@ class RemoteTeacher(Teacher):
 
     def _store(self, state: Json, missing: dict[str, Question], found: dict[str, Shares]) -> None:
         """A limit that one record meets may be that of its size. It becomes the job's once several in a row have."""
-        most, asked = self.most_questions, len(missing)
+        most = self.most_questions
+        asked = len(missing)
         while missing:
             part = dict(list(missing.items())[:most])
             try:
@@ -103,7 +106,8 @@ class RemoteTeacher(Teacher):
             elif asked > max(self._limits, default=asked):
                 self._limits = []
             if len(self._limits) >= _AGREEING:
-                self.most_questions, self._limits = max(self._limits), []
+                self.most_questions = max(self._limits)
+                self._limits = []
 
     def _answer(self, record: Record) -> tuple[list[Shares] | str, bool]:
         """The probabilities, or why there are none; and whether all were known already."""
@@ -111,7 +115,8 @@ class RemoteTeacher(Teacher):
         asked = {digest_of([encode([stem, question[:5]])]): question for question in record.questions}
         with self._lock:
             rows = [self._replies.execute("SELECT * FROM replies WHERE key = ?", (key,)).fetchone() for key in asked]
-        found, state = {key: loads(shares) for key, shares in filter(None, rows)}, loads(record.state)
+        found = {key: loads(shares) for key, shares in filter(None, rows)}
+        state = loads(record.state)
         missing = {key: question for key, question in asked.items() if key not in found}
         try:
             self._store(state if isinstance(state, dict | list) else render(state), dict(missing), found)
@@ -120,7 +125,8 @@ class RemoteTeacher(Teacher):
         return [found[key] for key in asked], not missing
 
     def shares(self, records: Sequence[Record], first: int = 0) -> tuple[list[Shares | None], TokenStats]:
-        pool, found = ThreadPoolExecutor(self.concurrency), list[Shares | None]()
+        pool = ThreadPoolExecutor(self.concurrency)
+        found = list[Shares | None]()
         try:
             for record, (answer, recalled) in zip(records, pool.map(self._answer, records)):
                 self.recalled += recalled

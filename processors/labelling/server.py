@@ -13,7 +13,9 @@ from jev_dataset.records.values import Json, JsonObject
 from .remote import Refused, RemoteTeacher, TooManyQuestions
 
 KEY = "TYPESAFE_API_KEY"
-_RETRIES, _PATIENCE, _TIMEOUT = 4, 900.0, 120.0  # the client's own 30 seconds would cut a long Retry-After short
+_RETRIES = 4
+_PATIENCE = 900.0  # the client's own 30 seconds would cut a long Retry-After short
+_TIMEOUT = 120.0
 _OUTAGE = 16  # requests in a row that the server could not serve
 _LONG_REFUSAL = 256  # and that it refused for any reason, once it has shown that it works
 _PINNED = re.compile(r"pinned to '(.+?)'; requested")
@@ -36,9 +38,14 @@ class ServerTeacher(RemoteTeacher):
         if concurrency < 1:
             raise ValueError(f"{setting('concurrency')} must be at least 1, not {concurrency}")
         base = url.rstrip("/").removesuffix("/systemone").removesuffix("/v1")
-        self.name, self.concurrency = base + (f" ({server_model})" if server_model else ""), concurrency
-        self._key, self._model, self._may_adopt = os.environ.get(KEY, "").strip(), server_model, not server_model
-        self._unserved, self._refused, self._has_answered = 0, 0, False
+        self.name = base + (f" ({server_model})" if server_model else "")
+        self.concurrency = concurrency
+        self._key = os.environ.get(KEY, "").strip()
+        self._model = server_model
+        self._may_adopt = not server_model
+        self._unserved = 0
+        self._refused = 0
+        self._has_answered = False
         retry = sdk.RetryPolicy(max_retries=_RETRIES, timeout=_PATIENCE)
         try:  # the client wants a key even for a server that needs none, and `transformers serve` cannot decompress
             self._client = sdk.TypeSafeClient(
@@ -54,14 +61,19 @@ class ServerTeacher(RemoteTeacher):
         try:
             response = self._client.system_one(**request)
         except sdk.TypeSafeError as error:
-            status, lost = getattr(error, "status", 0), isinstance(error, sdk.TypeSafeAPIConnectionError)
+            status = getattr(error, "status", 0)
+            lost = isinstance(error, sdk.TypeSafeAPIConnectionError)
             text = str(error).replace(self._key, "[the key]") if self._key else str(error)  # a server may echo it
         else:
             reply = response.raw_http_response.json()
             if isinstance(reply, dict) and isinstance(answers := reply.get("answers"), dict) and answers:
-                self._unserved, self._refused, self._has_answered = 0, 0, True
+                self._unserved = 0
+                self._refused = 0
+                self._has_answered = True
                 return answers
-            status, lost, text = 200, False, "its reply has no `answers`"
+            status = 200
+            lost = False
+            text = "its reply has no `answers`"
         if self._may_adopt and (pinned := _PINNED.search(text)) and pinned[1] != request["model"]:
             self._model = pinned[1]  # `transformers serve` answers only to the name that it was started with
             return self._ask(state, questions)

@@ -58,12 +58,15 @@ class LocalTeacher(Teacher):
 
     def __init__(self, predictor: Predictor, all_or_none: bool = False) -> None:
         super().__init__()
-        self.predictor, self.name, self._all_or_none = predictor, predictor.name, all_or_none
+        self.predictor = predictor
+        self.name = predictor.name
+        self._all_or_none = all_or_none
         self.key = str(digest(encode([predictor.scorer.fingerprint(), predictor.policy.to_json()])))
 
     def shares(self, records: Sequence[Record], first: int = 0) -> tuple[list[Shares | None], TokenStats]:
         found = self.predictor.logits(to_table(records), first)
-        every, shares = iter(self.predictor.probabilities(found)), list[Shares | None]()
+        every = iter(self.predictor.probabilities(found))
+        shares = list[Shares | None]()
         for record in records:
             own = list(itertools.islice(every, len(record.questions)))
             failed = self._all_or_none and None in own

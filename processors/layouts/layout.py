@@ -17,7 +17,8 @@ from .spans import Spans
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-MAX_STATE, MAX_OPTION = 3072, 128
+MAX_STATE = 3072
+MAX_OPTION = 128
 
 
 class Arranged(NamedTuple):
@@ -79,7 +80,8 @@ class Layout:
             sizes: Each option's tokens, with its two markers.
             counts, kinds: Each question's number of options, and its type.
         """
-        apart, running = self._side_by_side(kinds), ragged.offsets_of(sizes)
+        apart = self._side_by_side(kinds)
+        running = ragged.offsets_of(sizes)
         in_turn = running[:-1] - np.repeat(running[ragged.offsets_of(counts)[:-1]], counts)
         starts = np.where(np.repeat(apart, counts), 0, in_turn)
         return starts, ragged.maxima(starts + sizes, counts)
@@ -104,7 +106,8 @@ class Layout:
         record_sizes = np.diff(spans.records, append=len(ids))
         part_start = np.repeat(spans.records, record_sizes)
         last_viewer = part_start + np.repeat(record_sizes, record_sizes) - 1
-        positions, decide_index = index - part_start, index.copy()
+        positions = index - part_start
+        decide_index = index.copy()
 
         record_start = part_start[spans.questions]
         state_size = spans.questions[np.searchsorted(spans.questions, record_start)] - record_start
@@ -114,7 +117,8 @@ class Layout:
         last_viewer[inside] = decide_index[inside] = np.repeat(spans.decides, sizes)
         positions[inside] = inside + np.repeat(state_size - spans.questions, sizes)
 
-        counts, sizes = spans.option_counts, spans.option_ends - spans.options + 1
+        counts = spans.option_counts
+        sizes = spans.option_ends - spans.options + 1
         starts, widths = self.place_options(sizes, counts, kinds)
         first_position = positions[spans.options[ragged.offsets_of(counts)[:-1]]]
         positions[ragged.ranges(spans.options, sizes)] = ragged.ranges(

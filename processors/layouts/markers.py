@@ -29,7 +29,8 @@ class Frame(NamedTuple):
 
     @classmethod
     def of(cls, tokenizer: "PreTrainedTokenizerBase") -> "Frame":
-        bare, framed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+        bare = tokenizer.encode("a", add_special_tokens=False)
+        framed = tokenizer.encode("a")
         start = next(at for at in range(len(framed)) if framed[at : at + len(bare)] == bare)
         return cls(tuple(framed[:start]), tuple(framed[start + len(bare) :]), tokenizer.pad_token_id or 0)
 

@@ -67,7 +67,8 @@ class KevPrompt(Prompt):
 
     name = "kev"
     marker_tokens = ("<|fim_prefix|>", "<|fim_middle|>", "<|box_start|>", "<|box_end|>", "<|fim_suffix|>")
-    starts_with_bos, marker_in_limit = False, True
+    starts_with_bos = False
+    marker_in_limit = True
 
     def _broken(self, text: str) -> str:
         return re.sub(rf"<\|({_NAME})\|>", "<\u00a6\\1\u00a6>", text)
@@ -76,7 +77,8 @@ class KevPrompt(Prompt):
         return self._broken(render_as_kev(value))
 
     def normalizers(self) -> list[Normalizer]:
-        opening, closing = rf"<\|(?={_NAME}\|>)", rf"<\u00a6{_NAME}\K\|>"
+        opening = rf"<\|(?={_NAME}\|>)"
+        closing = rf"<\u00a6{_NAME}\K\|>"
         return [Replace(Regex(opening), "<\u00a6"), Replace(Regex(closing), "\u00a6>")]
 
     def instructions(self, value: Json) -> str:

@@ -33,6 +33,7 @@ def use_quickest_fp32(backbone: nn.Module) -> None:
     for name, layer in list(backbone.named_modules()) if _gains_from_onednn() else ():
         if type(layer) is nn.Linear and min(layer.weight.shape) >= _WORTHWHILE and "forward" not in vars(layer):
             quick = Linear(layer.in_features, layer.out_features, device="meta")
-            quick.weight, quick.bias = layer.weight, layer.bias
+            quick.weight = layer.weight
+            quick.bias = layer.bias
             vars(quick)["_is_hf_initialized"] = getattr(layer, "_is_hf_initialized", False)
             backbone.set_submodule(name, quick.train(layer.training))

@@ -55,7 +55,8 @@ class PackedDecisionConfig(PreTrainedConfig):
         self.remote_text_config = kwargs.pop("remote_text_config", None)
         if isinstance(text_config, dict):
             if remote_code:
-                self.remote_text_config, text_config = text_config, None
+                self.remote_text_config = text_config
+                text_config = None
             else:
                 text_config = AutoConfig.for_model(**text_config)
         self.text_config = copy.deepcopy(text_config)

@@ -57,7 +57,8 @@ def load_backbone(
     if isinstance(source, str | os.PathLike):
         if "flash" in str(options.get("attn_implementation")):
             raise UnsupportedBackbone("flash attention cannot take the mask that isolates questions; use sdpa")
-        name, config = source, backbones.text_config(os.fspath(source), loading.hub)
+        name = source
+        config = backbones.text_config(os.fspath(source), loading.hub)
         if auto_class is not AutoModel and backbones.is_two_way(config):
             raise UnsupportedBackbone(f"{name} is an encoder, and this layout takes a causal language model")
         defaults = {"dtype": torch.float32, "trust_remote_code": False, "use_safetensors": True}
@@ -116,7 +117,8 @@ def resolve_remote_config(name: str | os.PathLike[str], options: dict[str, Any])
             origin["name"], code_revision=_code_revision(origin), **Loading(hub).at(origin["revision"]).keywords()
         )
         config.text_config = type(kind.get_text_config()).from_dict(config.remote_text_config)
-        config.text_config.name_or_path, config.remote_text_config = origin["name"], None
+        config.text_config.name_or_path = origin["name"]
+        config.remote_text_config = None
         options["config"] = config
 
 

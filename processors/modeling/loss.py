@@ -23,6 +23,7 @@ def question_keys(input_ids: torch.Tensor, decide_index: torch.Tensor) -> torch.
 
 def state_vectors(hidden: torch.Tensor, position_ids: torch.Tensor, part_start: torch.Tensor) -> torch.Tensor:
     """A unit vector for each record of the batch. A token of padding counts as a record."""
-    record, in_state = (position_ids.flatten() == 0).cumsum(0) - 1, position_ids.gather(1, part_start).flatten() == 0
+    record = (position_ids.flatten() == 0).cumsum(0) - 1
+    in_state = position_ids.gather(1, part_start).flatten() == 0
     sums = hidden.new_zeros(int(record[-1]) + 1, hidden.shape[2], dtype=torch.float32)
     return torch.nn.functional.normalize(sums.index_add(0, record[in_state], hidden.flatten(0, 1)[in_state].float()))

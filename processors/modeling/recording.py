@@ -88,7 +88,8 @@ class Recorder(TrainerCallback):
             self._shared = TrainedOn(self._shared.digests, is_whole=False)
 
     def _fetch(self) -> None:
-        waiting, self._waiting = self._waiting, []
+        waiting = self._waiting
+        self._waiting = []
         self._fetched += [np.unique(digests.cpu().numpy()) for digests in waiting]
 
     def _recent(self) -> TrainedOn:

@@ -30,7 +30,12 @@ from ..policy.traffic import Answers, Traffic, Volume
 from ..scorers.base import Logits
 
 _LEVEL = 0.05 / 6  # for each of the six kinds of check, so that false alarms stay under 5% in all
-_CLUSTERED, _SMALLEST_GROUP, _GROUPS, _EXAMPLES, _SHOWN, _CHARACTERS = 2000, 3, 10, 3, 12, 200
+_CLUSTERED = 2000
+_SMALLEST_GROUP = 3
+_GROUPS = 10
+_EXAMPLES = 3
+_SHOWN = 12
+_CHARACTERS = 200
 _BINS = np.linspace(0, 1, 11)
 
 
@@ -126,20 +131,24 @@ def _lower(before: np.ndarray, now: np.ndarray) -> float:
 
 
 def _of_question(before: Answers, now: Answers, has_thresholds: bool) -> Iterator[Check]:
-    name, old, new = show(now.name), before.options.total(), now.options.total()
+    name = show(now.name)
+    old = before.options.total()
+    new = now.options.total()
     means = float(before.confidence.mean()), float(now.confidence.mean())
     yield Check("confidence", name, *means, _lower(before.confidence, now.confidence))
     if has_thresholds:
         shares = before.reviewed / old, now.reviewed / new
         yield Check("share reviewed", name, *shares, _more_often(before.reviewed, old, now.reviewed, new))
     for option in before.options | now.options:
-        had, has = before.options[option], now.options[option]
+        had = before.options[option]
+        has = now.options[option]
         p = 2 * min(_more_often(had, old, has, new), _more_often(has, new, had, old))
         yield Check("mix of answers", f"{name}: {show(option)}", had / old, has / new, p)
     # A new class gathers under the option nearest to it, where the familiar texts of that option would dilute it.
     if (old := before.less_familiar.total()) and (new := now.less_familiar.total()):
         for option in before.less_familiar | now.less_familiar:
-            had, has = before.less_familiar[option], now.less_familiar[option]
+            had = before.less_familiar[option]
+            has = now.less_familiar[option]
             p = _more_often(had, old, has, new)
             yield Check("mix of less familiar texts", f"{name}: {show(option)}", had / old, has / new, p)
 
@@ -161,7 +170,8 @@ def _checks(policy: Policy, before: Traffic, now: Traffic) -> list[Check]:
         then, today = (float(np.mean(list(map(policy.familiarity.share, each.scores)))) for each in (before, now))
         checks.append(Check("familiarity", "its mean", then, today, _lower(before.scores, now.scores)))
         had, has = (int((each.scores < least_of(policy)).sum()) for each in (before, now))
-        old, new = len(before.scores), len(now.scores)
+        old = len(before.scores)
+        new = len(now.scores)
         checks.append(
             Check("familiarity", "the share unfamiliar", had / old, has / new, _more_often(had, old, has, new))
         )
@@ -183,7 +193,8 @@ def _plots(policy: Policy, before: Traffic, now: Traffic) -> Iterator[tuple[str,
         old, new = (binned(np.array(list(map(policy.familiarity.share, each.scores)))) for each in (before, now))
         yield "Familiarity", bins, old, new
     for key in [key for key in now.questions if key in before.questions][:3]:
-        had, has = before.questions[key], now.questions[key]
+        had = before.questions[key]
+        has = now.questions[key]
         yield f"{has.name}: top probability", bins, binned(had.confidence), binned(has.confidence)
         shares = {
             name: (had.options[name] / had.options.total(), has.options[name] / has.options.total())
@@ -203,7 +214,8 @@ def _groups(unfamiliar: dict[int, tuple[int, np.ndarray]], least: float, records
     if len(unfamiliar) < _SMALLEST_GROUP:
         return []
     numbers, vectors = map(np.array, zip(*unfamiliar.values()))
-    clusters, found = fcluster(linkage(vectors, "average", "cosine").clip(0), 1 - least**2, "distance"), []
+    clusters = fcluster(linkage(vectors, "average", "cosine").clip(0), 1 - least**2, "distance")
+    found = []
     for cluster in np.argsort(-np.bincount(clusters), kind="stable")[:_GROUPS]:
         if (own := clusters == cluster).sum() >= _SMALLEST_GROUP:
             typical = numbers[own][np.argsort(-vectors[own] @ vectors[own].mean(0))[:_EXAMPLES]].tolist()
@@ -237,19 +249,15 @@ def drift(
     True
     """
     predictor = open_model(model, Opening.of(options))
-    reader, policy = (
-        unlabelled_reader(predictor, rereadable(data), split, options),
-        predictor.policy,
-    )
+    reader = unlabelled_reader(predictor, rereadable(data), split, options)
+    policy = predictor.policy
     if policy.traffic is None:
         raise ValueError(f"{predictor.name} has no record of held-out answers to compare with; `calibrate` makes one")
     if report:
         reader.protect(report, path_of(model))
-    records, least, unfamiliar = (
-        reader.stored(reader.choose("test")),
-        least_of(policy),
-        dict[int, tuple[int, np.ndarray]](),
-    )
+    records = reader.stored(reader.choose("test"))
+    least = least_of(policy)
+    unfamiliar = dict[int, tuple[int, np.ndarray]]()
 
     def noting(every: Iterator[Logits]) -> Iterator[Logits]:
         first = 0
@@ -281,7 +289,8 @@ def drift(
             "nothing can be compared: the data has too few texts, or asks none of the calibrated questions"
         )
     held_out = max([len(policy.traffic.scores), *(each.options.total() for each in policy.traffic.questions.values())])
-    states, plots = len(np.unique(answers.tags["copy"])), list(_plots(policy, policy.traffic, now))
+    states = len(np.unique(answers.tags["copy"]))
+    plots = list(_plots(policy, policy.traffic, now))
     found = Drift(states, held_out, checks, _groups(unfamiliar, least, records), plots)
     if report:
         with staged_file(report) as path:

@@ -72,7 +72,8 @@ def _renamed(
         raise ValueError(
             f"{show(unknown[0])} is no option of {show(question.name)}, which has {show(question.options)}"
         )
-    old, new = dict(zip(question.options, question.descriptions)), dict[str, str | None]()
+    old = dict(zip(question.options, question.descriptions))
+    new = dict[str, str | None]()
     for name, text in old.items():
         new.setdefault(names.get(name, name), text)
     new |= {name: text for name, text in old.items() if names.get(name, name) == name}
@@ -99,7 +100,8 @@ def _moved(policy: Policy, before: Question, after: Question, names: Mapping[str
 
 
 def _with_question(defaults: DefaultQuestions, before: Question, after: Question) -> DefaultQuestions:
-    asked, table = bare_question(after), defaults.table
+    asked = bare_question(after)
+    table = defaults.table
     if table and isinstance(table.questions, Mapping) and isinstance(own := table.questions.get(after.name), Mapping):
         if len(after.options) < len(before.options):  # class ids, and a column for each class, no longer fit
             own = {
@@ -126,15 +128,20 @@ def rename(model: Model, names: Names | PathLike, output: PathLike, **options: U
     >>> processors.rename(model, {"team": {"account": "login", "software": "login"}}, "renamed").options
     {'team': ['billing', 'shipping', 'login']}
     """
-    names, found = _read(names), Renamed(os.fspath(output), {}, [])
+    names = _read(names)
+    found = Renamed(os.fspath(output), {}, [])
     with staged_folder(output) as folder:
         original = open_model(model, Opening.of(options))
-        predictor, policy, defaults = original.copy(), original.policy, original.question_set.defaults
-        questions, renames = original.question_set.by_name(), list(original.processor.renames)
+        predictor = original.copy()
+        policy = original.policy
+        defaults = original.question_set.defaults
+        questions = original.question_set.by_name()
+        renames = list(original.processor.renames)
         for name, own in names.items():
             if name not in questions:
                 raise ValueError(f"the model has no question {show(name)}; it has {show(list(questions))}")
-            before, (after, changes) = questions[name], _renamed(questions[name], own)
+            before = questions[name]
+            (after, changes) = _renamed(questions[name], own)
             temperature = float(policy.temperature_of(np.array([CHOICE]), [question_key(before)])[0])
             others = {question_key(question): other for other, question in questions.items() if other != name}
             if question_key(after) in others:

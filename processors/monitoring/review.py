@@ -34,7 +34,9 @@ from ..options import AnsweringOptions, Hub, Opening
 from ..predictor import Predictor
 
 _COLUMNS = ["id", "text", "question", "label", "suggestion", "probability"]
-_BLOCK, _RECORDS, _SHOWN = 50_000, 256, 10
+_BLOCK = 50_000
+_RECORDS = 256
+_SHOWN = 10
 
 
 class _Found(NamedTuple):
@@ -81,12 +83,14 @@ def _suspects(backbone: str, records: Dataset, opening: Opening) -> list[_Found]
         advice = f"give the encoder that it started from, or {setting('model')} to rank unlabelled records"
         raise ValueError(f"{backbone} is a trained model, which may have learnt the wrong labels; {advice}")
     encoder = frozen_encoder(backbone, opening)
-    found, reviewed = list[_Found](), 0
+    found = list[_Found]()
+    reviewed = 0
     for block in np.array_split(np.random.default_rng(0).permutation(len(records)), -(-len(records) // _BLOCK)):
         numbers = np.sort(block)
         if scored := out_of_fold(encoder, records.select(numbers)):
             reviewed += len(scored)
-            outcomes, belief = Outcomes(scored), ragged.sums(np.exp(scored.log_probs) * scored.gold, scored.counts)
+            outcomes = Outcomes(scored)
+            belief = ragged.sums(np.exp(scored.log_probs) * scored.gold, scored.counts)
             columns = belief, numbers[scored.records], scored.tags["place"], outcomes.predicted, outcomes.confidence
             found += map(_Found, *(column[~outcomes.correct].tolist() for column in columns))
     if not reviewed:
@@ -98,14 +102,18 @@ def _suspects(backbone: str, records: Dataset, opening: Opening) -> list[_Found]
 
 def _uncertain(predictor: Predictor, records: Dataset) -> list[_Found]:
     """For each distinct state, the unlabelled question whose two likeliest options are closest."""
-    found, first = dict[int, _Found](), 0
+    found = dict[int, _Found]()
+    first = 0
     tables = progress(in_parts(records.with_format("arrow").iter(_RECORDS)), "Answering", unit="batches")
     for logits in predictor.stream_logits(tables):
-        columns, counts = logits.columns, logits.columns.option_counts
+        columns = logits.columns
+        counts = logits.columns.option_counts
         shares = np.exp(predictor.policy.log_probs(logits.values, counts, columns.kinds, columns.keys))
-        best, top = ragged.argmaxima(shares, counts), ragged.maxima(shares, counts)
+        best = ragged.argmaxima(shares, counts)
+        top = ragged.maxima(shares, counts)
         shares[ragged.offsets_of(counts)[:-1] + best] = 0
-        owners, states = ragged.owners(columns.question_counts), list(map(state_digest, columns.states))
+        owners = ragged.owners(columns.question_counts)
+        states = list(map(state_digest, columns.states))
         places = ragged.ranges(columns.question_counts * 0, columns.question_counts)
         each = top - ragged.maxima(shares, counts), first + owners, places, best, top
         is_open = logits.answered & (ragged.sums(columns.gold, counts) == 0)
@@ -157,19 +165,19 @@ def review(
         raise ValueError(f"give either {setting('backbone')}, to find wrong labels, or {setting('model')}")
     reader = Reader.of(data, split, options)
     if model is not None:
-        reader.defaults, reader.labels = defaults_of(model, Hub.of(options)), "optional"
+        reader.defaults = defaults_of(model, Hub.of(options))
+        reader.labels = "optional"
     if output:
         is_table_name(output)  # it refuses a kind that is only read
         reader.protect(output, path_of(model or backbone))
     records = reader.stored(reader.choose("train"))
     with reader.locating():
         if model is not None:
-            title, found = (
-                "records to label, most useful first",
-                _uncertain(open_model(model, Opening.of(options)), records),
-            )
+            title = "records to label, most useful first"
+            found = _uncertain(open_model(model, Opening.of(options)), records)
         else:
-            title, found = "labels to check, least likely first", _suspects(str(backbone), records, Opening.of(options))
+            title = "labels to check, least likely first"
+            found = _suspects(str(backbone), records, Opening.of(options))
     if len(found) > limit:
         warn(f"Only the first {limit:,} of {len(found):,} rows are kept; raise {setting('limit')} for more.")
     rows = [_row(each, records) for each in sorted(found)[:limit]]

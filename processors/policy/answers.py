@@ -72,7 +72,8 @@ def to_answer(question: Question, probabilities: Sequence[float]) -> Answer:
     """The answer to a stored question, unrounded."""
     if question.type == "noul":
         return {"type": "noul", "noul": probabilities[1]}
-    count, by_option = len(probabilities), dict(zip(question.options, probabilities))
+    count = len(probabilities)
+    by_option = dict(zip(question.options, probabilities))
     best = max(range(count), key=probabilities.__getitem__)
     if question.type == "choice":
         confidence = max(0.0, (probabilities[best] * count - 1) / (count - 1)) if count > 1 else 1.0

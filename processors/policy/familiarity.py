@@ -9,10 +9,13 @@ from . import arrays
 
 DEFAULT_RATE = 0.05
 MOST_STATES = 8000
-_STATES_A_CENTROID, _FEWEST_CENTROIDS, _ROUNDS = 12, 128, 8
+_STATES_A_CENTROID = 12
+_FEWEST_CENTROIDS = 128
+_ROUNDS = 8
 _SMALLEST = 3  # so that no centroid is the vector of one text
 _STEP = 1e-6  # the least between two quantiles
-_QUANTILES, _HELD_OUT = 101, 5  # with no other reference, one training state in so many stands in
+_QUANTILES = 101
+_HELD_OUT = 5  # with no other reference, one training state in so many stands in
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
@@ -22,16 +25,20 @@ def unit(vectors: np.ndarray) -> np.ndarray:
 def _cluster(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Spherical k-means from a k-means++ start. It returns the centroids, and how many vectors each has."""
     count = max(1, len(vectors) // _STATES_A_CENTROID, min(_FEWEST_CENTROIDS, len(vectors) // (_SMALLEST + 1)))
-    rng, distance, chosen = np.random.default_rng(0), np.ones(len(vectors)), []
+    rng = np.random.default_rng(0)
+    distance = np.ones(len(vectors))
+    chosen = []
     for _ in range(count):
         chosen.append(rng.choice(len(vectors), p=distance / distance.sum()))
         distance = np.minimum(distance, (1 - vectors @ vectors[chosen[-1]]).clip(1e-9))
     centroids = vectors[chosen]
     for _ in range(_ROUNDS):
         nearest = (vectors @ centroids.T).argmax(1)
-        order, sizes = np.argsort(nearest, kind="stable"), np.unique(nearest, return_counts=True)[1]
+        order = np.argsort(nearest, kind="stable")
+        sizes = np.unique(nearest, return_counts=True)[1]
         kept = sizes >= min(_SMALLEST, sizes.max())
-        centroids, counts = unit(np.add.reduceat(vectors[order], sizes.cumsum() - sizes))[kept], sizes[kept]
+        centroids = unit(np.add.reduceat(vectors[order], sizes.cumsum() - sizes))[kept]
+        counts = sizes[kept]
     return centroids.astype(np.float16).astype(np.float32), counts
 
 

@@ -13,7 +13,8 @@ from scipy.special import bdtr
 from jev_dataset.errors import setting
 
 SIGNIFICANCE = 0.05
-_FIRST_MISTAKES, _MOST_TESTS = 3, 1000
+_FIRST_MISTAKES = 3
+_MOST_TESTS = 1000
 
 
 class Safe(NamedTuple):
@@ -36,11 +37,13 @@ def _sequence(answers: int, rate: float) -> np.ndarray:
     """
     allowed = np.arange(int(answers * rate) + 1)
     allowed = allowed[:: 1 + len(allowed) // _MOST_TESTS]
-    failing, sizes = allowed, np.full(len(allowed), answers)
+    failing = allowed
+    sizes = np.full(len(allowed), answers)
     for _ in range(answers.bit_length()):
         middle = (failing + sizes + 1) // 2
         passes = bdtr(allowed, middle, rate) <= SIGNIFICANCE
-        failing, sizes = np.where(passes, failing, middle), np.where(passes, middle, sizes)
+        failing = np.where(passes, failing, middle)
+        sizes = np.where(passes, middle, sizes)
     first = max(0, int(((sizes <= answers / 4) & (allowed <= _FIRST_MISTAKES)).sum()) - 1)
     return np.append(sizes[first:][sizes[first:] < answers], answers)
 
@@ -60,8 +63,10 @@ def _needed(taken: np.ndarray, wrong: np.ndarray, rate: float) -> int | None:
 def safe_threshold(confidence: np.ndarray, correct: np.ndarray, rate: float) -> Safe:
     """For independent answers, each with its top probability and whether it was right."""
     thresholds, which = np.unique(-confidence, return_inverse=True)
-    taken, wrong = np.bincount(which).cumsum(), np.bincount(which, ~correct).cumsum()
-    thresholds, coverage = -thresholds, taken / len(confidence)
+    taken = np.bincount(which).cumsum()
+    wrong = np.bincount(which, ~correct).cumsum()
+    thresholds = -thresholds
+    coverage = taken / len(confidence)
     if rate in (0, 1):
         return Safe(float(thresholds[-1]), 1.0, None) if rate else Safe(None, 0.0, None)
     tested = np.searchsorted(taken, _sequence(len(confidence), rate))  # equal confidences go together

@@ -64,6 +64,7 @@ class Traffic:
     def from_json(cls, saved: dict[str, Any]) -> "Traffic":
         questions = {}
         for key, each in saved["questions"].items():
-            confidence, half = arrays.from_json(each["confidence"]), Counter(each["less_familiar"])
+            confidence = arrays.from_json(each["confidence"])
+            half = Counter(each["less_familiar"])
             questions[key] = Answers(each["name"], confidence, Counter(each["options"]), each["reviewed"], half)
         return cls(arrays.from_json(saved["scores"]), questions, Volume(**saved["volume"]))

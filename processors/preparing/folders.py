@@ -98,7 +98,8 @@ def _write_shard(
 ) -> TokenStats:
     """Encode the `index`-th run of each split. Held-out splits also keep their records, to score."""
     count = manifest["shards"]
-    stats, parts = TokenStats(), {}
+    stats = TokenStats()
+    parts = {}
     for split, records in data.items():
         if (start := len(records) * index // count) < (stop := len(records) * (index + 1) // count):
             parts[split] = records.select(range(start, stop))
@@ -148,7 +149,8 @@ class EncodedFolder:
         return prompt_of(described) if described else None
 
     def check(self, processor: JevProcessor) -> None:
-        stored, wanted = self.manifest["processor"], _identity(processor)
+        stored = self.manifest["processor"]
+        wanted = _identity(processor)
         if (stored["tokenizer"], stored["bos"]) != (wanted["tokenizer"], wanted["bos"]):
             raise ValueError(f"{self.folder} was encoded with another tokenizer; encode it again for this backbone")
         if stored.get("renames") != wanted.get("renames"):
@@ -217,7 +219,9 @@ def encode(
     if num_shards < 1 or not 0 <= (shard_index or 0) < num_shards:
         raise ValueError(f"{setting('shard_index')} must be from 0 to {num_shards - 1}, not {shard_index}")
     refuse_overwrite(output, [reader.name, backbone])
-    splits, processor, stats = reader.load(), processor_of(backbone, reader, options), TokenStats()
+    splits = reader.load()
+    processor = processor_of(backbone, reader, options)
+    stats = TokenStats()
     manifest = _manifest(splits, reader, processor, num_shards, options.get("tokenizer"))
     finished = _finished_shards(output, manifest)
     with reader.locating():

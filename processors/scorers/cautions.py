@@ -34,7 +34,8 @@ class Cautions:
         """`untrained` marks the options that a readout has no weights for. Without it, the wordings tell."""
         if len(self._warned) >= _WARNINGS or not (known.wordings if untrained is None else untrained.any()):
             return
-        (which, questions), starts = columns.distinct_questions, ragged.offsets_of(columns.option_counts)
+        (which, questions) = columns.distinct_questions
+        starts = ragged.offsets_of(columns.option_counts)
         for question, start in zip(questions, starts[np.unique(which, return_index=True)[1]]):
             if untrained is None:
                 new = question.options * (wording_of(question) not in (known.wordings or ()))

@@ -13,7 +13,9 @@ from ..encoding.columns import Columns
 from ..policy.answers import Example
 from .base import Scorer
 
-_SHOWN, _RECORDS, _SIMILARITIES = 3, 1000, 1 << 24
+_SHOWN = 3
+_RECORDS = 1000
+_SIMILARITIES = 1 << 24
 
 
 def _label(question: Question) -> Json:
@@ -25,7 +27,9 @@ def _label(question: Question) -> Json:
 
 class Examples:
     def __init__(self, scorer: Scorer, records: Dataset) -> None:
-        numbers, states, first = [], list[str](), 0
+        numbers = []
+        states = list[str]()
+        first = 0
         for columns in map(Columns, in_parts(records.with_format("arrow").iter(_RECORDS))):
             own = np.flatnonzero(columns.has_label)
             numbers += (first + own).tolist()
@@ -33,17 +37,21 @@ class Examples:
             first += len(columns.table)
         if not numbers:
             raise JevError("no labelled rows", "the examples need labels")
-        self._records, self._numbers, self._vectors = records, numbers, scorer.state_vectors(states)
+        self._records = records
+        self._numbers = numbers
+        self._vectors = scorer.state_vectors(states)
 
     def _example(self, at: int, similarity: float) -> Example:
         record = self._records[self._numbers[at]]
-        questions, own_id = [Question(**each) for each in record["questions"]], id_of(record["extra"])
+        questions = [Question(**each) for each in record["questions"]]
+        own_id = id_of(record["extra"])
         labels = {each.name: _label(each) for each in questions if each.right_option is not None}
         known_as = self._numbers[at] + 1 if own_id is None else own_id
         return Example(id=known_as, state=loads(record["state"]), labels=labels, similarity=similarity)
 
     def nearest(self, vectors: np.ndarray) -> list[list[Example]]:
-        found, count = [], min(_SHOWN, len(self._numbers))
+        found = []
+        count = min(_SHOWN, len(self._numbers))
         for part in np.array_split(vectors, 1 + len(vectors) * len(self._numbers) // _SIMILARITIES):
             for row in part @ self._vectors.T:
                 best = np.argpartition(-row, count - 1)[:count]

@@ -32,8 +32,10 @@ from ..options import Opening
 from ..policy.policy import Policy, State, question_key
 from .base import Logits, Scorer
 
-_BUDGET, _PADDING = 1024, 32  # tokens in one run, and those of padding among them
-_REQUESTS, _END = 64, 8 * MOST_TOKENS  # sets of questions that are cached; characters read at each end of a text
+_BUDGET = 1024  # tokens in one run
+_PADDING = 32  # the most tokens of padding among them
+_REQUESTS = 64  # the sets of questions that are cached
+_END = 8 * MOST_TOKENS  # characters that are read at each end of a text
 _FILES = [f"{GRAPH}*", "*.json", "README.md"]
 
 
@@ -65,13 +67,15 @@ class OnnxScorer(Scorer):
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = int(os.environ.get("OMP_NUM_THREADS") or 0), 3
+        options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS") or 0)
+        options.log_severity_level = 3
         try:
             self.session = onnxruntime.InferenceSession(folder / GRAPH, options, ["CPUExecutionProvider"])
             self.tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
         except Exception as error:  # neither library has a class for its errors
             raise ValueError(f"the export in {folder} is damaged: {error}") from None
-        self._pad_id, self._places = self.tokenizer.padding["pad_id"], dict[str, dict[str, int]]()
+        self._pad_id = self.tokenizer.padding["pad_id"]
+        self._places = dict[str, dict[str, int]]()
         self.tokenizer.no_padding()
         self._questions = self.about.parsed()
         starts = ragged.offsets_of(np.array([len(each.options) for each in self._questions])).tolist()
@@ -123,7 +127,9 @@ class OnnxScorer(Scorer):
         """Some outputs of the graph, and each text's ids."""
         texts = [text if len(text) <= 2 * _END else text[:_END] + text[-_END:] for text in texts]
         ids = [each.ids for each in self.tokenizer.encode_batch_fast(texts)]
-        sizes, found, batches = np.array(list(map(len, ids))), [], list[np.ndarray]()
+        sizes = np.array(list(map(len, ids)))
+        found = []
+        batches = list[np.ndarray]()
         for members in self._batches(sizes):
             mask = np.arange(max(1, sizes[members[0]])) < sizes[members, None]
             padded = np.full(mask.shape, self._pad_id, np.int64)
@@ -147,8 +153,10 @@ class OnnxScorer(Scorer):
 
     def _logits(self, states: list[Json], columns: Columns, places: np.ndarray) -> Logits:
         (logits, vectors), ids = self.run(list(map(self._render, states)), ["logits", "state_vector"])
-        sizes, about = np.array(list(map(len, ids))), self.about
-        lost, unknown = (sizes - about.limit).clip(0), np.array([each.count(about.unknown_id) for each in ids])
+        sizes = np.array(list(map(len, ids)))
+        about = self.about
+        lost = (sizes - about.limit).clip(0)
+        unknown = np.array([each.count(about.unknown_id) for each in ids])
         counts = {"cut_texts": lost > 0, "cut_tokens": lost, "num_tokens": sizes - lost, "unknown_tokens": unknown}
         counts["unreadable_states"] = 10 * unknown > sizes - about.frame
         stats = TokenStats(processed=len(states), **{name: int(each.sum()) for name, each in counts.items()})
@@ -157,7 +165,8 @@ class OnnxScorer(Scorer):
             for state, size in zip(states, sizes.tolist())
         ]
         records = np.repeat(ragged.owners(columns.question_counts), columns.option_counts)
-        values, answered = logits[records, places].astype(np.float64), np.ones(len(columns.kinds), bool)
+        values = logits[records, places].astype(np.float64)
+        answered = np.ones(len(columns.kinds), bool)
         return Logits(columns, values, answered, sizes - lost, stats, described, vectors=vectors)
 
     def score(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:

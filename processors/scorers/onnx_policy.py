@@ -16,7 +16,8 @@ from .. import ragged
 from ..artifacts.export import MOST_TOKENS, Description
 from ..policy.policy import Policy, question_key
 
-_PREFIX, _OUTPUTS = "decision/", ("probabilities", "needs_review", "familiarity")
+_PREFIX = "decision/"
+_OUTPUTS = ("probabilities", "needs_review", "familiarity")
 # A threshold, a longest state and a least score each have one row for whole states and one for cut ones.
 _DECISIONS = """
     tempered = Div (logits, temperatures)
@@ -57,7 +58,8 @@ _DECISIONS = """
 
 
 def _limits(policy: Policy, questions: Sequence[Question], about: Description) -> dict[str, np.ndarray]:
-    thresholds, least = np.full((2, len(questions)), np.inf), np.full((2, len(questions)), -np.inf)
+    thresholds = np.full((2, len(questions)), np.inf)
+    least = np.full((2, len(questions)), -np.inf)
     longest = np.full((2, len(questions)), MOST_TOKENS - 1)
     for column, question in enumerate(questions if policy.error_rate is not None else ()):
         measured = policy.measured(question_key(question), question.type)
@@ -73,7 +75,8 @@ def _constants(policy: Policy, about: Description, width: int) -> dict[str, np.n
     """With no centroids, the familiarity is NaN."""
     questions = about.parsed()
     counts, kinds = (np.array(each) for each in zip(*((len(q.options), KINDS.index(q.type)) for q in questions)))
-    real, known = np.arange(counts.max()) < counts[:, None], policy.familiarity
+    real = np.arange(counts.max()) < counts[:, None]
+    known = policy.familiarity
     quantiles = known.quantiles if known else np.full(2, np.nan)
     return {
         "temperatures": np.repeat(policy.temperature_of(kinds, list(map(question_key, questions))), counts),
@@ -102,7 +105,8 @@ def with_decisions(path: Path, policy: Policy, about: Description) -> bytes:
             [at for at, each in enumerate(items) if each.name.startswith(_PREFIX) or each.name in _OUTPUTS]
         ):
             del items[at]
-    width, count = graph.output[1].type.tensor_type.shape.dim[1].dim_value, len(about.questions)
+    width = graph.output[1].type.tensor_type.shape.dim[1].dim_value
+    count = len(about.questions)
     constants = _constants(policy, about, width)
     outputs = f"float[batch, {len(constants['columns'])}] probabilities, bool[batch, {count}] needs_review"
     added = parser.parse_graph(f"decisions () => ({outputs}, float[batch] familiarity) {{ {_DECISIONS} }}")

@@ -76,8 +76,10 @@ class PackedScorer(Scorer):
     def encode(self, table: pa.Table, first_record: int) -> tuple[pa.Table, Logits]:
         """A table's sequences, and all that is known of it before the model runs."""
         assembly = self.processor.assemble(table)
-        sequences, columns = assembly.table(self.processor.features, first_record), assembly.columns
-        stats, numbers = sequences.flatten(), sequences["question_ids"]
+        sequences = assembly.table(self.processor.features, first_record)
+        columns = assembly.columns
+        stats = sequences.flatten()
+        numbers = sequences["question_ids"]
         record_of = _records_of(sequences)
         first_questions = ragged.offsets_of(columns.question_counts)[record_of]
         answered = np.zeros(len(columns.kinds), bool)
@@ -88,13 +90,17 @@ class PackedScorer(Scorer):
         return sequences, Logits(columns, values, answered, tokens, *described, assembly=assembly)
 
     def _run(self, sequences: pa.Table, found: Logits, reverse: bool) -> Logits:
-        device, static = self.model.device, self.model.verdict.path.needs_static_shapes
+        device = self.model.device
+        static = self.model.verdict.path.needs_static_shapes
         budget = self.budget or self.model.default_budget
         collator = (_Reversing if reverse else JevCollator)(self.processor, pad_to_multiple_of=budget if static else 1)
         counts = ragged.lengths_of(sequences["gold"])
-        starts, own = ragged.offsets_of(counts), np.flatnonzero(found.scored)
+        starts = ragged.offsets_of(counts)
+        own = np.flatnonzero(found.scored)
         bins = fill_bins(ragged.lengths_of(sequences["input_ids"]).tolist(), budget)
-        packed, records, vectors = join_sequences(sequences, bins), _records_of(sequences), dict[int, np.ndarray]()
+        packed = join_sequences(sequences, bins)
+        records = _records_of(sequences)
+        vectors = dict[int, np.ndarray]()
         for index, members in enumerate(bins):
             batch = collator([as_one_pack(packed.slice(index, 1))])
             del batch["labels"], batch["targets"]
@@ -104,7 +110,8 @@ class PackedScorer(Scorer):
             logits = output.logits.cpu()
             if output.state_vectors is not None:
                 vectors.update(zip(records[members].tolist(), output.state_vectors.cpu().numpy()))
-            shown, places = batch["option_index"] >= 0, own[ragged.ranges(starts[members], counts[members])]
+            shown = batch["option_index"] >= 0
+            places = own[ragged.ranges(starts[members], counts[members])]
             found.values[places[batch["option_index"][shown].numpy()]] = logits[shown].numpy()
         self.model.head.inspect(found.values[own], found.columns.option_counts[found.answered])
         return found._replace(vectors=np.stack([vectors[record] for record in sorted(vectors)]) if vectors else None)

@@ -43,7 +43,8 @@ class AnswerColumns:
     """
 
     def __init__(self, own: Collection[str], questions: Mapping[str, str], keys: Collection[str]) -> None:
-        taken, fields = {name.casefold() for name in own}, list[tuple[str, pa.DataType]]()
+        taken = {name.casefold() for name in own}
+        fields = list[tuple[str, pa.DataType]]()
 
         def free(name: str, endings: Mapping[str, pa.DataType]) -> list[str]:
             while any((name + ending).casefold() in taken for ending in endings):
@@ -66,7 +67,8 @@ class AnswerColumns:
 
     def _of_answer(self, question: str, answer: Answer) -> JsonObject:
         best, probability = best_of(answer)
-        best, evidence = best if self._types[question] == "noul" else as_text(best), answer.get("evidence")
+        best = best if self._types[question] == "noul" else as_text(best)
+        evidence = answer.get("evidence")
         cells = (
             best,
             probability,
@@ -84,8 +86,6 @@ class AnswerColumns:
             if answer := response["answers"].get(question):
                 found |= self._of_answer(question, answer)
             elif "skipped" in response:
-                found[names[2]], found[names[3]] = (
-                    True,
-                    "empty" if response["skipped"].startswith("no state") else "uncalibrated",
-                )
+                found[names[2]] = True
+                found[names[3]] = "empty" if response["skipped"].startswith("no state") else "uncalibrated"
         return found

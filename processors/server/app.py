@@ -68,7 +68,9 @@ def _with_request_id(app: ASGIApp) -> ASGIApp:
 
 class Service:
     def __init__(self, predictor: Predictor, key: str) -> None:
-        self.predictor, self._key, self._metrics = predictor, key.encode(), Metrics()
+        self.predictor = predictor
+        self._key = key.encode()
+        self._metrics = Metrics()
         self._built_in = set(map(question_key, predictor.question_set.by_name().values()))
         self._started = datetime.date.today().isoformat()
 

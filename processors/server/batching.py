@@ -11,7 +11,8 @@ from ..policy.answers import Response
 from ..predictor import Predictor
 
 MOST_WAITING = 256
-_BATCH, _BATCH_BYTES = 64, 1 << 16  # a long state would hold up the short ones beside it
+_BATCH = 64
+_BATCH_BYTES = 1 << 16  # a long state would hold up the short ones beside it
 
 
 class Abandoned(Exception):
@@ -34,10 +35,12 @@ class Batcher:
     """A request never waits for company, so a lone one is answered at once."""
 
     def __init__(self, predictor: Predictor, on_batch: Callable[[int], None]) -> None:
-        self._predictor, self._on_batch = predictor, on_batch
+        self._predictor = predictor
+        self._on_batch = on_batch
         self._waiting: dict[Job, None] = {}
         self._running: list[Job] = []
-        self._changed, self._is_open = threading.Condition(), True
+        self._changed = threading.Condition()
+        self._is_open = True
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
@@ -68,7 +71,8 @@ class Batcher:
     def _take(self) -> list[Job]:
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or not self._is_open)
-            jobs, size = list[Job](), 0
+            jobs = list[Job]()
+            size = 0
             for job in self._waiting:
                 size += len(job.record.state)
                 if jobs and (len(jobs) == _BATCH or size > _BATCH_BYTES or job.explain != jobs[0].explain):

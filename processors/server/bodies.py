@@ -14,7 +14,8 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-MOST_BYTES, _SECONDS = 4 << 20, 30
+MOST_BYTES = 4 << 20
+_SECONDS = 30
 _DECODERS = {"gzip": gzip.open, "zstd": zstd.open}
 
 

@@ -99,10 +99,8 @@ def serve(
     elif kind in (Kind.UNKNOWN, Kind.SERVER):
         raise FileNotFoundError(f"{name} has no {Kind.DECISION_MODEL.value}, so it is not a trained decision model")
     with _bound(host, port) as listener:
-        predictor, key = (
-            open_model(model, opening),
-            os.getenv(KEY, "").strip(),
-        )
+        predictor = open_model(model, opening)
+        key = os.getenv(KEY, "").strip()
         if not key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             warn(f"Anyone who can reach {host} can use this server. Set {KEY} to ask for a key.")
         with warnings.catch_warnings(), _ending_quietly():

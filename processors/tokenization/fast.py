@@ -40,10 +40,12 @@ def with_model(spec: JsonObject, model: str) -> str:
 class _Accelerated:
     def __init__(self, spec: dict[str, Any], model: str, normalize: Callable[[str], str] | None, exact: Encode) -> None:
         self._spec = with_model({**spec, "added_tokens": [], "normalizer": None}, model)
-        self._normalize, self._exact = normalize, exact
+        self._normalize = normalize
+        self._exact = exact
         self._checks = AWKWARD + [token["content"] for token in spec["added_tokens"][:64]]
         self._backend: Any = None
-        self._characters, self._off = 0, False
+        self._characters = 0
+        self._off = False
 
     def _encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         if self._normalize:
@@ -63,7 +65,8 @@ class _Accelerated:
             if self._backend is None:
                 import fastokens
 
-                _started_in, sample = os.getpid(), sample + self._checks
+                _started_in = os.getpid()
+                sample = sample + self._checks
                 self._backend = fastokens.Tokenizer.from_json_str(self._spec)
             if all(map(np.array_equal, self._encode(sample), self._exact(sample))):
                 return self._encode(texts)

@@ -18,7 +18,8 @@ from .fast import AWKWARD, accelerated, with_model
 # Chat models leave tokens such as <think> unflagged. Added words and runs of spaces are ordinary text.
 _LOOKS_LIKE_CONTROL = re.compile(r"<.+>|\[.+\]", re.DOTALL)
 _CHUNK = 1 << 19  # characters in one call; the tokenizers library takes over 100 bytes for each
-_LONG, _WIDEST = 1 << 16, 1 << 21  # characters: of a text whose middle is not tokenized, and of a window on its end
+_LONG = 1 << 16  # characters of a text whose middle is not tokenized
+_WIDEST = 1 << 21  # characters of the widest window on its end
 _MARGIN = 256  # tokens at a window's inner edge, which may differ from those of the whole text
 _PERIOD = 3072  # a window starts so far into a run with no space, where repeats and groups of digits fall as before
 
@@ -41,7 +42,8 @@ class PlainText:
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, reserved: Iterable[int] = ()) -> None:
-        self._tokenizer, self._added = tokenizer, _added_tokens(tokenizer)
+        self._tokenizer = tokenizer
+        self._added = _added_tokens(tokenizer)
         control = {*reserved, *tokenizer.all_special_ids}
         for index, token in tokenizer.added_tokens_decoder.items():
             if token.special or _LOOKS_LIKE_CONTROL.fullmatch(token.content):
@@ -49,7 +51,8 @@ class PlainText:
         self._control = np.zeros(max([len(tokenizer), *control]) + 1, bool)
         self._control[list(control - {tokenizer.unk_token_id})] = True
         self.unknown_id = -1 if tokenizer.unk_token_id is None else tokenizer.unk_token_id
-        self.backend, self._fast = None, None
+        self.backend = None
+        self._fast = None
         if hasattr(tokenizer, "backend_tokenizer"):
             # The model comes last and is nearly all of the text, so it is passed on without being parsed.
             head, _, model = tokenizer.backend_tokenizer.to_str().partition(',"model":')
@@ -121,7 +124,8 @@ class PlainText:
         ids, lengths = self(short)
         if not long:
             return ids, lengths, lengths
-        parts, whole = np.split(ids, offsets_of(lengths)[1:-1]), lengths.copy()
+        parts = np.split(ids, offsets_of(lengths)[1:-1])
+        whole = lengths.copy()
         for index in long:
             (head, rate), (tail, _) = (self._end(texts[index], keep, last) for last in (False, True))
             if len(head) < keep and (len(texts[index]) <= _WIDEST or np.array_equal(head, tail)):

@@ -32,7 +32,8 @@ def _rows(data: Any) -> Iterator[Mapping[str, Any]]:
 
 
 def _rendered(stored: Mapping[str, Any]) -> tuple[str, list[str]]:
-    described, asked = zip(stored["options"], stored["descriptions"]), stored["instructions"]
+    described = zip(stored["options"], stored["descriptions"])
+    asked = stored["instructions"]
     options = [DEFAULT_PROMPT.option(stored["type"], name, text and loads(text)) for name, text in described]
     return "" if asked is None else DEFAULT_PROMPT.instructions(loads(asked)), options
 

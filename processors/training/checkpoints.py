@@ -53,7 +53,9 @@ def stored_layout(checkpoint: Path | None) -> EncodingOptions:
 
 class Identity(TrainerCallback):
     def __init__(self, plan: Plan) -> None:
-        recipe, data, processor = plan.recipe, plan.data, plan.processor
+        recipe = plan.recipe
+        data = plan.data
+        processor = plan.processor
         found: JsonObject = {
             "format_version": 1,
             "data": [[each.digest(), each.source.weight, each.source.teacher_mix] for each in data.sources],

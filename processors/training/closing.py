@@ -45,7 +45,8 @@ from .recipe import Recipe
 from .result import EXAMPLE_MESSAGE, Run
 
 _ABSURD = 1e8  # no working model has a weight this large
-_TABLE_RATE, CROSS_VALIDATED = 0.05, "cross-validated train"
+_TABLE_RATE = 0.05
+CROSS_VALIDATED = "cross-validated train"
 
 
 Answers = tuple[Scored, Scored]  # a model's before any temperature, and the baseline's
@@ -209,7 +210,8 @@ def _untrained(
 
 
 def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord, fitted: Fitted) -> Run:
-    frequencies, staged = data.frequencies(), folder / STAGING
+    frequencies = data.frequencies()
+    staged = folder / STAGING
     if _has_diverged(staged):
         if not (folder / FROZEN).exists():
             raise ValueError(f"training diverged, so no model was saved; try a lower {setting('learning_rate')}")
@@ -228,7 +230,8 @@ def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord, fitte
     except Exception:
         warn(f"The model is saved in {folder}, but scoring it failed. `calibrate` and `evaluate` can try again.")
         raise
-    run, predictor.name = Run(recipe.arguments.output_dir, predictor, None, record), folder.resolve().name
+    run = Run(recipe.arguments.output_dir, predictor, None, record)
+    predictor.name = folder.resolve().name
     predictor.policy = policy = scores.policy
     record["temperatures"] = policy.temperatures or dict.fromkeys(KINDS if scores.held_out else (), 1.0)
     if not policy.temperatures and (scores.held_out or (data.table and not recipe.init_from)):
@@ -238,7 +241,8 @@ def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord, fitte
     if scores.answers and scores.split:
         rate = _TABLE_RATE if recipe.error_rate is None else recipe.error_rate
         summary = summarise(*scores.answers, SummaryOptions(rate, stored_rate=policy.error_rate))
-        record["split"], record["metrics"] = scores.split, _without_own_texts(summary, scores.answers[0])
+        record["split"] = scores.split
+        record["metrics"] = _without_own_texts(summary, scores.answers[0])
         records = data.records("train" if scores.split == CROSS_VALIDATED else scores.split)
         run.evaluation = Evaluation(
             f"{predictor.name} on the {scores.split} split", summary, scores.answers[0], records

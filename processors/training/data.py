@@ -64,7 +64,8 @@ class RunData:
         ] or self.sources
         self.budget = recipe.token_budget
         self.sequence_count: int | None = None  # in an epoch; a stream has none
-        self.only_choices, self.teacher_mix = False, recipe.teacher_mix
+        self.only_choices = False
+        self.teacher_mix = recipe.teacher_mix
 
     def hold_out(self, allowed: bool) -> None:
         """Settle whether a single table spares rows for validation and test. Do so before reading any split."""
@@ -141,7 +142,9 @@ class RunData:
         parts = [each.splits["train"] for each in self.sources if not each.stored]
         found: list[str] = []
         for records in parts:
-            is_stored, size, start = isinstance(records, Dataset), 0, len(found)
+            is_stored = isinstance(records, Dataset)
+            size = 0
+            start = len(found)
             mixed = records.shuffle(seed=0, keep_in_memory=True) if is_stored else records.take(STREAM_LABELS)
             for table in mixed.with_format("arrow").iter(SAMPLE // 8):
                 for state in table["state"].filter(Columns(table).has_target).to_pylist():
@@ -187,7 +190,8 @@ class RunData:
             if not has("teacher"):
                 raise JevError("nothing to train on", "no question has a label, a soft or a teacher", loaded.name)
             if not taught:
-                taught, self.teacher_mix = True, 1.0  # a question with no label then trains on its teacher
+                taught = True
+                self.teacher_mix = 1.0  # a question with no label then trains on its teacher
                 note(f"No question in {loaded.name} has a label, so the model learns from their teacher.")
         if isinstance(sequences, Dataset) and not taught and self.recipe.arguments.process_index == 0:
             stats = TokenStats.of(sequences)
@@ -201,7 +205,9 @@ class RunData:
         return [_with_teacher_mix(part, each.source.teacher_mix) for part, each in zip(parts, self.sources)]
 
     def _mixed(self, parts: list[Split]) -> Split:
-        sources, seed, parts = [each.source for each in self.sources], self.recipe.arguments.seed, self._taught(parts)
+        sources = [each.source for each in self.sources]
+        seed = self.recipe.arguments.seed
+        parts = self._taught(parts)
         if self.recipe.streaming:
             parts = [endless(part, seed) for part in parts]
         elif len(parts) > 1 and any(source.weight for source in sources):

@@ -16,7 +16,8 @@ from ..artifacts.folder import is_model_file
 from ..processor import JevProcessor
 from .recipe import Recipe
 
-STAGING, FROZEN = ".model.partial", ".frozen.partial"
+STAGING = ".model.partial"
+FROZEN = ".frozen.partial"
 
 
 def _check(recipe: Recipe, folder: Path) -> None:
@@ -41,7 +42,8 @@ def claimed(recipe: Recipe) -> Iterator[Path]:
         yield folder
         return
     _check(recipe, folder.resolve())
-    is_new, lock = not folder.exists(), FileLock(folder / ".train.lock", timeout=0)
+    is_new = not folder.exists()
+    lock = FileLock(folder / ".train.lock", timeout=0)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock.acquire()

@@ -5,13 +5,17 @@ from transformers import PreTrainedConfig, TrainingArguments
 
 from ..model import PackedDecisionModel
 
-_FEWEST, _MOST, _ON_CPU = 256, 16384, 2048
-_USABLE, _MARGIN = 0.85, 1.25
+_FEWEST = 256
+_MOST = 16384
+_ON_CPU = 2048
+_USABLE = 0.85
+_MARGIN = 1.25
 
 
 def _activations(config: PreTrainedConfig, checkpointing: bool) -> float:
     """The numbers that the backward pass keeps for each token."""
-    width, layers = config.hidden_size, getattr(config, "num_hidden_layers", 1)
+    width = config.hidden_size
+    layers = getattr(config, "num_hidden_layers", 1)
     attention = max(width, getattr(config, "num_attention_heads", 0) * (getattr(config, "head_dim", 0) or 0))
     experts = (getattr(config, "num_experts_per_tok", 0) or 0) * (getattr(config, "moe_intermediate_size", 0) or 0)
     inner = getattr(config, "intermediate_size", None)

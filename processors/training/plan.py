@@ -25,7 +25,8 @@ from .data import RunData
 from .recipe import Recipe
 
 ENOUGH_STEPS = 1000
-_RECORDS_A_STEP, _MOST_EPOCHS = 8, 5
+_RECORDS_A_STEP = 8
+_MOST_EPOCHS = 5
 
 
 class Choice(NamedTuple):
@@ -66,13 +67,19 @@ class Plan:
         rehearses: Whether a trained model's head learns its own earlier answers again, beside the new rows.
     """
 
-    needs_trainer, shuffles_options, shows_untrained = True, True, False
-    familiar_characters, uses_unlabelled = 60_000, False
+    needs_trainer = True
+    shuffles_options = True
+    shows_untrained = False
+    familiar_characters = 60_000
+    uses_unlabelled = False
     rehearses = False
 
     def __init__(self, recipe: Recipe, data: RunData, processor: JevProcessor) -> None:
-        self.recipe, self.data, self.processor = recipe, data, processor
-        self.arguments, self.drop_tokens = copy.copy(recipe.arguments), recipe.drop_tokens
+        self.recipe = recipe
+        self.data = data
+        self.processor = processor
+        self.arguments = copy.copy(recipe.arguments)
+        self.drop_tokens = recipe.drop_tokens
         self.sequences: Split = data.training_sequences(processor)
         self.sequence_count = data.sequence_count
 

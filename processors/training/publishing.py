@@ -25,7 +25,9 @@ class Publisher(TrainerCallback):
         self._repo = ""
         self._revision = arguments.hub_revision
         self._local_base = bool(recipe.lora_rank) and os.path.isdir(recipe.start)
-        wanted, arguments.push_to_hub, arguments.hub_token = arguments.push_to_hub, False, None
+        wanted = arguments.push_to_hub
+        arguments.push_to_hub = False
+        arguments.hub_token = None
         if not wanted or arguments.process_index != 0:
             return
         if recipe.hub.trust_remote_code and os.path.isdir(recipe.start):

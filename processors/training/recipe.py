@@ -199,7 +199,8 @@ def make_recipe(
     def group(names: Sequence[str]) -> dict[str, Any]:
         return {name: settings[name] for name in names if name in settings}
 
-    own, trainer = group(_field_names(RunOptions)), group(_field_names(TrainingArguments))
+    own = group(_field_names(RunOptions))
+    trainer = group(_field_names(TrainingArguments))
     refuse_unknown(
         "train", settings, {*_field_names(RunOptions), *_field_names(TrainingArguments), *TrainOptions.__annotations__}
     )

@@ -29,7 +29,8 @@ from .recipe import Recipe, make_recipe
 from .result import Run
 from .setup import build_trainer, start_run
 
-_EARLY_STEPS, _SMALLEST_BUDGET = 100, 128
+_EARLY_STEPS = 100
+_SMALLEST_BUDGET = 128
 
 
 def _record(plan: Plan) -> RunRecord:
@@ -54,7 +55,10 @@ def _record(plan: Plan) -> RunRecord:
 
 def _fine_tune(trainer: Trainer, plan: Plan, staging: Path, record: RunRecord) -> None:
     """Train, save the model into `staging`, and note the run's figures in `record`."""
-    recipe, data, arguments, checkpoint = plan.recipe, plan.data, plan.arguments, find_checkpoint(plan.arguments)
+    recipe = plan.recipe
+    data = plan.data
+    arguments = plan.arguments
+    checkpoint = find_checkpoint(plan.arguments)
     trainer.add_callback(identity := Identity(plan))
     if checkpoint:
         identity.check(checkpoint)
@@ -67,8 +71,10 @@ def _fine_tune(trainer: Trainer, plan: Plan, staging: Path, record: RunRecord) -
     if recipe.early_stopping and output.global_step < trainer.state.max_steps and arguments.process_index == 0:
         note(f"Stopped early at step {output.global_step:,}, and kept the best checkpoint.")
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    record["steps"], record["epochs"] = output.global_step, trainer.state.epoch
-    record["learning_rate"], record["seconds"] = arguments.learning_rate, output.metrics["train_runtime"]
+    record["steps"] = output.global_step
+    record["epochs"] = trainer.state.epoch
+    record["learning_rate"] = arguments.learning_rate
+    record["seconds"] = output.metrics["train_runtime"]
     record["token_budget"] = data.budget if recipe.packing else None
     record["losses"] = [loss if math.isfinite(loss) else None for loss in losses]
 
@@ -77,7 +83,8 @@ def _fit(
     recipe: Recipe, data: RunData, callbacks: Sequence[TrainerCallback], folder: Path
 ) -> tuple[RunRecord, Fitted] | None:
     """Stage the trained model and any frozen fit. None asks for another try, with fewer tokens in a pack."""
-    arguments, began = recipe.arguments, time.monotonic()
+    arguments = recipe.arguments
+    began = time.monotonic()
     plan, model, fitted = start_run(recipe, data)
     record = _record(plan)
 
@@ -148,7 +155,9 @@ def train(
     recipe = make_recipe(data, source, args, {"backbone": backbone, "output_dir": output_dir, **settings})
     arguments = recipe.arguments
     with claimed(recipe) as folder:
-        run_data, publisher, staged = RunData(recipe), Publisher(recipe), None
+        run_data = RunData(recipe)
+        publisher = Publisher(recipe)
+        staged = None
         run_data.budget = recipe.token_budget or stored_identity(find_checkpoint(arguments)).get("token_budget")
         with quiet_libraries(arguments, any(each.is_large for each in run_data.sources)), writing(folder):
             while staged is None:

@@ -115,12 +115,14 @@ def _processor_and_model(recipe: Recipe, data: RunData) -> tuple[JevProcessor, P
 
 
 def _choose_arithmetic(plan: Plan, model: PackedDecisionModel) -> None:
-    arguments, recipe = plan.arguments, plan.recipe
+    arguments = plan.arguments
+    recipe = plan.recipe
     is_open = not {"bf16", "fp16"} & recipe.given and arguments.mixed_precision == "no" and not arguments.fsdp
     on_cpu = arguments.device.type == "cpu" and has_quick_bf16(model.config.text_config.get_text_config().hidden_size)
     on_gpu = arguments.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if is_open and (on_cpu or on_gpu):
-        arguments.bf16, arguments.mixed_precision = True, "bf16"
+        arguments.bf16 = True
+        arguments.mixed_precision = "bf16"
         plan.say("Training multiplies in bf16, which this device does natively; the weights stay as they are", "bf16")
 
 
@@ -156,7 +158,9 @@ def _optimizer(
 
 def _settle(plan: Plan, model: PackedDecisionModel, packs: Split) -> float:
     """Fill in the arguments that the user left open, and say what was chosen. Returns the head's learning rate."""
-    arguments, recipe, data = plan.arguments, plan.recipe, plan.data
+    arguments = plan.arguments
+    recipe = plan.recipe
+    data = plan.data
     if recipe.packing and recipe.token_budget is None:
         plan.say(f"A pack holds up to {data.budget:,} tokens", "token_budget")
     if "num_train_epochs" not in recipe.given and arguments.max_steps < 1:
@@ -208,7 +212,10 @@ def start_run(recipe: Recipe, data: RunData) -> tuple[Plan, PackedDecisionModel,
 
 
 def build_trainer(plan: Plan, model: PackedDecisionModel, callbacks: Sequence[TrainerCallback]) -> Trainer:
-    arguments, recipe, data, processor = plan.arguments, plan.recipe, plan.data, plan.processor
+    arguments = plan.arguments
+    recipe = plan.recipe
+    data = plan.data
+    processor = plan.processor
     budget = partial(plan.budget, ceiling=tokens_that_fit(model, arguments))
     with arguments.main_process_first(desc="packing"):
         packs = data.for_training(processor, plan.sequences, budget)

@@ -24,9 +24,11 @@ from ..processor import JevProcessor
 from .recipe import Recipe, Source
 from .streams import share_of
 
-SAMPLE, STREAM_LABELS = 1024, 20_000
+SAMPLE = 1024
+STREAM_LABELS = 20_000
 _LARGE = 50 << 20  # bytes that take long enough to read to deserve a bar
-_HELD_OUT_SHARE, _HELD_OUT_ROWS = 0.15, 5000  # for each of validation and test
+_HELD_OUT_SHARE = 0.15  # for each of validation and test
+_HELD_OUT_ROWS = 5000  # at most, for each
 _SMALLEST_TABLE = 100  # a smaller one has no rows to spare
 
 
@@ -34,9 +36,11 @@ class LoadedSource:
     """One source's splits, whether it holds records or the sequences that `encode` wrote."""
 
     def __init__(self, source: Source, recipe: Recipe, defaults: DefaultQuestions) -> None:
-        self.source, self.recipe = source, recipe
+        self.source = source
+        self.recipe = recipe
         self.reader = Reader(rereadable(source.data), **recipe.reading)
-        self.reader.defaults, self.reader.unknown_labels = defaults, "add"
+        self.reader.defaults = defaults
+        self.reader.unknown_labels = "add"
         self.name = "the synthetic example" if recipe.example else self.reader.name
         self.stored = EncodedFolder(self.reader.name) if is_encoded(source.data) else None
         self.holds_out = True
@@ -61,7 +65,8 @@ class LoadedSource:
 
     def labelled(self) -> Dataset:
         """The training records that can be learnt from, before any is held out. With none, it is all of them."""
-        records, rows = self.reader.stored("train"), np.flatnonzero(self.has_target)
+        records = self.reader.stored("train")
+        rows = np.flatnonzero(self.has_target)
         return records.select(rows) if 0 < len(rows) < len(records) else records
 
     def unlabelled(self, most: int) -> Dataset:
@@ -113,7 +118,8 @@ class LoadedSource:
                 return processor.encode_dataset(alone, num_proc=self.reader.num_proc)[split]
             except JevError as error:
                 if split in self._rows and error.record is not None:
-                    error.split, error.record = "train", int(self._rows[split][error.record])
+                    error.split = "train"
+                    error.record = int(self._rows[split][error.record])
                 raise
 
     def stream(self, processor: JevProcessor, reader: int, readers: int) -> IterableDataset:

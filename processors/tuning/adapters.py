@@ -55,7 +55,8 @@ def add_lora(
 
     if rank < 1:
         raise ValueError(f"the LoRA rank must be positive, not {rank}")
-    targets, embedding = {}, None
+    targets = {}
+    embedding = None
     for parent_name, parent in model.backbone.named_modules(prefix="backbone"):
         for name, module in parent.named_children():
             unused = "pooler" in f"{parent_name}.{name}" or (hasattr(parent, "A_log") and name in _READ_DIRECTLY)

@@ -17,7 +17,9 @@ def group_of(row: JsonObject) -> str | None:
 
 
 def _question(row: JsonObject) -> JsonObject:
-    kind, options, target = row.get("kind"), row.get("options"), row.get("target")
+    kind = row.get("kind")
+    options = row.get("options")
+    target = row.get("target")
     question = {"type": kind}
     if row.get("question") is not None:
         question["instructions"] = row["question"]

@@ -160,7 +160,8 @@ def read(record: JsonObject, dialect: str | None) -> JsonObject:
         record = _unpack_text(record)
     if _FIELDS.isdisjoint(record) or not isinstance(asked := record.get("questions"), dict):
         return record
-    record, questions = dict(record), dict(asked)
+    record = dict(record)
+    questions = dict(asked)
     for field, (owner, convert) in SIDE_MAPS.items():
         if dialect not in (None, owner):
             continue
@@ -178,14 +179,16 @@ def read(record: JsonObject, dialect: str | None) -> JsonObject:
         del record["targets"]
     meta = record.get("_meta") if dialect in (None, "kev", "gold") else None
     if isinstance(meta, dict) and (merged := _with_likely_map(questions, meta.get("gold"), "_meta.gold")):
-        questions, record["_meta"] = merged, {key: value for key, value in meta.items() if key != "gold"}
+        questions = merged
+        record["_meta"] = {key: value for key, value in meta.items() if key != "gold"}
     return {**record, "questions": questions}
 
 
 def write_gold(record: dict[str, Any]) -> JsonObject:
     if record.get("gold") is not None:
         raise JevError("the gold dialect cannot hold a field named 'gold'", show(record["gold"]))
-    questions, gold = {}, {}
+    questions = {}
+    gold = {}
     for name, question in record["questions"].items():
         questions[name] = {key: value for key, value in question.items() if key not in ("label", "soft")}
         entry = {"type": question["type"]}

@@ -21,7 +21,8 @@ from ...scorers.packed import PackedScorer
 from .frozen import Frozen, cross_validate, read_frozen
 from .readout import head_of, text_reader
 
-FOLDS, _SMALL = 5, 1000  # so few records get twice the folds
+FOLDS = 5
+_SMALL = 1000  # so few records get twice the folds
 
 
 def frozen_encoder(backbone: str, opening: Opening) -> Predictor:
@@ -63,13 +64,16 @@ def out_of_fold(encoder: Predictor, data: Dataset) -> Scored | None:
     Wrong labels blur the first fit, so there is a second one without the labels that the first found far too unlikely.
     The tag `place` is each question's place in its record.
     """
-    model, encoded = encoder.model, encoder.processor.encode_dataset(data)
+    model = encoder.model
+    encoded = encoder.processor.encode_dataset(data)
     frozen = read_frozen(text_reader(model, encoder.scorer.budget), JevCollator(encoder.processor), encoded, FOLDS)
     if frozen is None:
         return None
-    table, counts = data.with_format("arrow")[:], frozen.problem.counts
+    table = data.with_format("arrow")[:]
+    counts = frozen.problem.counts
     sizes = ragged.lengths_of(table["questions"])
-    records, places = ragged.owners(sizes)[frozen.numbers], ragged.ranges(sizes * 0, sizes)[frozen.numbers]
+    records = ragged.owners(sizes)[frozen.numbers]
+    places = ragged.ranges(sizes * 0, sizes)[frozen.numbers]
     folds = _folds(data, FOLDS)[records]
     first = ragged.log_softmax(cross_validate(head_of(model), frozen, folds), counts)
     scored = Scored(first, frozen.problem.targets.astype(np.float64), counts, frozen.kinds, records, {"place": places})

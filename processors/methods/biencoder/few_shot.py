@@ -28,14 +28,16 @@ def _as_state(option: Sequence[int], processor: JevProcessor) -> Sequence[int]:
 
 def with_options_as_states(sequences: datasets.Dataset, processor: JevProcessor) -> datasets.Dataset:
     """One more example of each option that repeats: its own text. None is added if they would outweigh the data."""
-    markers, asked = processor.markers, Counter[tuple[int, ...]]()
+    markers = processor.markers
+    asked = Counter[tuple[int, ...]]()
     for ids in sequences.with_format("arrow")["input_ids"][:].to_numpy(zero_copy_only=False):
         spans = find_spans(ids, markers, False)
         asked.update(tuple(ids[start : end + 1].tolist()) for start, end in zip(spans.questions, spans.decides))
     questions = [question for question, count in asked.items() if count > 1]
     if not 0 < 2 * sum(question.count(markers.option) for question in questions) <= len(sequences):
         return sequences
-    template, rows = sequences[0], []
+    template = sequences[0]
+    rows = []
     for question in questions:
         spans = find_spans(np.array([markers.state, *question]), markers, False)
         for gold, start, end in zip(np.eye(len(spans.options)), spans.options, spans.option_ends):

@@ -20,7 +20,9 @@ from .propagation import Fit, Pool
 from .reading import TextReader, state_vectors
 from .texts import QuestionBatch, parse_batch
 
-_SEQUENCES, _OPTIONS, _PASSAGES = 50_000, 8_000_000, 300_000  # the sample ends at whichever comes first
+_SEQUENCES = 50_000  # the sample ends at whichever of these three limits comes first
+_OPTIONS = 8_000_000
+_PASSAGES = 300_000
 _MOST_PAIRS = 8192
 _BATCH = 256
 _PSEUDO_STRENGTH = 0.5  # of the penalty, since some pseudo-labels are wrong
@@ -55,7 +57,8 @@ def _sample(encoded: Split, collator: JevCollator) -> Iterator[tuple[QuestionBat
     for table in in_parts(encoded.with_format("arrow").iter(_BATCH)):
         asked = parse_batch(batch := collator([as_one_pack(table)]))
         yield asked, batch["targets"][batch["option_index"] >= 0].numpy(), len(table)
-        sequences, options = sequences + len(table), options + len(asked.options)
+        sequences = sequences + len(table)
+        options = options + len(asked.options)
         passages += len(asked.passages)
         if sequences >= _SEQUENCES or options >= _OPTIONS or passages >= _PASSAGES:
             return
@@ -76,9 +79,14 @@ def read_frozen(reader: TextReader, collator: JevCollator, encoded: Split, fewes
     """One pass over the states. None if no question has only options that are offered `fewest` times."""
     if not len(keys := _repeated_pairs(encoded, collator, fewest)):
         return None
-    meanings, is_read = torch.zeros(len(keys), reader.head.size + 1), np.zeros(len(keys), bool)
+    meanings = torch.zeros(len(keys), reader.head.size + 1)
+    is_read = np.zeros(len(keys), bool)
     instructions = torch.zeros(len(keys), reader.head.size)
-    vectors, columns, states, sequences, labelled = [], [], 0, 0, 0
+    vectors = []
+    columns = []
+    states = 0
+    sequences = 0
+    labelled = 0
     for asked, targets, size in _sample(encoded, collator):
         has_label = ragged.sums(targets, asked.counts) > 0
         pairs = np.searchsorted(keys, asked.pairs).clip(max=len(keys) - 1)
@@ -90,28 +98,32 @@ def read_frozen(reader: TextReader, collator: JevCollator, encoded: Split, fewes
         own = asked.passages_of(own_states)
         found = reader.vectors(asked.texts, np.union1d(own, reader.head.texts_needed(asked, unread)))
         instructions[pairs[unread]] = found(asked.instructions[asked.question_of[unread]]).float().cpu()
-        meanings[pairs[unread]], is_read[pairs[unread]] = reader.head.meanings(asked, unread, found).float().cpu(), True
+        meanings[pairs[unread]] = reader.head.meanings(asked, unread, found).float().cpu()
+        is_read[pairs[unread]] = True
         vectors.append(found(own).cpu())
-        shown, groups = kept[asked.question_of], asked.texts.keys[asked.instructions] + asked.kinds.astype(np.uint64)
+        shown = kept[asked.question_of]
+        groups = asked.texts.keys[asked.instructions] + asked.kinds.astype(np.uint64)
         per_question = (states + np.cumsum(opens) - 1, asked.counts[kept], groups[kept], asked.kinds[kept])
         columns.append((*per_question, kept, pairs[shown], targets[shown], asked.passage_counts[own_states]))
-        states, sequences, labelled = states + len(own_states), sequences + size, labelled + int(has_label.sum())
+        states = states + len(own_states)
+        sequences = sequences + size
+        labelled = labelled + int(has_label.sum())
     state_of, counts, groups, kinds, kept, pairs, targets, sizes = map(np.concatenate, zip(*columns))
     if not kept.any():
         return None
     used, pairs = np.unique(pairs, return_inverse=True)
-    passages, groups = torch.cat(vectors), np.unique(groups, return_inverse=True)[1]
+    passages = torch.cat(vectors)
+    groups = np.unique(groups, return_inverse=True)[1]
     problem = Problem(state_vectors(passages, sizes), state_of, counts, groups, pairs, targets)
-    of_pairs, problem = (
-        (keys[used], meanings[used], instructions[used]),
-        reader.head.as_problem(problem, passages, sizes),
-    )
+    of_pairs = (keys[used], meanings[used], instructions[used])
+    problem = reader.head.as_problem(problem, passages, sizes)
     return Frozen(problem, *of_pairs, np.flatnonzero(kept), kinds, sequences, len(counts) / labelled)
 
 
 def _prior(head: SimilarityHead, frozen: Frozen, chosen: np.ndarray) -> tuple[torch.Tensor, float]:
     """Each option's text, or the weights that the head has for it; and the log of the scale that suits the texts."""
-    log_scale, choices = head.log_scale.detach().float().cpu(), chosen & (frozen.kinds == CHOICE)
+    log_scale = head.log_scale.detach().float().cpu()
+    choices = chosen & (frozen.kinds == CHOICE)
     if choices.any():
         log_scale = torch.tensor(math.log(best_scale(frozen.problem.select(choices), frozen.meanings, 1, 200)))
     prior = head.as_rows(_PRIOR_SHARE * log_scale.exp().item() * frozen.meanings, frozen.instructions)

@@ -28,12 +28,11 @@ class SimilarityGraph(Graph):
 
     def _read(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> Outputs:
         if self.filler is not None:  # with no frame, an empty text is read as one such token
-            input_ids, attention_mask = pad(input_ids, (0, 1), value=self.filler), pad(attention_mask, (0, 1))
+            input_ids = pad(input_ids, (0, 1), value=self.filler)
+            attention_mask = pad(attention_mask, (0, 1))
             first = input_ids[:, :1].masked_fill(attention_mask[:, :1] == 0, self.filler)
-            input_ids, attention_mask = (
-                torch.cat([first, input_ids[:, 1:]], 1),
-                pad(attention_mask[:, 1:], (1, 0), value=1),
-            )
+            input_ids = torch.cat([first, input_ids[:, 1:]], 1)
+            attention_mask = pad(attention_mask[:, 1:], (1, 0), value=1)
         hidden = run_backbone(self.backbone, False, input_ids=input_ids, attention_mask=attention_mask)[-1]
         sizes = attention_mask.sum(1)
         vectors = normalize(self.head.pooling(hidden, sizes, sizes > 0))

@@ -34,7 +34,8 @@ def _on(values: np.ndarray, like: torch.Tensor) -> torch.Tensor:
 
 def _log_total(logits: torch.Tensor, question: torch.Tensor) -> torch.Tensor:
     """For each logit, the log-sum-exp of those of its question, along the last axis."""
-    question, empty = question.expand_as(logits), torch.zeros_like(logits)
+    question = question.expand_as(logits)
+    empty = torch.zeros_like(logits)
     peak = (empty - torch.inf).scatter_reduce(-1, question, logits.detach(), "amax").gather(-1, question)
     return peak + empty.scatter_add(-1, question, (logits - peak).exp()).gather(-1, question).log()
 
@@ -70,7 +71,8 @@ class OptionWeights(NamedTuple):
         """
         first = torch.zeros_like(self.own)
         if state_of is not None:
-            every, first = every.flatten(), state_of * len(self.values)
+            every = every.flatten()
+            first = state_of * len(self.values)
         logits = every.index_select(-1, first + self.own)
         if not len(self.shared):
             return logits
@@ -91,10 +93,12 @@ class SimilarityHead(nn.Module):
 
     def __init__(self, config: PackedDecisionConfig, hidden_size: int) -> None:
         nn.Module.__init__(self)
-        self.pooling, pairs = Pooling(hidden_size, cast(PoolingConfig, config.pooling)), config.learnt_pairs
+        self.pooling = Pooling(hidden_size, cast(PoolingConfig, config.pooling))
+        pairs = config.learnt_pairs
         self.size = self.pooling.size
         self.log_scale = nn.Parameter(torch.zeros(1))
-        self.inner, self.outer = nn.Linear(3 * self.size + 4, _HIDDEN), nn.Linear(_HIDDEN, self.size + 1)
+        self.inner = nn.Linear(3 * self.size + 4, _HIDDEN)
+        self.outer = nn.Linear(_HIDDEN, self.size + 1)
         self.register_buffer("keys", torch.full((pairs + 1,), _NO_PAIR))
         self.table = nn.Parameter(torch.zeros(pairs + 1, self.row_parts * (self.size + 1)))
 
@@ -127,16 +131,19 @@ class SimilarityHead(nn.Module):
 
     def meanings(self, asked: QuestionBatch, options: np.ndarray, vectors: Vectors) -> torch.Tensor:
         """What a state is compared with, as weights: an option's text, or a noul's instructions."""
-        question, own = asked.question_of[options], vectors(asked.options[options])
+        question = asked.question_of[options]
+        own = vectors(asked.options[options])
         has_text = asked.texts.sizes[asked.options[options]] > 0
         with_instructions = (asked.kinds[question] == NOUL) & (has_text | (asked.levels[options] == 1))
         meant = normalize(own + vectors(asked.instructions[question]) * _on(with_instructions, own)[:, None])
         return torch.cat([meant, _NOTHING * (meant == 0).all(1, keepdim=True)], 1)
 
     def _from_text(self, asked: QuestionBatch, options: np.ndarray, vectors: Vectors) -> torch.Tensor:
-        question, meant = asked.question_of[options], self.meanings(asked, options, vectors)
+        question = asked.question_of[options]
+        meant = self.meanings(asked, options, vectors)
         instructions = vectors(asked.instructions[question])
-        asking, offered = instructions * self.size**0.5, meant[:, :-1] * self.size**0.5
+        asking = instructions * self.size**0.5
+        offered = meant[:, :-1] * self.size**0.5
         flags = np.column_stack([asked.kinds[question, None] == np.arange(3), np.minimum(asked.levels[options], 1)])
         inputs = torch.cat([asking, offered, asking * offered, _on(flags, meant)], 1).to(self.inner.weight.dtype)
         weights = self.log_scale.float().exp() * meant + self.outer(nn.functional.gelu(self.inner(inputs)))
@@ -157,7 +164,8 @@ class SimilarityHead(nn.Module):
         slots, own = np.unique(found.slots, return_inverse=True)
         read = np.flatnonzero(found.by_text)
         _, first, text_row = np.unique(asked.pairs[read], return_index=True, return_inverse=True)
-        text_row, is_learnt = text_row + len(slots), found.slots[read] > 0
+        text_row = text_row + len(slots)
+        is_learnt = found.slots[read] > 0
         own[read[~is_learnt]] = text_row[~is_learnt]
         learnt = self.table.index_select(0, _on(slots, self.table)).float()
         values = torch.cat([learnt, self._from_text(asked, read[first], vectors)])

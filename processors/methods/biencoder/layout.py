@@ -66,10 +66,12 @@ class BiEncoder(Layout):
     isolates_options = True
     reads_markers = False
     zero_shot = "its probabilities are uncalibrated, and its answers to nouls and scores are poor"
-    too_long_advice, poor_advice = "shorten the instructions", "another learning rate, or another encoder"
+    too_long_advice = "shorten the instructions"
+    poor_advice = "another learning rate, or another encoder"
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt | None = None) -> None:
-        self.prompt, self.frame = prompt or SentencePrompt(), Frame.of(tokenizer)
+        self.prompt = prompt or SentencePrompt()
+        self.frame = Frame.of(tokenizer)
 
     @classmethod
     def settings_for(
@@ -98,7 +100,8 @@ class BiEncoder(Layout):
         groups = [spans.records, spans.questions, spans.options, spans.decides]
         marked = np.concatenate(groups)
         order = np.argsort(marked, kind="stable")
-        marked, roles = marked[order], np.repeat([STATE, INSTRUCTIONS, OPTION, DECIDE], list(map(len, groups)))[order]
+        marked = marked[order]
+        roles = np.repeat([STATE, INSTRUCTIONS, OPTION, DECIDE], list(map(len, groups)))[order]
         lengths = np.diff(marked, append=len(ids)) - 1 - (roles == OPTION)
         read = (lengths > 0) | (roles == STATE)
         sizes = np.maximum(1, (lengths + self.frame.size) * read)
@@ -110,7 +113,8 @@ class BiEncoder(Layout):
         tokens[starts[read, None] + np.arange(len(self.frame.before))] = self.frame.before
         tokens[ends[read, None] - np.arange(len(self.frame.after))] = self.frame.after[::-1]
 
-        decides, is_option = starts[roles == DECIDE], roles == OPTION
+        decides = starts[roles == DECIDE]
+        is_option = roles == OPTION
         placed = Spans(
             starts[roles == STATE],
             starts[roles == INSTRUCTIONS],
@@ -119,8 +123,10 @@ class BiEncoder(Layout):
             ends[is_option],
             spans.option_counts,
         )
-        index, part_start = np.arange(len(tokens)), np.repeat(starts, sizes)
-        decide_index, question_sizes = index.copy(), decides - placed.questions + 1
+        index = np.arange(len(tokens))
+        part_start = np.repeat(starts, sizes)
+        decide_index = index.copy()
+        question_sizes = decides - placed.questions + 1
         decide_index[ragged.ranges(placed.questions, question_sizes)] = np.repeat(decides, question_sizes)
         token_roles = np.repeat(np.where(read, roles, EMPTY), sizes)
         token_roles[decides] = DECIDE + kinds

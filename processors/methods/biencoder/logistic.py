@@ -11,7 +11,8 @@ from ... import ragged
 _STRENGTHS = (0.05, 0.5, 5.0)  # of the L2 penalty, for vectors whose variance sums to 1
 _BIAS_PENALTY = 0.01
 _CHUNK = 1 << 22  # logits in one matrix product
-_HELD_OUT, _SIGNIFICANT = 0.25, 2.0
+_HELD_OUT = 0.25
+_SIGNIFICANT = 2.0
 
 
 @dataclass
@@ -49,7 +50,8 @@ class Problem:
     @torch.autocast("cpu", enabled=False)
     def logits(self, weights: torch.Tensor) -> torch.Tensor:
         """Each option's state's vector times its pair's row of `weights`."""
-        step, found = max(1, _CHUNK // len(weights)), []
+        step = max(1, _CHUNK // len(weights))
+        found = []
         state_of = np.repeat(self.states, self.counts)
         edges = np.searchsorted(state_of, np.arange(0, len(self.vectors) + step, step))
         for vectors, start, stop in zip(self.vectors.split(step), edges, edges[1:]):
@@ -94,7 +96,8 @@ def _solve(
     def loss() -> float:
         optimizer.zero_grad()
         offsets = free * unit
-        logits, penalised = problem.logits(prior + offsets), (penalty * offsets.square()).sum() / 2
+        logits = problem.logits(prior + offsets)
+        penalised = (penalty * offsets.square()).sum() / 2
         losses, slopes = problem.losses(logits.detach().numpy())
         (logits @ torch.from_numpy(slopes).float() + penalised).backward()
         return float(losses.sum()) + penalised.item()
@@ -113,9 +116,12 @@ def _strengths(problem: Problem, prior: torch.Tensor, group_of: np.ndarray) -> t
     held = (np.random.default_rng(0).random(len(problem.vectors)) < _HELD_OUT)[problem.states]
     if held.all() or not held.any():
         return torch.full((len(prior),), _STRENGTHS[0]), prior
-    fitted, checked = problem.select(~held), problem.select(held)
-    chosen, moving = np.full(groups, _STRENGTHS[0], np.float32), np.ones(groups, bool)
-    first, before = None, None
+    fitted = problem.select(~held)
+    checked = problem.select(held)
+    chosen = np.full(groups, _STRENGTHS[0], np.float32)
+    moving = np.ones(groups, bool)
+    first = None
+    before = None
     for strength in _STRENGTHS:
         weights = _solve(fitted, prior, prior, torch.full((len(prior),), strength), 12)
         losses = checked.losses(checked.logits(weights).numpy())[0]
@@ -123,7 +129,8 @@ def _strengths(problem: Problem, prior: torch.Tensor, group_of: np.ndarray) -> t
             total, squares = (np.bincount(checked.groups, (before - losses) ** power, groups) for power in (1, 2))
             moving &= total > _SIGNIFICANT * np.sqrt(squares)
             chosen[moving] = strength
-        first, before = weights if first is None else first, losses
+        first = weights if first is None else first
+        before = losses
         if not moving.any():
             break
     return torch.from_numpy(chosen[group_of]), prior if first is None else first

@@ -37,10 +37,15 @@ from .sentences import read_sentence_encoder
 from .unlabelled import FEWEST_STATES, MOST_STATES, Unlabelled
 
 _MOST_OPTIONS = 0.8  # the share of options that must repeat
-_OFTEN, _OFTEN_SHARE = 50, 0.2  # an option repeats if so many records of the sample offer it, or this share of them
-_ENOUGH_RECORDS, _MOST_EPOCHS = 27_000, 8  # the records are those of all epochs together
-_FEWEST_RECORDS, _STEPS = 16, 850
-_FEWEST_FOLDED, _MOST_FOLDED, _MOST_ADDED = 50, 5000, 5000
+_OFTEN = 50  # an option repeats if so many records of the sample offer it
+_OFTEN_SHARE = 0.2  # or this share of them
+_ENOUGH_RECORDS = 27_000  # of all epochs together
+_MOST_EPOCHS = 8
+_FEWEST_RECORDS = 16
+_STEPS = 850
+_FEWEST_FOLDED = 50
+_MOST_FOLDED = 5000
+_MOST_ADDED = 5000
 
 
 def _options_repeat(sample: pa.Table) -> bool:
@@ -102,7 +107,9 @@ def _is_addition(recipe: Recipe, data: RunData) -> bool:
 
 
 class BiEncoderPlan(Plan):
-    shuffles_options, familiar_characters, suits_short_texts = False, 600_000, True
+    shuffles_options = False
+    familiar_characters = 600_000
+    suits_short_texts = True
 
     @classmethod
     def suggest(cls, recipe: Recipe, samples: Sequence[pa.Table]) -> Choice | None:
@@ -128,7 +135,8 @@ class BiEncoderPlan(Plan):
             self.sequences = with_options_as_states(self.sequences, processor).shuffle(seed=self.arguments.seed)
 
     def _fit_further(self, model: PackedDecisionModel, collator: JevCollator) -> tuple[HeadFit, Fitted] | None:
-        questions, familiarity = self.data.question_set().by_name(), self.data.earlier_policy.familiarity
+        questions = self.data.question_set().by_name()
+        familiarity = self.data.earlier_policy.familiarity
         encoded = self.processor.encode_dataset(widened(self.data.records("train"), questions))
         if (new := read_frozen(text_reader(model), collator, encoded, 1)) is None:
             return None
@@ -138,7 +146,8 @@ class BiEncoderPlan(Plan):
         return HeadFit(new.sequences, len(new.keys), new.covered), Fitted(extended, has_all_states=bool(familiarity))
 
     def _add_unlabelled(self, model: PackedDecisionModel, unlabelled: Unlabelled) -> None:
-        count, more = self.data.unlabelled_count, unlabelled.sequences()
+        count = self.data.unlabelled_count
+        more = unlabelled.sequences()
         if not len(more):
             self.say(f"The {count:,} rows with no label are left out, since they did not help to guess held-out labels")
             return
@@ -149,7 +158,8 @@ class BiEncoderPlan(Plan):
             self.sequence_count = len(self.sequences)
 
     def _fit_head(self, model: PackedDecisionModel) -> tuple[HeadFit, Fitted]:
-        data, processor = self.data, self.processor
+        data = self.data
+        processor = self.processor
         collator = JevCollator(processor, teacher_mix=data.teacher_mix)
         if self.rehearses and (fit := self._fit_further(model, collator)):
             return fit
@@ -171,7 +181,9 @@ class BiEncoderPlan(Plan):
         return head_of(model).fit_frozen(model.config, frozen), Fitted(familiarity, out_of_fold)
 
     def before_adapter(self, model: PackedDecisionModel) -> Fitted:
-        recipe, device, sequences = self.recipe, self.arguments.device, self.sequences
+        recipe = self.recipe
+        device = self.arguments.device
+        sequences = self.sequences
         self.say("Fitting the head on the frozen encoder, which takes one pass over the states")
         with torch.autocast(device.type, torch.bfloat16, enabled=self.arguments.bf16):
             fit, fitted = self._fit_head(model.to(device).eval())
@@ -197,7 +209,8 @@ class BiEncoderPlan(Plan):
     def budget(self, sample: pa.Table, lengths: np.ndarray, ceiling: int) -> int:
         """Options cost next to nothing, so only the states count against the device's limit."""
         states = [np.argmax(ids == self.processor.markers.question) + 1 for ids in sample["input_ids"].to_numpy()]
-        records, count = 2 * _FEWEST_RECORDS, self.sequence_count
+        records = 2 * _FEWEST_RECORDS
+        count = self.sequence_count
         if count is not None:
             if not self.data.only_choices:
                 records = min(records, max(_FEWEST_RECORDS, count * self.epochs(0) // _STEPS))

@@ -21,7 +21,8 @@ class Ragged:
     """Texts whose tokens are end to end, `[tokens, H]`. `position` and `size` are each token's, as a column."""
 
     def __init__(self, sizes: torch.Tensor, tokens: int) -> None:
-        self.count, self.text = len(sizes), torch.repeat_interleave(sizes, output_size=tokens)
+        self.count = len(sizes)
+        self.text = torch.repeat_interleave(sizes, output_size=tokens)
         self.position = (torch.arange(tokens, device=sizes.device) - (sizes.cumsum(0) - sizes)[self.text])[:, None]
         self.size = self.spread(sizes)
 
@@ -40,7 +41,8 @@ class Padded(Ragged):
     """Texts that are padded on the right, `[texts, tokens, H]`, as in an export."""
 
     def __init__(self, sizes: torch.Tensor, tokens: int) -> None:
-        self.position, self.size = torch.arange(tokens)[:, None], self.spread(sizes)
+        self.position = torch.arange(tokens)[:, None]
+        self.size = self.spread(sizes)
 
     def spread(self, values: torch.Tensor) -> torch.Tensor:
         return values[:, None, None]
@@ -68,7 +70,8 @@ class Pooling(nn.Module):
 
     def __init__(self, hidden_size: int, config: PoolingConfig) -> None:
         super().__init__()
-        self.settings, self.size = config, hidden_size * len(config["modes"])
+        self.settings = config
+        self.size = hidden_size * len(config["modes"])
         for number, layer in enumerate(config["layers"]):
             if layer["kind"] == "dense":
                 self.size = layer["out_features"]

@@ -15,15 +15,20 @@ from .logistic import Problem
 
 Fit = Callable[[Problem], torch.Tensor]
 
-_NEIGHBOURS, _ROUNDS, _ROWS = 10, 20, 1000
-_SPREAD, _SMOOTHING = 0.9, 0.8  # the share that comes from the neighbours, in each of the two guesses
-_KEPT, _EXCESS = 0.8, 1.25  # of an option's pseudo-labels, the share that is kept; and how far it may outgrow the rest
+_NEIGHBOURS = 10
+_ROUNDS = 20
+_ROWS = 1000
+_SPREAD = 0.9  # the share that comes from the neighbours in the first guess
+_SMOOTHING = 0.8  # and in the second
+_KEPT = 0.8  # the share of an option's pseudo-labels that is kept
+_EXCESS = 1.25  # how far an option may outgrow the rest
 _FOLDS = 5
 
 
 def _graph(vectors: torch.Tensor) -> sparse.csr_array:
     """Symmetric and normalised, with the cube of the cosine on each edge."""
-    count, size = min(_NEIGHBOURS + 1, len(vectors)), len(vectors)
+    count = min(_NEIGHBOURS + 1, len(vectors))
+    size = len(vectors)
     nearest = [(part @ vectors.T).topk(count) for part in vectors.split(_ROWS)]
     cosines, others = (torch.cat(each)[:, 1:].flatten().numpy() for each in zip(*nearest))
     edges = sparse.csr_array((cosines.clip(0) ** 3, others, np.arange(size + 1) * (count - 1)), (size, size))
@@ -59,11 +64,14 @@ class Pool:
 
     def _guesses(self, chosen: np.ndarray, fit: Fit) -> tuple[np.ndarray, np.ndarray]:
         """For every state: the answers of a head that saw only the `chosen` labels, and the better guess."""
-        both, known = Problem.join([self.labelled, self.unlabelled]), np.flatnonzero(chosen)
+        both = Problem.join([self.labelled, self.unlabelled])
+        known = np.flatnonzero(chosen)
         log_probs = ragged.log_softmax(both.biased_logits(fit(self.labelled.select(chosen))), both.counts)
         own = _dense(both, self._pairs, np.exp(log_probs))
-        labels, answers = own * 0, own.copy()
-        labels[known], answers[known] = self._labels[known], 5 * self._labels[known]
+        labels = own * 0
+        answers = own.copy()
+        labels[known] = self._labels[known]
+        answers[known] = 5 * self._labels[known]
         guess = _propagated(self._graph, labels, _SPREAD) * _propagated(self._graph, answers, _SMOOTHING)
         return own, guess / guess.sum(1, keepdims=True)
 
@@ -72,7 +80,8 @@ class Pool:
 
         It is not where neighbours share a topic and the question asks of something else, such as tone.
         """
-        folds, gain = np.argsort(np.argsort(self._labels.argmax(1), kind="stable")) % _FOLDS, 0.0
+        folds = np.argsort(np.argsort(self._labels.argmax(1), kind="stable")) % _FOLDS
+        gain = 0.0
         for fold in np.unique(folds):
             held = np.flatnonzero(folds == fold)
             own, guess = (self._labels[held, each[held].argmax(1)] for each in self._guesses(folds != fold, fit))
@@ -82,8 +91,10 @@ class Pool:
     def pseudo_labelled(self, chosen: np.ndarray, fit: Fit) -> Problem:
         """The unlabelled askings, of which the surest have targets. They keep about the labelled ones' mix."""
         guess = self._guesses(chosen, fit)[1][len(chosen) :]
-        best, mix = guess.argmax(1), self._labels[chosen].sum(0) + 1
-        counts, targets = np.bincount(best, minlength=len(mix)), guess * 0
+        best = guess.argmax(1)
+        mix = self._labels[chosen].sum(0) + 1
+        counts = np.bincount(best, minlength=len(mix))
+        targets = guess * 0
         for option, count in enumerate(_KEPT * np.minimum(counts, _EXCESS * mix * np.median(counts / mix))):
             own = np.flatnonzero(best == option)
             targets[own[np.argsort(-guess[own, option], kind="stable")[: int(count)]], option] = 1

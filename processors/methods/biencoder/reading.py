@@ -48,7 +48,8 @@ class TextReader:
 
     def embed(self, ids: np.ndarray, sizes: np.ndarray, is_state: np.ndarray) -> torch.Tensor:
         """The encoder's own vectors, `[texts, size]`, for texts whose tokens are end to end in `ids`."""
-        device, pooled = self.head.table.device, []
+        device = self.head.table.device
+        pooled = []
         for members, hidden in self.path.read_texts(self.backbone, ids, sizes, self.budget):
             described = (torch.from_numpy(each[members]).to(device) for each in (sizes, is_state))
             with torch.autocast(device.type, enabled=False):
@@ -63,7 +64,8 @@ class TextReader:
         wanted = wanted[texts.sizes[wanted] > 0]
         cached = list(map(cache.get, texts.keys[wanted].tolist()))
         is_new = np.array([vector is None for vector in cached], bool)
-        new, old = wanted[is_new], wanted[~is_new]
+        new = wanted[is_new]
+        old = wanted[~is_new]
         found = self.head.table.new_zeros(0, self.head.size, dtype=torch.float32)
         if len(new):
             found = normalize(self.embed(texts.tokens(new), texts.sizes[new], texts.is_state[new]))
@@ -72,7 +74,8 @@ class TextReader:
             cache.update(zip(texts.keys[new[kept]].tolist(), found[torch.from_numpy(kept)]))
         if len(old):
             found = torch.cat([found, torch.stack([vector for vector in cached if vector is not None])])
-        found, place = pad(found, (0, 0, 1, 0)), np.zeros(len(texts.keys), np.int64)
+        found = pad(found, (0, 0, 1, 0))
+        place = np.zeros(len(texts.keys), np.int64)
         place[np.concatenate([new, old])] = np.arange(1, len(found))
         return lambda chosen: found.index_select(0, torch.from_numpy(place[chosen]).to(found.device))
 

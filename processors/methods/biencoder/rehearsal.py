@@ -25,8 +25,11 @@ from .logistic import Problem, fit_weights
 from .readout import head_of
 from .texts import parse_batch
 
-_DRAWN, _FEWEST, _MOST = 30, 300, 4000  # vectors for each option of the widest question, and their bounds
-_STRENGTH, _NEW_WEIGHT = 0.05, 4  # a row of a new option counts so many times
+_DRAWN = 30  # vectors for each option of the widest question
+_FEWEST = 300
+_MOST = 4000
+_STRENGTH = 0.05
+_NEW_WEIGHT = 4  # a row of a new option counts so many times
 _TEXT_SPREAD = 0.6
 
 
@@ -67,16 +70,19 @@ def fit_further(
 
     An older model has no centroids, and the vectors of its options' texts stand in.
     """
-    head, problem = head_of(model), new.problem
+    head = head_of(model)
+    problem = new.problem
     is_known = np.isin(new.keys, head.keys.cpu().numpy())
     weights = head.table.detach().float().cpu()[np.searchsorted(head.keys.cpu().numpy(), new.keys) * is_known]
     # A new option starts in the direction of its examples, at half the size of the learnt ones.
-    rows, targets = np.repeat(problem.states, problem.counts), torch.from_numpy(problem.targets).float()
+    rows = np.repeat(problem.states, problem.counts)
+    targets = torch.from_numpy(problem.targets).float()
     means = torch.zeros_like(weights[:, :-1]).index_add(
         0, torch.from_numpy(problem.pairs), problem.vectors[rows] * targets[:, None]
     )
     if (known := torch.from_numpy(is_known)).any():
-        size, bias = weights[known, :-1].norm(dim=1).mean() / 2, weights[known, -1].mean()
+        size = weights[known, :-1].norm(dim=1).mean() / 2
+        bias = weights[known, -1].mean()
         start = torch.nn.functional.pad(size * torch.nn.functional.normalize(means), (0, 1), value=float(bias))
         weights[~known] = start[~known]
 
@@ -88,12 +94,16 @@ def fit_further(
     was_possible = is_known.copy()  # the answers that an earlier state may have had
     was_possible[pairs[is_here & is_tag[asked.question_of] & (asked.levels == 0)]] = True
     kept = (ragged.sums(~is_here, asked.counts) == 0) & (ragged.sums(is_here & was_possible[pairs], asked.counts) > 0)
-    pairs, counts, parts = pairs[kept[asked.question_of]], asked.counts[kept], [problem]
+    pairs = pairs[kept[asked.question_of]]
+    counts = asked.counts[kept]
+    parts = [problem]
     if kept.any():
         texts = unit(new.meanings[known, :-1].numpy())
         source = familiarity or Familiarity(texts, np.ones(len(texts)), _TEXT_SPREAD, np.zeros(0))
         vectors = torch.from_numpy(source.sample(size := int(np.clip(_DRAWN * counts.max(), _FEWEST, _MOST))))
-        states, pairs, counts = np.repeat(np.arange(size), len(counts)), np.tile(pairs, size), np.tile(counts, size)
+        states = np.repeat(np.arange(size), len(counts))
+        pairs = np.tile(pairs, size)
+        counts = np.tile(counts, size)
         drawn = Problem(vectors, states, counts, states * 0, pairs, pairs * 0.0)
         drawn.targets = np.exp(
             ragged.log_softmax(np.where(was_possible[pairs], drawn.biased_logits(weights), -np.inf), counts)

@@ -25,7 +25,8 @@ from .reading import Reading, state_vectors
 from .readout import head_of, text_reader
 from .texts import QuestionBatch, parse_batch
 
-_REQUESTS, _OPTIONS = 64, 1024  # how many sets of questions are cached, and the most options in one
+_REQUESTS = 64  # the sets of questions that are cached
+_OPTIONS = 1024  # the most options in a cached set
 _CHARACTERS = 1 << 16
 
 
@@ -52,10 +53,13 @@ class CachedScorer(PackedScorer):
             (head_of(self.model).training_passes, 0)
         ]
         if weights != self._weights:
-            self._vectors, self._prepared, self._weights = {}, {}, weights
+            self._vectors = {}
+            self._prepared = {}
+            self._weights = weights
 
     def _parsed(self, sequences: pa.Table, found: Logits) -> tuple[QuestionBatch, Logits]:
-        asked, untrained = parse_batch(JevCollator(self.processor)([as_one_pack(sequences)])), found.scored
+        asked = parse_batch(JevCollator(self.processor)([as_one_pack(sequences)]))
+        untrained = found.scored
         untrained[found.scored] = head_of(self.model).look_up(asked).slots == 0
         return asked, found._replace(untrained=untrained if self.model.config.learnt_pairs else None)
 
@@ -88,7 +92,8 @@ class CachedScorer(PackedScorer):
 
     def score_one(self, record: Record) -> Logits | None:
         """No table is made on the way, unless something must be cut and counted."""
-        processor, frame = self.processor, self.processor.layout.frame
+        processor = self.processor
+        frame = self.processor.layout.frame
         if len(record.state) > _CHARACTERS or sum(len(each.options) for each in record.questions) > _OPTIONS:
             return None
         ids = processor.plain([processor.prompt.state(state := loads(record.state))])[0]

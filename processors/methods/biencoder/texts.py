@@ -66,18 +66,22 @@ def parse_batch(batch: Mapping[str, torch.Tensor]) -> QuestionBatch:
     given = torch.stack([batch[name] for name in ("input_ids", "position_ids", "roles", "option_index")]).flatten(1)
     ids, positions, token_roles, numbers = given.cpu().numpy()
     starts = np.flatnonzero(positions == 0)
-    sizes, role = np.diff(starts, append=len(ids)), token_roles[starts]
-    is_state, is_read = (role == STATE) | (role == PASSAGE), (role != PADDING) & (role < EMPTY)
+    sizes = np.diff(starts, append=len(ids))
+    role = token_roles[starts]
+    is_state = (role == STATE) | (role == PASSAGE)
+    is_read = (role != PADDING) & (role < EMPTY)
     keys = (np.add.reduceat(splitmix(ids << 32 | positions), starts) + is_state) * is_read
     keys, first, text_of = np.unique(keys, return_index=True, return_inverse=True)
     texts = Texts(ids, starts[first], (sizes * is_read)[first], keys, is_state[first])
 
     # A question is its instructions, its options and its <decide>, in that order.
-    ends, decides = starts + sizes - 1, np.flatnonzero(role >= DECIDE)
+    ends = starts + sizes - 1
+    decides = np.flatnonzero(role >= DECIDE)
     options = np.flatnonzero(numbers[ends] >= 0)
     counts = np.diff(np.searchsorted(options, decides), prepend=0)
     states = np.flatnonzero(role == STATE)
-    kinds, question_of = role[decides] - DECIDE, ragged.owners(counts)
+    kinds = role[decides] - DECIDE
+    question_of = ragged.owners(counts)
     levels = np.zeros(len(options), np.int64)
     levels[np.lexsort((numbers[ends[options]], question_of))] = ragged.ranges(counts * 0, counts)
     return QuestionBatch(

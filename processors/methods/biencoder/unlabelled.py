@@ -15,7 +15,8 @@ from .frozen import Frozen, fit_of, read_frozen
 from .propagation import Pool
 from .readout import head_of, text_reader
 
-MOST_STATES, FEWEST_STATES = 10_000, 100
+MOST_STATES = 10_000
+FEWEST_STATES = 100
 _FEWEST_LABELS = 10
 
 
@@ -28,14 +29,17 @@ class Unlabelled:
     """Gives `frozen` a pool for each choice that the unlabelled `sequences` help with."""
 
     def __init__(self, model: PackedDecisionModel, collator: JevCollator, frozen: Frozen, sequences: pa.Table) -> None:
-        self._sequences, self._fit, self._numbers = sequences, fit_of(head_of(model), frozen), list[np.ndarray]()
+        self._sequences = sequences
+        self._fit = fit_of(head_of(model), frozen)
+        self._numbers = list[np.ndarray]()
         self._counts = find_spans(ragged.values_of(sequences["input_ids"]), collator.processor.markers, False)[-1]
         is_choice = ragged.values_of(sequences["question_types"]) == CHOICE
         found = read_frozen(text_reader(model), collator, _with_gold(sequences, np.repeat(is_choice, self._counts)))
         self._pools = frozen.pools
         if found is None:
             return
-        labelled, pairs = frozen.problem, np.searchsorted(frozen.keys, found.keys).clip(max=len(frozen.keys) - 1)
+        labelled = frozen.problem
+        pairs = np.searchsorted(frozen.keys, found.keys).clip(max=len(frozen.keys) - 1)
         unlabelled = replace(
             found.problem, pairs=np.where(frozen.keys[pairs] == found.keys, pairs, -1)[found.problem.pairs]
         )
@@ -50,7 +54,8 @@ class Unlabelled:
 
     def sequences(self) -> Dataset:
         """Those that got a pseudo-label."""
-        gold, starts = np.zeros(self._counts.sum()), ragged.offsets_of(self._counts)
+        gold = np.zeros(self._counts.sum())
+        starts = ragged.offsets_of(self._counts)
         for pool, numbers in zip(self._pools, self._numbers):
             found = pool.pseudo_labelled(np.ones(len(pool.labelled.counts), bool), self._fit)
             gold[ragged.ranges(starts[numbers], self._counts[numbers])] = found.targets

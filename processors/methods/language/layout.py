@@ -13,17 +13,21 @@ from ...layouts.spans import Spans
 from ...options import Hub
 
 ANCHOR = "a"  # a text that goes on from another is tokenized behind this, or it would get a start's tokens
-_LONGEST_STATE, _QUESTION_ROOM = 16384, 2048
+_LONGEST_STATE = 16384
+_QUESTION_ROOM = 2048
 
 
 class LanguagePrompt(Prompt):
     """Its markers are ids past the vocabulary, so the tokenizer gains no token."""
 
-    marker_tokens, starts_with_bos, words_whole_questions = (), False, True
+    marker_tokens = ()
+    starts_with_bos = False
+    words_whole_questions = True
 
 
 class LanguageLayout(Layout):
-    reads_markers, zero_shot = False, "its probabilities are uncalibrated"
+    reads_markers = False
+    zero_shot = "its probabilities are uncalibrated"
 
     @classmethod
     def settings_for(
@@ -42,7 +46,8 @@ class Splice:
     """Replaces single ids of a sequence with runs of any length."""
 
     def __init__(self, ids: np.ndarray) -> None:
-        self._ids, self._sizes = ids, np.ones(len(ids), np.int64)
+        self._ids = ids
+        self._sizes = np.ones(len(ids), np.int64)
         self._runs: list[tuple[np.ndarray, np.ndarray]] = []
 
     def drop(self, places: np.ndarray) -> None:
@@ -54,7 +59,8 @@ class Splice:
 
     def result(self) -> tuple[np.ndarray, np.ndarray]:
         """The new ids, and for each old place where its run starts among them."""
-        ids, starts = np.repeat(self._ids, self._sizes), ragged.offsets_of(self._sizes)
+        ids = np.repeat(self._ids, self._sizes)
+        starts = ragged.offsets_of(self._sizes)
         for places, tokens in self._runs:
             ids[ragged.ranges(starts[places], self._sizes[places])] = tokens
         return ids, starts

@@ -16,8 +16,10 @@ from ...modeling.loading import text_model
 from ...training.plan import Fitted, Plan
 from ...training.recipe import Recipe
 
-_STEPS, _MOST_RECORDS = 300, 8  # a step is one record until an epoch has so many steps
-_ENOUGH_RECORDS, _MOST_EPOCHS = 600, 2
+_STEPS = 300  # a step is one record until an epoch has so many steps
+_MOST_RECORDS = 8
+_ENOUGH_RECORDS = 600
+_MOST_EPOCHS = 2
 OWN_HEAD = "the backbone is a language model, whose own head keeps what it knows"
 
 
@@ -26,7 +28,8 @@ def _has_head(recipe: Recipe) -> bool:
     if kind_of(recipe.start, recipe.hub) is not Kind.LANGUAGE_MODEL:
         return False
     with reading(str(find_file(recipe.start, "config.json", recipe.hub))) as config:
-        known, names = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(), config.get("architectures") or []
+        known = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+        names = config.get("architectures") or []
         return any(name in known or name.endswith(("ForCausalLM", "ForConditionalGeneration")) for name in names)
 
 

@@ -13,12 +13,14 @@ from ...modeling.readout import Readout
 
 _CHUNK = 1 << 25  # logits in one matrix product
 # How architectures name what they do to their logits behind the matrix.
-_FACTORS, _DIVISORS = ("logit_scale", "lm_head_multiplier"), ("logits_scaling",)
+_FACTORS = ("logit_scale", "lm_head_multiplier")
+_DIVISORS = ("logits_scaling",)
 _CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
 
 def vocabulary_logits(backbone: PreTrainedModel, hidden: torch.Tensor) -> torch.Tensor:
-    config, logits = backbone.config.get_text_config(), backbone.get_output_embeddings()(hidden).float()
+    config = backbone.config.get_text_config()
+    logits = backbone.get_output_embeddings()(hidden).float()
     for name in (*_FACTORS, *_DIVISORS, *_CAPS):
         if value := getattr(config, name, None):
             logits = logits * value if name in _FACTORS else logits / value
@@ -39,9 +41,12 @@ def token_log_probs(
     The vocabulary's matrix is applied once at each distinct source, and in chunks whose logits are not kept.
     """
     distinct, rows = sources.unique(return_inverse=True)
-    hidden, order = hidden.flatten(0, 1).index_select(0, distinct), rows.argsort(stable=True)
+    hidden = hidden.flatten(0, 1).index_select(0, distinct)
+    order = rows.argsort(stable=True)
     step = max(1, len(hidden) if at_once else _CHUNK // backbone.config.get_text_config().vocab_size)
-    parts, pick, found = hidden.split(step), partial(_picked, backbone), []
+    parts = hidden.split(step)
+    pick = partial(_picked, backbone)
+    found = []
     for part, chosen in zip(parts, order.split(torch.bincount(rows // step, minlength=len(parts)).tolist())):
         inputs = part, rows[chosen] % step, tokens[chosen]
         is_large = len(parts) > 2 and torch.is_grad_enabled()
@@ -55,8 +60,10 @@ class LanguageReadout(Readout):
     @classmethod
     def probe(cls, backbone: PreTrainedModel) -> Verdict:
         """Beside the attention, check that our logits are those of the model's own forward pass."""
-        config, training = backbone.config.get_text_config(), backbone.training
-        asked, config._attn_implementation = config._attn_implementation, "eager"
+        config = backbone.config.get_text_config()
+        training = backbone.training
+        asked = config._attn_implementation
+        config._attn_implementation = "eager"
         ids = torch.arange(config.vocab_size // 4, config.vocab_size // 4 + 4, device=backbone.device)[None]
         try:
             with torch.no_grad():
@@ -65,7 +72,8 @@ class LanguageReadout(Readout):
         finally:
             config._attn_implementation = asked
             backbone.train(training)
-        verdict, tolerance = super().probe(backbone), TOLERANCE if backbone.dtype == torch.float32 else 2e-2
+        verdict = super().probe(backbone)
+        tolerance = TOLERANCE if backbone.dtype == torch.float32 else 2e-2
         if verdict.path.two_way:
             raise UnsupportedBackbone(f"{config.model_type} is an encoder, and this layout takes a causal model")
         if own.shape != ours.shape or not (own - ours).abs().max() <= tolerance * own.abs().max():

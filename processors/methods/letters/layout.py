@@ -28,8 +28,10 @@ from ...options import Hub
 from ..language.layout import ANCHOR, LanguageLayout, LanguagePrompt, Splice
 
 DECISION_FILE = "decision.json"
-_LETTERS, _WORDS = list(string.ascii_uppercase), ["Yes", "No"]
-_LONGEST_JOIN, _UNCUT = 256, 2048
+_LETTERS = list(string.ascii_uppercase)
+_WORDS = ["Yes", "No"]
+_LONGEST_JOIN = 256
+_UNCUT = 2048
 _NEXT_LINE = "A"
 _BASE_TEMPLATE = "{{ bos_token or '' }}{{ messages[0].content }}\nAnswer:{{ '\\n' }}"
 
@@ -50,7 +52,9 @@ class LettersPrompt(LanguagePrompt):
 
     def __init__(self, labels: dict[str, list[str]] | None = None) -> None:
         self.labels = labels or {}
-        self._anchor, self._lead, self._strips = "", "", False
+        self._anchor = ""
+        self._lead = ""
+        self._strips = False
 
     def labels_of(self, kind: str) -> list[str]:
         return self.labels.get(kind) or (_WORDS if kind == "noul" else _LETTERS)
@@ -66,13 +70,15 @@ class LettersPrompt(LanguagePrompt):
             return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False)
 
         before, _, after = wrapped("Hello\ue000.").partition("\ue000.")
-        self._strips, opening = wrapped(" x") == wrapped("x"), before.removesuffix("Hello")
+        self._strips = wrapped(" x") == wrapped("x")
+        opening = before.removesuffix("Hello")
         # A space or a line end at the close of the template's opening may share a token with the state's start.
         for lead in (opening[len(opening.rstrip()) :], ""):
             for anchor in (ANCHOR, "") if lead else ("",):
                 own = ids(f"{anchor}{lead}Hello")[len(ids(anchor)) :]
                 if ids(before)[-len(own) :] == own:
-                    self._anchor, self._lead = anchor, lead
+                    self._anchor = anchor
+                    self._lead = lead
                     return ids(before)[: -len(own)], after
         return ids(opening), after
 
@@ -109,7 +115,8 @@ class LettersPrompt(LanguagePrompt):
         labels = self.labels_of(kind)[:count]
         if kind == "noul":
             return f"Answer {labels[0]} or {labels[1]} only."
-        noun, thing = "letter" if labels == _LETTERS[:count] else "label", "option" if kind == "choice" else "level"
+        noun = "letter" if labels == _LETTERS[:count] else "label"
+        thing = "option" if kind == "choice" else "level"
         return f"Answer with the {noun} of the {thing} that fits best ({labels[0]} to {labels[-1]}) only."
 
 
@@ -132,7 +139,8 @@ class Letters(LanguageLayout):
             )
             return whole[len(dropped) :]
 
-        labels, line = list(map(prompt.labels_of, KINDS)), f"{ANCHOR}\n"
+        labels = list(map(prompt.labels_of, KINDS))
+        line = f"{ANCHOR}\n"
         self.most_options = min(len(labels[kind]) for kind in range(len(KINDS)) if kind != NOUL)
         self._answers = [[ids(label) for label in own] for own in labels]
         self._unknown = tokenizer.unk_token_id
@@ -163,7 +171,8 @@ class Letters(LanguageLayout):
 
     def _labels(self, counts: np.ndarray, kinds: np.ndarray) -> list[tuple[int, int]]:
         """Each option's type, and the number of its label."""
-        own, numbers = np.repeat(kinds, counts), ragged.ranges(counts * 0, counts)
+        own = np.repeat(kinds, counts)
+        numbers = ragged.ranges(counts * 0, counts)
         numbers = np.where(own == NOUL, 1 - numbers, np.minimum(numbers, self.most_options - 1))
         return list(zip(own.tolist(), numbers.tolist()))
 
@@ -174,21 +183,26 @@ class Letters(LanguageLayout):
         self, states: np.ndarray, instructions: np.ndarray, options: np.ndarray, counts: np.ndarray, kinds: np.ndarray
     ) -> np.ndarray:
         labels = np.array([len(self._shown[kind][number]) for kind, number in self._labels(counts, kinds)])
-        lines, endings = ragged.sums(options - 2 + labels * (options > 2), counts), self._ending(counts, kinds)
+        lines = ragged.sums(options - 2 + labels * (options > 2), counts)
+        endings = self._ending(counts, kinds)
         return np.maximum(1, states - 1 + self.frame.size) + instructions - 2 + lines + list(map(len, endings))
 
     def arrange(self, ids: np.ndarray, spans: Spans, kinds: np.ndarray) -> Arranged:
-        counts, labels = spans.option_counts, self._labels(spans.option_counts, kinds)
+        counts = spans.option_counts
+        labels = self._labels(spans.option_counts, kinds)
         answers = [self._answers[kind][number] for kind, number in labels]
         if any(len(answer) != 1 or answer[0] == self._unknown for answer in answers):
             raise UnsupportedBackbone("the labels are not single tokens for this model; use the likelihood layout")
         # A noul's two lines change places. Its logits go to two slots of the last line, since it may have no lines.
-        is_noul, sizes = np.repeat(kinds == NOUL, counts), spans.option_ends - spans.options + 1
+        is_noul = np.repeat(kinds == NOUL, counts)
+        sizes = spans.option_ends - spans.options + 1
         order = np.arange(len(sizes)) + is_noul * (1 - 2 * ragged.ranges(counts * 0, counts))
-        ids, starts = ids.copy(), spans.options.copy()
+        ids = ids.copy()
+        starts = spans.options.copy()
         ids[ragged.ranges(spans.options, sizes)] = ids[ragged.ranges(spans.options[order], sizes[order])]
         seconds = np.flatnonzero(is_noul)[1::2]
-        starts[seconds], sizes = starts[seconds - 1] + sizes[seconds], sizes[order]
+        starts[seconds] = starts[seconds - 1] + sizes[seconds]
+        sizes = sizes[order]
         splice = Splice(ids)
         splice.replace(spans.records, self._openings(spans, len(ids)))
         splice.drop(np.concatenate([spans.questions, starts + sizes - 1]))
@@ -196,7 +210,9 @@ class Letters(LanguageLayout):
         splice.replace(starts, [label * bool(size > 2) for label, size in zip(shown, sizes)])
         splice.replace(spans.decides, self._ending(counts, kinds))
         tokens, at = splice.result()
-        records, questions, decides = at[spans.records], at[spans.questions], at[spans.decides + 1] - 1
+        records = at[spans.records]
+        questions = at[spans.questions]
+        decides = at[spans.decides + 1] - 1
         slots = np.where(
             is_noul, np.repeat(decides, counts) - 2 + ragged.ranges(counts * 0, counts), at[starts + sizes] - 1
         )

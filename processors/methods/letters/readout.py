@@ -69,11 +69,9 @@ class LettersReadout(LanguageReadout):
             )
 
     def forward(self, backbone: PreTrainedModel, path: Path, batch: Batch) -> Scores:
-        layers, is_option, decides = (
-            batch.hidden_states(backbone, path),
-            batch["option_index"] >= 0,
-            batch["decide_index"],
-        )
+        layers = batch.hidden_states(backbone, path)
+        is_option = batch["option_index"] >= 0
+        decides = batch["decide_index"]
         sources = (decides + decides.shape[1] * torch.arange(len(decides), device=decides.device)[:, None])[is_option]
         found = token_log_probs(backbone, layers[-1], sources, batch["letter_ids"][is_option], batch.budget is None)
         return Scores(found.new_zeros(is_option.shape).masked_scatter(is_option, found), layers)

@@ -76,7 +76,8 @@ class Likelihood(LanguageLayout):
     isolates_options = True
     keeps_long_questions = True
     padding = {"next_ids": IGNORE}
-    too_long_advice, poor_advice = "shorten the instructions", "another learning rate, or a larger backbone"
+    too_long_advice = "shorten the instructions"
+    poor_advice = "another learning rate, or a larger backbone"
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt | None = None) -> None:
         self.prompt = prompt or LikelihoodPrompt()
@@ -95,7 +96,9 @@ class Likelihood(LanguageLayout):
         return [*super().option_tokens(arrays, start, stop), int(arrays["next_ids"][stop - 1])]
 
     def arrange(self, ids: np.ndarray, spans: Spans, kinds: np.ndarray) -> Arranged:
-        counts, sizes, splice = spans.option_counts, spans.option_ends - spans.options - 1, Splice(ids)
+        counts = spans.option_counts
+        sizes = spans.option_ends - spans.options - 1
+        splice = Splice(ids)
         last = spans.options[ragged.offsets_of(counts)[:-1]] - 1  # of each question's own tokens
         splice.replace(spans.records, self._openings(spans, len(ids)))
         splice.drop(np.concatenate([spans.questions, last, spans.option_ends - 1, spans.option_ends]))
@@ -105,7 +108,8 @@ class Likelihood(LanguageLayout):
         starts = at[spans.options]
         placed = Spans(at[spans.records], at[spans.questions], at[spans.decides], starts, starts + sizes - 1, counts)
         arrays = super().arrange(tokens, placed, kinds).arrays
-        arrays["next_ids"], arrays["option_keys"] = np.full(len(tokens), IGNORE), np.zeros(len(tokens), np.int64)
+        arrays["next_ids"] = np.full(len(tokens), IGNORE)
+        arrays["option_keys"] = np.zeros(len(tokens), np.int64)
         arrays["next_ids"][ragged.ranges(starts, sizes)] = ids[ragged.ranges(spans.options + 1, sizes)]
         asked = splitmix(keys_of(ids, spans.questions + 1, last - spans.questions) + kinds.astype(np.uint64))
         keys = splitmix(np.repeat(asked, counts) + keys_of(ids, spans.options + 1, sizes))

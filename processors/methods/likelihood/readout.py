@@ -20,8 +20,12 @@ from ..language.readout import LanguageReadout, token_log_probs
 
 _NO_KEY = np.iinfo(np.int64).min
 _POWER = 0.5  # with no labels, the sum and the mean each did worse on one of two data sets
-_COUNTED, _BATCH, _MOST_KEYS = 8192, 256, 8192  # the sequences whose labels are counted
-_OFTEN, _MEASURED, _TRIED = 20, 24, 96  # offers that earn a bias; readings of each, and the most sequences for them
+_COUNTED = 8192  # the sequences whose labels are counted
+_BATCH = 256
+_MOST_KEYS = 8192
+_OFTEN = 20  # offers that earn an option a bias
+_MEASURED = 24  # readings of each such option
+_TRIED = 96  # the most sequences that are read for them
 
 
 class LikelihoodReadout(LanguageReadout):
@@ -46,7 +50,8 @@ class LikelihoodReadout(LanguageReadout):
         self.bias.data.zero_()
 
     def make_room(self, config: PackedDecisionConfig, stored: Mapping[str, torch.Tensor]) -> None:
-        self.keys, self.bias = stored["keys"].to(self.keys), nn.Parameter(stored["bias"].to(self.bias))
+        self.keys = stored["keys"].to(self.keys)
+        self.bias = nn.Parameter(stored["bias"].to(self.bias))
         config.learnt_pairs = len(self.keys) - 1
 
     @torch.no_grad()
@@ -60,8 +65,10 @@ class LikelihoodReadout(LanguageReadout):
         offered, targets = map(torch.cat, zip(*found))
         keys, which, counts = offered.unique(return_inverse=True, return_counts=True)
         new = ((counts >= _OFTEN) & ~torch.isin(keys, self.keys.cpu())).nonzero()[:_MOST_KEYS, 0]
-        keys, shares = keys[new], (torch.bincount(which, targets)[new] + 0.5) / (counts[new] + 1)
-        totals, readings = torch.zeros(len(keys)), torch.zeros(len(keys))
+        keys = keys[new]
+        shares = (torch.bincount(which, targets)[new] + 0.5) / (counts[new] + 1)
+        totals = torch.zeros(len(keys))
+        readings = torch.zeros(len(keys))
         for row in range(min(_TRIED, len(tables[0]))):
             if (readings >= _MEASURED).all():
                 break
@@ -79,8 +86,11 @@ class LikelihoodReadout(LanguageReadout):
         return HeadFit(sum(map(len, tables)), int(read.sum()), covered)
 
     def forward(self, backbone: PreTrainedModel, path: Path, batch: Batch) -> Scores:
-        layers, ends, decides = batch.hidden_states(backbone, path), batch.structure.last_viewer, batch["decide_index"]
-        is_slot, (rows, width) = batch["next_ids"] >= 0, ends.shape
+        layers = batch.hidden_states(backbone, path)
+        ends = batch.structure.last_viewer
+        decides = batch["decide_index"]
+        is_slot = batch["next_ids"] >= 0
+        (rows, width) = ends.shape
         index = torch.arange(rows * width, device=ends.device).view(rows, width)
         # The first slots of a question's options are copies of one token, so the first of them serves all.
         first = index.scatter_reduce(1, decides, index.masked_fill(~is_slot, rows * width), "amin").gather(1, decides)
@@ -88,10 +98,8 @@ class LikelihoodReadout(LanguageReadout):
         found = token_log_probs(backbone, layers[-1], sources, batch["next_ids"][is_slot], batch.budget is None)
         zeros = torch.zeros(rows, width, device=ends.device)
         sums = zeros.scatter_add(1, ends, zeros.masked_scatter(is_slot, found))
-        sizes, kinds = (
-            zeros.scatter_add(1, ends, is_slot.float()),
-            batch["question_types"].gather(1, decides).clamp(min=0),
-        )
+        sizes = zeros.scatter_add(1, ends, is_slot.float())
+        kinds = batch["question_types"].gather(1, decides).clamp(min=0)
         slots = torch.searchsorted(self.keys, batch["option_keys"], right=True) - 1
         bias = self.bias.float()[slots] * (self.keys[slots] == batch["option_keys"])
         logits = self.log_scale.float()[kinds].exp() * sums / sizes.clamp(min=1) ** self.power.float()[kinds] + bias

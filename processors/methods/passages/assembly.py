@@ -39,7 +39,8 @@ class PassageAssembly(Assembly):
 
     def _split(self, state: Json) -> tuple[list[Passage], list[np.ndarray], int]:
         """The passages that are read, their tokens, and about how many tokens are lost."""
-        most, wholes = self.settings.max_state, list(fields(state))
+        most = self.settings.max_state
+        wholes = list(fields(state))
         front = {"tail": most, "head": 0, "middle": (most + 1) // 2}[self.settings.truncate]
         parts = list(_clipped(wholes, front * _CHARACTERS, (most - front) * _CHARACTERS))
         unread = sum(each.end for each in wholes) - sum(each.end - each.start for each in parts)
@@ -59,18 +60,22 @@ class PassageAssembly(Assembly):
         return [each for each, _ in read], [own for _, own in read], int(sizes[~kept].sum()) + -(-unread // 4)
 
     def _read_states(self, prompt: Prompt) -> None:
-        self._prompt, pools = cast(PassagePrompt, prompt), [self.pool]
+        self._prompt = cast(PassagePrompt, prompt)
+        pools = [self.pool]
         self.passages = {}
         if self.settings.max_state <= self._prompt.longest_whole:
             return
-        added, at, states = list[tuple[int, ...]](), len(self.pool), self.columns.states
+        added = list[tuple[int, ...]]()
+        at = len(self.pool)
+        states = self.columns.states
         for record in np.flatnonzero(self.whole_lengths[self.states] > self._prompt.longest_whole).tolist():
             self.passages[record], tokens, lost = self._split(loads(states[record]))
             marker = np.array([self.markers.state], self.pool.dtype)
             pools.append(ids := np.concatenate([marker, *(part for own in tokens for part in (own, marker))])[1:-1])
             added.append((at, len(ids), len(ids) + lost, int((ids == self._tokenize.unknown_id).sum())))
             self.texts.append(self.texts[self.states[record]])
-            self.states[record], at = len(self.texts) - 1, at + len(ids)
+            self.states[record] = len(self.texts) - 1
+            at = at + len(ids)
         if added:
             columns = zip((self.starts, self.lengths, self.whole_lengths, self._unknown), zip(*added))
             self.starts, self.lengths, self.whole_lengths, self._unknown = (np.append(*each) for each in columns)

@@ -15,7 +15,8 @@ from ...training.recipe import Recipe
 from ..biencoder.plan import BiEncoderPlan, why_not_apart
 
 _MOST_CUT = 0.1  # the share of states that may be cut, and so be sent to review
-_ENOUGH_RECORDS, _MOST_EPOCHS = 400, 3
+_ENOUGH_RECORDS = 400
+_MOST_EPOCHS = 3
 
 
 class PassagesPlan(BiEncoderPlan):

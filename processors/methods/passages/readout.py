@@ -12,7 +12,8 @@ from ..biencoder.readout import Similarity
 from .weighing import PassageProblem, in_chunks, pooled_logits
 
 _QUERY_SCALE = 12.0  # from the instructions' unit vector to the first query
-_KEPT_TOKENS, _PART_TOKENS = 8192, 2048
+_KEPT_TOKENS = 8192
+_PART_TOKENS = 2048
 
 
 class PassageReader(TextReader):
@@ -20,7 +21,9 @@ class PassageReader(TextReader):
         """Past some length the backward pass runs the encoder again, part by part, and no activation waits for it."""
         if len(ids) <= _KEPT_TOKENS or self.budget is None or not torch.is_grad_enabled():
             return super().embed(ids, sizes, is_state)
-        order, starts, embed = np.argsort(sizes, kind="stable"), ragged.offsets_of(sizes), super().embed
+        order = np.argsort(sizes, kind="stable")
+        starts = ragged.offsets_of(sizes)
+        embed = super().embed
         parts = np.split(order, np.flatnonzero(np.diff(sizes[order].cumsum() // max(_PART_TOKENS, self.budget))) + 1)
         found = [
             checkpoint(
@@ -32,7 +35,8 @@ class PassageReader(TextReader):
 
 
 class PassageReadout(Similarity):
-    reader, row_parts = PassageReader, 2
+    reader = PassageReader
+    row_parts = 2
 
     @property
     def weighs_passages(self) -> bool:

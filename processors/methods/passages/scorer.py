@@ -31,7 +31,8 @@ def _evidence(passages: list[Passage], weights: np.ndarray) -> Iterator[Evidence
 
 
 class PassageScorer(CachedScorer):
-    can_explain, _explains = True, False
+    can_explain = True
+    _explains = False
 
     def explaining(self) -> "PassageScorer":
         other = copy.copy(self)
@@ -50,8 +51,10 @@ class PassageScorer(CachedScorer):
         if not self._explains:
             return asked, reading, found
         best = ragged.offsets_of(asked.counts)[:-1] + ragged.argmaxima(reading.logits.cpu().numpy(), asked.counts)
-        rows, starts = reading.weights.values[reading.weights.own[best]], ragged.offsets_of(asked.passage_counts)
-        records, states = ragged.owners(found.columns.question_counts), found.columns.states
+        rows = reading.weights.values[reading.weights.own[best]]
+        starts = ragged.offsets_of(asked.passage_counts)
+        records = ragged.owners(found.columns.question_counts)
+        states = found.columns.states
         evidence: list[list[Evidence]] = [[] for _ in records]
         for question, state, row in zip(np.flatnonzero(found.answered), asked.states, rows):
             if passages := cast(PassageAssembly, found.assembly).passages.get(records[question]):

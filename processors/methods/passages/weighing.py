@@ -19,9 +19,14 @@ from ... import ragged
 from ..biencoder.logistic import Problem
 
 _CHUNK = 1 << 23  # similarities in one matrix product
-_STRONG, _WEAK, _QUERY_PENALTY = 0.3, 0.05, 0.06  # L2 penalties, for vectors whose variance sums to 1
-_HELD_OUT, _SIGNIFICANT = 0.25, 2.0
-_GAIN_PENALTY, _BIAS_PENALTY, _STEPS = 3.0, 0.01, 60
+_STRONG = 0.3  # these three are L2 penalties, for vectors whose variance sums to 1
+_WEAK = 0.05
+_QUERY_PENALTY = 0.06
+_HELD_OUT = 0.25
+_SIGNIFICANT = 2.0
+_GAIN_PENALTY = 3.0
+_BIAS_PENALTY = 0.01
+_STEPS = 60
 _TYPICAL_SCALE = 15.0
 
 
@@ -31,7 +36,8 @@ def parts_of(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 
 def _log_sums(values: torch.Tensor, owners: torch.Tensor, count: int) -> torch.Tensor:
-    empty, index = values.new_zeros(count, values.shape[1]), owners[:, None].expand_as(values)
+    empty = values.new_zeros(count, values.shape[1])
+    index = owners[:, None].expand_as(values)
     peak = (empty - torch.inf).scatter_reduce(0, index, values.detach(), "amax")
     return peak + empty.index_add(0, owners, (values - peak.index_select(0, owners)).exp()).log()
 
@@ -41,8 +47,10 @@ def pooled_logits(rows: torch.Tensor, passages: torch.Tensor, counts: np.ndarray
     weights, bias, query, gain = parts_of(rows)
     if len(passages) == len(counts):
         return passages @ weights.T + gain.T * (passages @ query.T) + bias.T
-    owners, found = torch.from_numpy(ragged.owners(counts)).to(rows.device), passages @ query.T
-    total, sizes = _log_sums(found, owners, len(counts)), torch.from_numpy(counts).to(rows)[:, None]
+    owners = torch.from_numpy(ragged.owners(counts)).to(rows.device)
+    found = passages @ query.T
+    total = _log_sums(found, owners, len(counts))
+    sizes = torch.from_numpy(counts).to(rows)[:, None]
     return (
         _log_sums(found + passages @ weights.T, owners, len(counts)) - total + gain.T * (total - sizes.log()) + bias.T
     )
@@ -93,7 +101,8 @@ class PassageProblem(Problem):
     @torch.autocast("cpu", enabled=False)
     def fit(self, prior: torch.Tensor, strength: float | None = None) -> torch.Tensor:
         """A question's options share one query. States that are each one passage get the bi-encoder's own fit."""
-        start, width = parts_of(prior), prior.shape[1] // 2
+        start = parts_of(prior)
+        width = prior.shape[1] // 2
         if (self.sizes == 1).all() and not start[3].any():
             return torch.cat([super().fit(prior[:, :width], strength), prior[:, width:]], 1)
         group_of = np.zeros(len(prior), np.int64)
@@ -103,10 +112,12 @@ class PassageProblem(Problem):
 
     def _underfits(self, prior: torch.Tensor, group_of: np.ndarray) -> np.ndarray:
         """For each question: whether the weak penalty gives a clearly lower loss on held-out states."""
-        held, count = (np.random.default_rng(0).random(len(self.sizes)) < _HELD_OUT)[self.states], self.groups.max() + 1
+        held = (np.random.default_rng(0).random(len(self.sizes)) < _HELD_OUT)[self.states]
+        count = self.groups.max() + 1
         if held.all() or not held.any():
             return np.zeros(count, bool)
-        fitted, checked = self.select(~held), self.select(held)
+        fitted = self.select(~held)
+        checked = self.select(held)
         tried = (fitted._solve(prior, group_of, strength, _STEPS // 2) for strength in (_STRONG, _WEAK))
         strong, weak = (checked.losses(checked.biased_logits(rows))[0] for rows in tried)
         total, squares = (np.bincount(checked.groups, (strong - weak) ** power, count) for power in (1, 2))
@@ -127,11 +138,10 @@ class PassageProblem(Problem):
     def _solve(
         self, prior: torch.Tensor, group_of: np.ndarray, strength: torch.Tensor | float, steps: int
     ) -> torch.Tensor:
-        start, width = parts_of(prior), prior.shape[1] // 2
-        centre, variance = (
-            self.passages.mean(0)[:, None],
-            float(self.passages.var(0, correction=0).sum().clamp(min=1e-4)),
-        )
+        start = parts_of(prior)
+        width = prior.shape[1] // 2
+        centre = self.passages.mean(0)[:, None]
+        variance = float(self.passages.var(0, correction=0).sum().clamp(min=1e-4))
         gained = self.biased_logits(torch.cat([0 * prior[:, :width], start[2], 1 + 0 * start[3]], 1))
         usual = torch.from_numpy(
             np.bincount(self.pairs, gained, len(prior)) / np.bincount(self.pairs, None, len(prior)).clip(1)

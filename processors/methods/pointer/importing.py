@@ -33,7 +33,8 @@ from ...processor import JevProcessor, ProcessorOptions
 from .readout import Pointer
 
 _NAMES = (("q", "k"), ("query", "key"), ("q_proj", "k_proj"))
-_QUESTION_ROOM, _UNCUT = 1024, 1 << 16
+_QUESTION_ROOM = 1024
+_UNCUT = 1 << 16
 
 
 class _Parts(NamedTuple):
@@ -180,7 +181,8 @@ def import_checkpoint(
             parts = _kev(name, head_file, os.fspath(base) if base else None, Loading.of(options))
         else:
             parts = _k2_type(name, head_file, Loading.of(options))
-        model, temperatures = parts.model, dict.fromkeys(KINDS, parts.temperature)
+        model = parts.model
+        temperatures = dict.fromkeys(KINDS, parts.temperature)
         check_temperatures(temperatures)
         model.head = head = _pointer_head(parts.head, cast(Pointer, model.head).key.in_features, parts.head_size)
         model.config.pointer_size = head.key.out_features

@@ -30,7 +30,8 @@ def start_markers(backbone: PreTrainedModel, processor: JevProcessor) -> None:
     spread, centre = torch.std_mean(weight[: known : 1 + known // 8192].float(), dim=0)
     for marker, text in zip(processor.markers, _PUNCTUATION, strict=True):
         if marker in processor.new_markers or marker >= known:
-            noise, ids = spread * torch.randn_like(centre), processor.plain([text])[0]
+            noise = spread * torch.randn_like(centre)
+            ids = processor.plain([text])[0]
             is_familiar = not processor.two_way and len(ids) and ids[-1] != processor.plain.unknown_id
             weight[marker] = weight[ids[-1]] + noise / 20 if is_familiar else centre + noise
     opener = processor.tokenizer.cls_token_id
@@ -81,7 +82,9 @@ class Pointer(Readout):
     def forward(self, backbone: PreTrainedModel, path: Path, batch: Batch) -> Scores:
         """On an accelerator, picking out the options would wait for the host, so every token gets a logit there."""
         layers = batch.hidden_states(backbone, path)
-        hidden, decides, is_option = layers[-1], batch["decide_index"], batch["option_index"] >= 0
+        hidden = layers[-1]
+        decides = batch["decide_index"]
+        is_option = batch["option_index"] >= 0
         with torch.autocast(hidden.device.type, enabled=False):
             if hidden.device.type != "cpu" or torch.compiler.is_compiling():
                 at_decides = hidden.gather(1, decides[:, :, None].expand_as(hidden))
