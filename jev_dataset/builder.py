@@ -59,7 +59,7 @@ class _Notes:
     def store(self, prefix: str, piece: Piece) -> None:
         digest = hashlib.sha256(repr(piece).encode()).hexdigest()[:16]
         note = {"order": [piece.name, piece.start], **vars(self.skips), "questions": self.doubts.questions}
-        text = json.dumps({**note, "doubts": list(self.doubts.found.values())})
+        text = json.dumps({**note, "doubts": list(self.doubts.by_kind.values())})
         Path(f"{prefix}-{digest}.notes").write_text(text, encoding="utf-8")
 
     @classmethod
@@ -91,7 +91,10 @@ class Jev(datasets.ArrowBasedBuilder):
         self._code_hash = self.hash
 
     def download_and_prepare(self, *args: object, **kwargs: object) -> None:
-        """`datasets` knows a local file by its time stamp, which `cp -p` keeps. Streams never come here."""
+        """Prepare the data set, with the content of its files in the cache's key.
+
+        `datasets` knows a local file by its time stamp, which `cp -p` keeps. Streams never come here.
+        """
         content = files_digest(name for names in self.config.data_files.values() for name in names)
         self.hash = f"{self._code_hash}-{content}"
         self._cache_dir = self._output_dir = self._build_cache_dir()
@@ -164,13 +167,13 @@ class Jev(datasets.ArrowBasedBuilder):
 
     def _generate_tables(self, pieces: list[Piece], notes: str | None) -> Iterator[tuple[str, pa.Table]]:
         for number, piece in enumerate(pieces):
-            found = _Notes()
-            for index, table in enumerate(self._tables(piece, found)):
+            of_file = _Notes()
+            for index, table in enumerate(self._tables(piece, of_file)):
                 yield f"{number}_{index}", table
             if notes is None:
-                found.warn()
+                of_file.warn()
             else:
-                found.store(notes, piece)
+                of_file.store(notes, piece)
 
     def _prepare_split(self, split_generator: datasets.SplitGenerator, *args: object, **kwargs: object) -> None:
         super()._prepare_split(split_generator, *args, **kwargs)

@@ -16,12 +16,12 @@ _as_flags = ContextVar("as_flags", default=False)
 
 
 def show(value: object) -> str:
-    """A value for a message: short, on one line, and with control characters escaped."""
+    """Return a value for a message: short, on one line, and with control characters escaped."""
     return _short.repr(value)
 
 
 def setting(name: str, value: str | None = None) -> str:
-    """A setting as its user would type it: a keyword in Python, and a flag in the command."""
+    """Return a setting as its user would type it: a keyword in Python, and a flag in the command."""
     if _as_flags.get():
         return f"--{name.replace('_', '-')}" + ("" if value is None else f" {value}")
     return f"`{name}`" if value is None else f"`{name}={value!r}`"

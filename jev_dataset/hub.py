@@ -86,7 +86,7 @@ def _card(repo: str, summaries: dict[str, Counts], example: Record) -> str:
 
 
 def _write_repository(splits: Mapping[str, Iterator[Entry]], repo: str, folder: Path) -> dict[str, int]:
-    """Returns each split's number of records."""
+    """Write the shards and the card, and return each split's number of records."""
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo):
         raise ValueError(f"{repo!r} is not a Hub id such as org/name")
     if bad := [split for split in splits if not re.fullmatch(r"\w+", split)]:

@@ -69,7 +69,7 @@ __all__ = list(_HOMES)
 
 
 def _register_with_pipeline(*_: object) -> None:
-    """This makes `pipeline("decision")` know our models. It is experimental, so a change in it must not stop us."""
+    """Make `pipeline("decision")` know our models. It is experimental, so a change in it must not stop us."""
     with suppress(ImportError, AttributeError, TypeError):
         import_module(".inference.pipeline", __name__)
 
@@ -77,12 +77,12 @@ def _register_with_pipeline(*_: object) -> None:
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    found = getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    member = getattr(import_module(f".{_HOMES[name]}", __name__), name)
     if name in ("PackedDecisionModel", "train") or (name == "Predictor" and "torch" in sys.modules):
         _register_with_pipeline()
     elif name == "Predictor":  # which must not import torch for an export
         import_module("wrapt").register_post_import_hook(_register_with_pipeline, "transformers.pipelines")
-    return found
+    return member
 
 
 def __dir__() -> list[str]:

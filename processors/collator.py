@@ -128,8 +128,8 @@ class JevCollator(TrainerCallback):
         gold = np.asarray(row["gold"], np.float64)
         alpha = np.full(len(counts), np.nan if self.teacher_mix is None else self.teacher_mix)
         if row.get("teacher_mix") is not None:
-            own = np.asarray(row["teacher_mix"], np.float64)
-            alpha = np.where(np.isnan(own), alpha, own)
+            of_source = np.asarray(row["teacher_mix"], np.float64)
+            alpha = np.where(np.isnan(of_source), alpha, of_source)
         if not mix or np.isnan(alpha).all():
             return gold
         teacher = np.asarray(row["teacher"], np.float64)
@@ -140,7 +140,7 @@ class JevCollator(TrainerCallback):
     def _order(
         self, counts: np.ndarray, kinds: np.ndarray, targets: np.ndarray, entropy: list[int]
     ) -> np.ndarray | None:
-        """The options to show, in order; None for all of them as they were encoded."""
+        """Return the options to show, in order, or None for all of them as they were encoded."""
         if not (self.shuffle_options or self.max_options):
             return None
         rng = np.random.default_rng(entropy)
@@ -154,7 +154,7 @@ class JevCollator(TrainerCallback):
         return order
 
     def _thinned(self, ids: np.ndarray, spans: Spans, entropy: list[int]) -> np.ndarray:
-        """`ids` without some of the states' tokens. A state keeps its prefix, and at least one token."""
+        """Return `ids` without some of the states' tokens. A state keeps its prefix, and at least one token."""
         prefix = self.processor.plain([self.processor.prompt.state_prefix.rstrip()])[1][0]
         starts = spans.records + (self.processor.bos_token_id is not None) + 1 + prefix
         bounds = np.sort(np.concatenate([spans.records, spans.questions, [len(ids)]]))

@@ -14,7 +14,10 @@ Stored = dict[str, Any]
 
 
 def _upgrade_wording(saved: Stored) -> None:
-    """A likelihood model keeps the texts that it learnt, and a rename did not know its question's name."""
+    """Upgrade a processor's prompt and renames.
+
+    A likelihood model keeps the texts that it learnt, and a rename did not know its question's name.
+    """
     if (saved.get("prompt") or {}).get("name") == "likelihood":
         saved["prompt"]["drops_short_names"] = True
     for rename in saved.get("renames", ()):
@@ -33,7 +36,10 @@ def upgrade_manifest(saved: Stored, version: int) -> None:
 
 
 def upgrade_frequencies(saved: Stored, version: int) -> None:
-    """Version 1 counted by a question's name, so its counts go to any question of that name and type."""
+    """Upgrade the label frequencies.
+
+    Version 1 counted by a question's name, so its counts go to any question of that name and type.
+    """
     if version < 2:
         questions: dict[tuple[str, str], dict[str, float]] = {}
         for key, count in saved.pop("counts").items():
@@ -45,7 +51,7 @@ def upgrade_frequencies(saved: Stored, version: int) -> None:
 
 
 def upgrade_policy(saved: Stored, version: int) -> None:
-    """Version 1 counted only distinct states, so each is taken to have come once."""
+    """Upgrade a policy. Version 1 counted only distinct states, so each is taken to have come once."""
     if version < 2 and (traffic := saved["traffic"]):
         answered = [sum(question["options"].values()) for question in traffic["questions"].values()]
         traffic["volume"] = {"records": max(answered, default=0), "empty": 0, "commonest": 1}
@@ -54,7 +60,10 @@ def upgrade_policy(saved: Stored, version: int) -> None:
 
 
 def upgrade_config(saved: Stored, version: int) -> None:
-    """Up to version 3 a config also held calibration, which `add_calibration` reads. Version 1 named no readout."""
+    """Upgrade a model's config.
+
+    Up to version 3 a config also held calibration, which `add_calibration` reads. Version 1 named no readout.
+    """
     if version < 4:
         saved.pop("temperatures", None)
         saved.pop("thresholds", None)

@@ -92,12 +92,12 @@ class PackedDecisionModel(PreTrainedModel):
 
     @property
     def default_budget(self) -> int:
-        """The tokens that suit one forward pass on the model's device."""
+        """Return the tokens that suit one forward pass on the model's device."""
         return _CPU_TOKENS if embedding_of(self.backbone).device.type == "cpu" else _DEVICE_TOKENS
 
     @property
     def verdict(self) -> Verdict:
-        """The path that this backbone runs on, and the errors that the probe measured."""
+        """Return the path that this backbone runs on, and the errors that the probe measured."""
         if self._verdict is None:
             self._verdict = self.head.probe(self.backbone)
         return self._verdict
@@ -190,21 +190,29 @@ class PackedDecisionModel(PreTrainedModel):
         return (model, report) if options.get("output_loading_info") else model
 
     def load_state_dict(self, state_dict: Mapping[str, torch.Tensor], *args: object, **options: object) -> Any:
-        """It also takes the backbone's weights alone, which is what `Trainer` finds in a plain model's checkpoint."""
+        """Load weights.
+
+        It also takes the backbone's weights alone, which is what `Trainer` finds in a plain model's checkpoint.
+        """
         if not any(name.startswith(("backbone.", "head.")) for name in state_dict):
             state_dict = {f"backbone.{name}": tensor for name, tensor in state_dict.items()}
         return super().load_state_dict(state_dict, *args, **options)
 
     def check_processor(self, processor: JevProcessor) -> None:
         if processor.method.name != self.config.readout:
-            own = " or ".join(methods.method_named(self.config.readout).layouts)
+            layouts = " or ".join(methods.method_named(self.config.readout).layouts)
             layout = setting("option_layout", processor.option_layout)
-            raise ValueError(f"this model is a {own} model, so it cannot take {layout}; a model keeps its kind of head")
+            raise ValueError(
+                f"this model is a {layouts} model, so it cannot take {layout}; a model keeps its kind of head"
+            )
         if processor.embeddings_needed > len(self.get_input_embeddings().weight):
             raise ValueError("this processor has tokens that the model lacks; use the one that it was trained with")
 
     def _check_labels(self, labels: torch.Tensor) -> None:
-        """Looking at the labels waits for the device, so it stops at the first one."""
+        """Warn if no question has had a label.
+
+        Looking at the labels waits for the device, so it stops at the first one.
+        """
         if torch.compiler.is_compiling() or labels.is_meta:
             return
         self._unlabelled_batches = None if (labels != IGNORE).any() else (self._unlabelled_batches or 0) + 1
@@ -238,7 +246,7 @@ class PackedDecisionModel(PreTrainedModel):
         write_files(directory, {**artifacts.files(), **self.head.policy_files(self.config, artifacts.policy)})
 
     def push_to_hub(self, *args: object, **options: object) -> str:
-        """As for any transformers model. The record of the training states is not sent."""
+        """Push the model as for any transformers model. The record of the training states is not sent."""
         with self.recorder.publishing():
             return super().push_to_hub(*args, **options)
 
@@ -272,7 +280,9 @@ class PackedDecisionModel(PreTrainedModel):
         output_hidden_states: bool | None = None,
         **kwargs: Any,
     ) -> DecisionOutput:
-        """Takes what `JevCollator` gives. `attention_mask` is optional and 4D: boolean, ones and zeros, or additive.
+        """Score the options in a batch from `JevCollator`.
+
+        `attention_mask` is optional and 4D: boolean, ones and zeros, or additive.
 
         The three arguments that must be None are the collator's inputs. `Trainer` drops columns that are not named.
         """

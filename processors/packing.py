@@ -19,7 +19,7 @@ _WINDOW = 8192
 
 
 def shown_lengths(table: pa.Table, markers: Markers, has_bos: bool, max_options: int | None) -> np.ndarray:
-    """Each sequence's tokens; with `max_options`, about as many as the collator will leave."""
+    """Return each sequence's tokens; with `max_options`, about as many as the collator will leave."""
     sequences = table["input_ids"]
     lengths = ragged.lengths_of(sequences)
     if max_options is None:
@@ -33,7 +33,7 @@ def shown_lengths(table: pa.Table, markers: Markers, has_bos: bool, max_options:
 
 def join_sequences(table: pa.Table, bins: list[list[int]]) -> pa.Table:
     order = np.concatenate(bins)
-    members = np.array([len(each) for each in bins])
+    members = np.array([len(bin) for bin in bins])
     joined = {}
     for name in _CARRIED_COLUMNS:
         if name in table.column_names:
@@ -45,7 +45,7 @@ def join_sequences(table: pa.Table, bins: list[list[int]]) -> pa.Table:
 
 
 def as_one_pack(table: pa.Table) -> dict[str, np.ndarray]:
-    """All of a table's sequences end to end, as the collator takes them."""
+    """Return all of a table's sequences end to end, as the collator takes them."""
     return {name: ragged.values_of(table[name]) for name in PACKED_COLUMNS if name in table.column_names}
 
 

@@ -99,7 +99,10 @@ class Predictor:
 
     @property
     def policy(self) -> Policy:
-        """How logits become answers. It was measured on certain weights, so it is dropped once they are trained."""
+        """Return how logits become answers.
+
+        It was measured on certain weights, so it is dropped once they are trained.
+        """
         if self._policy_at != self.scorer.updates:
             if self._policy.temperatures or self._policy.thresholds:
                 warn("The weights have changed, so the temperatures and thresholds were dropped. Calibrate again.")
@@ -113,18 +116,18 @@ class Predictor:
 
     @property
     def trained_on(self) -> TrainedOn:
-        """The states that the model has learnt from."""
+        """Return the states that the model has learnt from."""
         trained_on = self.scorer.artifacts.trained_on
         return TrainedOn(is_whole=False) if trained_on is None else trained_on
 
     @property
     def artifacts(self) -> Artifacts:
-        """All that is saved beside the weights."""
+        """Return all that is saved beside the weights."""
         return Artifacts(self.policy, self.question_set, self.trained_on, self.documents)
 
     @property
     def questions(self) -> JsonObject | None:
-        """The questions that the model was trained on, if they were a stable set."""
+        """Return the questions that the model was trained on, if they were a stable set."""
         return self.question_set.defaults.questions
 
     @classmethod
@@ -167,50 +170,50 @@ class Predictor:
         write_files(folder, self.scorer.policy_files(folder, self.policy))
 
     def copy(self) -> "Predictor":
-        """Another predictor on the same model, whose own attributes may be changed."""
+        """Return another predictor on the same model, whose own attributes may be changed."""
         return copy.copy(self)
 
     def explaining(self, explain: bool = True) -> "Predictor":
-        """A predictor whose answers have their `evidence`."""
+        """Return a predictor whose answers have their `evidence`."""
         if not explain:
             return self
         other = self.copy()
         other.scorer = self.scorer.explaining()
         return other
 
-    def _checked(self, found: Logits) -> Logits:
-        """With renamed options as they were asked, and with each state's familiarity."""
-        if not np.isfinite(found.values).all():
+    def _checked(self, raw: Logits) -> Logits:
+        """Return the logits with renamed options as they were asked, and with each state's familiarity."""
+        if not np.isfinite(raw.values).all():
             raise ValueError("the model gave logits that are not finite; its training may have diverged")
-        self._cautions.warn_of_new(self.question_set, found.columns, found.untrained)
-        self._cautions.warn_of_twins(found.columns)
-        if found.columns.asked:
-            values = functools.reduce(lambda logits, merge: merge(logits), found.columns.merges, found.values)
-            found = found._replace(columns=found.columns.asked, values=values, untrained=None)
-        if found.vectors is not None and (familiarity := self.policy.familiarity):
-            scores = familiarity.scores(found.vectors).tolist()
-            found = found._replace(states=[state._replace(score=score) for state, score in zip(found.states, scores)])
-        return found
+        self._cautions.warn_of_new(self.question_set, raw.columns, raw.untrained)
+        self._cautions.warn_of_twins(raw.columns)
+        if raw.columns.asked:
+            values = functools.reduce(lambda logits, merge: merge(logits), raw.columns.merges, raw.values)
+            raw = raw._replace(columns=raw.columns.asked, values=values, untrained=None)
+        if raw.vectors is not None and (familiarity := self.policy.familiarity):
+            scores = familiarity.scores(raw.vectors).tolist()
+            raw = raw._replace(states=[state._replace(score=score) for state, score in zip(raw.states, scores)])
+        return raw
 
     def logits(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:
-        """The raw logits for a table of records. `reverse` shows choices' and nouls' options last to first."""
+        """Return the raw logits for a table of records. `reverse` shows choices' and nouls' options last to first."""
         return self._checked(self.scorer.score(table, first_record, reverse))
 
     def stream_logits(self, tables: Iterable[pa.Table]) -> Iterator[Logits]:
-        """`logits` for each table, with one warning at the end that totals whatever did not fit."""
+        """Yield `logits` for each table, with one warning at the end that totals whatever did not fit."""
         stats = TokenStats()
         for table in tables:
-            found = self.logits(table, stats.processed)
-            stats += found.stats
-            yield found
+            logits = self.logits(table, stats.processed)
+            stats += logits.stats
+            yield logits
         if stats.losses():
             warn(stats.losses())
 
-    def probabilities(self, found: Logits) -> list[list[float] | None]:
-        """Each question's calibrated probabilities; None if it was skipped."""
-        counts = found.columns.option_counts
-        flat = np.exp(self.policy.log_probs(found.values, counts, found.columns.kinds, found.columns.keys)).tolist()
-        spans = zip(itertools.pairwise(ragged.offsets_of(counts).tolist()), found.answered.tolist())
+    def probabilities(self, logits: Logits) -> list[list[float] | None]:
+        """Return each question's calibrated probabilities, or None if it was skipped."""
+        counts = logits.columns.option_counts
+        flat = np.exp(self.policy.log_probs(logits.values, counts, logits.columns.kinds, logits.columns.keys)).tolist()
+        spans = zip(itertools.pairwise(ragged.offsets_of(counts).tolist()), logits.answered.tolist())
         return [flat[start:stop] if kept else None for (start, stop), kept in spans]
 
     def _response(self, answers: dict[str, Answer], tokens: int, extra: str | None) -> Response:
@@ -219,14 +222,16 @@ class Predictor:
             response["id"] = own_id
         return response
 
-    def _responses(self, found: Logits, extras: list[Any]) -> Iterator[Response]:
-        (which, questions) = found.columns.distinct_questions
+    def _responses(self, logits: Logits, extras: list[Any]) -> Iterator[Response]:
+        which, questions = logits.columns.distinct_questions
         policy = self.policy
-        nearest = self.examples and found.vectors is not None and iter(self.examples.nearest(found.vectors))
-        evidence = found.evidence or itertools.repeat(None)
-        asked = zip(map(questions.__getitem__, which.tolist()), found.columns.keys, self.probabilities(found), evidence)
+        nearest = self.examples and logits.vectors is not None and iter(self.examples.nearest(logits.vectors))
+        evidence = logits.evidence or itertools.repeat(None)
+        asked = zip(
+            map(questions.__getitem__, which.tolist()), logits.columns.keys, self.probabilities(logits), evidence
+        )
         for count, tokens, extra, state in zip(
-            found.columns.question_counts, found.tokens.tolist(), extras, found.states
+            logits.columns.question_counts, logits.tokens.tolist(), extras, logits.states
         ):
             response = self._response({}, tokens, extra)
             for question, key, shares, quoted in itertools.islice(asked, count):
@@ -242,8 +247,8 @@ class Predictor:
                 response["examples"] = next(nearest)
             yield response
 
-    def responses(self, found: Logits) -> Iterator[Response]:
-        return self._responses(found, found.columns.table["extra"].to_pylist())
+    def responses(self, logits: Logits) -> Iterator[Response]:
+        return self._responses(logits, logits.columns.table["extra"].to_pylist())
 
     def _ask(self, record: JsonObject) -> JsonObject:
         if not (self.questions or record.get("questions")) and record.get("state") is not None:
@@ -251,14 +256,14 @@ class Predictor:
         return self.question_set.defaults.ask(record, labelled=False)
 
     def _tables(self, records: Records) -> Iterator[pa.Table]:
-        """Small tables, from a loaded data set or stream, from records in any dialect, or from texts."""
+        """Return small tables, from a loaded data set or stream, from records in any dialect, or from texts."""
         if isinstance(records, Dataset | IterableDataset) and records.features == FEATURES:
             return in_parts(records.with_format("arrow").iter(_RECORDS))
-        requests = ({"state": each} if isinstance(each, str) else each for each in records)
+        requests = ({"state": record} if isinstance(record, str) else record for record in records)
         return to_tables(parse_objects(requests, asking=self._ask))
 
     def in_place(self, entries: Iterable[Entry]) -> Iterator[Response]:
-        """A response for every entry. A bad one gets no answer, and `skipped` says why."""
+        """Yield a response for every entry. A bad one gets no answer, and `skipped` says why."""
         waiting: deque[Entry] = deque()
 
         def good() -> Iterator[tuple[Record, int]]:
@@ -275,11 +280,11 @@ class Predictor:
                     "skipped": f"{error.cause}: {error.detail}",
                 }
 
-        for found in self.stream_logits(to_tables(good())):
-            for response in self.responses(found):
+        for logits in self.stream_logits(to_tables(good())):
+            for response in self.responses(logits):
                 yield from skipped()
                 asked = waiting.popleft().record.questions
-                if missing := [each.name for each in asked if each.name not in response["answers"]]:
+                if missing := [question.name for question in asked if question.name not in response["answers"]]:
                     response["skipped"] = f"question does not fit, even alone: {show(missing)}"
                 yield response
         yield from skipped()
@@ -292,27 +297,27 @@ class Predictor:
         names = {name: answer["type"] for response in responses for name, answer in response["answers"].items()}
         names = names or {name: question.type for name, question in self.question_set.by_name().items()}
         added = AnswerColumns(
-            list(map(str, frame.columns)), names, {key for each in responses for key in keys_of(each)}
+            list(map(str, frame.columns)), names, {key for response in responses for key in keys_of(response)}
         )
         answers = pd.DataFrame(list(map(added.cells, responses)), frame.index, added.names)
         return pd.concat([frame, answers], axis=1)
 
     def parse(self, request: str | Mapping[str, Json]) -> tuple[Record, int]:
-        """A request as a record, with its size."""
+        """Return a request as a record, with its size."""
         return next(
             parse_objects([{"state": request} if isinstance(request, str) else dict(request)], asking=self._ask)
         )
 
     def answer(self, requests: Sequence[tuple[Record, int]]) -> list[Response]:
-        """The responses to parsed requests."""
-        if len(requests) == 1 and (found := self.scorer.score_one(requests[0][0])):
-            return list(self._responses(self._checked(found), [requests[0][0].extra]))
-        return [response for found in self.stream_logits(to_tables(requests)) for response in self.responses(found)]
+        """Return the responses to parsed requests."""
+        if len(requests) == 1 and (logits := self.scorer.score_one(requests[0][0])):
+            return list(self._responses(self._checked(logits), [requests[0][0].extra]))
+        return [response for logits in self.stream_logits(to_tables(requests)) for response in self.responses(logits)]
 
     def stream(self, records: Records) -> Iterator[Response]:
-        """One response a record, in order and in bounded memory."""
-        for found in self.stream_logits(self._tables(records)):
-            yield from self.responses(found)
+        """Yield one response a record, in order and in bounded memory."""
+        for logits in self.stream_logits(self._tables(records)):
+            yield from self.responses(logits)
 
     @overload
     def __call__(self, records: str | Mapping[str, Json], *, explain: bool = False) -> Response: ...  # type: ignore[overload-overlap]
@@ -324,7 +329,7 @@ class Predictor:
     def __call__(
         self, records: str | Mapping[str, Json] | pd.DataFrame | Records, *, explain: bool = False
     ) -> Response | list[Response] | pd.DataFrame:
-        """The response to one record or text; for a list or a data set of them, a list of responses.
+        """Return the response to one record or text; for a list or a data set of them, a list of responses.
 
         A DataFrame comes back with the answers as new columns. A row that cannot be read stays, with the reason.
         With `explain`, each answer has its `evidence`: the passages that it rests on, heaviest first.

@@ -150,7 +150,7 @@ class JevProcessor(MappedProcessor):
     @classmethod
     @checks_keywords
     def from_pretrained(cls, name: str | os.PathLike[str], **options: Unpack[ProcessorOptions]) -> "JevProcessor":
-        """A saved processor. `options` override its settings, or are Hub options."""
+        """Return a saved processor. `options` override its settings, or are Hub options."""
         hub = Hub.of(options)
         overrides = _overrides(options)
         if given := [key for key in _PREFIXES if key in options]:
@@ -192,9 +192,9 @@ class JevProcessor(MappedProcessor):
         }
 
     def prompt_settings(self) -> JsonObject:
-        """Empty for the default prompt."""
-        own = {name: value for name, value in vars(self.prompt).items() if not name.startswith("_")}
-        return {} if type(self.prompt) is Prompt else {"name": self.prompt.name, **own}
+        """Return what describes the prompt, which is nothing for the default one."""
+        settings = {name: value for name, value in vars(self.prompt).items() if not name.startswith("_")}
+        return {} if type(self.prompt) is Prompt else {"name": self.prompt.name, **settings}
 
     @property
     def method(self) -> methods.Method:
@@ -214,7 +214,7 @@ class JevProcessor(MappedProcessor):
 
     @property
     def embeddings_needed(self) -> int:
-        """How many rows of the backbone's embedding table are read."""
+        """Return how many rows of the backbone's embedding table are read."""
         return self.vocab_size if self.layout.reads_markers else self.plain.text_size
 
     @property

@@ -6,25 +6,25 @@ import pyarrow.compute as pc
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    """Where each list starts, followed by where the last one ends."""
+    """Return where each list starts, followed by where the last one ends."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """`range(start, start + length)` for each pair, end to end."""
+    """Return `range(start, start + length)` for each pair, end to end."""
     offsets = offsets_of(lengths)
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
 
 
 def owners(lengths: np.ndarray) -> np.ndarray:
-    """For each element, the index of its list."""
+    """Return, for each element, the index of its list."""
     return np.repeat(np.arange(len(lengths)), lengths)
 
 
 def sums(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Each list's sum, which is 0 for an empty list."""
+    """Return each list's sum, which is 0 for an empty list."""
     totals = np.zeros(len(lengths), np.float64 if values.dtype.kind == "f" else np.int64)
     filled = lengths > 0
     totals[filled] = np.add.reduceat(values, offsets_of(lengths)[:-1][filled], dtype=totals.dtype)
@@ -32,12 +32,12 @@ def sums(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 def maxima(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Each list's largest value. No list may be empty."""
+    """Return each list's largest value. No list may be empty."""
     return np.maximum.reduceat(values, offsets_of(lengths)[:-1])
 
 
 def argmaxima(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The index, within each list, of its first largest value."""
+    """Return the index, within each list, of its first largest value."""
     starts = offsets_of(lengths)[:-1]
     at_top = np.where(values == np.repeat(maxima(values, lengths), lengths), np.arange(len(values)), len(values))
     return np.minimum.reduceat(at_top, starts) - starts
@@ -49,12 +49,12 @@ def log_softmax(logits: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 def lengths_of(lists: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    """The length of each list in an Arrow column; 0 for a null."""
+    """Return the length of each list in an Arrow column; 0 for a null."""
     return np.asarray(pc.list_value_length(lists).fill_null(0), np.int64)
 
 
 def values_of(lists: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    """The lists of an Arrow column, end to end."""
+    """Return the lists of an Arrow column, end to end."""
     return np.asarray(pc.list_flatten(lists))
 
 

@@ -45,7 +45,7 @@ class Finding(NamedTuple):
 
 
 def _answer(question: Question, right: int) -> bytes:
-    """What was asked and what is right, whatever the order of a choice's options."""
+    """Return what was asked and what is right, whatever the order of a choice's options."""
     options = list(zip(question.options, question.descriptions))
     ordered = sorted(options, key=lambda option: option[0])
     return _ANSWER.pack(digest(encode([question[:3], ordered])), ordered.index(options[right]))
@@ -127,24 +127,24 @@ class Audit:
             self._disagreeing.add(id(question))
 
     def _answers(self, record: Record, entry: Entry) -> bytes:
-        """The parser gives equal questions as one object, so each is looked at once."""
+        """Note a record's answers. The parser gives equal questions as one object, so each is looked at once."""
         asked = list(map(id, record.questions))
         if None in (answers := list(map(self._answer_of.get, asked))):
-            for question in (each for each in record.questions if id(each) not in self._answer_of):
+            for question in (question for question in record.questions if id(question) not in self._answer_of):
                 self._meet(question)
             answers = list(map(self._answer_of.get, asked))
         self._asked += asked
         for question in () if self._disagreeing.isdisjoint(asked) else record.questions:
             if id(question) in self._disagreeing:
                 label, right = (show(question.options[at or 0]) for at in (question.label, question.right_option))
-                found = Finding(
+                finding = Finding(
                     entry.file, entry.line, question.name, f"the label is {label}, but soft favours {right}"
                 )
-                self._note(self.warnings, "label disagrees with soft", found)
+                self._note(self.warnings, "label disagrees with soft", finding)
         return b"".join(cast(list[bytes], answers))
 
     def _repeats(self, column: str) -> Iterator[Iterator[_Repeat]]:
-        """The records that share a value of `column`, value by value."""
+        """Return the records that share a value of `column`, value by value."""
         places = list(self._places)
         rows = self._db.execute(
             f"SELECT {column}, split, file, line, answers FROM records WHERE {column} IN "
@@ -216,14 +216,14 @@ class Validation(Result):
 
     @property
     def ok(self) -> bool:
-        """Whether every record can be read. Warnings do not count against it."""
+        """Tell whether every record can be read. Warnings do not count against it."""
         return not self.invalid
 
     def _problems(self, causes: Counter[str]) -> list[JevError]:
         return [
-            JevError(cause, found.detail, found.file, found.line, found.question)
+            JevError(cause, finding.detail, finding.file, finding.line, finding.question)
             for cause, _ in causes.most_common()
-            for found in self._audit.findings(cause, self._limit)
+            for finding in self._audit.findings(cause, self._limit)
         ]
 
     @cached_property
@@ -235,7 +235,7 @@ class Validation(Result):
         return self._problems(self._audit.warnings)
 
     def _json_pieces(self) -> Iterator[str]:
-        """Piece by piece, since there can be a problem for each of millions of records."""
+        """Yield the JSON piece by piece, since there can be a problem for each of millions of records."""
         yield json.dumps({"records": self.records, "valid": self.valid, "invalid": self.invalid})[:-1]
         for kind, causes in (("errors", self._audit.errors), ("warnings", self._audit.warnings)):
             yield f', "{kind}": ['
@@ -261,8 +261,8 @@ class Validation(Result):
         ):
             for cause, count in causes.most_common():
                 yield Line(f"{kind}: {cause} ({count:,})", style)
-                for found in audit.findings(cause, shown):
-                    text = str(JevError("", found.detail, found.file, found.line, found.question))
+                for finding in audit.findings(cause, shown):
+                    text = str(JevError("", finding.detail, finding.file, finding.line, finding.question))
                     yield Line("  " + printable(text, keep="\n" * cause.startswith("a table")))
                 if shown and count > shown:
                     yield Line(f"  and {count - shown:,} more; {setting('limit')} shows them")

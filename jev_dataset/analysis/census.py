@@ -126,28 +126,28 @@ class Census:
                     tally.add(questions[identity], times)
 
     def counts(self) -> Counts:
-        found = self._all.counts()
+        counts = self._all.counts()
         if any(self._sources):
-            found.sources = {name or "(none)": tally.counts() for name, tally in self._sources.items()}
-        return found
+            counts.sources = {name or "(none)": tally.counts() for name, tally in self._sources.items()}
+        return counts
 
 
 def take_census(reader: Reader, also: Callable[[list[Record]], None] | None = None) -> Counts:
-    """`also` is shown every batch of records, so that other counts can share the pass."""
+    """Count all the records. `also` is shown every batch of records, so that other counts can share the pass."""
     whole = Census()
     splits = {}
     for split, entries in reader.good().items():
-        own = Census()
+        of_split = Census()
         remaining = progress(entries, split)
         while records := [entry.record for entry in itertools.islice(remaining, 256)]:
             whole.add(records)
-            own.add(records)
+            of_split.add(records)
             if also:
                 also(records)
-        splits[split] = own.counts()
-    found = whole.counts()
-    found.splits = splits
-    return found
+        splits[split] = of_split.counts()
+    counts = whole.counts()
+    counts.splits = splits
+    return counts
 
 
 @checks_keywords

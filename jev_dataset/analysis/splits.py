@@ -75,7 +75,7 @@ class Splitter:
         self._parent[high] = self._parent[low] = low
 
     def survey(self, records: Iterable[Record]) -> None:
-        """The first pass, which finds the units."""
+        """Take the first pass over the records, which finds the units."""
         unseen = set(self.hold_out)
         grouped = False
         digests = array("q")
@@ -98,7 +98,7 @@ class Splitter:
             raise JevError("no such field", f"no record has {show(self.group_by)}")
 
     def side(self, record: Record) -> str:
-        """The second pass, in the same order."""
+        """Return a record's split, in a second pass that has the same order as the first."""
         state = state_digest(record.state)
         unit = self._root(state)
         if unit == _HELD_OUT:
@@ -109,7 +109,7 @@ class Splitter:
 
 
 def _surveyed(splitter: Splitter, records: Dataset) -> Iterator[Record]:
-    """The records without their questions, once the splitter has seen them all."""
+    """Yield the records without their questions, once the splitter has seen them all."""
 
     def bare() -> Iterator[Record]:
         for table in records.select_columns(["state", "extra"]).with_format("arrow").iter(1000):
@@ -120,13 +120,16 @@ def _surveyed(splitter: Splitter, records: Dataset) -> Iterator[Record]:
 
 
 def units_of(records: Dataset) -> np.ndarray:
-    """For each record, a number that it shares with its copies and its group."""
+    """Return, for each record, a number that it shares with its copies and its group."""
     splitter = Splitter(0, 0)
     return np.array([splitter._root(state_digest(record.state)) for record in _surveyed(splitter, records)])
 
 
 def _warn_of_skew(counts: Counter[str], shares: dict[str, float]) -> None:
-    """A split is skewed if it misses its share by a third, and by more than chance would with distinct records."""
+    """Warn of a split that is far from its share.
+
+    A split is skewed if it misses its share by a third, and by more than chance would with distinct records.
+    """
     total = counts.total()
     gaps = {side: abs(counts[side] - share * total) for side, share in shares.items() if share}
     if any(gap > max(shares[side] * total / 3, 4 * (shares[side] * total) ** 0.5) for side, gap in gaps.items()):
@@ -135,12 +138,12 @@ def _warn_of_skew(counts: Counter[str], shares: dict[str, float]) -> None:
 
 
 def hold_out_rows(records: Dataset, share: float, seed: int) -> dict[str, list[int]]:
-    """The rows of each split, with `share` of them in validation and as many in test."""
+    """Return the rows of each split, with `share` of them in validation and as many in test."""
     splitter = Splitter(share, share, seed)
     rows = {"train": list[int](), "validation": [], "test": []}
     for number, record in enumerate(_surveyed(splitter, records)):
         rows[splitter.side(record)].append(number)
-    _warn_of_skew(Counter({side: len(own) for side, own in rows.items()}), {"validation": share, "test": share})
+    _warn_of_skew(Counter({side: len(members) for side, members in rows.items()}), {"validation": share, "test": share})
     return rows
 
 
@@ -215,5 +218,5 @@ def split(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", JevWarning)
         records = reader.stored(reader.choose("train"))
-    rows = {side: [row for row, own in enumerate(chosen) if own == side] for side in filled}
+    rows = {side: [row for row, assigned in enumerate(chosen) if assigned == side] for side in filled}
     return DatasetDict({side: records.select(rows[side]) for side in filled})

@@ -11,7 +11,7 @@ def _fence(text: str, shortest: int) -> str:
 
 
 def code(text: str) -> str:
-    """Inline code that is safe in a table cell too."""
+    """Return inline code that is safe in a table cell too."""
     text = printable(text).replace("|", "\\|")
     padding = " " if "`" in text or not text else ""
     return f"{_fence(text, 1)}{padding}{text}{padding}{_fence(text, 1)}"

@@ -25,7 +25,7 @@ class Line(NamedTuple):
 
 
 def paragraph(text: str, style: str = "") -> Line:
-    """Sentences, broken to fit 80 columns."""
+    """Return sentences as a block that is broken to fit 80 columns."""
     return Line(textwrap.fill(printable(text), 79, break_long_words=False, break_on_hyphens=False), style)
 
 
@@ -77,7 +77,7 @@ class Result(ABC):
 
     @abstractmethod
     def to_dict(self) -> dict[str, Any]:
-        """What the command prints with `--json`."""
+        """Return what the command prints with `--json`."""
 
     @abstractmethod
     def _blocks(self) -> Iterator[Block]: ...

@@ -10,7 +10,7 @@ _Item = TypeVar("_Item")
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Control characters and direction overrides as escapes, so that they cannot act on a page or a terminal."""
+    """Escape control characters and direction overrides, so that they cannot act on a page or a terminal."""
     if text.isprintable():
         return text
     keep += "\xa0\u200c\u200d\u3000"  # spaces and joiners that ordinary text needs
@@ -18,10 +18,10 @@ def printable(text: str, keep: str = "") -> str:
 
 
 def note(text: str) -> None:
-    """One line about a choice that was made for the user."""
+    """Print one line about a choice that was made for the user."""
     tqdm.write(printable(text), file=sys.stderr)
 
 
 def progress(items: Iterable[_Item], label: str, total: int | None = None, unit: str = "records") -> Iterator[_Item]:
-    """The same items, with a bar if they take long and a terminal is there to show it."""
+    """Yield the same items, with a bar if they take long and a terminal is there to show it."""
     yield from tqdm(items, label, total, unit=f" {unit}", delay=2, disable=None)

@@ -28,7 +28,7 @@ _SAFE_BYTES = MAX_RECORD_BYTES // 20  # escapes and repeated option names cannot
 
 
 def open_stored(file: IO[bytes]) -> pq.ParquetFile | None:
-    """The file as Parquet, if it is Parquet with exactly our columns."""
+    """Return the file as Parquet, if it is Parquet with exactly our columns."""
     try:
         parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) if file.read(4) == b"PAR1" else None
     except (OSError, pa.ArrowException):
@@ -57,7 +57,10 @@ def _lengths(lists: Any) -> np.ndarray:
 
 
 def _keys(questions: Any) -> Any:
-    """Equal for questions that differ at most in their weights. No UTF-8 text holds the bytes that part its fields."""
+    """Return a key for each question, which is equal for those that differ at most in their weights.
+
+    No UTF-8 text holds the bytes that part its fields.
+    """
     join: Any = pc.binary_join_element_wise  # its stub takes no plain separator
     parts = [questions.field(name).cast(pa.binary()) for name in ("name", "type", "instructions", "extra")]
     for name in ("options", "descriptions"):
@@ -94,7 +97,7 @@ def _is_canonical_extra(text: str) -> bool:
 
 
 def _with_weights(questions: Any, which: np.ndarray, known: list[Question]) -> tuple[np.ndarray, list[Question]]:
-    """The distinct questions, now told apart by their weights too."""
+    """Return the distinct questions, now told apart by their weights too."""
     for field in ("soft", "teacher"):
         if (lists := questions.field(field)).null_count < len(lists):
             texts = pa.ListArray.from_arrays(lists.offsets, lists.values.view(pa.binary(8)).cast(pa.binary()))
@@ -105,7 +108,7 @@ def _with_weights(questions: Any, which: np.ndarray, known: list[Question]) -> t
             )
             given = zip(which[first].tolist(), lists.take(first).to_pylist())
             which = both
-            known = [known[number]._replace(**{field: own}) for number, own in given]
+            known = [known[number]._replace(**{field: weights}) for number, weights in given]
     return which, known
 
 
@@ -162,11 +165,11 @@ class ColumnCheck:
             return None
         which, known = _with_weights(questions, *distinct) if self._keeps_weights else distinct
         flat = list(map(known.__getitem__, which.tolist()))
-        each = (flat[start:stop] for start, stop in pairwise([0, *np.cumsum(counts).tolist()]))
-        return list(map(Record, states, each, extras))
+        spelled_weights = (flat[start:stop] for start, stop in pairwise([0, *np.cumsum(counts).tolist()]))
+        return list(map(Record, states, spelled_weights, extras))
 
     def records(self, batch: pa.RecordBatch) -> list[Record] | None:
-        """The batch's records, if it is sound."""
+        """Return the batch's records, if it is sound."""
         try:
             return self._records(batch)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
@@ -178,7 +181,7 @@ def row_by_row(batch: pa.RecordBatch, name: str, before: int) -> Iterator[Entry]
 
 
 def is_stored(path: str) -> bool:
-    """Whether a local file is Parquet with exactly our columns."""
+    """Tell whether a local file is Parquet with exactly our columns."""
     if "://" in path:
         return False
     with open(path, "rb") as file:
@@ -186,7 +189,7 @@ def is_stored(path: str) -> bool:
 
 
 def stored_entries(path: str, name: str) -> Iterator[Entry]:
-    """An entry for each row of such a file. A good one has no `text`."""
+    """Yield an entry for each row of such a file. A good one has no `text`."""
     check = ColumnCheck(keeps_weights=True)
     before = 0
     try:
@@ -197,7 +200,7 @@ def stored_entries(path: str, name: str) -> Iterator[Entry]:
                 else:
                     size = batch.nbytes // len(batch)
                     yield from (
-                        Entry(name, line, "", each, (), (), size) for line, each in enumerate(records, before + 1)
+                        Entry(name, line, "", record, (), (), size) for line, record in enumerate(records, before + 1)
                     )
                 before += len(batch)
     except (OSError, ValueError, pa.ArrowException) as error:

@@ -15,7 +15,7 @@ def digest_of(parts: Iterable[bytes | memoryview]) -> str:
 
 
 def file_digest(path: PathLike) -> str:
-    """Of a local file's bytes. A URL stands for itself, since one on the Hub names its commit."""
+    """Return the digest of a local file's bytes. A URL stands for itself, since one on the Hub names its commit."""
     if "://" in str(path):
         return digest_of([str(path).encode()])
     with open(path, "rb") as file:

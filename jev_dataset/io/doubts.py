@@ -58,7 +58,9 @@ def _unread_on_record(fields: JsonObject, bare: list[Question], prefix: str = ""
         if value in (None, "", [], {}) or _NOT_LABELS.search(key):
             continue
         is_keyed = isinstance(value, dict) and not names.isdisjoint(value)
-        is_option = isinstance(value, str) and any(each.type == "choice" and value in each.options for each in bare)
+        is_option = isinstance(value, str) and any(
+            question.type == "choice" and value in question.options for question in bare
+        )
         if is_keyed or is_option or key in names or _LABEL_LIKE.search(key):
             yield prefix + key
         elif isinstance(value, dict) and prefix.count(".") < 2:
@@ -84,17 +86,21 @@ class Doubts:
         self.about_labels = about_labels
         self._searches = 0 if from_table else _SEARCHED
         self.questions = 0
-        self.found: dict[tuple[str, str], Doubt] = {}
+        self.by_kind: dict[tuple[str, str], Doubt] = {}
 
     def note(self, doubt: Doubt) -> None:
         key = doubt.cause, doubt.subject
-        if known := self.found.get(key):
-            self.found[key] = known._replace(times=known.times + doubt.times)
-        elif len(self.found) < _MOST_KINDS or doubt.cause == UNLABELLED:
-            self.found[key] = doubt
+        if known := self.by_kind.get(key):
+            self.by_kind[key] = known._replace(times=known.times + doubt.times)
+        elif len(self.by_kind) < _MOST_KINDS or doubt.cause == UNLABELLED:
+            self.by_kind[key] = doubt
 
     def _unlabelled(self, record: Record, file: str, line: int | None) -> None:
-        bare = [each for each in record.questions if each.label is None and each.soft is None and each.teacher is None]
+        bare = [
+            question
+            for question in record.questions
+            if question.label is None and question.soft is None and question.teacher is None
+        ]
         if not bare:
             return
         self.note(Doubt(UNLABELLED, "", len(bare), file, line, bare[0].name))
@@ -144,17 +150,20 @@ class Doubts:
         return f"{show(doubt.subject)}; to have it read, {advice}"
 
     def problems(self) -> list[JevError]:
-        return [JevError(each.cause, self._detail(each), *each[3:]) for each in self.found.values()]
+        return [JevError(value.cause, self._detail(value), *value[3:]) for value in self.by_kind.values()]
 
     def warn(self, of_unlabelled: bool = False) -> None:
-        """Loading unlabelled records is common. Unless asked, their count is given only beside a suspect field."""
-        says_count = of_unlabelled or any(cause == UNREAD for cause, _ in self.found)
+        """Warn of what was doubtful.
+
+        Loading unlabelled records is common. Unless asked, their count is given only beside a suspect field.
+        """
+        says_count = of_unlabelled or any(cause == UNREAD for cause, _ in self.by_kind)
         for problem in self.problems():
             if says_count or problem.cause != UNLABELLED:
                 warn(str(problem))
 
     def watching(self, entries: Iterable[Entry], of_unlabelled: bool = False) -> Iterator[Entry]:
-        """The same entries, and the warnings about the good ones at their end."""
+        """Yield the same entries, and the warnings about the good ones at their end."""
         for entry in entries:
             if not isinstance(entry.result, JevError):
                 self.add(entry.record, entry.file, entry.line)

@@ -95,7 +95,7 @@ class _Documents:
         self.at = end
 
     def _peek(self) -> str:
-        """The next character that is neither blank nor in a comment; empty at the end."""
+        """Return the next character that is neither blank nor in a comment; empty at the end."""
         in_comment = False
         while self.at < len(self.text) or self._read_more():
             if in_comment or self.text[self.at] == "#":
@@ -144,16 +144,16 @@ class _Documents:
             self.at += 1
             while self._peek() != "]":
                 yield self._value()
-                if (found := self._peek()) == ",":
+                if (character := self._peek()) == ",":
                     self.at += 1
-                elif found != "]":
-                    detail = f"expected ',' or ']' but found {show(found) if found else 'the end of the file'}"
+                elif character != "]":
+                    detail = f"expected ',' or ']' but found {show(character) if character else 'the end of the file'}"
                     raise JevError("broken JSON", detail, line=self.line)
             self.at += 1
 
 
 def from_objects(values: Iterable[Json]) -> Iterator[Item]:
-    """Items for Python values: records in any dialect, or rows in our schema."""
+    """Yield items for Python values: records in any dialect, or rows in our schema."""
     for number, value in enumerate(values, 1):
         stored = isinstance(value, Mapping) and "jev_format" in value and not isinstance(value.get("questions"), dict)
         try:
@@ -171,7 +171,10 @@ def from_objects(values: Iterable[Json]) -> Iterator[Item]:
 
 
 def from_batches(schema: pa.Schema, batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[Item]:
-    """Items for Arrow rows. A struct column has every row's keys in each row, so null questions are not asked."""
+    """Return items for Arrow rows.
+
+    A struct column has every row's keys in each row, so null questions are not asked.
+    """
     rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
     if "questions" in schema.names and pa.types.is_struct(schema.field("questions").type):
         warn(
@@ -191,13 +194,13 @@ def _parquet(file: IO[bytes]) -> Iterator[Item]:
 
 
 def is_plain_lines(head: bytes) -> bool:
-    """Whether a file that starts with `head` is uncompressed JSON Lines, which can be cut at any line end."""
+    """Tell whether a file that starts with `head` is uncompressed JSON Lines, which can be cut at any line end."""
     packed = head[:2] in _CODECS or head[:4] == b"PAR1"
     return not packed and not _DOCUMENT.match(head.decode(errors="replace").replace("\r\n", "\n"))
 
 
 def read_items(file: IO[bytes], midway: bool = False) -> Iterator[Item]:
-    """The values in a file. A fault that hides the rest of the file ends the items with a fatal error.
+    """Yield the values in a file. A fault that hides the rest of the file ends the items with a fatal error.
 
     `midway` says that `file` is a later piece of a JSON Lines file. Its lines still count from 1.
     """

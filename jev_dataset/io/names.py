@@ -28,12 +28,12 @@ def is_workbook(name: str) -> bool:
 
 
 def is_sheet(name: str) -> bool:
-    """A CSV file or a workbook, but not the lock file that Excel keeps beside an open one."""
+    """Tell whether a file is a CSV file or a workbook, and not the lock file that Excel keeps beside an open one."""
     return (bool(_CSV_FILE.search(name)) or is_workbook(name)) and not os.path.basename(name).startswith("~$")
 
 
 def _split_of(relative: str) -> str | None:
-    """The outermost part of a path that names exactly one split decides."""
+    """Return the split that a path names. The outermost part of a path that names exactly one split decides."""
     for part in relative.split("/"):
         words = re.split(r"[-._ 0-9]+", part.lower())
         if len(named := [split for split, known in _WORDS.items() if not set(known).isdisjoint(words)]) == 1:
@@ -42,8 +42,11 @@ def _split_of(relative: str) -> str | None:
 
 
 def sort_into_splits(files: dict[str, str]) -> dict[str, list[str]]:
-    """The files of each split, given each one's path within its folder. If no name gives a split, all are train."""
-    shards = {path: found[1] for path, relative in files.items() if (found := _SHARD.fullmatch(relative))}
+    """Return the files of each split, given each one's path within its folder.
+
+    If no name gives a split, all are train.
+    """
+    shards = {path: shard[1] for path, relative in files.items() if (shard := _SHARD.fullmatch(relative))}
     named = shards or {path: split for path, relative in files.items() if (split := _split_of(relative))}
     splits: dict[str, list[str]] = {}
     for path, split in sorted((named or dict.fromkeys(files, "train")).items()):

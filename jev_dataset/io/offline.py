@@ -19,12 +19,12 @@ _PINNED = re.compile(r"hf://datasets/([^@]+)@([0-9a-f]{40})/(.+)")
 
 def _downloaded(url: str) -> str:
     parts = _PINNED.fullmatch(url)
-    found = parts and try_to_load_from_cache(parts[1], parts[3], revision=parts[2], repo_type="dataset")
-    return found if isinstance(found, str) else ""
+    cached = parts and try_to_load_from_cache(parts[1], parts[3], revision=parts[2], repo_type="dataset")
+    return cached if isinstance(cached, str) else ""
 
 
 def remembered(source: list[str | None], find: Callable[[], Files]) -> Files:
-    """What `find` gives for a source. Offline, the local copies of what it gave last time."""
+    """Return what `find` gives for a source. Offline, the local copies of what it gave last time."""
     path = Path(datasets.config.HF_DATASETS_CACHE, "jev-sources", f"{digest_of([json.dumps(source).encode()])}.json")
     if not (constants.HF_HUB_OFFLINE or datasets.config.HF_HUB_OFFLINE):
         files = find()

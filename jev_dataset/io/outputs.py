@@ -14,7 +14,10 @@ _NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
 
 
 def _why_no_room(error: BaseException | None) -> int | None:
-    """Libraries wrap a failed write in errors of their own, and some keep only its text."""
+    """Say why a write failed, if it was for want of room.
+
+    Libraries wrap a failed write in errors of their own, and some keep only its text.
+    """
     while error is not None:
         for code in _NO_ROOM:
             if getattr(error, "errno", None) == code or os.strerror(code) in str(error):
@@ -32,7 +35,7 @@ class WriteError(OSError):
 
 @contextmanager
 def writing(place: PathLike) -> Iterator[None]:
-    """A write that fails for want of room becomes an `OSError` that names `place`."""
+    """Turn a write that fails for want of room into an `OSError` that names `place`."""
     try:
         yield
     except WriteError:
@@ -54,7 +57,10 @@ def replace(new: Path, target: Path) -> None:
 
 
 def refuse_overwrite(output: PathLike, inputs: Iterable[PathLike]) -> None:
-    """Paths are compared as they are written to: resolved, even through a folder that does not exist."""
+    """Refuse an output that is also an input.
+
+    Paths are compared as they are written to: resolved, even through a folder that does not exist.
+    """
     target = os.path.realpath(output)
     for path in map(os.path.expanduser, inputs) if os.path.exists(target) else ():
         if os.path.exists(path) and os.path.samefile(path, target):
@@ -69,7 +75,7 @@ def check_file(output: PathLike) -> None:
     if target.exists() and not target.is_file():
         raise ValueError(f"{output} is a device or a pipe; give a file name")
     try:
-        folder = next(each for each in target.parents if each.exists())
+        folder = next(parent for parent in target.parents if parent.exists())
         os.rmdir(tempfile.mkdtemp(prefix=f".{target.name}.", suffix=".partial", dir=folder))
     except OSError as error:
         raise WriteError(error.errno, error.strerror, os.fspath(output)) from None
@@ -77,7 +83,7 @@ def check_file(output: PathLike) -> None:
 
 @contextmanager
 def staged(output: PathLike) -> Iterator[Path]:
-    """A path to write a file or a folder to, which takes `output`'s place if the block ends without an error."""
+    """Yield a path to write a file or a folder to, which takes `output`'s place if the block ends without an error."""
     target = Path(os.path.realpath(output))
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = tempfile.mkdtemp(prefix=f".{target.name}.", suffix=".partial", dir=target.parent)

@@ -57,7 +57,7 @@ def _starts_a_record(line: bytes) -> bool:
 
 
 def _next_record(file: IO[bytes]) -> int | None:
-    """Where a record starts within the next few lines, some of which may be blank, comments or broken."""
+    """Return where a record starts within the next few lines, some of which may be blank, comments or broken."""
     line = b""
     for _ in range(_LINES_TRIED):
         at = file.tell()
@@ -69,7 +69,9 @@ def _next_record(file: IO[bytes]) -> int | None:
 
 
 def cut(whole: Piece, count: int) -> list[Piece]:
-    """Up to `count` pieces of a local file, each starting at a line that cannot belong to the record before it."""
+    """Return up to `count` pieces of a local file, each starting at a line that cannot belong to the record
+    before it.
+    """
     size = os.path.getsize(whole.path)
     count = min(count, size // _MIN_BYTES)
     pieces = []
@@ -92,7 +94,9 @@ def _lines_before(piece: Piece) -> int:
 
 
 def read_piece(file: IO[bytes], piece: Piece, dialect: str | None) -> Iterator[Entry]:
-    """A piece's entries. Those that a message will name get their line in the file; the others' counts from the piece.
+    """Yield a piece's entries.
+
+    Those that a message will name get their line in the file; the others' counts from the piece.
 
     Counting the lines before a piece means reading them, which a file without faults is spared.
     """

@@ -40,7 +40,7 @@ def check_dialect(dialect: str | None) -> None:
 
 
 def _groups(items: Iterable[Item], dialect: str | None) -> Iterator[tuple[list[Item], bool]]:
-    """The items of each record, and whether they are one-question rows."""
+    """Yield the items of each record, and whether they are one-question rows."""
     group: list[Item] = []
     key = None
     size = 0
@@ -76,7 +76,7 @@ def _groups(items: Iterable[Item], dialect: str | None) -> Iterator[tuple[list[I
 def read_entries(
     items: Iterable[Item], file: str, dialect: str | None = None, asking: Asking | None = None
 ) -> Iterator[Entry]:
-    """An entry for each record. Bad records come as errors, for the caller to raise, skip or list.
+    """Yield an entry for each record. Bad records come as errors, for the caller to raise, skip or list.
 
     `asking` adds questions that are kept elsewhere to each record.
     """
@@ -115,7 +115,7 @@ def read_entries(
 
 
 def noting_changes(entries: Iterable[Entry]) -> Iterator[Entry]:
-    """The same entries, with a warning at the first repeated JSON key and at the first rounded number."""
+    """Yield the same entries, with a warning at the first repeated JSON key and at the first rounded number."""
     noted = noted_number = False
     for entry in entries:
         if entry.repeated_keys and not noted:
@@ -129,7 +129,7 @@ def noting_changes(entries: Iterable[Entry]) -> Iterator[Entry]:
 
 
 def valid(entries: Iterable[Entry]) -> Iterator[tuple[Record, int]]:
-    """Each record with its size as text; the first bad one is raised."""
+    """Return each record with its size as text; the first bad one is raised."""
     return ((entry.record, entry.size) for entry in entries)
 
 

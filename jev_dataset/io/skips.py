@@ -15,7 +15,7 @@ class Skips:
     first: list[str] = field(default_factory=list)
 
     def noting(self, entries: Iterable[Entry]) -> Iterator[Entry]:
-        """All the entries, with the bad ones counted."""
+        """Yield all the entries, with the bad ones counted."""
         for entry in entries:
             if isinstance(entry.result, JevError) and not entry.result.fatal:
                 self.count += 1
@@ -24,8 +24,8 @@ class Skips:
             yield entry
 
     def filter(self, entries: Iterable[Entry]) -> Iterator[Entry]:
-        """The good entries. A fatal error passes too: what lies behind it could not be counted."""
-        return (each for each in self.noting(entries) if not isinstance(each.result, JevError) or each.result.fatal)
+        """Return the good entries. A fatal error passes too: what lies behind it could not be counted."""
+        return (entry for entry in self.noting(entries) if not isinstance(entry.result, JevError) or entry.result.fatal)
 
     def warn(self) -> None:
         if self.count:
@@ -41,7 +41,7 @@ def check_on_error(on_error: str) -> None:
 
 
 def good_entries(entries: Iterable[Entry], on_error: str, name: str | None = None) -> Iterator[Entry]:
-    """The entries that hold a record. A bad one is raised, or skipped and counted; having none is an error."""
+    """Yield the entries that hold a record. A bad one is raised, or skipped and counted; having none is an error."""
     skips = Skips()
     empty = True
     for entry in skips.filter(entries) if on_error == "skip" else entries:

@@ -25,7 +25,7 @@ def display_name(path: str) -> str:
 
 
 def pin(url: str, token: Token = None) -> str:
-    """An `hf://` file at its branch's present commit. Without the commit, caches go on serving an older one."""
+    """Return an `hf://` file at its branch's present commit. Without the commit, caches go on serving an older one."""
     if not url.startswith("hf://datasets/") or re.search(r"@[0-9a-f]{40}/", url):
         return url
     place: Any = HfFileSystem(token=token).resolve_path(url)  # its class differs between releases
@@ -37,7 +37,7 @@ def _hub_root(repo: str, revision: str | None, token: Token) -> str:
 
 
 def _card_config(root: str, config: str | None, token: Token) -> dict[str, Any]:
-    """The entry for `config` in the data set's card; empty if the card declares none."""
+    """Return the entry for `config` in the data set's card; empty if the card declares none."""
     card = f"{root}/README.md"
     text = ""
     if root.startswith("hf://"):
@@ -60,7 +60,7 @@ def _card_config(root: str, config: str | None, token: Token) -> dict[str, Any]:
 
 
 def walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
-    """Every file that is not hidden. Links are followed, except back into a folder that holds them."""
+    """Yield every file that is not hidden. Links are followed, except back into a folder that holds them."""
     if (real := os.path.realpath(folder)) in above:
         return
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
@@ -73,18 +73,18 @@ def walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
 def _matching(patterns: dict[str, list[str]], base: str, token: Token) -> dict[str, list[str]]:
     literal = base if "://" in base else glob.escape(base)
     try:
-        found = DataFilesDict.from_patterns(patterns, literal, download_config=DownloadConfig(token=token))
+        matched = DataFilesDict.from_patterns(patterns, literal, download_config=DownloadConfig(token=token))
     except FileNotFoundError:
         return {}
-    return {str(split): list(names) for split, names in found.items()}
+    return {str(split): list(names) for split, names in matched.items()}
 
 
 def _class_folders(base: str) -> dict[str, list[str]]:
-    """Each split's folder, if it holds a folder of texts for each class."""
+    """Return each split's folder, if it holds a folder of texts for each class."""
 
     def inside(folder: str) -> list[str]:
         entries = os.scandir(folder) if os.path.isdir(folder) else ()
-        return [each.path for each in entries if each.is_dir() and not each.name.startswith((".", "__"))]
+        return [entry.path for entry in entries if entry.is_dir() and not entry.name.startswith((".", "__"))]
 
     splits = sort_into_splits({path: os.path.basename(path) for path in inside(base) if len(inside(path)) > 1})
     if splits and len(splits.get("train", ())) <= 1:
@@ -117,8 +117,8 @@ def _folder(
     entry = _card_config(root, config, token)
     base = f"{root}/{entry['data_dir']}" if entry.get("data_dir") else root
     if declared := entry.get("data_files"):
-        found = _matching(sanitize_patterns(declared), base, token).items()
-        splits = {split: [name for name in names if is_data_file(name) or is_sheet(name)] for split, names in found}
+        by_split = _matching(sanitize_patterns(declared), base, token).items()
+        splits = {split: [name for name in names if is_data_file(name) or is_sheet(name)] for split, names in by_split}
     else:
         splits = _by_name(base, token, tables, left_out)
     if not any(splits.values()):
@@ -128,7 +128,7 @@ def _folder(
 
 
 def _glob(pattern: str) -> list[str]:
-    """The part of a pattern that names a real folder is taken as it is."""
+    """Return the part of a pattern that names a real folder is taken as it is."""
     folder = os.path.dirname(pattern)
     while folder != os.path.dirname(folder) and not os.path.isdir(folder):
         folder = os.path.dirname(folder)
@@ -148,10 +148,10 @@ def _files(pattern: str, token: Token) -> list[str]:
         return (remembered([pattern], find) if pattern.startswith("hf://") else find())["train"]
     if os.path.isfile(pattern):
         return [os.path.abspath(pattern)]
-    found = [os.path.abspath(path) for path in _glob(pattern) if os.path.isfile(path)]
-    if not found:
+    matches = [os.path.abspath(path) for path in _glob(pattern) if os.path.isfile(path)]
+    if not matches:
         raise FileNotFoundError(f"{pattern}: no such file or folder")
-    return [path for path in found if is_data_file(path)] or found
+    return [path for path in matches if is_data_file(path)] or matches
 
 
 def resolve(
@@ -162,7 +162,7 @@ def resolve(
     tables: bool = False,
     left_out: str | None = None,
 ) -> dict[str, list[str]]:
-    """The files of each split. Files that are named one by one, or by a glob, make the train split.
+    """Return the files of each split. Files that are named one by one, or by a glob, make the train split.
 
     Args:
         tables: Of a folder that has both, take the CSV files and workbooks, and not the JSON and Parquet files.

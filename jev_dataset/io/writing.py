@@ -33,20 +33,20 @@ _EXTENSION = re.compile(r"\.(?:(parquet)|(jsonl|ndjson|json)(?:\.(gz|zst))?)$", 
 def check_target(path: str | Path, dialect: str = "jev") -> re.Match[str]:
     if dialect not in WRITERS:
         raise ValueError(f"{setting('to')} must be one of {', '.join(WRITERS)}, not {dialect!r}")
-    found = _EXTENSION.search(str(path))
-    if found is None:
+    extension = _EXTENSION.search(str(path))
+    if extension is None:
         raise ValueError(f"{path}: the name must end in .parquet, or in .jsonl or .json with an optional .gz or .zst")
-    if found[1] and dialect != "jev":
+    if extension[1] and dialect != "jev":
         raise ValueError(f"Parquet is written in our schema; the {dialect} dialect needs a .jsonl file")
-    return found
+    return extension
 
 
 @contextmanager
 def json_writer(path: Path, lines_only: bool = False) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Writes values as lines, or as one array if the file ends in .json. Any other name gets lines."""
-    found = _EXTENSION.search(path.name)
-    codec: Any = _CODECS.get((found[3] or "").lower()) if found else None
-    is_array = bool(not lines_only and found and (found[2] or "").lower() == "json")
+    """Yield a function that writes values as lines, or as one array if the file ends in .json."""
+    extension = _EXTENSION.search(path.name)
+    codec: Any = _CODECS.get((extension[3] or "").lower()) if extension else None
+    is_array = bool(not lines_only and extension and (extension[2] or "").lower() == "json")
     count = 0
     with pa.output_stream(str(path), compression=codec, buffer_size=1 << 16) as file:
 
@@ -67,7 +67,9 @@ def _check_size(record: JsonObject) -> None:
 
 def _misfits_of_fields(record: dict[str, Any], dialect: str) -> Iterator[str]:
     for field in (*side_maps.SIDE_MAPS, "targets"):
-        if isinstance(own := record.get(field), dict) and (field != "targets" or own.keys() & record["questions"]):
+        if isinstance(present := record.get(field), dict) and (
+            field != "targets" or present.keys() & record["questions"]
+        ):
             yield (
                 f"a record's own field {field!r} looks like a map of labels, so read the file back with "
                 f"{setting('dialect', dialect)}"
@@ -85,7 +87,10 @@ def _misfits(record: dict[str, Any], dialect: str) -> Iterator[str]:
 
 @contextmanager
 def record_writer(path: Path, dialect: str = "jev") -> Iterator[Callable[[Record, int], None]]:
-    """A function that takes each record with its size as text. At the end, warns of what the dialect cannot hold."""
+    """Yield a function that takes each record with its size as text.
+
+    At the end, warns of what the dialect cannot hold.
+    """
     if check_target(path, dialect)[1]:
         with pq.ParquetWriter(path, SCHEMA, compression="zstd") as parquet:
             buffer = TableBuffer()
@@ -120,7 +125,7 @@ def record_writer(path: Path, dialect: str = "jev") -> Iterator[Callable[[Record
                 if len(known) > _REMEMBERED:
                     known.clear()
                 written = loads(record.extra or "{}") | {"state": msgspec.Raw(record.state)}
-                written["questions"] = {each.name: spelled(each) for each in record.questions}
+                written["questions"] = {question.name: spelled(question) for question in record.questions}
                 misfits.update(_misfits_of_fields(written, dialect) if record.extra else ())
             else:
                 misfits.update(_misfits(canonical := record.canonical(), dialect))
@@ -135,7 +140,7 @@ def record_writer(path: Path, dialect: str = "jev") -> Iterator[Callable[[Record
 
 
 def write_entries(entries: Iterable[Entry], path: Path, dialect: str = "jev") -> int:
-    """Returns the number of records. A bad entry is raised."""
+    """Write the entries, and return the number of records. A bad entry is raised."""
     count = 0
     with record_writer(path, dialect) as write:
         for entry in entries:

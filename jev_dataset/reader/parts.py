@@ -51,15 +51,15 @@ def parts_of(
     tables: bool = False,
     left_out: str | None = None,
 ) -> dict[str, Part]:
-    """Each split's part. `tables` and `left_out` are those of `resolve`."""
+    """Return each split's part. `tables` and `left_out` are those of `resolve`."""
     if _is_path(source) and any(os.path.isfile(os.path.join(source, m)) for m in ("dataset_dict.json", "state.json")):
         saved = parts_of(datasets.load_from_disk(os.fspath(source)))
         return {split: part._replace(is_saved=True) for split, part in saved.items()}
     if isinstance(source, Mapping) and "state" in source:
         return {"train": Part([], [source])}
     if isinstance(source, Mapping):
-        found = {split: parts_of(each, token=token, tables=tables) for split, each in source.items()}
-        return {split: _one_of(parts, split) for split, parts in found.items()}
+        by_split = {split: parts_of(part, token=token, tables=tables) for split, part in source.items()}
+        return {split: _one_of(parts, split) for split, parts in by_split.items()}
     if _is_path(source) or (isinstance(source, list | tuple) and source and _is_path(source[0])):
         files = resolve(source, config, revision, token, tables, left_out)
         return {split: Part(paths) for split, paths in files.items()}
@@ -67,7 +67,7 @@ def parts_of(
 
 
 def _columns(path: str) -> set[str] | None:
-    """The fields of a local file's first values; None unless all of them are objects."""
+    """Return the fields of a local file's first values, or None unless all of them are objects."""
     with open(path, "rb") as file:
         if file.read(4) == b"PAR1":
             try:
@@ -87,7 +87,9 @@ def _columns(path: str) -> set[str] | None:
 
 
 def is_table(part: Part, defaults: DefaultQuestions) -> bool:
-    """Whether a part is an ordinary table: it has none of a record's own fields, or the columns of a known table."""
+    """Tell whether a part is an ordinary table: it has none of a record's own fields, or the columns of a
+    known table.
+    """
     if any(map(is_sheet, part.files)) or (part.files and tool_of(part.files[0])):
         return True
     if isinstance(part.rows, pd.DataFrame):

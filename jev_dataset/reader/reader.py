@@ -49,14 +49,17 @@ Data: TypeAlias = (
 
 
 def _literally(paths: list[str]) -> list[str]:
-    """`datasets` would take a path for a pattern, and pass over a link to a folder. It leaves its own lists alone."""
+    """Protect paths from being read as patterns.
+
+    `datasets` would take a path for a pattern, and pass over a link to a folder. It leaves its own lists alone.
+    """
     if any("://" in path for path in paths):
         return [path if "://" in path else glob.escape(path) for path in paths]
     return DataFilesList(paths, [()] * len(paths))
 
 
 def rereadable(source: Data) -> Data:
-    """The same source, with a list in place of a generator, for a job that reads it twice."""
+    """Return the same source, with a list in place of a generator, for a job that reads it twice."""
     if isinstance(source, dict) and "state" not in source:
         return {name: rereadable(part) for name, part in source.items()}
     return list(source) if isinstance(source, Iterator) else source
@@ -116,19 +119,19 @@ class Reader:
 
     @cached_property
     def parts(self) -> dict[str, Part]:
-        """What each split is read from."""
+        """Return what each split is read from."""
         source = self.source
         names_state = bool(self.given and self.given.state)
         if names_state and self.path and is_hub_id(self.path):  # an ordinary data set, with its class labels
             source = datasets.load_dataset(self.path, self.config, revision=self.revision, token=self.token)
         left_out = self.questions_file and os.path.abspath(self.questions_file)
-        found = parts_of(source, self.config, self.revision, self.token, names_state, left_out)
-        is_lone_table = names_state and self.split and list(found) == ["train"] and not isinstance(source, Mapping)
-        return {self.split: found["train"]} if self.split and is_lone_table else found
+        by_split = parts_of(source, self.config, self.revision, self.token, names_state, left_out)
+        is_lone_table = names_state and self.split and list(by_split) == ["train"] and not isinstance(source, Mapping)
+        return {self.split: by_split["train"]} if self.split and is_lone_table else by_split
 
     @property
     def files(self) -> dict[str, list[str]]:
-        """The files of each split that is not in memory."""
+        """Return the files of each split that is not in memory."""
         return {split: part.files for split, part in self.parts.items() if part.files}
 
     @property
@@ -141,20 +144,26 @@ class Reader:
 
     @cached_property
     def table(self) -> TableSettings | None:
-        """How the source is read as a table; None if it holds records."""
-        own = self.defaults.as_table()
+        """Return how the source is read as a table, or None if it holds records."""
+        remembered = self.defaults.as_table()
         files = next(iter(self.files.values()), [""])
         if tool := tool_of(files[0]):
-            return self._of_tool(tool, own)
+            return self._of_tool(tool, remembered)
         if self.given is None:
-            return replace(own, state=self.state or own.state) if own and (self.state or self._has_table) else None
-        if not self.given.state and not (own and self._has_table):
+            return (
+                replace(remembered, state=self.state or remembered.state)
+                if remembered and (self.state or self._has_table)
+                else None
+            )
+        if not self.given.state and not (remembered and self._has_table):
             return None
-        return self.defaults.completed(replace(self.given, state=self.given.state or (own.state if own else None)))
+        return self.defaults.completed(
+            replace(self.given, state=self.given.state or (remembered.state if remembered else None))
+        )
 
-    def _of_tool(self, tool: Tool, own: TableSettings | None) -> TableSettings:
-        """Such a source knows its columns."""
-        given = self.given or TableSettings("text", own.questions if own else {tool.label: None})
+    def _of_tool(self, tool: Tool, remembered: TableSettings | None) -> TableSettings:
+        """Return the settings for another tool's file. Such a source knows its columns."""
+        given = self.given or TableSettings("text", remembered.questions if remembered else {tool.label: None})
         questions = {column.name: column.settings() for column in columns_of(given.questions)}
         for settings in questions.values() if len(questions) == 1 else ():
             settings["columns"] = [tool.label]
@@ -172,7 +181,7 @@ class Reader:
 
     @property
     def settled(self) -> TableSettings | None:
-        """How the source was read, if it is a table."""
+        """Return how the source was read, if it is a table."""
         return self.conversion.settled if self.conversion else None
 
     @cached_property
@@ -252,7 +261,7 @@ class Reader:
                 yield from read_entries(items, name, self.dialect, self.asking)
 
     def scan(self) -> dict[str, Iterator[Entry]]:
-        """Each split's entries, good and bad, in one pass that leaves nothing in the cache."""
+        """Return each split's entries, good and bad, in one pass that leaves nothing in the cache."""
         return {split: self._entries(split) for split in self._wanted()}
 
     def _good(self, split: str, counting: bool) -> Iterator[Entry]:
@@ -260,15 +269,15 @@ class Reader:
         return self.doubts().watching(entries, counting)
 
     def good(self) -> dict[str, Iterator[Entry]]:
-        """As `scan`, but a bad record is raised, or skipped on request."""
+        """Do as `scan`, but a bad record is raised, or skipped on request."""
         return {split: self._good(split, True) for split in self._wanted()}
 
     def tables(self, split: str) -> Iterator[pa.Table]:
-        """As `good`, in Arrow."""
+        """Return the good records as Arrow tables."""
         return to_tables(valid(self._good(split, True)))
 
     def in_place(self, split: str) -> Iterator[Entry]:
-        """As `good`, with the same warnings, but a skipped record keeps its place among the entries."""
+        """Do as `good`, with the same warnings, but a skipped record keeps its place among the entries."""
         if self.on_error == "skip":
             skips = Skips()
             yield from self.doubts().watching(skips.noting(noting_changes(self._entries(split))), True)
@@ -277,7 +286,7 @@ class Reader:
             yield from self._good(split, True)
 
     def _is_rewritten(self, split: str) -> bool:
-        """Whether the split's records are more than what its files hold."""
+        """Tell whether the split's records are more than what its files hold."""
         if self.table or self.given:
             return True
         items = (item.value for _, items in self._items(split) for item in items) if self.defaults.questions else ()
@@ -320,12 +329,15 @@ class Reader:
         return (IterableDatasetDict if streams else DatasetDict)({name: loaded[name] for name in wanted})
 
     def stored(self, split: str) -> Dataset:
-        """One split with a length and an index, even if the source is a stream."""
+        """Return one split with a length and an index, even if the source is a stream."""
         part = self.load(split)[split]
         return part if isinstance(part, Dataset) else to_dataset(valid(self._entries(split)))
 
     def digest(self, split: str) -> str:
-        """Changes with a split's content and with how it is read. Of a stream in memory, only the start counts."""
+        """Return a digest that changes with a split's content and with how it is read.
+
+        Of a stream in memory, only the start counts.
+        """
         files, rows, _ = Part([], self.stored(split)) if self._is_rewritten(split) else self.parts[split]
         if files:
             content = files_digest(files)
@@ -353,7 +365,10 @@ class Reader:
 
     @contextmanager
     def locating(self) -> Iterator[None]:
-        """Rows in Arrow do not know their lines. For an error that knows its record's number, read the file again."""
+        """Give an error its file and line.
+
+        Rows in Arrow do not know their lines. For an error that knows its record's number, read the file again.
+        """
         try:
             yield
         except JevError as error:

@@ -13,7 +13,7 @@ _TRUTH = {"false": 0, "no": 0, "0": 0, "true": 1, "yes": 1, "1": 1}
 
 
 def truth(value: Json) -> int | None:
-    """0 or 1 for a spelling of no or yes, else None."""
+    """Return 0 or 1 for a spelling of no or yes, else None."""
     if isinstance(value, str):
         return _TRUTH.get(value.strip().lower())
     return int(value) if isinstance(value, int | float) and value in (0, 1) else None
@@ -28,10 +28,10 @@ class _Indexed(list[str]):
 
     @cached_property
     def by_folded(self) -> dict[str, list[int]]:
-        found = defaultdict(list)
+        by_folded = defaultdict(list)
         for index, name in enumerate(self):
-            found[name.strip().casefold()].append(index)
-        return found
+            by_folded[name.strip().casefold()].append(index)
+        return by_folded
 
 
 def _matches(text: str, names: list[str]) -> list[int]:
@@ -44,12 +44,12 @@ def _matches(text: str, names: list[str]) -> list[int]:
 
 
 def _choice(value: Json, names: list[str], field: str) -> int:
-    found = [] if isinstance(value, dict | list) else _matches(as_text(value), names)
-    if len(found) > 1:
-        raise JevError(f"ambiguous {field}", f"{show(value)} matches {show([names[index] for index in found])}")
-    if not found:
+    matches = [] if isinstance(value, dict | list) else _matches(as_text(value), names)
+    if len(matches) > 1:
+        raise JevError(f"ambiguous {field}", f"{show(value)} matches {show([names[index] for index in matches])}")
+    if not matches:
         raise JevError(f"{field} names no option", f"{show(value)} is not one of {show(names)}")
-    return found[0]
+    return matches[0]
 
 
 def _number(text: str) -> float | None:
@@ -82,7 +82,10 @@ def _score(value: Json, levels: list[str], field: str) -> float:
 
 
 def position(kind: str, value: Json, options: list[str], field: str = "label") -> float:
-    """The index that a label names. Only a score's can be fractional. A score's `options` are its levels as text."""
+    """Return the index that a label names.
+
+    Only a score's can be fractional. A score's `options` are its levels as text.
+    """
     if kind == "choice":
         return _choice(value, options, field)
     if kind == "score":
@@ -94,7 +97,7 @@ def position(kind: str, value: Json, options: list[str], field: str = "label") -
 
 
 def spread(index: float, count: int) -> list[float]:
-    """The distribution whose mean is `index`, on the one or two nearest levels."""
+    """Return the distribution whose mean is `index`, on the one or two nearest levels."""
     low = math.floor(index)
     weights = [0.0] * count
     weights[low] = 1.0 - (index - low)
@@ -128,7 +131,10 @@ def _by_key(kind: str, value: JsonObject, options: list[str], field: str) -> lis
 
 
 def distribution(kind: str, value: Json, options: list[str], field: str) -> list[float]:
-    """One weight an option, in option order. Only a noul's are normalised, since its canonical form is P(true)."""
+    """Return one weight an option, in option order.
+
+    Only a noul's are normalised, since its canonical form is P(true).
+    """
     if isinstance(value, dict):
         weights = _by_key(kind, value, options, field)
     elif kind == "noul":

@@ -25,7 +25,7 @@ class Question(NamedTuple):
 
     @property
     def right_option(self) -> int | None:
-        """The gold answer. `soft` overrides `label`, which only breaks a tie."""
+        """Return the gold answer. `soft` overrides `label`, which only breaks a tie."""
         if self.soft is None or (self.label is not None and self.soft[self.label] == max(self.soft)):
             return self.label
         return self.soft.index(max(self.soft))
@@ -60,7 +60,7 @@ def _noul_criteria(criteria: Json) -> JsonObject:
 
 
 def options_of(kind: str, criteria: Json) -> tuple[list[str], list[Json]]:
-    """The text that a label may name each option by, and each option's description or level."""
+    """Return the text that a label may name each option by, and each option's description or level."""
     if kind == "noul":
         keyed = _noul_criteria(criteria) if criteria not in (None, []) else {}
         return NOUL_OPTIONS, [keyed.get(name) for name in NOUL_OPTIONS]
@@ -120,7 +120,7 @@ def parse_question(name: str, value: Json) -> Question:
 
 
 def _remainder(given: JsonObject, rebuilt: JsonObject) -> str | None:
-    """What the typed columns cannot say: other fields, the order of fields, and counts written as integers."""
+    """Return what the typed columns cannot say: other fields, the order of fields, and counts written as integers."""
     remainder = {key: None if key in FIELDS else value for key, value in given.items()}
     for field in ("soft", "teacher"):
         if field in rebuilt and given[field] == rebuilt[field] and encode(given[field]) != encode(rebuilt[field]):
@@ -159,7 +159,7 @@ def _from_columns(stored: Question) -> JsonObject:
 
 
 def canonical_question(stored: Question) -> JsonObject:
-    """The canonical question. Where a column was edited after loading, the column wins over `extra`."""
+    """Return the canonical question. Where a column was edited after loading, the column wins over `extra`."""
     rebuilt = _from_columns(stored)
     if stored.extra is None:
         return rebuilt
@@ -177,5 +177,5 @@ def canonical_question(stored: Question) -> JsonObject:
 
 
 def bare_question(stored: Question) -> JsonObject:
-    """Only what is asked: the canonical question with no label, teacher or other field."""
+    """Return only what is asked: the canonical question with no label, teacher or other field."""
     return canonical_question(stored._replace(label=None, soft=None, teacher=None, extra=None))

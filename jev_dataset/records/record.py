@@ -43,7 +43,7 @@ def check_version(version: Json) -> None:
 
 
 def _unformatted(value: Any, field: str = "") -> Any:
-    """A value as Python's own types. Other formats hold arrays, write a null as NaN, and make labels floats."""
+    """Return a value as Python's own types. Other formats hold arrays, write a null as NaN, and make labels floats."""
     if isinstance(value, Mapping):
         return {key: _unformatted(item, key) for key, item in value.items()}
     if "float32" in str(getattr(value, "dtype", "")):  # the shortest decimals, so that 0.1 stays 0.1
@@ -57,7 +57,7 @@ def _unformatted(value: Any, field: str = "") -> Any:
 
 
 def to_record(row: Any) -> dict[str, Any]:
-    """The canonical record of one row of a loaded data set, with its order, JSON types and extra fields.
+    """Return the canonical record of one row of a loaded data set, with its order, JSON types and extra fields.
 
     The data set may have any format. Those of numpy and torch have already rounded weights to 32 bits.
 
@@ -77,12 +77,14 @@ def to_record(row: Any) -> dict[str, Any]:
 
 
 def digest(data: bytes) -> int:
-    """63 bits: enough that 5 million distinct values collide about once in a million files."""
+    """Return a hash of 63 bits, so that 5 million distinct values collide about once in a million files."""
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "big") >> 1
 
 
 def state_digest(state: str) -> int:
-    """Equal for states that differ at most in the order of their keys, which would still leak across a split."""
+    """Return a digest that is equal for states that differ at most in the order of their keys, which would still leak
+    across a split.
+    """
     return digest(msgspec.json.encode(loads(state), order="sorted") if state[0] in "{[" else state.encode())
 
 
@@ -95,7 +97,8 @@ def _folded(value: Json) -> Json:
 
 
 def copy_digest(state: str) -> int:
-    """Equal for copies: states that differ at most in letter case, spacing, Unicode form or the order of keys.
+    """Return a digest that is equal for copies: states that differ at most in letter case, spacing, Unicode form or the
+    order of keys.
 
     Models store these digests, so the rule can never change.
     """
@@ -103,31 +106,34 @@ def copy_digest(state: str) -> int:
 
 
 def is_blank(value: Json) -> bool:
-    """Whether a state or a cell holds nothing but nulls, spaces and invisible characters."""
+    """Tell whether a state or a cell holds nothing but nulls, spaces and invisible characters."""
     if isinstance(value, dict | list):
         return all(map(is_blank, value.values() if isinstance(value, dict) else value))
     return value is None or (isinstance(value, str) and not value.strip(BLANKS))
 
 
 def group_of(extra: str | None) -> Json:
-    """A record's `group_id`, in any letter case, or its `_meta.group_id`. None if it has none, or a blank one."""
+    """Return a record's `group_id`, in any letter case, or its `_meta.group_id`.
+
+    None if it has none, or a blank one.
+    """
     fields = loads(extra) if extra and '"group_id"' in extra.lower() else {}
     meta = fields["_meta"] if isinstance(fields.get("_meta"), dict) else {}
-    found = (value for own in (fields, meta) for key, value in own.items() if key.lower() == "group_id")
-    return next((value for value in found if not is_blank(value)), None)
+    groups = (value for level in (fields, meta) for key, value in level.items() if key.lower() == "group_id")
+    return next((value for value in groups if not is_blank(value)), None)
 
 
 def source_of(extra: str | None) -> str:
-    """Where a record or a question says that it comes from, given its `extra`; empty if it does not say."""
+    """Return where a record or a question says that it comes from, given its `extra`; empty if it does not say."""
     fields = loads(extra) if extra and ('"source"' in extra or '"src"' in extra) else {}
-    found = fields.get("source", fields.get("src"))
-    if found is None and isinstance(meta := fields.get("_meta"), dict):
-        found = meta.get("source")
-    return "" if found is None else as_text(found)
+    source = fields.get("source", fields.get("src"))
+    if source is None and isinstance(meta := fields.get("_meta"), dict):
+        source = meta.get("source")
+    return "" if source is None else as_text(source)
 
 
 def id_of(extra: str | None) -> Json:
-    """A record's `id`, which a table's header may spell in any case; None if it has none."""
+    """Return a record's `id`, which a table's header may spell in any case, or None if it has none."""
     fields = loads(extra) if extra and '"id"' in extra.lower() else {}
     return id_in(fields)
 

@@ -39,7 +39,7 @@ _TABLE_BYTES = 16 << 20
 
 
 def to_table(records: Sequence[Record]) -> pa.Table:
-    """Records as Arrow. Each distinct question crosses from Python once; Arrow makes the copies."""
+    """Return records as Arrow. Each distinct question crosses from Python once; Arrow makes the copies."""
     questions = list(chain.from_iterable(record.questions for record in records))
     identities = list(map(id, questions))
     distinct = list(dict(zip(identities, questions)).values())
@@ -55,7 +55,7 @@ def to_table(records: Sequence[Record]) -> pa.Table:
 
 
 def in_parts(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """The same records, in tables that are bounded in bytes too."""
+    """Yield the same records, in tables that are bounded in bytes too."""
     for table in tables:
         if len(table) > 1 and table.nbytes > _TABLE_BYTES:
             yield from in_parts([table.slice(0, len(table) // 2), table.slice(len(table) // 2)])

@@ -47,7 +47,7 @@ def too_deep() -> JevError:
 
 
 def is_rounded(number: str) -> bool:
-    """Whether a 64-bit float would not give this number back, when printed to as many digits."""
+    """Tell whether a 64-bit float would not give this number back, when printed to as many digits."""
     try:
         written = Decimal(number)
         value = float(number)
@@ -82,7 +82,7 @@ _exact_loads = msgspec.json.Decoder(float_hook=_Floats().__getitem__).decode
 
 
 def parse_exactly(text: str) -> tuple[Json, tuple[str, ...]]:
-    """As `parse_json`, and the first few numbers that had to be rounded."""
+    """Parse as `parse_json` does, and also return the first few numbers that had to be rounded."""
     try:
         return _exact_loads(text), ()
     except (_Rounded, ValueError, RecursionError):
@@ -103,7 +103,7 @@ def parse_json(text: str) -> Json:
 
 
 def is_unfinished(text: str) -> bool:
-    """Whether `text` is the start of a JSON value that goes on."""
+    """Tell whether `text` is the start of a JSON value that goes on."""
     try:
         msgspec.json.decode(text.encode(errors="replace"), type=msgspec.Raw)
     except (ValueError, RecursionError) as error:
@@ -112,7 +112,10 @@ def is_unfinished(text: str) -> bool:
 
 
 def repeated_keys(text: str, value: Json) -> tuple[str, ...]:
-    """The keys that `text` gives twice in one object. Parsing loses the first, and with it at least one colon."""
+    """Return the keys that `text` gives twice in one object.
+
+    Parsing loses the first, and with it at least one colon.
+    """
     if text.count(":") == encode(value).count(b":") and "\\u003" not in text:
         return ()
     repeated: list[str] = []
@@ -125,12 +128,15 @@ def repeated_keys(text: str, value: Json) -> tuple[str, ...]:
 
 
 def _explain(text: str, refusal: ValueError) -> JevError:
-    """msgspec only says that it refuses a text. The standard parser gets far enough to say where and why."""
+    """Return the error for a text that is not JSON. msgspec only says that it refuses a text.
+
+    The standard parser gets far enough to say where and why.
+    """
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        found = f"0x{ord(text[error.start]) & 0xFF:02X} after {show(text[max(0, error.start - 20) : error.start])}"
-        return JevError("bytes that are not UTF-8", f"{found}; save the file as UTF-8")
+        byte = f"0x{ord(text[error.start]) & 0xFF:02X} after {show(text[max(0, error.start - 20) : error.start])}"
+        return JevError("bytes that are not UTF-8", f"{byte}; save the file as UTF-8")
     try:
         check_record(json.loads(text))
     except JevError as error:
@@ -180,7 +186,7 @@ def check_value(value: Json, depth: int = 1, field: str = "") -> None:
 
 
 def check_record(value: Json) -> None:
-    """`check_value` for a whole record, naming the question where there is one."""
+    """Do `check_value` for a whole record, and name the question where there is one."""
     if isinstance(value, dict) and isinstance(questions := value.get("questions"), dict):
         for name, question in questions.items():
             try:
@@ -196,7 +202,7 @@ def check_record(value: Json) -> None:
 
 
 def checked_dumps(value: Json, depth: int) -> str:
-    """JSON text of a parsed value that stands at level `depth`, which only its nesting can make illegal."""
+    """Return JSON text of a parsed value that stands at level `depth`, which only its nesting can make illegal."""
     try:
         text = dumps(value)
     except RecursionError:

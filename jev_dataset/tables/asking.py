@@ -14,7 +14,7 @@ from .settings import Questions, TableSettings
 
 
 def jev_questions(questions: Questions) -> JsonObject:
-    """The questions of a file that names no `state`, each of which must then be whole."""
+    """Return the questions of a file that names no `state`, each of which must then be whole."""
     keyed = shapes.by_name(questions)
     whole = isinstance(keyed, Mapping) and all(
         isinstance(question, dict) and str(question.get("type")).strip().lower() in KINDS for question in keyed.values()
@@ -31,7 +31,7 @@ def jev_questions(questions: Questions) -> JsonObject:
 
 
 def with_unknown(record: JsonObject, add: bool) -> JsonObject:
-    """For a record whose questions are a model's: as `Column.allow_unknown`."""
+    """Treat unknown labels as `Column.allow_unknown` does, in a record whose questions are a model's."""
     asked: Any = record.get("questions")
     for name, question in list(asked.items()) if isinstance(asked, dict) else ():
         is_open = (
@@ -42,7 +42,7 @@ def with_unknown(record: JsonObject, add: bool) -> JsonObject:
         if (
             is_open
             and isinstance(label := question.get("label"), str)
-            and label.strip().casefold() not in (each.strip().casefold() for each in question["criteria"])
+            and label.strip().casefold() not in (option.strip().casefold() for option in question["criteria"])
         ):
             changes = {"criteria": {**question["criteria"], label: None}} if add else {"label": None, UNOFFERED: label}
             asked = {**asked, name: question | changes}
@@ -57,28 +57,31 @@ class DefaultQuestions:
     table: TableSettings | None = None
 
     def ask(self, record: JsonObject, labelled: bool = True, unknown: Unknown = "raise") -> JsonObject:
-        """Records that have questions of their own keep them."""
+        """Give a record the model's questions. Records that have questions of their own keep them."""
         if not self.questions or record.get("questions"):
             return record
         record = shapes.with_questions(record, self.questions, labelled)
         return record if unknown == "raise" else with_unknown(record, unknown == "add")
 
     def as_table(self) -> TableSettings | None:
-        """A model that was trained on records reads a table with a `state` column, and a column for each question."""
+        """Return how the model reads a table.
+
+        A model that was trained on records reads a table with a `state` column, and a column for each question.
+        """
         if self.table or not self.questions:
             return self.table
         asked: dict[str, Any] = self.questions
         return TableSettings("state", {name: {"instructions": "", **question} for name, question in asked.items()})
 
     def completed(self, given: TableSettings) -> TableSettings:
-        """The user's settings, where a question without options takes the model's."""
-        own = self.as_table()
-        known = {column.name: column.settings() for column in columns_of(own.questions)} if own else {}
+        """Return the user's settings, where a question without options takes the model's."""
+        remembered = self.as_table()
+        known = {column.name: column.settings() for column in columns_of(remembered.questions)} if remembered else {}
         questions: dict[str, Json] = {}
         for column in columns_of(given.questions):
             settings = column.settings()
             model = known.get(column.name, {})
-            if not column.criteria and not column.own and column.kind in (None, model.get("type")):
+            if not column.criteria and not column.row_columns and column.kind in (None, model.get("type")):
                 settings = {**model, **{key: value for key, value in settings.items() if value is not None}}
                 if column.instructions == column.name:
                     settings["instructions"] = model.get("instructions")

@@ -24,7 +24,7 @@ _FORMULA_ERROR = re.compile(r"#N/A|#NAME\?|#(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC
 
 
 def plain(cell: Any) -> Json:
-    """A cell as JSON. A missing value is None, bytes are base64, and whatever else JSON lacks is its text."""
+    """Return a cell as JSON. A missing value is None, bytes are base64, and whatever else JSON lacks is its text."""
     if isinstance(cell, str):
         return str(cell)
     if hasattr(cell, "tolist"):
@@ -48,7 +48,7 @@ def number_in(text: str) -> float | None:
 
 
 def look_of(label: str) -> str:
-    """Equal for labels that a reader would take for one."""
+    """Return a form that is equal for labels that a reader would take for one."""
     folded = unicodedata.normalize("NFKC", label).casefold()
     return " ".join(folded.rstrip(". \u3002").split()) or folded
 
@@ -67,27 +67,29 @@ def is_dash(label: str) -> bool:
 
 
 def label_text(cell: Json) -> str:
-    """pandas turns a column of integers with a gap into floats, so 3.0 is "3"."""
+    """Return a cell as a label. pandas turns a column of integers with a gap into floats, so 3.0 is "3"."""
     return as_text(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
 
 
 def _printed_list(text: str) -> list[Json] | None:
-    """Python's or numpy's way to print a list. numpy has no commas, and Python itself would read ['a' 'b'] as 'ab'."""
+    """Read python's or numpy's way to print a list. numpy has no commas, and Python itself would read ['a' 'b'] as
+    'ab'.
+    """
     inside = text[1:-1].strip()
     at = 0
     items = list[Json]()
     if text[0] + text[-1] not in ("[]", "()", "{}") or (text[0] != "[" and not inside.startswith(("'", '"'))):
         return None
     while at < len(inside):
-        if not (found := _ITEM.match(inside, at)):
+        if not (item := _ITEM.match(inside, at)):
             return None
-        items.append(None if found[1] == "nan" else ast.literal_eval(found[1]))
-        at = found.end()
+        items.append(None if item[1] == "nan" else ast.literal_eval(item[1]))
+        at = item.end()
     return items
 
 
 def unpacked(cell: Json) -> Json:
-    """The list or object that a text spells, as JSON or as pandas saves one; any other cell as it is."""
+    """Return the list or object that a text spells, as JSON or as pandas saves one; any other cell as it is."""
     if not isinstance(cell, str) or not (text := cell.strip()).startswith(("[", "{", "(")):
         return cell
     try:
@@ -105,9 +107,9 @@ def unpacked(cell: Json) -> Json:
 
 
 def bracketed(text: str) -> list[str] | None:
-    """The labels in a text such as `[late, torn]`, which has no quotes."""
-    found = re.fullmatch(r"""\s*\[([^][{}'"]*)\]\s*""", text)
-    return [part.strip() for part in found[1].split(",")] if found else None
+    """Return the labels in a text such as `[late, torn]`, which has no quotes."""
+    brackets = re.fullmatch(r"""\s*\[([^][{}'"]*)\]\s*""", text)
+    return [part.strip() for part in brackets[1].split(",")] if brackets else None
 
 
 class Votes(list[Json]):
@@ -119,13 +121,13 @@ class Regions(list[Json]):
 
 
 def roots_of(path: str) -> Iterator[tuple[str, str | None]]:
-    """Each key that a dotted path could start with, the longest first, and the rest of the path."""
+    """Yield each key that a dotted path could start with, the longest first, and the rest of the path."""
     yield path, None
     yield from ((path[:at], path[at + 1 :]) for at in range(len(path) - 1, 0, -1) if path[at] == ".")
 
 
 def cell_at(value: Json, path: str, default: Json = None) -> Json:
-    """The field at a path such as `votes.0.desk` or `messages.-1.content`. A key that holds dots itself wins."""
+    """Return the field at a path such as `votes.0.desk` or `messages.-1.content`. A key that holds dots itself wins."""
     if isinstance(value, dict) and path in value:
         return value[path]
     value = unpacked(value)
@@ -136,6 +138,6 @@ def cell_at(value: Json, path: str, default: Json = None) -> Json:
             inner = value[int(key)]
         else:
             continue
-        if (found := inner if rest is None else cell_at(inner, rest, ABSENT)) is not ABSENT:
-            return found
+        if (cell := inner if rest is None else cell_at(inner, rest, ABSENT)) is not ABSENT:
+            return cell
     return default

@@ -40,8 +40,10 @@ def columns_of(questions: Questions) -> list[Column]:
     if isinstance(questions, Mapping):
         columns = [Column(name, spec) for name, spec in questions.items()]
         return [
-            OwnOptions(each.name, questions[each.name]) if each.own.keys() - {"instructions_column"} else each
-            for each in columns
+            OwnOptions(column.name, questions[column.name])
+            if column.row_columns.keys() - {"instructions_column"}
+            else column
+            for column in columns
         ]
     if not all(isinstance(name, str) for name in questions):
         raise JevError("wrong setting", "a table's `questions` are keyed by name, or are a list of its label columns")
@@ -49,10 +51,10 @@ def columns_of(questions: Questions) -> list[Column]:
 
 
 def questions_alone(questions: Questions) -> JsonObject:
-    """The jev questions that a table's settings give, where those say what the options are."""
+    """Return the jev questions that a table's settings give, where those say what the options are."""
     columns = columns_of(questions)
     for column in columns:
-        if column.own:
+        if column.row_columns:
             raise JevError("no fixed question", "each row words it", question=column.name)
         column.settle(None, False)
     return {name: question for column in columns for name, question in column.questions({})}
@@ -86,8 +88,10 @@ class Conversion:
         self._keys = {field: name for field, name in (("id", settings.id), ("group_id", settings.group)) if name}
         optional = [*labelled, *self._keys.values()]
         wanted = Wanted(shown + inputs + optional * (labels == "needed"), optional, settings.format)
-        is_settled = [each.kind == "noul" or each.criteria or isinstance(each, OwnOptions) for each in self.columns]
-        observed = [each for each, settled in zip(self.columns, is_settled) if self._reads_labels or not settled]
+        is_settled = [
+            column.kind == "noul" or column.criteria or isinstance(column, OwnOptions) for column in self.columns
+        ]
+        observed = [column for column, settled in zip(self.columns, is_settled) if self._reads_labels or not settled]
         self.tables = {
             split: [Table(source, wanted, f"{split} table") for source in parts] for split, parts in sources.items()
         }
@@ -144,7 +148,7 @@ class Conversion:
         return {**renamed, "state": state, "questions": questions}
 
     def has_row_first(self) -> bool:
-        """Whether each table starts with a row whose labels fit, and so not with a header."""
+        """Tell whether each table starts with a row whose labels fit, and so not with a header."""
         for table in (table for parts in self.tables.values() for table in parts):
             _, row = next(iter(table))
             labelled = [column for column in self.columns if column.columns[0] in row]
@@ -179,14 +183,14 @@ def as_saved_now(convert: Callable[[TableSettings], Conversion], remembered: Tab
     errors = []
     for names in (names for count in range(len(given) + 1) for names in itertools.combinations(given, count)):
         try:
-            found = convert(replace(remembered, format=Format(**{name: given[name] for name in names})))
+            conversion = convert(replace(remembered, format=Format(**{name: given[name] for name in names})))
         except JevError as error:
             errors.append(error)
             continue
-        if "header" not in names or found.has_row_first():
+        if "header" not in names or conversion.has_row_first():
             if names:
                 warn(f"The file is read as the training table was: {show({name: given[name] for name in names})}.")
-            return found
+            return conversion
     raise errors[0]
 
 

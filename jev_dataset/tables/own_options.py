@@ -17,25 +17,27 @@ _TEXTS = ("text", "content", "value", "description")
 
 
 def _criteria(cell: Json) -> JsonObject:
-    """From texts; from objects with a label and a text; from one object with a list of each; or from name → text."""
-    if isinstance(cell, dict) and cell and all(isinstance(each, list) for each in cell.values()):
-        columns: dict[str, list[Json]] = {key: list(each) for key, each in cell.items() if isinstance(each, list)}
+    """Read a row's options from texts; from objects with a label and a text; from one object with a list of each; or
+    from name → text.
+    """
+    if isinstance(cell, dict) and cell and all(isinstance(values, list) for values in cell.values()):
+        columns: dict[str, list[Json]] = {key: list(values) for key, values in cell.items() if isinstance(values, list)}
         cell = [dict(zip(columns, row)) for row in zip(*columns.values())]
     if isinstance(cell, dict):
         return {name: text for name, text in cell.items() if not is_blank(text)}
     if not isinstance(cell, list):
         raise JevError("options are not a list", f"{show(cell)}; if each has a column, give `criteria_columns`")
-    found: JsonObject = {}
+    criteria: JsonObject = {}
     for item in cell:
         parts = [item]
         if isinstance(item, dict):
             parts = [item[key] for keys in (_NAMES, _TEXTS) for key in [key for key in keys if key in item][:1]]
             if not any(key in item for key in _TEXTS):
                 raise JevError("option without a text", f"{show(item)} has none of {show(_TEXTS)}")
-        if (name := label_text(parts[0])) in found:
+        if (name := label_text(parts[0])) in criteria:
             raise JevError("option listed twice", show(name))
-        found[name] = parts[1] if len(parts) > 1 else None
-    return found
+        criteria[name] = parts[1] if len(parts) > 1 else None
+    return criteria
 
 
 def _options_named(label: str, options: JsonObject) -> list[str]:
@@ -60,13 +62,13 @@ class OwnOptions(Column):
         self._matched = Counter[float]()  # the other numbers, by how far each is from its option's place
 
     def _options(self, row: JsonObject) -> JsonObject:
-        if "criteria_column" in self.own:
-            return _criteria(unpacked(cell_at(row, self.own["criteria_column"])))
-        cells = {str(name): cell_at(row, str(name)) for name in self.own["criteria_columns"]}
+        if "criteria_column" in self.row_columns:
+            return _criteria(unpacked(cell_at(row, self.row_columns["criteria_column"])))
+        cells = {str(name): cell_at(row, str(name)) for name in self.row_columns["criteria_columns"]}
         return {name: label_text(cell) for name, cell in cells.items() if not is_blank(cell)}
 
     def _places(self, options: JsonObject) -> list[str]:
-        return list(map(str, self.own.get("criteria_columns") or options))
+        return list(map(str, self.row_columns.get("criteria_columns") or options))
 
     def _label(self, row: JsonObject, options: JsonObject) -> str:
         """Return the row's label. A dash or -1 means that it has none, unless that is one of its options."""
@@ -94,7 +96,10 @@ class OwnOptions(Column):
             self._unmatched += 1
 
     def _infer_first_place(self) -> float:
-        """Numbers count places only where most of them must, since one mistyped cell may not change the others."""
+        """Return the number of the first option.
+
+        Numbers count places only where most of them must, since one mistyped cell may not change the others.
+        """
         start = float(self._reaches_last)
         would_change = self._matched.total() - self._matched[start]
         if would_change and self._unmatched <= max(1, self._matched.total()):

@@ -99,10 +99,10 @@ def _read(path: str) -> Json:
 
 
 def _from_content(content: Any) -> TableSettings:
-    """Content without the key `questions` is just the questions."""
+    """Read the content of a questions file. Content without the key `questions` is just the questions."""
     if not isinstance(content, Mapping) or "questions" not in content:
         content = {"questions": content}
-    of_format = [each.name for each in fields(Format)]
+    of_format = [setting.name for setting in fields(Format)]
     if unknown := set(content) - {"state", "questions", "id", "group", *of_format}:
         known = ", ".join(["state", "questions", "id", "group", *of_format])
         raise JevError("unknown setting", f"{show(sorted(unknown))}; the settings are {known}")
@@ -119,13 +119,13 @@ def _from_content(content: Any) -> TableSettings:
 
 
 def settings_of(questions: PathLike | Questions, state: State | None = None) -> TableSettings:
-    """From a YAML or JSON file, or from the same content in Python. `state` overrides the file's."""
+    """Read the settings from a YAML or JSON file, or from the same content in Python. `state` overrides the file's."""
     if not isinstance(questions, str | os.PathLike):
         is_whole = isinstance(questions, Mapping) and ("state" in questions or not state)
-        found = _from_content(questions if is_whole else {"questions": questions})
+        settings = _from_content(questions if is_whole else {"questions": questions})
     else:
         try:
-            found = _from_content(_read(os.fspath(questions)))
+            settings = _from_content(_read(os.fspath(questions)))
         except JevError as error:
             raise error.at(os.fspath(questions)) from None
-    return replace(found, state=state or found.state)
+    return replace(settings, state=state or settings.state)

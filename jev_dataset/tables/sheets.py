@@ -47,7 +47,7 @@ def _fold(name: str) -> str:
 
 
 def _spelled(cells: Iterable[Any], wanted: Wanted) -> list[str]:
-    """A header's names, where one that differs from a wanted name only in case or spaces takes that name."""
+    """Return a header's names, where one that differs from a wanted name only in case or spaces takes that name."""
     names = [str(cell).strip() for cell in cells]
     known = [*wanted.needed, *wanted.labels]
     by_fold = {_fold(name): name for name in known if name not in names}
@@ -55,12 +55,12 @@ def _spelled(cells: Iterable[Any], wanted: Wanted) -> list[str]:
 
 
 def _width(names: list[str]) -> int:
-    """pandas leaves the name of its index out."""
+    """Count a header's names. pandas leaves the name of its index out."""
     return len(names) if len(names) > 2 and all(names[1:]) else sum(map(bool, names))
 
 
 def unique_names(names: Iterable[str]) -> list[str]:
-    """A key for each column, even if its name is empty or repeats an earlier one."""
+    """Return a key for each column, even if its name is empty or repeats an earlier one."""
     names = list(names)
     keys = dict[str, None]()
     for place, name in enumerate(names, 1):
@@ -72,14 +72,14 @@ def unique_names(names: Iterable[str]) -> list[str]:
 
 
 def refuse_repeats(names: Iterable[str], wanted: Wanted, path: str, line: int | None = None) -> None:
-    """Only a column that is read must have a name of its own."""
+    """Refuse a column that is named twice. Only a column that is read must have a name of its own."""
     used = {root for name in (*wanted.needed, *wanted.labels) for root, _ in roots_of(name)}
     if twice := [name for name, count in Counter(names).items() if count > 1 and name in used]:
         raise JevError("column named twice", show(twice[0]), path, line)
 
 
 def _find_header(candidates: Iterable[_Header], wanted: Wanted, path: str) -> _Header:
-    """The first line that names every needed column. If none is needed, it is the first of the widest."""
+    """Return the first line that names every needed column. If none is needed, it is the first of the widest."""
     closest: tuple[int, int, list[str], list[str]] = (-1, 0, [], list(wanted.needed))
     if not wanted.needed:
         candidates = sorted(candidates, key=lambda header: -_width(header.names))
@@ -97,7 +97,10 @@ def _find_header(candidates: Iterable[_Header], wanted: Wanted, path: str) -> _H
 
 
 def _named(rows: Iterable[tuple[int, list[Any]]], header: _Header, path: str, typed: Names) -> Rows:
-    """Empty rows are not rows. Nor are repeats of a header, unless it is so narrow that a row may equal it."""
+    """Yield each row as a dict.
+
+    Empty rows are not rows. Nor are repeats of a header, unless it is so narrow that a row may equal it.
+    """
     names = header.names
     folded = list(map(_fold, header.names))
     keys = unique_names(header.names)
@@ -116,7 +119,7 @@ def _named(rows: Iterable[tuple[int, list[Any]]], header: _Header, path: str, ty
 
 
 def lines_of(path: str, encoding: str | None) -> Iterator[str]:
-    """Each line with its own line end. A name that ends in .gz or .zst is decompressed."""
+    """Yield each line with its own line end. A name that ends in .gz or .zst is decompressed."""
     cause = f"bytes that are not {encoding or 'UTF-8'}"
     number = 0
     stream: Any = pa.input_stream(path)
@@ -159,7 +162,7 @@ class _Swallowing:
 
 
 def _csv_header(head: list[str], wanted: Wanted, path: str, quoting: dict[str, Any]) -> _Header:
-    """The header also settles the delimiter."""
+    """Find the header of a CSV file. The header also settles the delimiter."""
     marks = "\t" + _DELIMITERS if ".tsv" in os.path.basename(path).lower() else _DELIMITERS
     candidates = []
     for number, line in enumerate(head, 1):
@@ -168,13 +171,15 @@ def _csv_header(head: list[str], wanted: Wanted, path: str, quoting: dict[str, A
         candidates += sorted(parted, key=lambda header: -len(header.names))
     if names := wanted.format.header:
         fitting = Counter(header.delimiter for header in candidates if len(header.names) == len(names))
-        own = [header for header in candidates if header.line == 1 and wanted.needed]  # a later file may have one
-        candidates = [*own, _Header(0, list(names), max(marks, key=fitting.__getitem__))]
+        first_line = [
+            header for header in candidates if header.line == 1 and wanted.needed
+        ]  # a later file may have one
+        candidates = [*first_line, _Header(0, list(names), max(marks, key=fitting.__getitem__))]
     return _find_header(candidates, wanted, path)
 
 
 def read_csv(path: str, wanted: Wanted, typed: Names) -> Rows:
-    """Each row with its line. Every cell stays the text that was typed."""
+    """Yield each row with its line. Every cell stays the text that was typed."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
     style = csv.QUOTE_NONE if wanted.format.quoting == "none" else csv.QUOTE_MINIMAL
     quoting: dict[str, Any] = {"quoting": style, "quotechar": wanted.format.quote or '"'}
@@ -209,7 +214,7 @@ def read_csv(path: str, wanted: Wanted, typed: Names) -> Rows:
 
 
 def _sheet_names(book: CalamineWorkbook, asked: str | int | None, path: str) -> list[str]:
-    """A hidden sheet is read only by its name. Numbers count the tabs that the user sees."""
+    """Return the sheets to try. A hidden sheet is read only by its name. Numbers count the tabs that the user sees."""
     names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
     if asked is None:
         return names or book.sheet_names
@@ -221,15 +226,18 @@ def _sheet_names(book: CalamineWorkbook, asked: str | int | None, path: str) -> 
 
 
 def _rows_of(sheet: CalamineSheet) -> Iterator[list[Any]]:
-    """Row by row, since one stray cell can put a million empty ones above itself."""
+    """Read a sheet row by row, since one stray cell can put a million empty ones above itself."""
     margin = [""] * sheet.start[1] if sheet.start else []
     empty = [""] * sheet.width
     return (margin + row if row != empty else [] for row in sheet.iter_rows()) if sheet.start else iter(())
 
 
 def read_workbook(path: str, wanted: Wanted, typed: Names) -> Rows:
-    """The rows of the chosen sheet, or else of the only one that has the needed columns. Cells keep their types."""
-    found = {}
+    """Yield the rows of the chosen sheet, or else of the only one that has the needed columns.
+
+    Cells keep their types.
+    """
+    fitting = {}
     refusals = []
     try:
         with CalamineWorkbook.from_path(path) as book:
@@ -240,20 +248,20 @@ def read_workbook(path: str, wanted: Wanted, typed: Names) -> Rows:
                 given = [_Header(0, list(wanted.format.header or ()))]
                 try:
                     header = _find_header(given if wanted.format.header and first else heads, wanted, path)
-                    found[name] = itertools.chain(first[header.line :], rows), header
+                    fitting[name] = itertools.chain(first[header.line :], rows), header
                 except JevError as error:
                     refusals.append(error)
     except CalamineError as error:
         raise JevError("unreadable file", str(error), path) from None
-    if not found:
+    if not fitting:
         raise min(refusals, key=lambda error: error.cause == "no records")
-    if len(found) > 1 and wanted.needed:
-        raise JevError("several sheets fit", f"choose one of {show(list(found))} with `sheet`", path)
-    body, header = next(iter(found.values()))
+    if len(fitting) > 1 and wanted.needed:
+        raise JevError("several sheets fit", f"choose one of {show(list(fitting))} with `sheet`", path)
+    body, header = next(iter(fitting.values()))
     for line, row in _named((pair for pair in enumerate(body, header.line + 1) if pair[1]), header, path, typed):
         yield line, {name: int(cell) if _is_whole(cell) else cell for name, cell in row.items()}
 
 
 def _is_whole(cell: Any) -> bool:
-    """A workbook stores every number as a float."""
+    """Tell whether a cell is a whole number. A workbook stores every number as a float."""
     return isinstance(cell, float) and cell.is_integer() and abs(cell) < 1e16

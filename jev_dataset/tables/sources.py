@@ -99,7 +99,7 @@ class Table:
         return None if index is None or index < 0 else names[index] if index < len(names) else index
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        """The rows of a table that has a `schema`, as they are stored."""
+        """Yield the rows of a table that has a `schema`, as they are stored."""
         if not isinstance(self.source, str):
             yield from pa.table(self.source).to_batches(_BATCH)
             return
@@ -146,7 +146,7 @@ class Table:
                 raise
 
     def as_stored(self) -> Iterator[tuple[int, Mapping[str, Any]]]:
-        """Each row with its line, and with cells of the types that the table holds."""
+        """Yield each row with its line, and with cells of the types that the table holds."""
         missing = [] if self.wanted.as_typed else list(self.wanted.needed)
         for line, row in self._numbered():
             if not isinstance(row, Mapping):
@@ -167,17 +167,20 @@ class Table:
         return (os.path.join(self.name, str(row["id"])), 1) if is_folder else (self.name, line)
 
     def cells(self, row: Mapping[str, Any]) -> JsonObject:
-        """A workbook's cells become text, so that it reads as its CSV export does."""
+        """Return a row's cells as JSON values.
+
+        A workbook's cells become text, so that it reads as its CSV export does.
+        """
         if isinstance(self.source, str) and is_workbook(self.source):
             return {key: cell if isinstance(cell, str) else label_text(plain(cell)) for key, cell in row.items()}
-        found = {
+        cells = {
             key: self._class_name(key, cell) if key in self._class_labels else plain(cell) for key, cell in row.items()
         }
-        found.update((key, "") for key in self._textual if found[key] is None)
-        for name, cell in label_studio_controls(found).items() if "annotations" in found else ():
+        cells.update((key, "") for key in self._textual if cells[key] is None)
+        for name, cell in label_studio_controls(cells).items() if "annotations" in cells else ():
             if name in self.wanted.labels or not self.wanted.needed:
-                found.setdefault(name, cell)
-        return found
+                cells.setdefault(name, cell)
+        return cells
 
     def __iter__(self) -> Iterator[tuple[int, JsonObject]]:
         return ((line, self.cells(row)) for line, row in self.as_stored())

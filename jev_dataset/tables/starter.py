@@ -30,13 +30,19 @@ def _leaves(value: Json, path: str = "", depth: int = 0) -> Iterator[tuple[str, 
 
 
 def _is_prose(texts: list[str]) -> bool:
-    """Several words each, and more different ones than labels have. The first text of a pair often comes thrice."""
+    """Tell whether cells are prose.
+
+    They have several words each, and more different ones than labels have. The first text of a pair often comes thrice.
+    """
     words = sum(len([word for word in text.split() if word[0].isalpha()]) for text in texts)
     return words >= 3 * len(texts) and (len(set(texts)) > 0.5 * len(texts) or len(set(texts)) > 100)
 
 
 def needs_questions(source: TableSource) -> JevError:
-    """Texts that nearly every row has are taken for the state, and columns whose cells repeat for labels."""
+    """Return the error for a table that nothing describes, with a questions file to start from.
+
+    Texts that nearly every row has are taken for the state, and columns whose cells repeat for labels.
+    """
     table = Table(source, Wanted())
     cells = defaultdict(list)
     try:

@@ -13,7 +13,7 @@ def _share(cell: Json) -> float | None:
 
 
 def shares_in(cells: list[Json]) -> list[float] | None:
-    """The numbers of a vector, each from 0 to 1; None for any other list."""
+    """Return the numbers of a vector, each from 0 to 1, or None for any other list."""
     shares = [share for cell in cells if (share := _share(cell)) is not None]
     return shares if len(shares) == len(cells) else None
 
@@ -54,8 +54,8 @@ class Survey:
             self.has_fractions = True
             if may_be_rating and len(self.counts) > 64:  # of mean ratings, only the range matters
                 labels = [str(int(number // 1)), str(int(number // 1) + 1)]
-        for each in labels:
-            self.counts[each] += 1
-            self.places.setdefault(each, place)
+        for text in labels:
+            self.counts[text] += 1
+            self.places.setdefault(text, place)
         if len(self.counts) > MAX_OPTIONS:
             raise JevError("too many options", f"over {MAX_OPTIONS:,} different cells, such as {show(label)}")

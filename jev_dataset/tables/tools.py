@@ -105,7 +105,7 @@ class Tool(NamedTuple):
 
 
 def tool_of(path: str) -> Tool | None:
-    """The reader of a local file or folder that says by itself what its states and its labels are."""
+    """Return the reader of a local file or folder that says by itself what its states and its labels are."""
     if os.path.isdir(path):
         return Tool(_class_folders, "label")
     if is_json_or_parquet(path) or is_sheet(path) or not os.path.isfile(path):
@@ -129,13 +129,13 @@ def _lists(value: Json, path: str = "") -> Iterator[tuple[str, list[Json]]]:
 
 
 def rows_under_key(document: Json, wanted: Wanted, path: str) -> list[Json] | None:
-    """The rows in a file that is one JSON object; None if that object is itself the only row."""
+    """Return the rows in a file that is one JSON object, or None if that object is itself the only row."""
     if key := wanted.format.rows:
-        if not isinstance(found := cell_at(document, key), list):
+        if not isinstance(listed := cell_at(document, key), list):
             raise JevError(
                 "no such key", f"`rows` is {show(key)}, and the lists are {show(dict(_lists(document)).keys())}", path
             )
-        return found
+        return listed
 
     def fits(row: Json) -> bool:
         return all(cell_at(row, name, ABSENT) is not ABSENT for name in wanted.needed[:1])
@@ -152,12 +152,12 @@ def rows_under_key(document: Json, wanted: Wanted, path: str) -> list[Json] | No
 
 def _control_value(result: Mapping[str, Any]) -> Json:
     value = (result.get("value") or {}).get(result.get("type"))
-    value = [" > ".join(each) for each in value] if result.get("type") == "taxonomy" and value else value
+    value = [" > ".join(branch) for branch in value] if result.get("type") == "taxonomy" and value else value
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
 def _one_vote(regions: list[Json]) -> Json:
-    """One annotation is one vote, however many regions of the text it marks."""
+    """Return an annotation's vote. One annotation is one vote, however many regions of the text it marks."""
     if all(value == regions[0] for value in regions):
         return regions[0]
     labels = [label for value in regions for label in (value if isinstance(value, list) else [value])]

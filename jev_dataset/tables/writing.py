@@ -101,14 +101,19 @@ def _write_workbook(path: Path, columns: Names, rows: Rows) -> None:
 
 
 def _types(rows: Rows) -> dict[str, pa.DataType]:
-    """The columns whose cells all have one simple type. Any other is written as text."""
+    """Return the columns whose cells all have one simple type. Any other is written as text."""
     seen: dict[str, set[type]] = defaultdict(set)
     for row in rows():
         for name, cell in row.items():
             if cell is not None:
                 seen[name].add(str if type(cell) is int and abs(cell) > 1 << 53 else type(cell))
-    kinds = {name: {float} if found == {int, float} else found for name, found in seen.items()}
-    return {name: _ARROW[kind] for name, found in kinds.items() for kind in found if len(found) == 1 and kind in _ARROW}
+    kinds = {name: {float} if cell_types == {int, float} else cell_types for name, cell_types in seen.items()}
+    return {
+        name: _ARROW[kind]
+        for name, cell_types in kinds.items()
+        for kind in cell_types
+        if len(cell_types) == 1 and kind in _ARROW
+    }
 
 
 def _write_parquet(path: Path, columns: Names, rows: Rows) -> None:
@@ -128,7 +133,7 @@ _WRITERS = {".csv": _write_csv, ".tsv": _write_csv, ".xlsx": _write_workbook, ".
 
 
 def is_table_name(output: PathLike) -> bool:
-    """Whether a name asks for a table. One that asks for a kind that we only read is an error."""
+    """Tell whether a name asks for a table. One that asks for a kind that we only read is an error."""
     suffixes = [suffix.lower() for suffix in Path(output).suffixes[-2:]]
     if suffixes[-1:] in ([".xls"], [".ods"], [".xlsm"], [".xlsb"]) or suffixes in ([".csv", ".gz"], [".tsv", ".gz"]):
         raise ValueError(f"{output}: a table is written as one of {show(list(_WRITERS))}")
@@ -136,14 +141,17 @@ def is_table_name(output: PathLike) -> bool:
 
 
 def write_table(output: PathLike, columns: Names, rows: Rows) -> None:
-    """The extension picks the form."""
+    """Write rows to a file. The extension picks the form."""
     with staged_file(output) as path:
         _WRITERS[Path(output).suffix.lower()](path, columns, rows)
 
 
 def as_arrow(tables: Sequence[Table]) -> tuple[pa.Schema, Iterator[pa.Table]] | None:
-    """The tables' columns with their own types, if they all have types. Of several, each gets the columns of all."""
-    sources = [each.source for each in tables]
+    """Return the tables' columns with their own types, if they all have types.
+
+    Of several, each gets the columns of all.
+    """
+    sources = [table.source for table in tables]
     try:
         if len(sources) == 1 and isinstance(sources[0], pd.DataFrame):
             return (whole := pa.Table.from_pandas(sources[0])).schema, iter([whole])
@@ -151,11 +159,11 @@ def as_arrow(tables: Sequence[Table]) -> tuple[pa.Schema, Iterator[pa.Table]] | 
         return None
     if len(sources) == 1 and isinstance(sources[0], Dataset):
         return sources[0].features.arrow_schema, sources[0].with_format("arrow").iter(1000)
-    schemas = [each.schema for each in tables if each.schema is not None]
+    schemas = [table.schema for table in tables if table.schema is not None]
     if not schemas or len(schemas) < len(tables):
         return None
-    parts = (pa.Table.from_batches([batch]) for each in tables for batch in each.batches())
-    if all(each.equals(schemas[0]) for each in schemas):
+    parts = (pa.Table.from_batches([batch]) for table in tables for batch in table.batches())
+    if all(schema.equals(schemas[0]) for schema in schemas):
         return schemas[0], parts
     try:
         schema = pa.unify_schemas(schemas, promote_options="permissive")

@@ -87,11 +87,11 @@ class Description:
             return msgspec.convert(saved, cls)
 
     def save(self, folder: Path, columns: list[str] | None) -> None:
-        """`columns` are those of a state that has several."""
+        """Write the files. `columns` are those of a state that has several."""
         questions = self.parsed()
-        labels: list[Any] = [[each.name, option] for each in questions for option in each.options]
-        scores = [each for each in questions if each.type == "score"]
-        levels = {each.name: [render(loads(text or "null")) for text in each.descriptions] for each in scores}
+        labels: list[Any] = [[question.name, option] for question in questions for option in question.options]
+        scores = [question for question in questions if question.type == "score"]
+        levels = {score.name: [render(loads(text or "null")) for text in score.descriptions] for score in scores}
         if levels or columns:  # programs that pair the entries with the columns never reach it
             labels.append([None, {"levels": levels, "state": columns and {"columns": columns, "text": _TEXT}}])
         for name, content in {

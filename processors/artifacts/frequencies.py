@@ -95,7 +95,10 @@ class Frequencies:
         self._repeats.mark(Asked.of(after))
 
     def to_json(self) -> str:
-        """A question that was asked of only one state is left out, since its label is that record's own text."""
+        """Return the file's content.
+
+        A question that was asked of only one state is left out, since its label is that record's own text.
+        """
         kept = [{**asked._asdict(), "counts": self.counts[asked]} for asked in self.counts if asked in self._repeats]
         return json.dumps({"format_version": _VERSION, "questions": kept})
 

@@ -96,7 +96,7 @@ class QuestionSet:
                 return cls(DefaultQuestions(None, table))
         if not asked or (table is None and not known and asked < 2 * len(wordings)):
             return cls(DefaultQuestions(None, table))
-        is_fixed = table is not None and not any(column.own for column in columns_of(table.questions))
+        is_fixed = table is not None and not any(column.row_columns for column in columns_of(table.questions))
         kept = {name: by_name[name] for name in by_name if is_fixed or name in known or name in repeats}
         wordings = {wording for wording in wordings if wording in repeats} | set(
             map(wording_of, kept.values()) if is_stable else ()
@@ -122,7 +122,7 @@ class QuestionSet:
         return not (self.wordings or self.defaults.questions or self.defaults.table)
 
     def by_name(self) -> dict[str, Question]:
-        return {name: parse_question(name, each) for name, each in (self.defaults.questions or {}).items()}
+        return {name: parse_question(name, question) for name, question in (self.defaults.questions or {}).items()}
 
     def new_tags(self, names: Iterable[str]) -> set[str]:
         """Return those of the names that are new labels of a multi-label question, as `topics.jobs` is of `topics`."""
@@ -143,7 +143,10 @@ class QuestionSet:
         return json.dumps(saved, indent=2, ensure_ascii=False) + "\n"
 
     def extended(self, later: "QuestionSet") -> "QuestionSet":
-        """With the questions of further training. A choice that is asked as before keeps its earlier options too."""
+        """Return the set with the questions of further training.
+
+        A choice that is asked as before keeps its earlier options too.
+        """
         if self.is_empty:
             return later
         asked: dict[str, Any] = dict(self.defaults.questions or {})
@@ -153,8 +156,8 @@ class QuestionSet:
             new: dict[str, Any] = bare_question(question)
             asked[name] = {**new, "criteria": asked[name]["criteria"] | new["criteria"]} if is_same else new
         table = later.defaults.table or self.defaults.table
-        if table and (own := self.defaults.as_table()):
-            columns: dict[str, Any] = {**cast(JsonObject, own.questions), **cast(JsonObject, table.questions)}
+        if table and (earlier_table := self.defaults.as_table()):
+            columns: dict[str, Any] = {**cast(JsonObject, earlier_table.questions), **cast(JsonObject, table.questions)}
             for name in (
                 name
                 for name in columns

@@ -6,7 +6,10 @@ _HIDDEN = -1000
 
 
 def additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Eager attention adds its mask to the scores, so a boolean one would let everything through."""
+    """Turn a boolean mask into one that is added.
+
+    Eager attention adds its mask to the scores, so a boolean one would let everything through.
+    """
     return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)
 
 

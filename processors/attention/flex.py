@@ -15,7 +15,10 @@ def _listed(blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 @torch.compiler.disable  # inductor's CPU kernel cannot take a mask whose tensors are computed in its own graph
 def block_mask(structure: Structure[torch.Tensor], reach: int | None = None) -> BlockMask:
-    """Blocks that no query sees are skipped, and blocks that every query sees whole run without the rule."""
+    """Build the mask for FlexAttention.
+
+    Blocks that no query sees are skipped, and blocks that every query sees whole run without the rule.
+    """
     rows, length = structure.position.shape
     blocks = -(-length // BLOCK)
     # Tokens past the end are seen by no query.

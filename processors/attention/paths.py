@@ -25,7 +25,10 @@ _PACK_MULTIPLE = 16  # in training; 16-bit kernels are built anew for each lengt
 
 
 def embedding_of(backbone: PreTrainedModel) -> torch.Tensor:
-    """It has the backbone's dtype and device. A `DataParallel` replica has no `parameters()` to ask."""
+    """Return the backbone's embedding table.
+
+    It has the backbone's dtype and device. A `DataParallel` replica has no `parameters()` to ask.
+    """
     return backbone.get_input_embeddings().weight
 
 
@@ -72,7 +75,10 @@ class Path(ABC):
         given: torch.Tensor | None = None,
         every_layer: bool = False,
     ) -> Layers:
-        """A `given` 4D mask replaces the rule, though the backbone's windows still apply."""
+        """Run the backbone under the rule.
+
+        A `given` 4D mask replaces the rule, though the backbone's windows still apply.
+        """
         if given is not None and self.follows_any_mask:
             return self._under_mask(backbone, input_ids, structure, every_layer, as_boolean(given))
         if given is not None and not torch.equal(as_boolean(given), dense_mask(structure)):
@@ -82,7 +88,10 @@ class Path(ABC):
     def read_texts(
         self, backbone: PreTrainedModel, ids: np.ndarray, sizes: np.ndarray, budget: int | None
     ) -> Iterator[Read]:
-        """Texts that see only themselves, in packs of about `budget` tokens. Their tokens are end to end in `ids`."""
+        """Read texts that see only themselves, in packs of about `budget` tokens.
+
+        Their tokens are end to end in `ids`.
+        """
         offsets = ragged.offsets_of(sizes)
         breaks = np.flatnonzero(np.diff(offsets[:-1] // (budget or len(ids)))) + 1
         for members in np.split(np.arange(len(sizes)), breaks):
@@ -97,20 +106,23 @@ class Path(ABC):
             starts = np.repeat(ragged.offsets_of(parts)[:-1], parts)
             rule = [starts if self.two_way else index, starts + np.repeat(parts, parts) - 1, index, index - starts]
             packed, *structure = torch.from_numpy(np.stack([np.resize(tokens, len(index)), *rule]))[:, None]
-            seen = Structure(*(each.to(embedding_of(backbone).device) for each in structure))
+            seen = Structure(*(values.to(embedding_of(backbone).device) for values in structure))
             yield (
                 members,
                 self._run(backbone, packed.to(embedding_of(backbone).device), seen, False)[-1][0, : len(tokens)],
             )
 
     def _reaches(self, config: PreTrainedConfig) -> Reaches:
-        """The furthest distance that each type of layer sees."""
+        """Return the furthest distance that each type of layer sees."""
         window = window_of(config)
         reach = window and window - (not self.inclusive_window)
         return {kind: reach if kind == WINDOWED else None for kind in layer_types(config) or [WINDOWED]}
 
     def _inputs(self, structure: Structure[torch.Tensor], reaches: Reaches, masks: dict[Any, Any]) -> dict[str, Any]:
-        """`masks` has one mask for each distinct reach. A backbone with several takes them by layer type."""
+        """Return the backbone's positions and masks.
+
+        `masks` has one mask for each distinct reach. A backbone with several takes them by layer type.
+        """
         by_type = next(iter(masks.values())) if len(masks) == 1 else {kind: masks[reaches[kind]] for kind in reaches}
         return {"position_ids": structure.position + self.offset, "attention_mask": by_type}
 

@@ -28,18 +28,18 @@ class Placed(NamedTuple):
 
 
 def find_questions(structure: Structure[torch.Tensor]) -> list[Placed]:
-    found = []
+    questions = []
     for row, (decide, position) in enumerate(zip(structure.decide_index.cpu(), structure.position.cpu())):
         index = torch.arange(len(decide))
         record_start = torch.where(position == 0, index, 0).cummax(0).values
         for start in torch.nonzero((decide != index) & (decide != decide.roll(1))).flatten().tolist():
             stop = int(decide[start]) + 1
-            found.append(Placed(int(position[start]) + stop - start, row, int(record_start[start]), start, stop))
-    return found
+            questions.append(Placed(int(position[start]) + stop - start, row, int(record_start[start]), start, stop))
+    return questions
 
 
 def in_groups(sizes: list[int], extra: int = 0, call_cost: int = CHUNK_TOKENS) -> Iterator[slice]:
-    """Runs of `sizes`, which fall, to pad to one length. A run's padding costs no more than another call would.
+    """Yield runs of `sizes`, which fall, to pad to one length. A run's padding costs no more than another call would.
 
     Each member counts `extra` more tokens against the limit of a chunk.
     """
@@ -56,14 +56,14 @@ def in_groups(sizes: list[int], extra: int = 0, call_cost: int = CHUNK_TOKENS) -
 
 
 def call_cost(device: torch.device) -> int:
-    """About how many tokens take as long as one more call of the backbone."""
+    """Return about how many tokens take as long as one more call of the backbone."""
     return min(256, 24 * torch.get_num_threads()) if device.type == "cpu" else 2048
 
 
 def _chunks(
     questions: list[Placed], device: torch.device, cost: int
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """Batch rows `[N, 1]`, token indices `[N, T]` and which of those are not padding, within the token limit."""
+    """Yield batch rows `[N, 1]`, token indices `[N, T]` and which of those are not padding, within the token limit."""
     questions = sorted(questions, reverse=True)
     for group in in_groups([question.length for question in questions], 0, cost):
         length, row, state, start, stop = torch.tensor(questions[group], device=device).T[:, :, None]
@@ -81,7 +81,7 @@ def run_per_question(
     recompute: bool,
     in_lockstep: bool,
 ) -> Iterator[Piece]:
-    """The hidden states of these questions, and of their states.
+    """Yield the hidden states of these questions, and of their states.
 
     Args:
         run: The backbone, from ids and a mask (2D for a decoder, 4D for an encoder) to hidden states.
@@ -106,16 +106,16 @@ def run_per_question(
         # A question keeps its own tokens. The one that directly follows the state keeps the state's too.
         size = real.sum(1, keepdim=True)
         follows_state = (index[:, -1:] - index[:, :1] + 1 == size) & (size > 1)
-        own = real & ((structure.decide_index[row, index] == index[:, -1:]) | follows_state)
-        yield (row * input_ids.shape[1] + index)[own], [layer[own] for layer in hidden]
+        in_question = real & ((structure.decide_index[row, index] == index[:, -1:]) | follows_state)
+        yield (row * input_ids.shape[1] + index)[in_question], [layer[in_question] for layer in hidden]
 
 
 def put_together(pieces: Iterable[Piece], input_ids: torch.Tensor) -> Layers:
-    """Each layer as `[B, L, H]`. Padding is 0."""
+    """Return each layer as `[B, L, H]`. Padding is 0."""
     places, states = zip(*pieces)
-    found = [torch.cat(layer) for layer in zip(*states)]
+    layers = [torch.cat(layer) for layer in zip(*states)]
     at = torch.cat(places)
     return tuple(
         layer.new_zeros(input_ids.numel(), layer.shape[1]).index_add(0, at, layer).unflatten(0, input_ids.shape)
-        for layer in found
+        for layer in layers
     )

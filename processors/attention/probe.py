@@ -44,7 +44,7 @@ class Verdict(NamedTuple):
 
 def _widen(module: torch.nn.Module, skipped: Collection[int] = ()) -> list[tuple[torch.Tensor, torch.dtype]]:
     """Make a module's 16-bit tensors fp32, and return what undoes it."""
-    tensors = [each for each in (*module.parameters(), *module.buffers()) if id(each) not in skipped]
+    tensors = [tensor for tensor in (*module.parameters(), *module.buffers()) if id(tensor) not in skipped]
     lowered = [(tensor, tensor.dtype) for tensor in tensors if tensor.dtype in (torch.float16, torch.bfloat16)]
     for tensor, _ in lowered:
         tensor.data = tensor.data.float()
@@ -59,12 +59,17 @@ def _narrow(lowered: list[tuple[torch.Tensor, torch.dtype]]) -> None:
 
 @contextmanager
 def _in_fp32(backbone: PreTrainedModel) -> Iterator[None]:
-    """Each layer is fp32 only while it runs, so that a 16-bit model's memory does not double."""
-    stacks = [each for each in backbone.modules() if isinstance(each, torch.nn.ModuleList)]
+    """Run a backbone in fp32.
+
+    Each layer is fp32 only while it runs, so that a 16-bit model's memory does not double.
+    """
+    stacks = [module for module in backbone.modules() if isinstance(module, torch.nn.ModuleList)]
     running: list[tuple[torch.Tensor, torch.dtype]] = []
     with ExitStack() as stack:
         layers = list(stacks[0]) if stacks else []
-        stack.callback(_narrow, _widen(backbone, {id(each) for layer in layers for each in layer.parameters()}))
+        stack.callback(
+            _narrow, _widen(backbone, {id(parameter) for layer in layers for parameter in layer.parameters()})
+        )
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(lambda module, _: running.extend(_widen(module))))
             stack.enter_context(layer.register_forward_hook(lambda *_: _narrow(running), always_call=True))
@@ -73,7 +78,7 @@ def _in_fp32(backbone: PreTrainedModel) -> Iterator[None]:
 
 @contextmanager
 def _probing(backbone: PreTrainedModel) -> Iterator[None]:
-    """fp32, no dropout, and a window short enough for a short probe to cross; all undone afterwards."""
+    """Set fp32, no dropout, and a window short enough for a short probe to cross, and undo all that afterwards."""
     config = backbone.config
     training = backbone.training
     window = backbones.window_of(config)
@@ -96,7 +101,7 @@ def _probing(backbone: PreTrainedModel) -> Iterator[None]:
 
 
 def _version_advice(config: PreTrainedConfig) -> str:
-    """Two refusals that are the fault of an older transformers, and not of the backbone."""
+    """Explain two refusals that are the fault of an older transformers, and not of the backbone."""
     if Version(transformers.__version__) >= Version("5.27"):
         return ""
     if os.environ.get("FSDP_CPU_RAM_EFFICIENT_LOADING", "").lower() == "true":
@@ -114,7 +119,7 @@ def _tokens(backbone: PreTrainedModel, seed: int) -> torch.Tensor:
 
 
 def _layout() -> dict[str, np.ndarray]:
-    """Two records. The first state is longer, so that a path that pads states must pad the second."""
+    """Lay out two records. The first state is longer, so that a path that pads states must pad the second."""
     markers = Markers(*range(1, 6))
     asked = []
     for size in _QUESTIONS:
@@ -126,7 +131,7 @@ def _layout() -> dict[str, np.ndarray]:
 
 
 def _alone(backbone: PreTrainedModel, ids: torch.Tensor, path: Path, state: int = _STATE) -> torch.Tensor:
-    """The backbone's own run of one state and one question. An encoder's state must not see the question."""
+    """Return the backbone's own run of one state and one question. An encoder's state must not see the question."""
     if not path.two_way:
         return backbone(input_ids=ids[None])[0][0]
     step = torch.arange(len(ids), device=ids.device)
@@ -138,12 +143,15 @@ def _alone(backbone: PreTrainedModel, ids: torch.Tensor, path: Path, state: int 
     return backbone(input_ids=ids[None], attention_mask=mask)[0][0]
 
 
-def _gap(found: torch.Tensor, wanted: torch.Tensor) -> float:
-    return float(((found - wanted).abs().max() / wanted.abs().max()).nan_to_num(float("inf")))
+def _gap(given: torch.Tensor, wanted: torch.Tensor) -> float:
+    return float(((given - wanted).abs().max() / wanted.abs().max()).nan_to_num(float("inf")))
 
 
 def _encoder_error(backbone: PreTrainedModel, path: Path) -> float:
-    """An encoder's masked run is its own oracle, so check apart that the mask is obeyed and the window is right."""
+    """Measure an encoder's error on a state.
+
+    An encoder's masked run is its own oracle, so check apart that the mask is obeyed and the window is right.
+    """
     ids = _tokens(backbone, 0)[0, : _STATE + _QUESTIONS[0]]
     return _gap(_alone(backbone, ids, path)[:_STATE], backbone(input_ids=ids[None, :_STATE])[0][0])
 
@@ -158,11 +166,11 @@ def _measure(backbone: PreTrainedModel, path: Path) -> tuple[float, float]:
     question = slice(-last, None)
     packed = path.hidden_states(backbone, ids, seen)[-1]
     errors = [_encoder_error(backbone, path)] if path.two_way else []
-    for row, own_state, own in [(1, state, question), (0, slice(_LONGER), slice(_LONGER, _LONGER + _QUESTIONS[0]))]:
+    for row, own_state, asked in [(1, state, question), (0, slice(_LONGER), slice(_LONGER, _LONGER + _QUESTIONS[0]))]:
         alone = _alone(
-            backbone, torch.cat([ids[row, own_state], ids[row, own]]), path, size := len(ids[row, own_state])
+            backbone, torch.cat([ids[row, own_state], ids[row, asked]]), path, size := len(ids[row, own_state])
         )
-        errors.append(_gap(packed[row, own], alone[size:]))
+        errors.append(_gap(packed[row, asked], alone[size:]))
     changed = _tokens(backbone, 1)
     changed[1, state] = ids[1, state]
     changed[1, question] = ids[1, question]
@@ -170,7 +178,7 @@ def _measure(backbone: PreTrainedModel, path: Path) -> tuple[float, float]:
 
 
 def _measure_texts(backbone: PreTrainedModel, path: Path) -> tuple[float, float]:
-    """As `_measure`, for texts that see only themselves."""
+    """Measure as `_measure`, for texts that see only themselves."""
     sizes = np.array([_STATE, _STATE + _QUESTIONS[0], _QUESTIONS[0]])
     ids, changed = (_tokens(backbone, seed)[0, : sizes.sum()] for seed in (0, 1))
     changed[:_STATE] = ids[:_STATE]

@@ -62,7 +62,10 @@ def _new_cache(backbone: PreTrainedModel) -> Cache:
 
 
 def _fork(cache: Cache) -> Cache:
-    """A cache that shares this one's tensors, and can go on without changing it. Only counters change in place."""
+    """Return a cache that shares this one's tensors, and can go on without changing it.
+
+    Only counters change in place.
+    """
     fork = copy.copy(cache)
     fork.layers = list(map(copy.copy, cache.layers))
     for layer in fork.layers:
@@ -77,7 +80,7 @@ def _fork(cache: Cache) -> Cache:
 def _replayable(
     layer: GradientCheckpointingLayer, forward: Callable[..., torch.Tensor], *args: Any, **kwargs: Any
 ) -> torch.Tensor:
-    """One layer under checkpointing. Its second run gets the cache as it was before the first."""
+    """Run one layer under checkpointing. Its second run gets the cache as it was before the first."""
     name = next(name for name, value in kwargs.items() if isinstance(value, Cache))
     waiting = [kwargs.pop(name)]
     before = _fork(waiting[0])
@@ -95,9 +98,14 @@ def _replayable(
 
 @contextmanager
 def _keeping_caches(backbone: PreTrainedModel) -> Iterator[None]:
-    """Stock gradient checkpointing drops the cache, so that no question would see its state. Ours takes its place."""
-    checked = [each for each in backbone.modules() if each.training and getattr(each, "gradient_checkpointing", False)]
-    layers = {each: vars(each).get("forward") for each in checked if isinstance(each, GradientCheckpointingLayer)}
+    """Keep the cache under gradient checkpointing.
+
+    Stock gradient checkpointing drops the cache, so that no question would see its state. Ours takes its place.
+    """
+    checked = [
+        module for module in backbone.modules() if module.training and getattr(module, "gradient_checkpointing", False)
+    ]
+    layers = {layer: vars(layer).get("forward") for layer in checked if isinstance(layer, GradientCheckpointingLayer)}
     for module in checked:
         module.gradient_checkpointing = False
     for layer in layers:
@@ -107,22 +115,22 @@ def _keeping_caches(backbone: PreTrainedModel) -> Iterator[None]:
     finally:
         for module in checked:
             module.gradient_checkpointing = True
-        for layer, own in layers.items():
+        for layer, original in layers.items():
             del layer.forward
-            vars(layer).update({"forward": own} if own else {})
+            vars(layer).update({"forward": original} if original else {})
 
 
 def worth_sharing(questions: list[Placed], device: torch.device) -> tuple[list[Placed], list[Placed]]:
-    """The questions whose state is quicker to read once, and those that are quicker behind copies of it."""
+    """Return the questions whose state is quicker to read once, and those that are quicker behind copies of it."""
     counts: dict[tuple[int, int], int] = defaultdict(int)
     for question in questions:
         counts[question.row, question.state] += 1
-    saved = {each: (counts[each.row, each.state] - 1) * each.state_size for each in questions}
-    shared = [each for each in questions if saved[each] > 12 * counts[each.row, each.state]]
-    if sum({(each.row, each.state): saved[each] for each in shared}.values()) <= call_cost(device):
+    saved = {question: (counts[question.row, question.state] - 1) * question.state_size for question in questions}
+    shared = [question for question in questions if saved[question] > 12 * counts[question.row, question.state]]
+    if sum({(question.row, question.state): saved[question] for question in shared}.values()) <= call_cost(device):
         return [], questions
     chosen = set(shared)
-    return shared, [each for each in questions if each not in chosen]
+    return shared, [question for question in questions if question not in chosen]
 
 
 class StateCache:
@@ -150,9 +158,9 @@ class StateCache:
         return (*(output.hidden_states[:-1] if self.every_layer else ()), output[0])
 
     def _behind(self, cache: Cache, owners: torch.Tensor, *inputs: torch.Tensor) -> Layers:
-        own = _fork(cache)
-        own.reorder_cache(owners)
-        return self._run(own, *inputs)
+        forked = _fork(cache)
+        forked.reorder_cache(owners)
+        return self._run(forked, *inputs)
 
     def _group(self, records: list[list[Placed]]) -> Iterator[Piece]:
         device = self.ids.device
@@ -167,7 +175,11 @@ class StateCache:
         hidden = self._run(cache, starts + positions, seen, positions)
         yield (starts + positions)[seen], [layer[seen] for layer in hidden]
 
-        asked = [(q.stop - q.start, q.row * row_size + q.start, at) for at, own in enumerate(records) for q in own]
+        asked = [
+            (q.stop - q.start, q.row * row_size + q.start, at)
+            for at, questions in enumerate(records)
+            for q in questions
+        ]
         asked.sort(reverse=True)
         extra = width // _CACHE_SHARE + _RECURRENT_TOKENS
         for chunk in in_groups([size for size, _, _ in asked], extra, call_cost(device)):
@@ -185,8 +197,11 @@ class StateCache:
         by_state = defaultdict(list)
         for question in questions:
             by_state[question.row, question.state].append(question)
-        weight = sum(each.stop - each.start + each.state_size // _CACHE_SHARE + _RECURRENT_TOKENS for each in questions)
+        weight = sum(
+            question.stop - question.start + question.state_size // _CACHE_SHARE + _RECURRENT_TOKENS
+            for question in questions
+        )
         self.recompute &= weight > CHUNK_TOKENS
-        records = sorted(by_state.values(), key=lambda own: -own[0].state_size)
-        for group in in_groups([own[0].state_size for own in records], 0, 2 * call_cost(self.ids.device)):
+        records = sorted(by_state.values(), key=lambda questions: -questions[0].state_size)
+        for group in in_groups([questions[0].state_size for questions in records], 0, 2 * call_cost(self.ids.device)):
             yield from self._group(records[group])

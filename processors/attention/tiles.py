@@ -65,7 +65,7 @@ def _long_states(
 
 
 def _padded(size: int) -> int:
-    """Rounds up by about a quarter at most, so that few shapes occur."""
+    """Round a size up by about a quarter at most, so that few shapes occur."""
     step = max(8 if size <= 32 else 32, (1 << size.bit_length()) // 8)
     return -(-size // step) * step
 
@@ -73,7 +73,7 @@ def _padded(size: int) -> int:
 def _tiles(
     flat: Structure[np.ndarray], reach: int | None
 ) -> tuple[list[tuple[int, int]], list[tuple[np.ndarray, np.ndarray]]]:
-    """The long states as spans, and the queries and keys of every other tile."""
+    """Return the long states as spans, and the queries and keys of every other tile."""
     length = len(flat.position)
     starts = np.flatnonzero(flat.position == 0)  # of records, and of each padding token
     stops = np.append(starts[1:], length)
@@ -130,12 +130,12 @@ def make_plan(structure: Structure[torch.Tensor], two_way: bool, reach: int | No
     queries = np.concatenate(all_queries)
     keys = np.concatenate(all_keys)
     restore = np.unique(queries, return_index=True)[1]
-    indices = [torch.from_numpy(each).to(device) for each in (queries, keys, restore)]
+    indices = [torch.from_numpy(indices).to(device) for indices in (queries, keys, restore)]
     return Plan(groups, indices[0], indices[1], indices[2], not two_way)
 
 
 def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, plan: Plan, **options: Any) -> torch.Tensor:
-    """Attention from `[B, H, L, D]` inputs to a `[B, L, H, D]` output."""
+    """Compute attention from `[B, H, L, D]` inputs to a `[B, L, H, D]` output."""
 
     def gather(states: torch.Tensor, indices: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:
         picked = states.transpose(1, 2).flatten(0, 1).index_select(0, indices)
@@ -157,10 +157,10 @@ def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, plan: Pl
             keys = keys.repeat_interleave(shared, 1)
             values = values.repeat_interleave(shared, 1)
         mask = None if group.mask is None else group.mask.to(queries.dtype)
-        found = scaled_dot_product_attention(
+        attended = scaled_dot_product_attention(
             queries, keys, values, mask, is_causal=mask is None and plan.causal, enable_gqa=grouped, **options
         )
-        outputs.append(found.transpose(1, 2).flatten(0, 1))
+        outputs.append(attended.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs).index_select(0, plan.restore).unflatten(0, (query.shape[0], -1))
 
 
@@ -176,7 +176,10 @@ def _forward(
     jev_plans: list[Plan] | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
-    """`jev_plans` holds one plan for all layers, or one a layer. Without it this is transformers' own sdpa."""
+    """Attend tile by tile.
+
+    `jev_plans` holds one plan for all layers, or one a layer. Without it this is transformers' own sdpa.
+    """
     if jev_plans is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling, **kwargs)
     if any(kwargs.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
@@ -186,8 +189,8 @@ def _forward(
         with sdpa_kernel(_KERNELS):
             return attend(query, key, value, plan, dropout_p=dropout, scale=scaling), None
     with torch.autocast("cpu", enabled=False):  # the CPU's 16-bit attention kernel is several times slower
-        found = attend(query.float(), key.float(), value.float(), plan, dropout_p=dropout, scale=scaling)
-    return found.to(value.dtype), None
+        attended = attend(query.float(), key.float(), value.float(), plan, dropout_p=dropout, scale=scaling)
+    return attended.to(value.dtype), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _forward)

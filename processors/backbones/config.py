@@ -54,7 +54,7 @@ def window_of(config: PreTrainedConfig) -> int | None:
 
 
 def why_no_mask(config: PreTrainedConfig) -> str | None:
-    """The setting that rules out isolation by a mask, if there is one."""
+    """Return the setting that rules out isolation by a mask, if there is one."""
     if others := set(layer_types(config) or []) - _MASKABLE_LAYERS:
         return f"layers of type {', '.join(sorted(others))}"
     for key, value in config.to_dict().items():
@@ -66,7 +66,10 @@ def why_no_mask(config: PreTrainedConfig) -> str | None:
 
 
 def is_hybrid(config: PreTrainedConfig) -> bool:
-    """Full attention beside delta-rule or convolution layers. Mamba's layers do not go on from a cache rightly."""
+    """Tell whether a backbone has full attention beside delta-rule or convolution layers.
+
+    Mamba's layers do not go on from a cache rightly.
+    """
     kinds = set(layer_types(config) or [])
     has_mamba = any(re.search("d_state|state_size", key) for key in config.to_dict())
     return (
@@ -75,7 +78,10 @@ def is_hybrid(config: PreTrainedConfig) -> bool:
 
 
 def position_offset(backbone: PreTrainedModel) -> int:
-    """RoBERTa and its kin keep the first rows of their position table for padding."""
+    """Return the backbone's first position.
+
+    RoBERTa and its kin keep the first rows of their position table for padding.
+    """
     for name, module in backbone.named_modules():
         if name.endswith("position_embeddings") and (padding := getattr(module, "padding_idx", None)) is not None:
             return padding + 1
@@ -83,7 +89,7 @@ def position_offset(backbone: PreTrainedModel) -> int:
 
 
 def position_limit(config: PreTrainedConfig, offset: int = 0) -> int | None:
-    """How many positions a question may use. Dynamic RoPE changes every token's angles past its threshold."""
+    """Return how many positions a question may use. Dynamic RoPE changes every token's angles past its threshold."""
     limits = [getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len")]
     rope = getattr(config, "rope_parameters", None) or {}
     for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:

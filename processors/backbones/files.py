@@ -20,7 +20,7 @@ HEAD_FILES = {"Kev": "head.pt", "K2-Type": "pointer_head.safetensors"}
 
 
 def find_file(name: PathLike, file: str, hub: Hub = LOCAL) -> str | None:
-    """A file of a model's folder or Hub repository, if it has one."""
+    """Return a file of a model's folder or Hub repository, if it has one."""
     if os.path.isabs(name) and not os.path.isdir(name):
         raise FileNotFoundError(f"{name}: no such folder")
     if os.path.isdir(name):  # an export opens without the wait for transformers
@@ -33,7 +33,7 @@ def find_file(name: PathLike, file: str, hub: Hub = LOCAL) -> str | None:
 
 @contextmanager
 def reading(path: PathLike, text: str | bytes | None = None) -> Iterator[Any]:
-    """The object in one of a model's JSON files. Whatever goes wrong in taking it apart is blamed on the file."""
+    """Yield the object in one of a model's JSON files. Whatever goes wrong in taking it apart is blamed on the file."""
     try:
         if not isinstance(content := json.loads(Path(path).read_bytes() if text is None else text), dict):
             raise TypeError("it holds no JSON object")
@@ -60,7 +60,10 @@ def check_version(path: PathLike, saved: dict[str, Any], newest: int) -> int:
 
 
 def check_config(name: PathLike, hub: Hub = LOCAL) -> str | None:
-    """The `model_type` in a model's `config.json`. transformers would fail on a damaged one without naming it."""
+    """Return the `model_type` in a model's `config.json`.
+
+    transformers would fail on a damaged one without naming it.
+    """
     if (path := find_file(name, "config.json", hub)) is None:
         return None
     with reading(path) as config:
@@ -68,7 +71,7 @@ def check_config(name: PathLike, hub: Hub = LOCAL) -> str | None:
 
 
 def check_reachable(name: PathLike, file: str, hub: Hub = LOCAL) -> None:
-    """For a file that was not found: raise unless the folder or the Hub has said that there is none."""
+    """Raise for a file that was not found, unless the folder or the Hub has said that there is none."""
     path = "/".join(filter(None, [hub.subfolder, file]))
     if os.path.isdir(name) or try_to_load_from_cache(
         os.fspath(name), path, Path(hub.cache_dir) if hub.cache_dir else None, hub.revision
@@ -81,14 +84,14 @@ def check_reachable(name: PathLike, file: str, hub: Hub = LOCAL) -> None:
 
 
 def commit_of(name: PathLike, hub: Hub = LOCAL) -> str | None:
-    """The commit that a Hub model's files come from; None for a folder. The cache names a folder after it."""
+    """Return the commit that a Hub model's files come from, or None for a folder. The cache names a folder after it."""
     path = None if os.path.isdir(name) else find_file(name, "config.json", hub)
-    found = re.search(r"snapshots[/\\]([0-9a-f]{40})[/\\]", path or "")
-    return found[1] if found else None
+    commit = re.search(r"snapshots[/\\]([0-9a-f]{40})[/\\]", path or "")
+    return commit[1] if commit else None
 
 
 def public_name(name: str) -> str:
-    """For a file that may be published: of a local path, only the last part."""
+    """Return a name that may be published, which of a local path is only the last part."""
     return os.path.basename(os.path.abspath(name)) if os.path.exists(name) or os.path.isabs(name) else name
 
 

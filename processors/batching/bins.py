@@ -7,7 +7,10 @@ _CANDIDATES = 256
 
 
 def _best_fill(room: int, lengths: list[int]) -> list[int]:
-    """The subset of `lengths` with the largest sum within `room`. Bit n of a `reachable` says that n is a sum."""
+    """Return the subset of `lengths` with the largest sum within `room`.
+
+    Bit n of a `reachable` says that n is a sum.
+    """
     reachable = [1]
     within = (1 << (room + 1)) - 1
     for length in lengths:
@@ -24,7 +27,7 @@ def _best_fill(room: int, lengths: list[int]) -> list[int]:
 
 
 def fill_bins(lengths: Sequence[int], budget: int) -> list[list[int]]:
-    """Groups of indices whose lengths sum to at most `budget`. A longer one gets a group to itself.
+    """Return groups of indices whose lengths sum to at most `budget`. A longer one gets a group to itself.
 
     They are taken nearly in order, so that shuffled data stays shuffled; sorting by length would make each step see
     one kind of record. Half of a bin is filled in strict order, and the rest by an exact search of the next ones.
@@ -46,14 +49,14 @@ def fill_bins(lengths: Sequence[int], budget: int) -> list[list[int]]:
 
 
 def fullness(lengths: Sequence[int], budget: int) -> float:
-    """The share of the bins' room that holds tokens, leaving out the last bin, which takes what remains."""
+    """Return the share of the bins' room that holds tokens, leaving out the last bin, which takes what remains."""
     sizes = [sum(lengths[index] for index in members) for members in fill_bins(lengths, budget)]
     sizes = sizes[:-1] or sizes
     return sum(sizes) / sum(max(size, budget) for size in sizes)
 
 
 def fitting_budget(lengths: Sequence[int], target: int) -> int:
-    """The multiple of 16 nearest to `target` at which these lengths fill 99% of each bin, or else the best.
+    """Return the multiple of 16 nearest to `target` at which these lengths fill 99% of each bin, or else the best.
 
     Records of 450 tokens fill only 88% of 1,024, whatever the algorithm, but 99% of 912.
     """

@@ -8,7 +8,7 @@ from ..layouts.spans import Spans
 
 
 def shuffled(counts: np.ndarray, movable: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A random order of each question's options, if they are movable."""
+    """Return a random order of each question's options, if they are movable."""
     keys = rng.random(counts.sum()) * np.repeat(movable, counts)
     return np.lexsort((keys, ragged.owners(counts)))
 
@@ -21,7 +21,9 @@ def reversed_order(counts: np.ndarray, movable: np.ndarray) -> np.ndarray:
 def sampled(
     counts: np.ndarray, kinds: np.ndarray, targets: np.ndarray, limit: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """Which options to show: of a choice, every one with some target probability, and wrong ones up to `limit`."""
+    """Return which options to show: of a choice, every one with some target probability, and wrong ones up to
+    `limit`.
+    """
     needed = (targets > 0) | np.repeat(kinds != CHOICE, counts)
     order = np.lexsort((np.where(needed, -1, rng.random(len(targets))), ragged.owners(counts)))
     rank = np.empty(len(targets), np.int64)
@@ -30,7 +32,10 @@ def sampled(
 
 
 def rearranged(ids: np.ndarray, spans: Spans, order: np.ndarray) -> np.ndarray:
-    """The sequence with only the options that `order` lists, in that order. Options stay within their question."""
+    """Return the sequence with only the options that `order` lists, in that order.
+
+    Options stay within their question.
+    """
     if not len(order):
         return ids
     first_options = spans.options[ragged.offsets_of(spans.option_counts)[:-1]]

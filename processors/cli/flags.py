@@ -35,12 +35,15 @@ class _OneOrMore(argparse.Action):
 
 
 def given(args: argparse.Namespace) -> dict[str, Any]:
-    """A flag that was left out is not passed on, so each default is stated once, by the function."""
+    """Return the flags that were given.
+
+    A flag that was left out is not passed on, so each default is stated once, by the function.
+    """
     return {name: value for name, value in vars(args).items() if value is not None}
 
 
 def add_reading(parser: argparse.ArgumentParser, split: str | None = None, skip: bool = True) -> None:
-    """`split` describes the default of `--split`; without it there is no such flag."""
+    """Add the flags for reading data. `split` describes the default of `--split`; without it there is no such flag."""
     group = parser.add_argument_group("reading DATA")
     if split:
         group.add_argument("--split", help=f"the split to read (default: {split})")

@@ -73,7 +73,7 @@ def train(parser: argparse.ArgumentParser) -> None:
 
 
 def parse(argv: list[str]) -> dict[str, Any]:
-    """The flags that were given, among ours and those of `TrainingArguments`."""
+    """Return the flags that were given, among ours and those of `TrainingArguments`."""
     from transformers import HfArgumentParser, TrainingArguments
 
     parser = HfArgumentParser(

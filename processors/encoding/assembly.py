@@ -84,30 +84,35 @@ class Assembly:
         )
 
     def _read_states(self, prompt: Prompt) -> None:
-        """A subclass may give a state other tokens than its text's."""
+        """Find each state's tokens. A subclass may give a state other tokens than its text's."""
 
     def _drop_contexts(self, contexts: Sequence[Context]) -> None:
-        """The texts are listed once for each role, each time without the tokens of that role's context."""
+        """Leave out the tokens that only gave a text its context.
+
+        The texts are listed once for each role, each time without the tokens of that role's context.
+        """
         sizes = self._tokenize([text for before, after in contexts for text in (before, f"a\n{after}", "a\n")])[1]
-        front, back = (np.repeat(each, len(self.texts)) for each in (sizes[::3], sizes[1::3] - sizes[2::3]))
+        front, back = (
+            np.repeat(context_sizes, len(self.texts)) for context_sizes in (sizes[::3], sizes[1::3] - sizes[2::3])
+        )
         self.instructions = self.instructions + len(self.texts)
         self.options = self.options + 2 * len(self.texts)
         self.texts = self.texts * 3
         self.starts = np.tile(self.starts, 3) + front
         self._unknown = np.tile(self._unknown, 3)
         self.lengths, self.whole_lengths = (
-            np.maximum(0, np.tile(each, 3) - front - back) for each in (self.lengths, self.whole_lengths)
+            np.maximum(0, np.tile(lengths, 3) - front - back) for lengths in (self.lengths, self.whole_lengths)
         )
 
     def question_tokens(self) -> list[Hashable]:
-        """For each question, a value that is equal where the model would read the same."""
+        """Return, for each question, a value that is equal where the model would read the same."""
 
         def tokens(text: int) -> bytes:
             return self.pool[self.starts[text] :][: self.lengths[text]].tobytes()
 
         options = np.split(self.options, ragged.offsets_of(self.columns.option_counts)[1:-1])
         parts = zip(self.columns.kinds, self.instructions, options)
-        return [(kind, tokens(text), frozenset(map(tokens, own))) for kind, text, own in parts]
+        return [(kind, tokens(text), frozenset(map(tokens, offered))) for kind, text, offered in parts]
 
     def described_states(self) -> list[State]:
         whole = self.whole_lengths[self.states]
@@ -152,7 +157,7 @@ class Assembly:
         return error
 
     def _sequences(self, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each sequence's record and number of questions. A record that overflows goes on in a new sequence."""
+        """Return each sequence's record and number of questions. A record that overflows goes on in a new sequence."""
         counts = ragged.sums(kept, self.columns.question_counts)
         sizes = self.question_sizes[kept]
         starts = ragged.offsets_of(counts)
@@ -212,7 +217,7 @@ class Assembly:
         return ragged.as_lists(ids, sequence_sizes)
 
     def _merged(self, cut_options: np.ndarray) -> np.ndarray:
-        """For each question, how many options read the same as another only because they were cut."""
+        """Return, for each question, how many options read the same as another only because they were cut."""
         merged = np.zeros(len(cut_options), np.int64)
         option_at = ragged.offsets_of(self.columns.option_counts)
         for question in np.flatnonzero(cut_options):
@@ -223,7 +228,9 @@ class Assembly:
         return merged
 
     def _unreadable(self, unknown: np.ndarray) -> np.ndarray:
-        """For each question, how many of its options are different texts with the same, partly unknown, tokens."""
+        """Return, for each question, how many of its options are different texts with the same, partly
+        unknown, tokens.
+        """
         counts = self.columns.option_counts
         same = np.arange(len(self.texts))
         first_with: dict[bytes, int] = {}
@@ -272,7 +279,10 @@ class Assembly:
         }
 
     def table(self, features: Features, first_record: int | None = None) -> pa.Table:
-        """The sequences. A record whose questions were all skipped keeps one sequence, with no question in it."""
+        """Return the sequences.
+
+        A record whose questions were all skipped keeps one sequence, with no question in it.
+        """
         columns = self.columns
         kept = self._fitting(first_record)
         records, counts = self._sequences(kept)

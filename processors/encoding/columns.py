@@ -23,7 +23,7 @@ _MARK = b"\xff"  # no UTF-8 text holds it
 
 
 def as_table(batch: RecordBatch) -> pa.Table:
-    """The records in whatever `map` hands over: a table, a lazy view of one, or a dict of lists."""
+    """Return the records in whatever `map` hands over: a table, a lazy view of one, or a dict of lists."""
     if set(SCHEMA.names) <= getattr(batch, "keys_to_format", set()):  # lazy, and no column was touched since
         batch = getattr(batch, "pa_table", batch)
     names = batch.column_names if isinstance(batch, pa.Table) else list(batch)
@@ -77,20 +77,20 @@ class Columns:
 
     @property
     def states(self) -> list[str]:
-        """Each record's state, as JSON text."""
+        """Return each record's state, as JSON text."""
         return [text or "null" for text in self.table["state"].to_pylist()]
 
     @cached_property
     def state_digests(self) -> np.ndarray:
-        """Each record's `copy_digest`."""
+        """Return each record's `copy_digest`."""
         return np.fromiter(map(copy_digest, self.states), np.int64)
 
     def stored_questions(self) -> list[list[Question]]:
-        return [[Question(**each) for each in asked or []] for asked in self.table["questions"].to_pylist()]
+        return [[Question(**fields) for fields in asked or []] for asked in self.table["questions"].to_pylist()]
 
     @cached_property
     def spelled_questions(self) -> pa.Array:
-        """Each question without its labels, as one binary value that `unspelled` reads."""
+        """Return each question without its labels, as one binary value that `unspelled` reads."""
         join: Any = pc.binary_join_element_wise  # its stub takes no plain separator
         mark = pa.scalar(_MARK)
         parts = [self.questions.field(name).cast(pa.binary()) for name in ("name", "type", "instructions")]
@@ -101,10 +101,13 @@ class Columns:
 
     @cached_property
     def distinct_questions(self) -> tuple[np.ndarray, list[Question]]:
-        """For each question, an index into the distinct ones. Those differ in what they ask, whatever their labels."""
+        """Return, for each question, an index into the distinct ones.
+
+        Those differ in what they ask, whatever their labels.
+        """
         which = self.spelled_questions.dictionary_encode().indices.to_numpy()
         first = np.unique(which, return_index=True)[1]
-        return which, [Question(**each) for each in self.questions.take(first).to_pylist()]
+        return which, [Question(**fields) for fields in self.questions.take(first).to_pylist()]
 
     def states_asked(self) -> list[list[int]]:
         """Return for each distinct question the lowest and the highest digest of the states that it is asked of."""
@@ -112,7 +115,7 @@ class Columns:
 
     @cached_property
     def keys(self) -> np.ndarray:
-        """Each question's `question_key`."""
+        """Return each question's `question_key`."""
         which, questions = self.distinct_questions
         return np.array(list(map(question_key, questions)), "O")[which]
 
@@ -130,7 +133,7 @@ class Columns:
 
     @cached_property
     def gold(self) -> np.ndarray:
-        """Each option's share of `soft`, or else of the label; all zero for a question with neither."""
+        """Return each option's share of `soft`, or else of the label; all zero for a question with neither."""
         weights = self._weights("soft")
         labels = self.questions.field("label").fill_null(-1).to_numpy()
         if (labels >= self.option_counts).any():
@@ -149,11 +152,11 @@ class Columns:
 
     @property
     def has_target(self) -> np.ndarray:
-        """Which records have a label or a teacher."""
+        """Tell which records have a label or a teacher."""
         return ragged.sums(ragged.sums(self.gold + self.teacher, self.option_counts), self.question_counts) > 0
 
     def texts(self, prompt: Prompt) -> tuple[list[str], np.ndarray, np.ndarray, np.ndarray]:
-        """The distinct rendered texts, and an index into them for each state, each question and each option."""
+        """Return the distinct rendered texts, and an index into them for each state, each question and each option."""
         known: dict[str, int] = {}
 
         def number(texts: list[str]) -> np.ndarray:

@@ -40,7 +40,7 @@ def _as_ids(given: Json | np.ndarray, field: str) -> list[int]:
 def _add_to_first(table: pa.Table, indices: list[int], extra: dict[str, int]) -> pa.Table:
     if indices[0]:
         return table
-    stats = [each or {} for each in table["stats"].to_pylist()]
+    stats = [counters or {} for counters in table["stats"].to_pylist()]
     stats[0] = vars(TokenStats(**stats[0]) + TokenStats(**extra))
     return table.set_column(table.column_names.index("stats"), "stats", pa.array(stats, table["stats"].type))
 
@@ -114,7 +114,7 @@ class CompletionProcessor(MappedProcessor):
     def _pair(
         self, given: tuple[Json, Json], known: dict[str, list[int]], stacked: bool
     ) -> tuple[list[int], list[int], TokenStats]:
-        """The context and the completion as they fit; both empty if the pair is discarded."""
+        """Return the context and the completion as they fit; both empty if the pair is discarded."""
         context, completion = (
             known[value] if isinstance(value, str) else _as_ids(value, field)
             for value, field in zip(given, ("context", "completion"))
@@ -156,12 +156,15 @@ class CompletionProcessor(MappedProcessor):
         return array
 
     def encode(self, context: Json, completion: Json) -> tuple[np.ndarray, TokenStats]:
-        """One pair as a stacked `[1, 3, max_len]` array (`[0, 3, max_len]` if discarded), and its counts."""
+        """Encode one pair as a stacked `[1, 3, max_len]` array (`[0, 3, max_len]` if discarded), and its counts."""
         inputs, targets, stats = self._pair((context, completion), self._tokenized([context, completion]), True)
         return self._stacked(inputs, targets)[None][: stats.successful], stats
 
     def encode_batch(self, batch: RecordBatch, indices: list[int] | None = None) -> pa.Table:
-        """A discarded pair's counts go to a neighbour. If none is left, a sequence with no target holds them."""
+        """Encode a batch of pairs.
+
+        A discarded pair's counts go to a neighbour. If none is left, a sequence with no target holds them.
+        """
         columns = batch.to_pydict() if isinstance(batch, pa.Table) else batch
         if "context" not in columns or "completion" not in columns:
             raise JevError("no context or no completion", f"the columns are {show(list(columns))}")
@@ -171,13 +174,13 @@ class CompletionProcessor(MappedProcessor):
         lost = TokenStats()
         for number, pair in enumerate(pairs, indices[0] if indices else 0):
             try:
-                found = self._pair(pair, known, self.layout == "stacked")
+                encoded = self._pair(pair, known, self.layout == "stacked")
             except JevError as error:
                 raise error.at(f"record {number + 1}" + ("" if indices else " of a batch")) from None
-            if found[2].successful:
-                kept.append(found)
+            if encoded[2].successful:
+                kept.append(encoded)
             else:
-                lost += found[2]
+                lost += encoded[2]
         kept = kept or [([], [], TokenStats())]
         kept[0] = (*kept[0][:2], kept[0][2] + lost)
         sequences = []
@@ -193,7 +196,10 @@ class CompletionProcessor(MappedProcessor):
         return pa.Table.from_pylist(sequences, self.features.arrow_schema)
 
     def _map(self, data: Splits, batch_size: int | None, options: Mapping[str, object]) -> Splits:
-        """Stored sequences lose the ones that only hold counts; the first real sequence takes those over."""
+        """Encode a data set.
+
+        Stored sequences lose the ones that only hold counts; the first real sequence takes those over.
+        """
         encoded = super()._map(data, batch_size, options)
         if not isinstance(encoded, datasets.Dataset):
             return encoded

@@ -59,19 +59,25 @@ class MappedProcessor:
     _has_warned = False
 
     def encode_batch(self, batch: RecordBatch, indices: list[int] | None = None) -> pa.Table:
-        """The sequences of one batch, without a warning. `indices` lets an error say which record it is about."""
+        """Return the sequences of one batch, without a warning.
+
+        `indices` lets an error say which record it is about.
+        """
         raise NotImplementedError
 
     def _saved_settings(self) -> JsonObject:
         raise NotImplementedError
 
     def __getstate__(self) -> dict[str, Any]:
-        """What `map` fingerprints: the settings, the tokenizer and the version, and nothing that use changes."""
+        """Return what `map` fingerprints: the settings, the tokenizer and the version, and nothing that use changes."""
         state = {name: value for name, value in sorted(vars(self).items()) if not name.startswith("_")}
         return {**state, "version": ENCODING_VERSION}
 
     def _fingerprint(self, data: datasets.Dataset, *arguments: Any) -> str:
-        """`map` would pickle a tokenizer's merges one by one in Python, which takes over a second for each split."""
+        """Return the key of the cache of encoded sequences.
+
+        `map` would pickle a tokenizer's merges one by one in Python, which takes over a second for each split.
+        """
         state = self.__getstate__()
         if backend := getattr(self.tokenizer, "backend_tokenizer", None):
             state["tokenizer"] = backend.to_str(), self.tokenizer.all_special_ids, self.tokenizer.unk_token_id

@@ -55,7 +55,10 @@ def _is_renamed(question: Question, rename: Rename) -> bool:
 
 
 def _as_before(question: Question, rename: Rename) -> tuple[Question, list[int]]:
-    """The question with the old options, and for each the number of the new one. Their targets are shared out."""
+    """Return the question with the old options, and for each the number of the new one.
+
+    Their targets are shared out.
+    """
     if not _is_renamed(question, rename):
         return question, list(range(len(question.options)))
     asked = {option: number for number, option in enumerate(zip(question.options, question.descriptions))}
@@ -66,24 +69,27 @@ def _as_before(question: Question, rename: Rename) -> tuple[Question, list[int]]
     soft = question.soft
     if soft is None and question.label is not None:
         soft = [float(number == question.label) for number in range(len(asked))]
-    soft, teacher = (each and (np.array(each) / sizes)[owners].tolist() for each in (soft, question.teacher))
+    soft, teacher = (weights and (np.array(weights) / sizes)[owners].tolist() for weights in (soft, question.teacher))
     return question._replace(options=names, descriptions=texts, label=None, soft=soft, teacher=teacher), owners
 
 
 def as_trained(table: pa.Table, renames: Sequence[Rename]) -> Columns:
-    """Records with the options that the model knows. `asked` and `merges` lead back to them as they were given."""
+    """Return records with the options that the model knows.
+
+    `asked` and `merges` lead back to them as they were given.
+    """
     given = Columns(table)
     if not renames:
         return given
     questions = given.stored_questions()
     merges = list[Merge]()
     for rename in reversed(renames):
-        found = [[_as_before(question, rename) for question in own] for own in questions]
-        counts = np.array([len(question.options) for own in questions for question in own])
-        numbers = [owners for own in found for _, owners in own]
+        restored = [[_as_before(question, rename) for question in asked] for asked in questions]
+        counts = np.array([len(question.options) for asked in questions for question in asked])
+        numbers = [owners for asked in restored for _, owners in asked]
         owners = np.concatenate(numbers) + np.repeat(ragged.offsets_of(counts)[:-1], list(map(len, numbers)))
         merges.insert(0, Merge(owners, rename["temperature"]))
-        questions = [[question for question, _ in own] for own in found]
+        questions = [[question for question, _ in asked] for asked in restored]
     columns = Columns(to_table(list(map(Record, given.states, questions, table["extra"].to_pylist()))))
     columns.asked = given
     columns.merges = merges

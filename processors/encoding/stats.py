@@ -73,7 +73,7 @@ class TokenStats(Mapping[str, int]):
 
     @classmethod
     def of(cls, encoded: pa.Table | Splits) -> "TokenStats":
-        """The totals of an encoded table, `Dataset`, stream, or dict of splits."""
+        """Return the totals of an encoded table, `Dataset`, stream, or dict of splits."""
         if isinstance(encoded, Mapping):
             return sum((cls.of(split) for split in encoded.values()), cls())
         if not isinstance(encoded, pa.Table):
@@ -82,16 +82,18 @@ class TokenStats(Mapping[str, int]):
         return cls(**{name: pc.sum(pc.struct_field(encoded["stats"], name)).as_py() or 0 for name in stored})
 
     def unreadable(self) -> str:
-        """What the tokenizer could not read, as a sentence; empty unless it is a real share or merges options."""
+        """Return what the tokenizer could not read, as a sentence; empty unless it is a real share or merges
+        options.
+        """
         share = max(self.unreadable_states / max(1, self.processed), self.unknown_tokens / max(1, self.num_tokens))
         if not self.unreadable_options and share < 0.01:
             return ""
         merged = f", and {self.unreadable_options:,} options read the same as another" * bool(self.unreadable_options)
-        found = f"{self.unknown_tokens:,} tokens became its unknown token{merged}"
-        return f"The tokenizer cannot read all of the text: {found}. Choose a backbone that knows this language."
+        message = f"{self.unknown_tokens:,} tokens became its unknown token{merged}"
+        return f"The tokenizer cannot read all of the text: {message}. Choose a backbone that knows this language."
 
     def losses(self) -> str:
-        """What was cut, left out or not understood, in sentences; empty if nothing was."""
+        """Return what was cut, left out or not understood, in sentences; empty if nothing was."""
         counts = {
             "texts cut": self.cut_texts,
             "options cut": self.cut_options,

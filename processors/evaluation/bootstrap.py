@@ -24,7 +24,7 @@ def _resamples(records: np.ndarray, count: int, seed: int) -> Iterator[np.ndarra
 
 def _bounds(samples: list[dict[str, float]]) -> Intervals:
     values = {name: [sample[name] for sample in samples if name in sample] for name in METRICS}
-    return {name: np.percentile(found, [2.5, 97.5]).tolist() for name, found in values.items() if found}
+    return {name: np.percentile(resampled, [2.5, 97.5]).tolist() for name, resampled in values.items() if resampled}
 
 
 def intervals(outcomes: Outcomes, records: np.ndarray, error_rate: float, count: int, seed: int) -> Intervals:
@@ -34,7 +34,7 @@ def intervals(outcomes: Outcomes, records: np.ndarray, error_rate: float, count:
 def paired(
     first: Outcomes, second: Outcomes, records: np.ndarray, error_rate: float, count: int, seed: int
 ) -> Difference:
-    """`first` minus `second`, with both scored on the same resampled records."""
+    """Return `first` minus `second`, with both scored on the same resampled records."""
 
     def difference(weights: np.ndarray | None) -> dict[str, float]:
         one = headline(first.summary(error_rate, weights))

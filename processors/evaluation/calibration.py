@@ -64,12 +64,15 @@ class Calibration(Result):
     off_topic: OffTopic | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        found = {"temperatures": self.temperatures, "before": self.before, "after": self.after}
-        return {**found, "thresholds": self.thresholds, "off_topic": self.off_topic}
+        content = {"temperatures": self.temperatures, "before": self.before, "after": self.after}
+        return {**content, "thresholds": self.thresholds, "off_topic": self.off_topic}
 
     def _blocks(self) -> Iterator[Block]:
         stages = {"before": self.before, "after": self.after}
-        rows = [(stage, each["accuracy"], each["nll"], each["brier"], each["ece"]) for stage, each in stages.items()]
+        rows = [
+            (stage, metrics["accuracy"], metrics["nll"], metrics["brier"], metrics["ece"])
+            for stage, metrics in stages.items()
+        ]
         yield Table(f"On {self.after['questions']:,} questions", ["", "accuracy", "NLL", "Brier", "ECE"], rows)
         listed = ", ".join(f"{kind} {value:.3f}" for kind, value in self.temperatures.items())
         if self._policy:

@@ -105,7 +105,10 @@ def _write_all(folder: Path, files: Files) -> None:
 
 
 def _run_files(documents: Mapping[str, str], run: RunRecord) -> dict[str, str]:
-    """The card takes the README's place unless that is no longer what the earlier run gave."""
+    """Return the run's record and its card.
+
+    The card takes the README's place unless that is no longer what the earlier run gave.
+    """
     run = {**run, "backbone": public_name(run["backbone"]), "data": list(map(public_name, run["data"]))}
     earlier = _card(json.loads(documents[RUN_FILE])) if RUN_FILE in documents else None
     card = CARD if documents.get(CARD, earlier) == earlier else SPARE_CARD
@@ -113,7 +116,7 @@ def _run_files(documents: Mapping[str, str], run: RunRecord) -> dict[str, str]:
 
 
 def recalibrated(documents: Mapping[str, str], policy: Policy) -> dict[str, str]:
-    """The run's record and the card, with new temperatures."""
+    """Return the run's record and the card, with new temperatures."""
     if RUN_FILE not in documents:
         return {}
     return _run_files(

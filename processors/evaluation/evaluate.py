@@ -69,20 +69,22 @@ class Evaluation(Result):
         return self.summary["ece"]
 
     def to_dict(self) -> dict[str, Any]:
-        found = {
+        content = {
             **self.summary,
             "baseline_from": self.baseline_from,
             "reordered": self.reordered,
             "off_topic": self.off_topic,
         }
         if self.difference:
-            each = {name: {**one.values, "intervals": one.intervals} for name, one in self.differences.items()}
+            by_question = {name: {**one.values, "intervals": one.intervals} for name, one in self.differences.items()}
             whole = {**self.difference.values, "intervals": self.difference.intervals}
-            found["difference"] = {**whole, "by": {"question": each}}
-        return found
+            content["difference"] = {**whole, "by": {"question": by_question}}
+        return content
 
     def to_pandas(self) -> pd.DataFrame:
-        """A column for each metric, and a row for the whole and for each group, as in `.loc["question", "team"]`."""
+        """Return a column for each metric, and a row for the whole and for each group, as in `.loc["question",
+        "team"]`.
+        """
         groups = {(by, name): group for by, named in self.summary["by"].items() for name, group in named.items()}
         rows = {("all", "all"): self.summary, **groups}
         index = pd.MultiIndex.from_tuples(rows, names=["by", "group"])
@@ -108,7 +110,7 @@ class Evaluation(Result):
         return self.to_html(whole_page=False)
 
     def _details(self) -> Iterator[Table]:
-        """Only what differs from the whole, and of a long list only the weakest."""
+        """Yield only what differs from the whole, and of a long list only the weakest."""
         questions = self.summary["by"]["question"]
         sources = self.summary["by"]["source"]
         if len(questions) > 1:
@@ -178,7 +180,7 @@ def _name(model: Model) -> str:
 
 
 def _in_common(first: Scored, second: Scored) -> tuple[Scored, Scored]:
-    """The questions that both answered."""
+    """Return the questions that both answered."""
     names = np.unique(np.concatenate([first.tags["name"], second.tags["name"]]), return_inverse=True)[1]
     keys = np.concatenate([first.records, second.records]) * len(names) + names
     _, one, other = np.intersect1d(keys[: len(first)], keys[len(first) :], return_indices=True)
@@ -228,8 +230,10 @@ def evaluate(
     data = rereadable(data)
     settings = SummaryOptions(error_rate, resamples, seed)
     reader = Reader.of(data, split, options)
-    own = [defaults_of(each, Hub.of(options)) for each in (model, compare) if each]
-    reader.defaults = next((each for each in own if each.questions or each.table), own[0])
+    model_defaults = [defaults_of(scored_model, Hub.of(options)) for scored_model in (model, compare) if scored_model]
+    reader.defaults = next(
+        (defaults for defaults in model_defaults if defaults.questions or defaults.table), model_defaults[0]
+    )
     reader.unknown_labels = "note"
     if changes and not compare:
         raise ValueError(f"{setting('changes')} needs {setting('compare')}")
@@ -238,9 +242,11 @@ def evaluate(
             output, path_of(model), path_of(compare), off_topic if isinstance(off_topic, str | os.PathLike) else None
         )
     records = theirs = reader.stored(name := reader.choose("test"))
-    if compare and own[1].table and own[1] != reader.defaults:  # each model reads a table as it was trained to
+    if (
+        compare and model_defaults[1].table and model_defaults[1] != reader.defaults
+    ):  # each model reads a table as it was trained to
         second = Reader.of(data, name, options)
-        second.defaults = own[1]
+        second.defaults = model_defaults[1]
         second.unknown_labels = "note"
         if len(theirs := second.stored(name)) != len(records):
             raise ValueError("the two models skip different rows, so they cannot be paired")
@@ -255,31 +261,33 @@ def evaluate(
             warn(f"The model was trained on {count}, so the figures are too good. No safe threshold rests on them.")
         settings = replace(settings, stored_rate=predictor.policy.error_rate)
     part = f"the {reader.split} split of " * (len(reader.splits) > 1 or reader.split != "train")
-    found = Evaluation(
+    evaluation = Evaluation(
         f"{_name(model)} on {part}{_name(reader.name)}", summarise(scored, baseline, settings), scored, records
     )
-    found.baseline_from = origin
-    found.explainer = predictor if predictor and predictor.scorer.can_explain else None
+    evaluation.baseline_from = origin
+    evaluation.explainer = predictor if predictor and predictor.scorer.can_explain else None
     if predictor and reorder > 0:
-        found.reordered = order_sensitivity(predictor, records, reorder, seed)
+        evaluation.reordered = order_sensitivity(predictor, records, reorder, seed)
     if off_topic is not None:
         if predictor is None:
             raise ValueError(f"{setting('off_topic')} needs a model, and not a server or saved responses")
-        found.off_topic = against(predictor.policy, scored, off_topic_answers(predictor, off_topic, "test", options))
+        evaluation.off_topic = against(
+            predictor.policy, scored, off_topic_answers(predictor, off_topic, "test", options)
+        )
     if compare and other:
         both = _in_common(scored, other)
 
         def difference(at: np.ndarray) -> Difference:
-            one, two = (each.select(at) for each in both)
+            one, two = (answers.select(at) for answers in both)
             return paired(Outcomes(one), Outcomes(two), one.records, error_rate, resamples, seed)
 
-        found.difference = difference(np.arange(len(both[0])))
-        found.differences = {name: difference(at) for name, at in groups_of(both[0].tags["question"]).items()}
-        found.compared_with = _name(compare)
+        evaluation.difference = difference(np.arange(len(both[0])))
+        evaluation.differences = {name: difference(at) for name, at in groups_of(both[0].tags["question"]).items()}
+        evaluation.compared_with = _name(compare)
         if changes:
             write_rows(changes, changed_rows(*both, records))
     warn_of_collapse(scored, baseline, predictor)
     if report:
         with staged_file(report) as path:
-            path.write_text(found.to_html(), encoding="utf-8")
-    return found
+            path.write_text(evaluation.to_html(), encoding="utf-8")
+    return evaluation

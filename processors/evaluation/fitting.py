@@ -26,7 +26,7 @@ _FEWEST_POOLED = 30  # questions that are each asked of one state; a few odd one
 
 
 def _temperature(scored: Scored) -> float:
-    """The NLL is convex in 1/T, so bisection on its slope finds the minimum."""
+    """Fit one temperature. The NLL is convex in 1/T, so bisection on its slope finds the minimum."""
     logits = scored.log_probs
     gold = scored.gold
     if np.ptp(logits - np.repeat(ragged.maxima(logits, scored.counts), scored.counts)) == 0:
@@ -45,7 +45,7 @@ def _temperature(scored: Scored) -> float:
 
 
 def fit_temperatures(untempered: Scored, by_type: bool = False) -> dict[str, float]:
-    """The temperature of each question type. A type that the data lacks gets the shared one."""
+    """Return the temperature of each question type. A type that the data lacks gets the shared one."""
     untempered = untempered.select(ragged.sums(np.isneginf(untempered.log_probs), untempered.counts) == 0)
     temperatures = dict.fromkeys(KINDS, _temperature(untempered) if len(untempered) else 1.0)
     for kind in np.unique(untempered.kinds) if by_type else ():
@@ -66,7 +66,9 @@ def warn_of_partial_record(name: str) -> None:
 
 
 def unseen(scored: Scored, trained_on: TrainedOn, name: str) -> Scored:
-    """Without the records that the model was trained on, which would make it look better than it is."""
+    """Return the answers without the records that the model was trained on, which would make it look better
+    than it is.
+    """
     if not trained_on.is_whole:
         warn_of_partial_record(name)
     is_seen = trained_on.holds(scored.tags["copy"])
@@ -78,61 +80,66 @@ def unseen(scored: Scored, trained_on: TrainedOn, name: str) -> Scored:
 
 
 def is_enough(scored: Scored) -> bool:
-    """Whether a temperature that is fitted on these answers is likely to be better than none."""
+    """Tell whether a temperature that is fitted on these answers is likely to be better than none."""
     return len(np.unique(scored.tags["copy"])) >= _FEWEST_STATES and scored.independent().sum() >= _FEWEST_ANSWERS
 
 
 def too_little(scored: Scored | None) -> str:
-    found = f"there are {len(scored):,} about {len(np.unique(scored.tags['copy'])):,}" if scored else "there are none"
+    available = (
+        f"there are {len(scored):,} about {len(np.unique(scored.tags['copy'])):,}" if scored else "there are none"
+    )
     needed = f"{_FEWEST_ANSWERS} labelled answers about {_FEWEST_STATES} held-out states"
-    return f"The model was not calibrated, since there are too few labels. It takes {needed}, and {found}."
+    return f"The model was not calibrated, since there are too few labels. It takes {needed}, and {available}."
 
 
 def _measure(
     scored: Scored, name: str, rate: float, is_pool: bool, least_score: float | None
 ) -> dict[str, Measurement]:
-    """One question's measurements: on whole states, and on cut ones."""
-    found = {}
+    """Return one question's measurements: on whole states, and on cut ones."""
+    by_cut = {}
     for cut, members in members_of(np.array([state.cut for state in scored.tags["state"]])).items():
-        own = scored.select(members)
-        outcomes = Outcomes(own)
-        states = own.tags["state"]
+        answers = scored.select(members)
+        outcomes = Outcomes(answers)
+        states = answers.tags["state"]
         longest = None if cut else 2 * int(np.percentile([state.tokens for state in states], 99)) + 16
-        bounds = Measurement(name, KINDS[own.kinds[0]], rate, None, longest=longest, least_score=least_score)
+        bounds = Measurement(name, KINDS[answers.kinds[0]], rate, None, longest=longest, least_score=least_score)
         covered = np.array([bounds.covers(state) and not state.is_empty for state in states])
-        safe = safe_among(outcomes.confidence, outcomes.correct, covered, own.independent(not is_pool), rate)
-        share = len(own) / len(scored)
-        found[str(cut)] = replace(bounds, threshold=safe.threshold, coverage=safe.coverage * share, needed=safe.needed)
-    return found
+        safe = safe_among(outcomes.confidence, outcomes.correct, covered, answers.independent(not is_pool), rate)
+        share = len(answers) / len(scored)
+        by_cut[str(cut)] = replace(bounds, threshold=safe.threshold, coverage=safe.coverage * share, needed=safe.needed)
+    return by_cut
 
 
 def _measurements(tempered: Scored, rate: float, least_score: float | None) -> dict[str, dict[str, Measurement]]:
     by_key = tempered.by("key")
-    found = {}
+    measurements = {}
     is_once = np.zeros(len(tempered), bool)
     for members in by_key.values():
         is_once[members] = len(set(tempered.tags["copy"][members].tolist())) == 1
     for kind in np.unique(tempered.kinds[is_once]):
         if len(pool := tempered.select(is_once & (tempered.kinds == kind))) >= _FEWEST_POOLED:
-            found[pool_key(KINDS[kind])] = _measure(pool, f"({pool_key(KINDS[kind])})", rate, True, least_score)
+            measurements[pool_key(KINDS[kind])] = _measure(pool, f"({pool_key(KINDS[kind])})", rate, True, least_score)
     for key, members in by_key.items():
         # Where there is a pool, a question that merely came up a few times is better served by that.
-        has_pool = pool_key(KINDS[tempered.kinds[members[0]]]) in found
+        has_pool = pool_key(KINDS[tempered.kinds[members[0]]]) in measurements
         if not is_once[members[0]] and (not has_pool or len(members) >= _FEWEST_POOLED):
-            found[key] = _measure(
+            measurements[key] = _measure(
                 tempered.select(members), tempered.tags["question"][members[0]], rate, False, least_score
             )
-    return found
+    return measurements
 
 
 def scores_of(scored: Scored) -> np.ndarray:
-    """The familiarity scores of the distinct states that are not empty."""
+    """Return the familiarity scores of the distinct states that are not empty."""
     states = scored.tags["state"][np.unique(scored.tags["copy"], return_index=True)[1]]
     return np.array([state.score for state in states if not state.is_empty and state.score < np.inf])
 
 
 def least_score(scores: np.ndarray, rate: float) -> float | None:
-    """On average, a share of at most `rate` of new states like these falls below it."""
+    """Return the familiarity score that a state must reach.
+
+    On average, a share of at most `rate` of new states like these falls below it.
+    """
     lost = min(len(scores), int(rate * (len(scores) + 1)))
     return float(np.sort(scores)[lost - 1]) if lost else None
 
@@ -146,20 +153,22 @@ def _volume(scored: Scored) -> Volume:
 
 
 def traffic_of(decided: Scored) -> Traffic:
-    """Each state counts once, and only the commonest questions count."""
-    own = decided.select(decided.independent())
-    found = Traffic(scores_of(decided), volume=_volume(decided))
-    confidence = np.exp(ragged.maxima(own.log_probs, own.counts))
-    given = np.asarray(own.names)[ragged.offsets_of(own.counts)[:-1] + ragged.argmaxima(own.log_probs, own.counts)]
-    scores = np.array([np.inf if state.is_empty else state.score for state in own.tags["state"]])
-    for key, at in sorted(own.by("key").items(), key=lambda item: -len(item[1]))[:_MOST_QUESTIONS]:
+    """Describe the answers for `drift`. Each state counts once, and only the commonest questions count."""
+    distinct = decided.select(decided.independent())
+    traffic = Traffic(scores_of(decided), volume=_volume(decided))
+    confidence = np.exp(ragged.maxima(distinct.log_probs, distinct.counts))
+    given = np.asarray(distinct.names)[
+        ragged.offsets_of(distinct.counts)[:-1] + ragged.argmaxima(distinct.log_probs, distinct.counts)
+    ]
+    scores = np.array([np.inf if state.is_empty else state.score for state in distinct.tags["state"]])
+    for key, at in sorted(distinct.by("key").items(), key=lambda item: -len(item[1]))[:_MOST_QUESTIONS]:
         if len(at) >= _FEWEST_STATES:
-            reviewed = int((own.tags["reason"][at] != "").sum())
+            reviewed = int((distinct.tags["reason"][at] != "").sum())
             half = at[np.argsort(scores[at], kind="stable")[: np.isfinite(scores[at]).sum() // 2]]
-            name = own.tags["question"][at[0]]
+            name = distinct.tags["question"][at[0]]
             options = Counter(given[at])
-            found.questions[key] = Answers(name, confidence[at], options, reviewed, Counter(given[half]))
-    return found
+            traffic.questions[key] = Answers(name, confidence[at], options, reviewed, Counter(given[half]))
+    return traffic
 
 
 def fit_policy(
@@ -169,7 +178,10 @@ def fit_policy(
     error_rate: float | None,
     unfamiliar_rate: float | None = None,
 ) -> Policy:
-    """A question that the data lacks keeps its measurements, and with them the temperature that they were made at."""
+    """Return the policy that these answers vouch for.
+
+    A question that the data lacks keeps its measurements, and with them the temperature that they were made at.
+    """
     policy = replace(before, temperatures=temperatures, error_rate=error_rate, measurements={})
     least = None
     if before.familiarity and len(scores := scores_of(scored)):
@@ -180,17 +192,17 @@ def fit_policy(
         usable = {kind: value for kind, value in before.temperatures.items() if is_temperature(value)}
         kept = {
             key: {
-                cut: replace(each, temperature=each.temperature or usable.get(each.type, 1.0))
-                for cut, each in own.items()
+                cut: replace(measurement, temperature=measurement.temperature or usable.get(measurement.type, 1.0))
+                for cut, measurement in by_cut.items()
             }
-            for key, own in before.measurements.items()
+            for key, by_cut in before.measurements.items()
         }
         policy = replace(policy, measurements=kept | _measurements(scored.tempered(policy), error_rate, least))
     traffic = traffic_of(scored.decided(policy))
     if before.traffic:
         traffic.questions |= {
-            key: each
-            for key, each in before.traffic.questions.items()
+            key: answers
+            for key, answers in before.traffic.questions.items()
             if key in policy.measurements and key not in traffic.questions
         }
     return replace(policy, traffic=traffic)

@@ -37,7 +37,7 @@ class Metrics(TypedDict):
 
 
 def headline(metrics: Metrics) -> dict[str, float]:
-    """Those of `METRICS` that have a value."""
+    """Return those of `METRICS` that have a value."""
     return {name: value for name in METRICS if isinstance(value := metrics.get(name), float)}
 
 
@@ -66,7 +66,9 @@ class Outcomes:
         self.by_confidence = np.argsort(-self.confidence, kind="stable")
 
     def risk_coverage(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each possible threshold, from the highest: its value, the share at or above it, and their error rate."""
+        """Return, for each possible threshold, from the highest: its value, the share at or above it, and their error
+        rate.
+        """
         order = self.by_confidence[weights[self.by_confidence] > 0]
         thresholds = self.confidence[order]
         taken = np.cumsum(weights[order])
@@ -75,7 +77,7 @@ class Outcomes:
         return thresholds[last], taken[last] / taken[-1], (wrong / taken)[last]
 
     def summary(self, error_rate: float = 0.05, weights: np.ndarray | None = None) -> Metrics:
-        """Every metric; None where no question is of its type."""
+        """Return every metric, or None where no question is of its type."""
         weight = np.ones(len(self.kinds)) if weights is None else weights
 
         def mean(values: np.ndarray, among: np.ndarray | bool = True) -> float:
@@ -105,7 +107,8 @@ class Outcomes:
 
 
 def compute_metrics(prediction: EvalPrediction) -> dict[str, float]:
-    """For `Trainer`: `accuracy`, `macro_f1`, `nll`, `brier` and `ece` over labelled `questions`, which it counts.
+    """Give `Trainer` the `accuracy`, `macro_f1`, `nll`, `brier` and `ece` over the labelled `questions`, and count
+    those.
 
     With nouls there is also `f1`, and with scores `mae` and `rps`. If `metric_for_best_model` is one where lower is
     better, `greater_is_better` is put right, with a warning.
@@ -128,21 +131,21 @@ def compute_metrics(prediction: EvalPrediction) -> dict[str, float]:
     scored = Scored.join([_from_outputs(batch) for batch in batches]).labelled()
     if not len(scored):
         return {"questions": 0}
-    found = headline((outcomes := Outcomes(scored)).summary())
-    del found["coverage"]
+    metrics = headline((outcomes := Outcomes(scored)).summary())
+    del metrics["coverage"]
     if scored.names is not None:
-        found["macro_f1"] = macro_f1(confusions(scored, outcomes.expected, outcomes.predicted))
+        metrics["macro_f1"] = macro_f1(confusions(scored, outcomes.expected, outcomes.predicted))
     if trainer := calling_trainer():
         set_metric_direction(trainer.args)
-        if (wanted := best_metric(trainer.args)) in METRICS and wanted not in found:
+        if (wanted := best_metric(trainer.args)) in METRICS and wanted not in metrics:
             name = setting("metric_for_best_model")
-            raise ValueError(f"{name} cannot be {wanted}: these questions give only {', '.join(found)}")
-    return {**found, "questions": len(scored)}
+            raise ValueError(f"{name} cannot be {wanted}: these questions give only {', '.join(metrics)}")
+    return {**metrics, "questions": len(scored)}
 
 
 def _from_outputs(outputs: tuple[np.ndarray, ...]) -> Scored:
     logits, option_question, targets, *others = outputs
-    types, *keys = [each for each in others if each.dtype.kind == "i"][-2:] or [np.zeros_like(option_question)]
+    types, *keys = [other for other in others if other.dtype.kind == "i"][-2:] or [np.zeros_like(option_question)]
     rows, places = np.nonzero(option_question >= 0)
     questions, counts = np.unique(rows * logits.shape[1] + option_question[rows, places], return_counts=True)
     log_probs = ragged.log_softmax(logits[rows, places], counts)

@@ -19,19 +19,19 @@ class OptionMetrics(TypedDict):
 
 
 def confusions(scored: Scored, expected: np.ndarray, predicted: np.ndarray) -> dict[str, Confusion]:
-    """By question."""
-    found: dict[str, Confusion] = {}
+    """Return each question's confusion counts."""
+    by_question: dict[str, Confusion] = {}
     if scored.names is not None:
         starts = ragged.offsets_of(scored.counts)[:-1]
         right = scored.names[starts + expected]
         given = scored.names[starts + predicted]
         for (question, *pair), count in Counter(zip(scored.tags["question"], right, given)).items():
-            found.setdefault(question, Counter())[pair[0], pair[1]] = count
-    return found
+            by_question.setdefault(question, Counter())[pair[0], pair[1]] = count
+    return by_question
 
 
 def by_option(confusion: Confusion) -> dict[str, OptionMetrics]:
-    """For each option that was right or was given. A share of nothing counts as 0."""
+    """Return the metrics of each option that was right or was given. A share of nothing counts as 0."""
     right = Counter[str]()
     given = Counter[str]()
     for (one, other), count in confusion.items():
@@ -48,6 +48,8 @@ def by_option(confusion: Confusion) -> dict[str, OptionMetrics]:
     }
 
 
-def macro_f1(found: dict[str, Confusion]) -> float:
-    """The mean over each question's options, and then over the questions."""
-    return float(np.mean([np.mean([each["f1"] for each in by_option(one).values()]) for one in found.values()]))
+def macro_f1(by_question: dict[str, Confusion]) -> float:
+    """Return the mean over each question's options, and then over the questions."""
+    return float(
+        np.mean([np.mean([metrics["f1"] for metrics in by_option(one).values()]) for one in by_question.values()])
+    )

@@ -108,7 +108,7 @@ def _mistakes(scored: Scored, outcomes: Outcomes, data: Dataset, predictor: Pred
         number = int(scored.records[index])
         name = scored.tags["name"][index]
         record = data[number]
-        question = next(each for each in record["questions"] if each["name"] == name)
+        question = next(asked for asked in record["questions"] if asked["name"] == name)
         options = [*question["options"], scored.tags["unoffered"][index]]
         right, given = (
             _level(pick, question["descriptions"][pick]) if question["type"] == "score" else options[pick]
@@ -120,7 +120,9 @@ def _mistakes(scored: Scored, outcomes: Outcomes, data: Dataset, predictor: Pred
         rows.append([known_as, shortened(state, 500), name, right, given, f"{outcomes.confidence[index]:.3f}"])
         if predictor:
             explained[number] = explained.get(number) or predictor(data.select([number]), explain=True)[0]
-            rows[-1].append("".join(each["text"] for each in explained[number]["answers"][name]["evidence"][:1]))
+            rows[-1].append(
+                "".join(evidence["text"] for evidence in explained[number]["answers"][name]["evidence"][:1])
+            )
     return Table(
         "", ["id", "state", "question", "right", "given", "probability", *["evidence"] * bool(predictor)], rows
     )
@@ -135,13 +137,13 @@ def to_html(
     explainer: Predictor | None,
     whole_page: bool = True,
 ) -> str:
-    """The report as a page of its own, or as a part of a notebook's."""
+    """Return the report as a page of its own, or as a part of a notebook's."""
     outcomes = Outcomes(scored)
     questions = summary["by"]["question"]
     every = confusions(scored, outcomes.expected, outcomes.predicted)
     shown = dict(sorted(every.items(), key=lambda item: -item[1].total())[:_CONFUSION_TABLES])
     is_small = {
-        name: len({each for pair in counts for each in pair}) <= _CONFUSION_SIDE for name, counts in shown.items()
+        name: len({option for pair in counts for option in pair}) <= _CONFUSION_SIDE for name, counts in shown.items()
     }
     options = {name: group["options"] for name, group in questions.items() if "options" in group and name in shown}
     levels = _levels(scored, shown)
@@ -161,7 +163,7 @@ def to_html(
         matrices=[_matrix(name, counts, levels.get(name, {})) for name, counts in shown.items() if is_small[name]],
         confused=[_most_confused(name, counts) for name, counts in shown.items() if not is_small[name]],
         confusions_of=len(shown) if len(shown) < len(every) else None,
-        options=[Table(name, *wording.by_option(each)) for name, each in options.items()],
+        options=[Table(name, *wording.by_option(metrics)) for name, metrics in options.items()],
         groups=[
             Table("", *wording.beside_baseline(name, by, METRICS)) for name, by in summary["by"].items() if len(by) > 1
         ],

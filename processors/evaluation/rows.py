@@ -25,14 +25,16 @@ def shortened(text: str, most: int) -> str:
 
 
 def row_about(record: Mapping[str, Any], number: int, cells: JsonObject) -> JsonObject:
-    """A record with no `id` has its number, from 1, in its place."""
-    own = loads(record["extra"] or "{}")
+    """Return a row that shows a record. A record with no `id` has its number, from 1, in its place."""
+    fields = loads(record["extra"] or "{}")
     state = loads(record["state"])
     own_id = id_of(record["extra"])
     row = {"id": number + 1 if own_id is None else own_id, "text": render(state), **cells}
-    own |= state if isinstance(state, dict) and len(state) > 1 else {}
-    kept = (name for name, cell in own.items() if name not in ("state", "questions") and (name, cell) != ("id", own_id))
-    return row | {f"column {name}" if name in row else name: own[name] for name in kept}
+    fields |= state if isinstance(state, dict) and len(state) > 1 else {}
+    kept = (
+        name for name, cell in fields.items() if name not in ("state", "questions") and (name, cell) != ("id", own_id)
+    )
+    return row | {f"column {name}" if name in row else name: fields[name] for name in kept}
 
 
 def columns_of(rows: Sequence[JsonObject], first: Sequence[str]) -> list[str]:
@@ -48,11 +50,12 @@ def write_rows(output: PathLike, rows: Sequence[JsonObject], first: Sequence[str
 
 
 def changed_rows(first: Scored, second: Scored, records: Dataset) -> list[JsonObject]:
-    """The questions that two models answer differently, in the order of the data."""
+    """Return the questions that two models answer differently, in the order of the data."""
     outcomes = Outcomes(first), Outcomes(second)
-    starts = [ragged.offsets_of(each.counts)[:-1] for each in (first, second)]
+    starts = [ragged.offsets_of(scored.counts)[:-1] for scored in (first, second)]
     one, other = (
-        np.asarray(each.names)[at + own.predicted] for each, at, own in zip((first, second), starts, outcomes)
+        np.asarray(scored.names)[at + outcome.predicted]
+        for scored, at, outcome in zip((first, second), starts, outcomes)
     )
     labels = np.asarray(first.names)[starts[0] + outcomes[0].expected]
     rows = []

@@ -13,7 +13,7 @@ from ..policy.policy import Policy
 
 
 def members_of(values: np.ndarray) -> dict[Any, np.ndarray]:
-    """The indices of each value, in the order of the values."""
+    """Return the indices of each value, in the order of the values."""
     names, which, counts = np.unique(values, return_inverse=True, return_counts=True)
     return dict(zip(names, np.split(np.argsort(which, kind="stable"), ragged.offsets_of(counts)[1:-1])))
 
@@ -43,7 +43,7 @@ class Scored:
         return len(self.counts)
 
     def select(self, chosen: np.ndarray) -> "Scored":
-        """The questions that a mask or an array of indices picks."""
+        """Return the questions that a mask or an array of indices picks."""
         options = ragged.ranges(ragged.offsets_of(self.counts)[:-1][chosen], self.counts[chosen])
         tags = {name: values[chosen] for name, values in self.tags.items()}
         return Scored(
@@ -57,7 +57,10 @@ class Scored:
         )
 
     def with_misses(self, labels: np.ndarray) -> "Scored":
-        """A label that is not offered becomes one more option, which is right and has no probability."""
+        """Add the labels that no option offers.
+
+        A label that is not offered becomes one more option, which is right and has no probability.
+        """
         ends = self.counts.cumsum()[is_missed := labels != ""]
         tags = {**self.tags, "unoffered": labels}
         log_probs = np.insert(self.log_probs, ends, -np.inf)
@@ -81,15 +84,26 @@ class Scored:
         )
 
     def decided(self, policy: Policy) -> "Scored":
-        """Raw answers as the policy gives them. The tag `reason` is why each needs review; empty if it does not."""
-        found = self.tempered(policy)
-        confidence = np.exp(ragged.maxima(found.log_probs, found.counts)).tolist()
-        given = found.tags["key"], map(KINDS.__getitem__, found.kinds.tolist()), confidence, found.tags["state"]
+        """Return raw answers as the policy gives them.
+
+        The tag `reason` is why each needs review; empty if it does not.
+        """
+        tempered = self.tempered(policy)
+        confidence = np.exp(ragged.maxima(tempered.log_probs, tempered.counts)).tolist()
+        given = (
+            tempered.tags["key"],
+            map(KINDS.__getitem__, tempered.kinds.tolist()),
+            confidence,
+            tempered.tags["state"],
+        )
         reasons = np.array([reason or "" for reason in map(policy.review_reason, *given)], "O")
-        return replace(found, tags={**found.tags, "reason": reasons})
+        return replace(tempered, tags={**tempered.tags, "reason": reasons})
 
     def independent(self, by_question: bool = True) -> np.ndarray:
-        """A mask that leaves each question one answer for each state and each group. Which one is drawn by lot."""
+        """Return a mask that leaves each question one answer for each state and each group.
+
+        Which one is drawn by lot.
+        """
         kept = np.random.default_rng(0).permutation(len(self))
         asked = np.unique(self.tags["key"], return_inverse=True)[1] * by_question
         for unit in ("copy", "group"):

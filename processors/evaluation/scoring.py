@@ -66,7 +66,7 @@ def _beside_baseline(
     states: list[State] | None = None,
     labelled: bool = True,
 ) -> tuple[Scored, Scored]:
-    """One table's questions that are answered, and labelled too unless that is waived."""
+    """Return one table's questions that are answered, and labelled too unless that is waived."""
     records = ragged.owners(columns.question_counts)
     table = columns.table
     own_source = _per_question(columns.questions.field("extra"), source_of)
@@ -78,7 +78,7 @@ def _beside_baseline(
         "key": columns.keys,
         "state": np.fromiter(states or [State()] * len(table), "O")[records],
         "copy": np.array(copies)[records],
-        "group": np.array([own if each is None else digest(encode([each])) for own, each in zip(copies, groups)])[
+        "group": np.array([copy if group is None else digest(encode([group])) for copy, group in zip(copies, groups)])[
             records
         ],
         "name": _per_question(columns.questions.field("name"), str),
@@ -89,7 +89,9 @@ def _beside_baseline(
     names = _per_question(columns.questions.field("options").flatten(), str)
     scored = Scored(log_probs, columns.gold, columns.option_counts, columns.kinds, first_record + records, tags, names)
     missed = _per_question(columns.questions.field("extra"), _unoffered)
-    both = [each.with_misses(missed) for each in (scored, replace(scored, log_probs=frequencies.log_probs(columns)))]
+    both = [
+        answers.with_misses(missed) for answers in (scored, replace(scored, log_probs=frequencies.log_probs(columns)))
+    ]
     kept = (both[0].is_labelled | (not labelled)) & answered
     return both[0].select(kept), both[1].select(kept)
 
@@ -103,15 +105,15 @@ def _joined(pairs: list[tuple[Scored, Scored]]) -> tuple[Scored, Scored]:
 
 
 def score_logits(every: Iterable[Logits], frequencies: Frequencies, labelled: bool = True) -> tuple[Scored, Scored]:
-    """The labelled questions as a model answered them, before any temperature, and as the baseline does."""
+    """Return the labelled questions as a model answered them, before any temperature, and as the baseline does."""
     pairs = []
     first = 0
-    for found in every:
-        log_probs = ragged.log_softmax(found.values, found.columns.option_counts)
+    for logits in every:
+        log_probs = ragged.log_softmax(logits.values, logits.columns.option_counts)
         pairs.append(
-            _beside_baseline(found.columns, log_probs, frequencies, first, found.answered, found.states, labelled)
+            _beside_baseline(logits.columns, log_probs, frequencies, first, logits.answered, logits.states, labelled)
         )
-        first += len(found.states)
+        first += len(logits.states)
     return _joined(pairs)
 
 
@@ -127,7 +129,7 @@ def score_model(
 
 
 def score_teacher(teacher: Teacher, data: Dataset, frequencies: Frequencies) -> tuple[Scored, Scored]:
-    """As `score_model`, for a server or a chat model. Only records that have a label are asked."""
+    """Score as `score_model`, for a server or a chat model. Only records that have a label are asked."""
     pairs = []
     first = 0
     for table in progress(_tables(data), "Asking", -(-len(data) // _RECORDS), "batches"):
@@ -137,7 +139,9 @@ def score_teacher(teacher: Teacher, data: Dataset, frequencies: Frequencies) -> 
         records = map(Record, columns.states, columns.stored_questions(), itertools.repeat(None))
         given = iter(teacher.shares(list(itertools.compress(records, is_asked)))[0])
         shares = [next(given) if asked else None for asked in np.repeat(is_asked, columns.question_counts)]
-        flat = np.concatenate([each or [1.0] * count for each, count in zip(shares, columns.option_counts)])
+        flat = np.concatenate(
+            [probabilities or [1.0] * count for probabilities, count in zip(shares, columns.option_counts)]
+        )
         with np.errstate(divide="ignore"):
             pairs.append(_beside_baseline(columns, np.log(flat), frequencies, first, np.array(list(map(bool, shares)))))
         first += len(table)
@@ -169,7 +173,7 @@ def _response_probs(response: Json | JevError, questions: list[Question]) -> Ite
 
 
 def score_responses(path: str, data: Dataset, frequencies: Frequencies) -> tuple[Scored, Scored]:
-    """As `score_model`, for a file with one System One response for each record, in the same order."""
+    """Score as `score_model`, for a file with one System One response for each record, in the same order."""
     pairs = []
     first = 0
     with open(path, "rb") as file:
@@ -194,7 +198,7 @@ def score_responses(path: str, data: Dataset, frequencies: Frequencies) -> tuple
 
 
 def order_sensitivity(predictor: Predictor, data: Dataset, records: int, seed: int) -> Reordered:
-    """How many choices and nouls change their answer when their options are reversed, on a sample of records."""
+    """Return how many choices and nouls change their answer when their options are reversed, on a sample of records."""
     chosen = np.random.default_rng(seed).permutation(len(data))[:records]
     sizes = np.array(list(map(len, data.select(chosen)["state"])))
     asked = changed = 0

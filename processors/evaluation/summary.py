@@ -100,7 +100,7 @@ def _group(scored: Scored, baseline: Scored, options: SummaryOptions) -> Group:
 
 
 def groups_of(values: np.ndarray) -> dict[Any, np.ndarray]:
-    """The indices of each value. Past the limit, the rarest values share one group."""
+    """Return the indices of each value. Past the limit, the rarest values share one group."""
     members = members_of(values)
     ranked = sorted(members, key=lambda name: -len(members[name]))
     groups = {name: members[name] for name in sorted(ranked[:_MOST_GROUPS])}
@@ -123,13 +123,16 @@ def summarise(scored: Scored, baseline: Scored, options: SummaryOptions) -> Summ
     known: dict[bytes, Group] = {}
 
     def group(chosen: np.ndarray, with_options: bool = False) -> Group:
-        """A question, its type and its number of options often select the same answers."""
+        """Return the metrics of some answers, and work each set out once.
+
+        A question, its type and its number of options often select the same answers.
+        """
         if (key := chosen.tobytes()) not in known:
             known[key] = _group(scored.select(chosen), baseline.select(chosen), options)
-        found = known[key].copy()
+        metrics = known[key].copy()
         if not with_options:
-            found.pop("options", None)
-        return found
+            metrics.pop("options", None)
+        return metrics
 
     by = {
         name: {str(key): group(chosen, name == "question") for key, chosen in groups.items()}

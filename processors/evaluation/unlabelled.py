@@ -46,8 +46,8 @@ def answers_to(every: Iterator[Logits]) -> Scored:
 
 
 def off_topic_answers(predictor: Predictor, data: Any, preferred: str, reading: ReadingOptions) -> Scored:
-    """`data` may also be a list of texts."""
-    data = [{"state": each} if isinstance(each, str) else each for each in data] if _are_texts(data) else data
+    """Answer the off-topic texts. `data` may also be a list of texts."""
+    data = [{"state": item} if isinstance(item, str) else item for item in data] if _are_texts(data) else data
     reader = unlabelled_reader(
         predictor,
         data,
@@ -58,11 +58,11 @@ def off_topic_answers(predictor: Predictor, data: Any, preferred: str, reading: 
 
 
 def _are_texts(data: Any) -> bool:
-    return isinstance(data, list | tuple) and all(isinstance(each, str) and not os.path.exists(each) for each in data)
+    return isinstance(data, list | tuple) and all(isinstance(item, str) and not os.path.exists(item) for item in data)
 
 
 def best_rate(ordinary: Scored, off_topic: Scored) -> float | None:
-    """The rate, from 1% to 20%, at which the share that is caught exceeds the share that is lost by most."""
+    """Return the rate, from 1% to 20%, at which the share that is caught exceeds the share that is lost by most."""
     known = scores_of(ordinary)
     others = scores_of(off_topic)
     if min(len(known), len(others)) < _FEWEST:
@@ -72,7 +72,10 @@ def best_rate(ordinary: Scored, off_topic: Scored) -> float | None:
 
 
 def against(policy: Policy, ordinary: Scored, off_topic: Scored) -> OffTopic:
-    """A model with no thresholds is taken to review the least familiar states, at its own rate."""
+    """Compare off-topic texts with ordinary ones.
+
+    A model with no thresholds is taken to review the least familiar states, at its own rate.
+    """
     known = scores_of(ordinary)
     others = scores_of(off_topic)
     reasons = off_topic.decided(policy).tags["reason"]
@@ -90,21 +93,23 @@ def against(policy: Policy, ordinary: Scored, off_topic: Scored) -> OffTopic:
 
 
 def least_of(policy: Policy) -> float:
-    """The score under which a state counts as unfamiliar."""
+    """Return the score under which a state counts as unfamiliar."""
     gates = [
-        each.least_score
-        for own in policy.measurements.values()
-        for each in own.values()
-        if each.least_score is not None
+        measurement.least_score
+        for by_cut in policy.measurements.values()
+        for measurement in by_cut.values()
+        if measurement.least_score is not None
     ]
     if gates or not (familiarity := policy.familiarity) or not familiarity.rate:
         return min(gates, default=-np.inf)
     return float(np.quantile(familiarity.quantiles, familiarity.rate))
 
 
-def in_words(found: OffTopic) -> str:
-    automated = "" if found["automated"] is None else f" {found['automated']:.1%} of their answers are automated."
-    if found["auroc"] is None:
-        return f"The model has no familiarity by which to tell the {found['states']:,} off-topic texts.{automated}"
-    shares = f"{found['caught']:.1%} are unfamiliar, and so are {found['lost']:.1%} of the ordinary ones"
-    return f"Of {found['states']:,} off-topic texts, {shares} (AUROC {found['auroc']:.3f}).{automated}"
+def in_words(off_topic: OffTopic) -> str:
+    automated = (
+        "" if off_topic["automated"] is None else f" {off_topic['automated']:.1%} of their answers are automated."
+    )
+    if off_topic["auroc"] is None:
+        return f"The model has no familiarity by which to tell the {off_topic['states']:,} off-topic texts.{automated}"
+    shares = f"{off_topic['caught']:.1%} are unfamiliar, and so are {off_topic['lost']:.1%} of the ordinary ones"
+    return f"Of {off_topic['states']:,} off-topic texts, {shares} (AUROC {off_topic['auroc']:.3f}).{automated}"

@@ -38,19 +38,19 @@ def differences(difference: Difference) -> Cells:
 
 
 def beside_baseline(label: str, groups: Mapping[str, Group], names: Sequence[str]) -> Cells:
-    """A row for each group, with the baseline's value in brackets. A metric that no group has is left out."""
+    """Return a row for each group, with the baseline's value in brackets. A metric that no group has is left out."""
     names = [name for name in names if any(name in headline(group) for group in groups.values())]
     rows = []
     for key, group in groups.items():
-        own = headline(group)
+        metrics = headline(group)
         baseline = headline(group["baseline"])
-        cells = [f"{own[name]:.3f} ({baseline[name]:.3f})" if name in own else "-" for name in names]
+        cells = [f"{metrics[name]:.3f} ({baseline[name]:.3f})" if name in metrics else "-" for name in names]
         rows.append([key, f"{group['questions']:,}", *cells])
     return [label, "questions", *(HEADINGS.get(name, name) for name in names)], rows
 
 
 def _lowered(threshold: float) -> str:
-    """Rounding up would leave out the answer at the threshold."""
+    """Write a threshold, rounded down. Rounding up would leave out the answer at the threshold."""
     return f"{np.floor(threshold * 1e6) / 1e6:.6f}"
 
 
@@ -75,16 +75,27 @@ def by_question(groups: Mapping[str, Group]) -> Cells:
 
 def by_option(options: Mapping[str, OptionMetrics]) -> Cells:
     rows = [
-        [name, f"{each['support']:,}", f"{each['precision']:.3f}", f"{each['recall']:.3f}", f"{each['f1']:.3f}"]
-        for name, each in options.items()
+        [
+            name,
+            f"{metrics['support']:,}",
+            f"{metrics['precision']:.3f}",
+            f"{metrics['recall']:.3f}",
+            f"{metrics['f1']:.3f}",
+        ]
+        for name, metrics in options.items()
     ]
     return ["option", "labels", "precision", "recall", "F1"], rows
 
 
 def differences_by_question(differences: Mapping[str, Difference]) -> Cells:
     rows = [
-        [name, f"{each.values['accuracy']:+.3f}", _interval(each.intervals, "accuracy"), f"{each.values['nll']:+.3f}"]
-        for name, each in differences.items()
+        [
+            name,
+            f"{difference.values['accuracy']:+.3f}",
+            _interval(difference.intervals, "accuracy"),
+            f"{difference.values['nll']:+.3f}",
+        ]
+        for name, difference in differences.items()
     ]
     return ["question", "accuracy", "95% interval", "NLL"], rows
 
@@ -96,13 +107,13 @@ def why_none(needed: int | None) -> str:
 
 
 def deployed(summary: Summary) -> str | None:
-    """What the model's stored thresholds do on this data."""
-    if (found := summary.get("deployed")) is None:
+    """Say what the model's stored thresholds do on this data."""
+    if (in_use := summary.get("deployed")) is None:
         return None
-    error = "" if found["error"] is None else f", and {found['error']:.1%} of those are wrong"
-    reasons = ", ".join(f"{count:,} {reason}" for reason, count in found["reasons"].items())
-    text = f"As deployed, the model automates {found['coverage']:.1%} of these answers{error}."
-    return f"{text} Its thresholds allow {percent(found['error_rate'])}." + f" For review: {reasons}." * bool(reasons)
+    error = "" if in_use["error"] is None else f", and {in_use['error']:.1%} of those are wrong"
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in in_use["reasons"].items())
+    text = f"As deployed, the model automates {in_use['coverage']:.1%} of these answers{error}."
+    return f"{text} Its thresholds allow {percent(in_use['error_rate'])}." + f" For review: {reasons}." * bool(reasons)
 
 
 def unoffered(summary: Summary) -> Iterator[str]:
@@ -127,12 +138,14 @@ def threshold_advice(summary: Summary) -> str:
 
 
 def stored_thresholds(policy: Policy) -> str:
-    """What a model's thresholds will do."""
+    """Say what a model's thresholds will do."""
     rate = policy.error_rate or 0
-    strata = [list(own.values()) for own in policy.measurements.values()]
-    found = {own[0].name: max(own, key=lambda each: each.coverage) for own in strata}
-    lacking = {name: safe.needed for name, safe in found.items() if safe.threshold is None}
-    share = np.mean([sum(each.coverage for each in own) for own in strata] or 0)
+    strata = [list(by_cut.values()) for by_cut in policy.measurements.values()]
+    widest = {
+        measurements[0].name: max(measurements, key=lambda measurement: measurement.coverage) for measurements in strata
+    }
+    lacking = {name: safe.needed for name, safe in widest.items() if safe.threshold is None}
+    share = np.mean([sum(measurement.coverage for measurement in measurements) for measurements in strata] or 0)
     text = f"At an error rate of {percent(rate)}, {share:.1%} of answers need no review."
     is_gated = any(measurement.least_score is not None for by_cut in strata for measurement in by_cut)
     if policy.familiarity and is_gated:
@@ -140,6 +153,6 @@ def stored_thresholds(policy: Policy) -> str:
     if lacking:
         why = why_none(max(filter(None, lacking.values()), default=None))
         text += f" All answers to {show(list(lacking))} need it, since no threshold is safe: {why}."
-    if others := [name for name, each in found.items() if each.error_rate != rate]:
+    if others := [name for name, measurement in widest.items() if measurement.error_rate != rate]:
         text += f" The thresholds of {show(others)} keep their earlier rate."
     return text

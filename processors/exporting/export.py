@@ -89,7 +89,7 @@ class Exported(Result):
 
 
 def _template(defaults: DefaultQuestions, questions: PathLike | Questions | None) -> Record:
-    """A record with the questions to build in."""
+    """Return a record with the questions to build in."""
     asked = defaults.questions
     if questions is not None and (given := settings_of(questions)).state:
         asked = questions_alone(defaults.completed(given).questions)
@@ -101,7 +101,7 @@ def _template(defaults: DefaultQuestions, questions: PathLike | Questions | None
 
 
 def _fitted(predictor: Predictor, template: Record, graph: type[Graph]) -> Predictor:
-    """The same model with all questions in one sequence, and with room for them behind the longest state."""
+    """Return the same model with all questions in one sequence, and with room for them behind the longest state."""
     processor = copy.copy(predictor.processor)
     model = predictor.model
     longest = graph.longest_state(model, processor)
@@ -124,9 +124,14 @@ def _fitted(predictor: Predictor, template: Record, graph: type[Graph]) -> Predi
 
 
 def _made_up_texts(template: Record, count: int, longest: int) -> list[str]:
-    """Texts of many lengths from the questions' own words. The last one passes the limit, if that is not costly."""
-    texts = [text for each in template.questions for text in (each.instructions, *each.descriptions) if text]
-    names = [name.replace("_", " ") for each in template.questions for name in each.options]
+    """Return texts of many lengths from the questions' own words.
+
+    The last one passes the limit, if that is not costly.
+    """
+    texts = [
+        text for question in template.questions for text in (question.instructions, *question.descriptions) if text
+    ]
+    names = [name.replace("_", " ") for question in template.questions for name in question.options]
     words = " ".join([*(render(loads(text)) for text in texts), *names]).split() or ["a"]
     rng = random.Random(0)
     sizes = [*(1 + number % 24 * 2 for number in range(count - 1)), min(longest + 1, 600)]
@@ -143,7 +148,7 @@ def _texts_of(data: Data, defaults: DefaultQuestions, hub: Hub) -> list[str]:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter reports on its own insides, by printing, logging and warning."""
+    """Silence the exporter. The exporter reports on its own insides, by printing, logging and warning."""
     logging.disable(logging.ERROR)
     try:
         with (
@@ -181,14 +186,14 @@ def _write_graph(graph: Graph, path: Path) -> None:
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # they hold stack traces, with this machine's paths
     program.model.graph.metadata_props.clear()
-    program.save(path, external_data=4 * sum(each.numel() for each in graph.parameters()) > _ONE_FILE)
+    program.save(path, external_data=4 * sum(parameter.numel() for parameter in graph.parameters()) > _ONE_FILE)
 
 
 def _describe(predictor: Predictor, template: Record, folder: Path) -> tuple[Description, np.ndarray | None]:
     """Write all but the graph and the policy. The table leads from the tokenizer file's ids to the model's."""
     processor = predictor.processor
     defaults = predictor.question_set.defaults
-    (tokenizer, table) = standalone_tokenizer(processor)
+    tokenizer, table = standalone_tokenizer(processor)
     settings = processor.settings
     cut = cut_of(processor)
     tokenizer.save(str(folder / TOKENIZER))
@@ -196,7 +201,7 @@ def _describe(predictor: Predictor, template: Record, folder: Path) -> tuple[Des
     blank = blank_ids(tokenizer, processor, table)
     empty = tokenizer.encode(render(dict.fromkeys(columns, "")) if columns else " ").ids
     about = Description(
-        questions={each.name: bare_question(each) for each in template.questions},
+        questions={question.name: bare_question(question) for question in template.questions},
         prompt=processor.prompt.name,
         limit=cut.limit,
         frame=cut.limit - settings.max_state + processor.prompt.marker_in_limit,
@@ -207,7 +212,9 @@ def _describe(predictor: Predictor, template: Record, folder: Path) -> tuple[Des
         blank_content=int(np.isin(empty, blank, invert=True).sum()),
     )
     about.save(folder, columns)
-    is_own = about.questions == {name: bare_question(each) for name, each in predictor.question_set.by_name().items()}
+    is_own = about.questions == {
+        name: bare_question(question) for name, question in predictor.question_set.by_name().items()
+    }
     own_table = defaults.table and replace(defaults.table, questions=about.questions)
     questions = QuestionSet(defaults if is_own else DefaultQuestions(about.questions, own_table))
     documents = {name: text for name, text in predictor.documents.items() if name == FREQUENCIES_FILE}
@@ -224,17 +231,17 @@ def _store(folder: Path, policy: Policy, about: Description) -> None:
 
 def _check(predictor: Predictor, template: Record, texts: list[str], folder: Path) -> tuple[np.ndarray, float]:
     """Run the files, and refuse them if they differ. It returns `Predictor`'s probabilities and the largest gap."""
-    found = predictor.logits(to_table([template._replace(state=dumps(text)) for text in texts]))
+    logits = predictor.logits(to_table([template._replace(state=dumps(text)) for text in texts]))
     policy = predictor.policy
-    shares = [each or [] for each in predictor.probabilities(found)]
+    shares = [of_question or [] for of_question in predictor.probabilities(logits)]
     outputs = ["probabilities", "needs_review", "familiarity"]
     probabilities, reviewed, familiarity = OnnxScorer(folder).run(texts, outputs)[0]
     wanted = np.concatenate(shares).reshape(len(texts), -1)
     name = predictor.model.backbone.config.model_type
     if not (error := float(np.abs(probabilities - wanted).max())) <= TOLERANCE:
         raise UnsupportedBackbone(f"{name} does not export exactly: its probabilities are off by {error:.1e}")
-    keys = iter(zip(found.columns.keys, map(max, shares), itertools.cycle(template.questions)))
-    for text, state, decided, share in zip(texts, found.states, reviewed, familiarity):
+    keys = iter(zip(logits.columns.keys, map(max, shares), itertools.cycle(template.questions)))
+    for text, state, decided, share in zip(texts, logits.states, reviewed, familiarity):
         # At the very edge of a threshold, rounding may decide.
         ends = [(state._replace(score=state.score + slack), slack) for slack in (TOLERANCE, -TOLERANCE)]
         is_alike = not policy.familiarity or (
@@ -243,7 +250,9 @@ def _check(predictor: Predictor, template: Record, texts: list[str], folder: Pat
             <= policy.familiarity.share(ends[0][0].score) + TOLERANCE
         )
         for needs_review, (key, top, question) in zip(decided, keys):
-            allowed = {policy.review_reason(key, question.type, top + slack, own) is not None for own, slack in ends}
+            allowed = {
+                policy.review_reason(key, question.type, top + slack, nudged) is not None for nudged, slack in ends
+            }
             is_alike &= needs_review in allowed or (needs_review and not any(map(str.isalnum, text)))
         if not is_alike:
             raise UnsupportedBackbone(f"{name} does not export exactly: it decides otherwise about {show(text)}")
@@ -286,7 +295,7 @@ def export(
         template = _template(defaults, questions)
         predictor = _fitted(predictor, template, graph_class)
         processor = predictor.processor
-        counts = np.array([len(each.options) for each in template.questions])
+        counts = np.array([len(question.options) for question in template.questions])
         about, id_table = _describe(predictor, template, folder)
         texts = _made_up_texts(template, _MADE_UP * (4 if int8 and data is None else 1), processor.settings.max_state)
         texts = texts if data is None else [*_texts_of(data, defaults, Hub.of(options)), *texts[-2:]]
@@ -301,15 +310,19 @@ def export(
             _write_graph(graph, folder / GRAPH)
         _store(folder, policy := predictor.policy, about)
         wanted, error = _check(predictor, template, texts, folder)
-        found = Exported(os.fspath(output), wanted.shape[1], len(texts) * len(counts), error)
+        exported = Exported(os.fspath(output), wanted.shape[1], len(texts) * len(counts), error)
         if int8:
             from .quantise import quantise
 
             quantise(folder / GRAPH)
             _store(folder, policy := replace(policy, measurements={}), about)
             both = wanted, OnnxScorer(folder).run(texts, ["probabilities"])[0][0]
-            before, after = (ragged.argmaxima(each.ravel(), np.tile(counts, len(texts))) for each in both)
-            found.changed = int((before != after).sum())
-        measured = (policy.measured(question_key(each), each.type) for each in template.questions)
-        found.has_guarantee = any(each.threshold is not None for own in measured for each in own.values())
-    return found
+            before, after = (
+                ragged.argmaxima(probabilities.ravel(), np.tile(counts, len(texts))) for probabilities in both
+            )
+            exported.changed = int((before != after).sum())
+        measured = (policy.measured(question_key(question), question.type) for question in template.questions)
+        exported.has_guarantee = any(
+            measurement.threshold is not None for by_cut in measured for measurement in by_cut.values()
+        )
+    return exported

@@ -38,7 +38,7 @@ class Graph(nn.Module):
         return processor.settings.max_state
 
     def merge(self, merge: Merge) -> None:
-        """Renamed options are laid out as `[new options, most old ones]`."""
+        """Add a rename to the graph. Renamed options are laid out as `[new options, most old ones]`."""
         counts = np.bincount(merge.owners)
         real = np.arange(counts.max()) < counts[:, None]
         grid = np.argsort(merge.owners, kind="stable")[ragged.offsets_of(counts)[:-1, None] + real.cumsum(1) - 1]
@@ -48,7 +48,7 @@ class Graph(nn.Module):
         raise NotImplementedError
 
     def _shortened(self, ids: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Drops the tokens behind the first `front` that pass the limit."""
+        """Drop the tokens behind the first `front` that pass the limit."""
         # A slice would not do: torch 2.9 leaves it out of the graph if the example is shorter than the limit.
         place = torch.arange(torch.sym_min(ids.shape[1], self.cut.limit))
         size = mask.sum(1, keepdim=True)

@@ -15,7 +15,7 @@ _CONSTANTS = {"last": np.array([-1]), "one": np.float32(1), "zero": np.uint8(128
 
 
 def _per_token(name: str) -> list[onnx.NodeProto]:
-    """From the tensor `name` to `name.int8` and `name.scale`."""
+    """Return the nodes that lead from the tensor `name` to `name.int8` and `name.scale`."""
     return [
         helper.make_node("Abs", [name], [f"{name}.abs"]),
         helper.make_node("ReduceMax", [f"{name}.abs", "int8.last"], [f"{name}.max"]),
@@ -27,20 +27,20 @@ def _per_token(name: str) -> list[onnx.NodeProto]:
 
 
 def quantise(path: Path) -> None:
-    """In place. The products of the head, which has few weights and decides much, stay as they are."""
+    """Quantise a graph in place. The products of the head, which has few weights and decides much, stay as they are."""
     model = onnx.load(path)
     data = path.with_suffix(".onnx.data")
     graph = model.graph
     nodes = []
     done = set()
-    weights = {each.name: each for each in graph.initializer if len(each.dims) == 2}
-    ranks = {each.name: len(each.type.tensor_type.shape.dim) for each in graph.value_info}
+    weights = {tensor.name: tensor for tensor in graph.initializer if len(tensor.dims) == 2}
+    ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in graph.value_info}
     added = {f"int8.{name}": np.asarray(value) for name, value in {**_CONSTANTS, "range": np.float32(_INPUTS)}.items()}
     for node in graph.node:
         if node.op_type != "MatMul" or node.input[1] not in weights or ranks.get(node.input[0]) != 3:
             nodes.append(node)
             continue
-        (x, w) = node.input
+        x, w = node.input
         (y,) = node.output
         values = numpy_helper.to_array(weights[w])
         scale = np.maximum(np.abs(values).max(0), 1e-12) / _WEIGHTS
@@ -52,7 +52,7 @@ def quantise(path: Path) -> None:
         nodes.append(helper.make_node("Mul", [f"{y}.scaled", f"{x}.scale"], [y]))
     used = {name for node in nodes for name in node.input}
     tensors = [*graph.initializer, *(numpy_helper.from_array(values, name) for name, values in added.items())]
-    kept = [each for each in tensors if each.name in used]
+    kept = [tensor for tensor in tensors if tensor.name in used]
     model.graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, kept))
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     is_large = data.exists()

@@ -34,7 +34,7 @@ def _frame(processor: JevProcessor) -> tuple[list[int], list[int]]:
 
 
 def cut_of(processor: JevProcessor) -> Cut:
-    (before, after) = _frame(processor)
+    before, after = _frame(processor)
     size = processor.settings.max_state - processor.prompt.marker_in_limit
     prefix = int(processor.plain([processor.prompt.state_prefix.rstrip()])[1][0])
     front = max(min(prefix, size), {"tail": size, "head": 0, "middle": (size + 1) // 2}[processor.settings.truncate])
@@ -48,8 +48,11 @@ def cut_of(processor: JevProcessor) -> Cut:
 
 
 def _without_control_tokens(backend: Tokenizer) -> Tokenizer:
-    """The file has no setting that keeps a text from spelling one. A token outside the vocabulary gets its id from
-    its place in the list, so such a one stays, under a name that no text holds."""
+    """Return the tokenizer without its control tokens.
+
+    The file has no setting that keeps a text from spelling one. A token outside the vocabulary gets its id from its
+    place in the list, so such a one stays, under a name that no text holds.
+    """
     head, _, model = backend.to_str().partition(',"model":')
     spec: dict[str, Any] = json.loads(head + "}")
     spec["added_tokens"] = [
@@ -61,7 +64,10 @@ def _without_control_tokens(backend: Tokenizer) -> Tokenizer:
 
 
 def _spelling_out(tokenizer: Tokenizer, control: list[str]) -> None:
-    """A Unigram vocabulary matches its own `<s>` in a text. Like `PlainText`, this gives the single characters."""
+    """Make the tokenizer spell its control tokens.
+
+    A Unigram vocabulary matches its own `<s>` in a text. Like `PlainText`, this gives the single characters.
+    """
     matched = [
         text for text in control if tokenizer.token_to_id(text) in tokenizer.encode(text, add_special_tokens=False).ids
     ]
@@ -70,13 +76,13 @@ def _spelling_out(tokenizer: Tokenizer, control: list[str]) -> None:
         for text in matched
         for at in range(len(text))
     ]
-    if pattern := "|".join(f"(?<={before}){own}(?={after})" for before, own, after in places):
+    if pattern := "|".join(f"(?<={before}){character}(?={after})" for before, character, after in places):
         steps = [tokenizer.pre_tokenizer, pre_tokenizers.Split(Regex(pattern), behavior="isolated")]
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(list(filter(None, steps)))
 
 
 def _prepending(tokenizer: Tokenizer, prefix: str) -> tuple[Tokenizer, dict[int, int]]:
-    """With `prefix` before every text. It returns the ids that stand for others.
+    """Return the tokenizer with `prefix` before every text, and the ids that stand for others.
 
     A normaliser also sees each added token, and each stretch of text between those that are matched before it runs. So
     an added token gives way to a copy that is matched afterwards, and whose name makes the prefix go again.
@@ -86,33 +92,33 @@ def _prepending(tokenizer: Tokenizer, prefix: str) -> tuple[Tokenizer, dict[int,
     words = [token for token in spec["added_tokens"] if not token["special"]]
     for token in words:
         token["special"] = True
-    found = _without_control_tokens(Tokenizer.from_str(with_model(spec, model)))
-    steps = [normalizers.Prepend(prefix), normalizers.Replace(prefix + _UNMATCHABLE, ""), found.normalizer]
-    found.normalizer = normalizers.Sequence(list(filter(None, steps)))
+    prepending = _without_control_tokens(Tokenizer.from_str(with_model(spec, model)))
+    steps = [normalizers.Prepend(prefix), normalizers.Replace(prefix + _UNMATCHABLE, ""), prepending.normalizer]
+    prepending.normalizer = normalizers.Sequence(list(filter(None, steps)))
     flags = ("single_word", "lstrip", "rstrip")
-    found.add_tokens(
-        [AddedToken(_UNMATCHABLE + each["content"], **{name: each[name] for name in flags}) for each in words]
+    prepending.add_tokens(
+        [AddedToken(_UNMATCHABLE + word["content"], **{name: word[name] for name in flags}) for word in words]
     )
-    return found, {found.token_to_id(_UNMATCHABLE + each["content"]): each["id"] for each in words}
+    return prepending, {prepending.token_to_id(_UNMATCHABLE + word["content"]): word["id"] for word in words}
 
 
 def blank_ids(tokenizer: Tokenizer, processor: JevProcessor, table: np.ndarray | None) -> list[int]:
-    """The file's ids that stand for spaces or invisible characters, or for a part of one."""
-    own = np.arange(max(tokenizer.get_vocab().values()) + 1) if table is None else table
+    """Return the file's ids that stand for spaces or invisible characters, or for a part of one."""
+    model_ids = np.arange(max(tokenizer.get_vocab().values()) + 1) if table is None else table
     texts = processor.tokenizer.batch_decode(np.arange(len(processor.tokenizer))[:, None].tolist())
     blank = [number for number, text in enumerate(texts) if not text.strip(BLANKS)]
-    return np.flatnonzero(np.isin(own, [*blank, *processor.plain(list(BLANKS))[0]])).tolist()
+    return np.flatnonzero(np.isin(model_ids, [*blank, *processor.plain(list(BLANKS))[0]])).tolist()
 
 
 def awkward_texts(processor: JevProcessor) -> list[str]:
-    """Texts on which a tokenizer file is most likely to differ from the processor."""
+    """Return texts on which a tokenizer file is most likely to differ from the processor."""
     added = [token.content for token in processor.tokenizer.added_tokens_decoder.values()]
     spelled = [f"{token} a{token}b {token}" for token in dict.fromkeys([*added[:4], *added[-4:]])]
     return [*spelled, "  two spaces first", "\n(a line first)", "ΟΔΟΣ Привет مرحبا", *filter(str.strip, AWKWARD)]
 
 
 def standalone_tokenizer(processor: JevProcessor) -> tuple[Tokenizer, np.ndarray | None]:
-    """The file's tokenizer. If its ids are not the model's, also a table from the one to the other."""
+    """Return the file's tokenizer. If its ids are not the model's, also a table from the one to the other."""
     plain = processor.plain
     prompt = processor.prompt
     table = np.arange(processor.vocab_size)
@@ -125,12 +131,12 @@ def standalone_tokenizer(processor: JevProcessor) -> tuple[Tokenizer, np.ndarray
     if backend is None:
         raise ValueError(f"{type(processor.tokenizer).__name__} cannot be written as a tokenizer.json")
     tokenizer = _without_control_tokens(backend)
-    (before, after) = _frame(processor)
+    before, after = _frame(processor)
     cut = cut_of(processor)
     control = [
-        each.content
-        for id, each in backend.get_added_tokens_decoder().items()
-        if each.special and id != plain.unknown_id
+        token.content
+        for id, token in backend.get_added_tokens_decoder().items()
+        if token.special and id != plain.unknown_id
     ]
     _spelling_out(tokenizer, control)
     if steps := prompt.normalizers():
@@ -139,8 +145,10 @@ def standalone_tokenizer(processor: JevProcessor) -> tuple[Tokenizer, np.ndarray
         # Its ids go into the frame, if they are the same before any text. Then even an empty text gets them.
         prefix = plain([prompt.state("").rstrip()])[0].tolist()
         texts = awkward_texts(processor)
-        own = ([*prefix, *table[each.ids]] for each in tokenizer.encode_batch(texts, add_special_tokens=False))
-        if all(np.array_equal(ids, plain([prompt.state(text)])[0]) for ids, text in zip(own, texts)):
+        encoded = (
+            [*prefix, *table[encoding.ids]] for encoding in tokenizer.encode_batch(texts, add_special_tokens=False)
+        )
+        if all(np.array_equal(ids, plain([prompt.state(text)])[0]) for ids, text in zip(encoded, texts)):
             before = [*before, *prefix]
         else:
             tokenizer, copies = _prepending(tokenizer, prompt.state_prefix)

@@ -31,5 +31,5 @@ def defaults_of(model: Model, hub: Hub) -> DefaultQuestions:
 
 
 def path_of(model: Model | None) -> str | None:
-    """Where a model's files are; None for a predictor in memory."""
+    """Return where a model's files are, or None for a predictor in memory."""
     return None if model is None or isinstance(model, Predictor) else os.fspath(model)

@@ -64,7 +64,7 @@ if find_spec("transformers.decision"):
         def checkpoint_config(
             cls, name: str, **options: object
         ) -> tuple[PackedDecisionConfig | None, DecisionConfig | None]:
-            """How `transformers serve` asks whether a checkpoint is of this class."""
+            """Tell `transformers serve` whether a checkpoint is of this class."""
             if check_config(name, Hub.of(options)) != PackedDecisionConfig.model_type:
                 return None, None
             return PackedDecisionConfig.from_pretrained(name, **Hub.of(options).location()), DecisionConfig()
@@ -91,8 +91,8 @@ if find_spec("transformers.decision"):
             if not isinstance(decision_config, Prompts):
                 raise ValueError("this model has its own token layout and temperature, so it takes no decision_config")
             predictor = Predictor(self, decision_config.processor)
-            (found,) = predictor.stream_logits([table])
-            on_answers(next(predictor.responses(found))["answers"])
-            return [torch.tensor(shares, dtype=torch.float64).log() for shares in predictor.probabilities(found)]
+            (logits,) = predictor.stream_logits([table])
+            on_answers(next(predictor.responses(logits))["answers"])
+            return [torch.tensor(shares, dtype=torch.float64).log() for shares in predictor.probabilities(logits)]
 
     AutoModelForDecision.register(PackedDecisionConfig, PackedDecisionModelForPipeline, exist_ok=True)

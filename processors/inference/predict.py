@@ -36,12 +36,12 @@ def _responses(predictor: Predictor, reader: Reader, split: str, in_place: bool)
         else:
             tables = reader.tables(split)
             small = (table.slice(start, _RECORDS) for table in tables for start in range(0, len(table), _RECORDS))
-            for found in predictor.stream_logits(small):
-                yield from predictor.responses(found)
+            for logits in predictor.stream_logits(small):
+                yield from predictor.responses(logits)
 
 
 def _record_rows(reader: Reader, split: str) -> Iterator[Mapping[str, Any]]:
-    """Each record's own fields, as its file has them."""
+    """Yield each record's own fields, as its file has them."""
     for entry in reader.scan()[split]:
         if isinstance(entry.result, JevError):
             yield ({} if entry.result.id is None else {"id": entry.result.id}) | {"state": entry.text}
@@ -51,9 +51,12 @@ def _record_rows(reader: Reader, split: str) -> Iterator[Mapping[str, Any]]:
 
 
 def _write_table(responses: Iterator[Response], reader: Reader, split: str, output: PathLike) -> int:
-    """The columns are known only after the last answer, so the responses wait in a scratch file."""
+    """Write the table with its answers.
+
+    The columns are known only after the last answer, so the responses wait in a scratch file.
+    """
     read = reader.conversion.tables[split] if reader.conversion else []
-    tables = [Table(each.source, each.wanted._replace(as_typed=True)) for each in read]
+    tables = [Table(table.source, table.wanted._replace(as_typed=True)) for table in read]
     arrow = as_arrow(tables) if os.fspath(output).lower().endswith(".parquet") else None
     questions = dict[str, str]()
     count = 0
@@ -69,8 +72,8 @@ def _write_table(responses: Iterator[Response], reader: Reader, split: str, outp
                 questions[name] = answer["type"] if questions.get(name, answer["type"]) == answer["type"] else "choice"
             keys.update(keys_of(response))
             count += 1
-        own = dict.fromkeys(arrow[0].names if arrow else (name for row in own_rows() for name in row))
-        added = AnswerColumns(own, questions, keys)
+        table_columns = dict.fromkeys(arrow[0].names if arrow else (name for row in own_rows() for name in row))
+        added = AnswerColumns(table_columns, questions, keys)
 
         def cells() -> Iterator[JsonObject]:
             scratch.seek(0)
@@ -80,7 +83,7 @@ def _write_table(responses: Iterator[Response], reader: Reader, split: str, outp
             append_columns(output, *arrow, added.schema, cells())
         else:
             typed = {key: name for table in tables for key, name in table.typed.items()}
-            columns = {key: typed.get(key, key) for key in (*own, *added.names)}
+            columns = {key: typed.get(key, key) for key in (*table_columns, *added.names)}
             write_table(output, columns, lambda: ({**row, **new} for row, new in zip(own_rows(), cells(), strict=True)))
     return count
 
@@ -115,8 +118,8 @@ def predict(
     reader.defaults = defaults_of(model, Hub.of(options))
     reader.labels = "ignored"
     if output:
-        for each in filter(None, (reader, labelled)):
-            each.protect(output, path_of(model))
+        for source in filter(None, (reader, labelled)):
+            source.protect(output, path_of(model))
     split = reader.choose("test")
     reader.survey()
     predictor = open_model(model, Opening.of(options)).explaining(explain)

@@ -145,7 +145,7 @@ def stats(
     split: str | None = None,
     **options: Unpack[TokenizingOptions],
 ) -> TokenCounts:
-    """As `jev_dataset.stats`, with token lengths, what the limits would cut or split, and limits that would fit.
+    """Count as `jev_dataset.stats`, with token lengths, what the limits would cut or split, and limits that would fit.
 
     Args:
         backbone: A backbone, a trained model, or "tiny".

@@ -102,7 +102,9 @@ class Shown(Result):
             "file": self.entry.file,
             "line": self.entry.line,
             "record": self.entry.record.canonical(),
-            "rows": [{**each.arrays, **{name: getattr(each, name) for name in fields}} for each in self.sequences],
+            "rows": [
+                {**sequence.arrays, **{name: getattr(sequence, name) for name in fields}} for sequence in self.sequences
+            ],
             "token_stats": vars(self.token_stats),
         }
 
@@ -124,7 +126,7 @@ def show(
     split: str | None = None,
     **options: Unpack[TokenizingOptions],
 ) -> Shown:
-    """One record as the model sees it: its tokens by segment, their positions, and the mask.
+    """Show one record as the model sees it: its tokens by segment, their positions, and the mask.
 
     Args:
         index: Which record, counting from 0.
@@ -143,4 +145,6 @@ def show(
     with reader.locating():
         encoded = processor.encode_batch(to_table([entry.record]), [index])
     names = [question.name for question in entry.record.questions]
-    return Shown(entry, [_picture(each, names, processor) for each in encoded.to_pylist()], TokenStats.of(encoded))
+    return Shown(
+        entry, [_picture(sequence, names, processor) for sequence in encoded.to_pylist()], TokenStats.of(encoded)
+    )

@@ -65,20 +65,22 @@ class Labelled(Result):
 
 
 def _as_written(entry: Entry) -> dict[str, Any]:
-    """The record as its file spelled it, if a teacher can be added to that; otherwise its canonical form."""
+    """Return the record as its file spelled it, if a teacher can be added to that; otherwise its canonical form."""
     try:
         written = loads(entry.text)
     except ValueError:  # several lines of the rows dialect
         written = {}
     asked = written.get("questions")
     fits = isinstance(asked, dict) and list(asked) == [question.name for question in entry.record.questions]
-    fits = fits and all("type" in each for each in asked.values()) and not isinstance(written.get("answers"), dict)
+    fits = (
+        fits and all("type" in question for question in asked.values()) and not isinstance(written.get("answers"), dict)
+    )
     return written if fits else entry.record.canonical()
 
 
 def _labelled(teacher: Teacher, batch: list[Entry], first: int) -> _Batch:
-    found, stats = teacher.shares([entry.record for entry in batch], first)
-    probabilities = iter(found)
+    by_question, stats = teacher.shares([entry.record for entry in batch], first)
+    probabilities = iter(by_question)
     records = []
     replaced = 0
     for entry in batch:
@@ -102,7 +104,10 @@ def _next_batch(entries: Iterator[Entry]) -> list[Entry]:
 
 
 def _finished(journal: BinaryIO, key: int) -> _Batch | None:
-    """The journal's next batch, if it is whole and was made from the same model and input. If not, it ends here."""
+    """Return the journal's next batch, if it is whole and was made from the same model and input.
+
+    If not, it ends here.
+    """
     at = journal.tell()
     line = journal.readline()
     if line.endswith(b"\n") and line.startswith(b"%d " % key):
@@ -126,7 +131,10 @@ def _write_output(journal: BinaryIO, output: Path) -> None:
 
 
 def _label_into(teacher: Teacher, entries: Iterator[Entry], output: PathLike) -> Labelled:
-    """Finished batches go to a hidden journal beside `output`, which itself appears only at the end."""
+    """Label the entries.
+
+    Finished batches go to a hidden journal beside `output`, which itself appears only at the end.
+    """
     target = Path(output).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     path = target.with_name(f".{target.name}.journal")

@@ -33,7 +33,10 @@ class TooManyQuestions(Refused):
 
 
 def _worded(question: Question) -> JsonObject:
-    """The API wants a noul to say something. One with no words has only its name."""
+    """Return a question as the API takes it.
+
+    The API wants a noul to say something. One with no words has only its name.
+    """
     asked = bare_question(question)
     is_mute = question.type == "noul" and asked.get("instructions") is None and not any(question.descriptions)
     return {**asked, "instructions": question.name} if is_mute else asked
@@ -80,10 +83,13 @@ class RemoteTeacher(Teacher):
 
     @abstractmethod
     def _ask(self, state: Json, questions: JsonObject) -> Mapping[str, Any]:
-        """The answers to one request, by question."""
+        """Return the answers to one request, by question."""
 
-    def _store(self, state: Json, missing: dict[str, Question], found: dict[str, Shares]) -> None:
-        """A limit that one record meets may be that of its size. It becomes the job's once several in a row have."""
+    def _store(self, state: Json, missing: dict[str, Question], known: dict[str, Shares]) -> None:
+        """Ask for the missing answers, and store them.
+
+        A limit that one record meets may be that of its size. It becomes the job's once several in a row have.
+        """
         most = self.most_questions
         asked = len(missing)
         while missing:
@@ -99,7 +105,7 @@ class RemoteTeacher(Teacher):
             with self._lock, self._replies:
                 self._replies.execute("BEGIN")
                 self._replies.executemany("REPLACE INTO replies VALUES (?, ?)", zip(new, map(encode, new.values())))
-            found |= new
+            known |= new
         with self._lock:
             if most < self.most_questions:
                 self._limits.append(most)
@@ -110,27 +116,27 @@ class RemoteTeacher(Teacher):
                 self._limits = []
 
     def _answer(self, record: Record) -> tuple[list[Shares] | str, bool]:
-        """The probabilities, or why there are none; and whether all were known already."""
+        """Return the probabilities, or why there are none; and whether all were known already."""
         stem = digest_of([encode([self.name, "", record.state])])
         asked = {digest_of([encode([stem, question[:5]])]): question for question in record.questions}
         with self._lock:
             rows = [self._replies.execute("SELECT * FROM replies WHERE key = ?", (key,)).fetchone() for key in asked]
-        found = {key: loads(shares) for key, shares in filter(None, rows)}
+        known = {key: loads(shares) for key, shares in filter(None, rows)}
         state = loads(record.state)
-        missing = {key: question for key, question in asked.items() if key not in found}
+        missing = {key: question for key, question in asked.items() if key not in known}
         try:
-            self._store(state if isinstance(state, dict | list) else render(state), dict(missing), found)
+            self._store(state if isinstance(state, dict | list) else render(state), dict(missing), known)
         except Refused as error:
             return str(error), False
-        return [found[key] for key in asked], not missing
+        return [known[key] for key in asked], not missing
 
     def shares(self, records: Sequence[Record], first: int = 0) -> tuple[list[Shares | None], TokenStats]:
         pool = ThreadPoolExecutor(self.concurrency)
-        found = list[Shares | None]()
+        by_question = list[Shares | None]()
         try:
             for record, (answer, recalled) in zip(records, pool.map(self._answer, records)):
                 self.recalled += recalled
-                found += self._count(record, answer)
+                by_question += self._count(record, answer)
         finally:
             pool.shutdown(cancel_futures=True)
-        return found, TokenStats()
+        return by_question, TokenStats()

@@ -28,15 +28,18 @@ class Teacher(ABC):
 
     @abstractmethod
     def shares(self, records: Sequence[Record], first: int = 0) -> tuple[list[Shares | None], TokenStats]:
-        """Each question's probabilities, record after record; None where there is no answer."""
+        """Return each question's probabilities, record after record, or None where there is no answer."""
 
     def start_job(self, replies: str | Path) -> None:
-        """`replies` is a file for whatever must not be asked for twice. An empty path is a temporary one."""
+        """Start counting anew.
+
+        `replies` is a file for whatever must not be asked for twice. An empty path is a temporary one.
+        """
         self.records = self.failed = self.recalled = 0
         self._reasons: list[str] = []
 
     def _count(self, record: Record, answer: Sequence[Shares | None] | str) -> Sequence[Shares | None]:
-        """A text is the reason why the record has no answer."""
+        """Count a record, and return its answers. A text is the reason why the record has no answer."""
         self.records += 1
         if not isinstance(answer, str):
             return answer
@@ -64,11 +67,11 @@ class LocalTeacher(Teacher):
         self.key = str(digest(encode([predictor.scorer.fingerprint(), predictor.policy.to_json()])))
 
     def shares(self, records: Sequence[Record], first: int = 0) -> tuple[list[Shares | None], TokenStats]:
-        found = self.predictor.logits(to_table(records), first)
-        every = iter(self.predictor.probabilities(found))
+        logits = self.predictor.logits(to_table(records), first)
+        every = iter(self.predictor.probabilities(logits))
         shares = list[Shares | None]()
         for record in records:
-            own = list(itertools.islice(every, len(record.questions)))
-            failed = self._all_or_none and None in own
-            shares += self._count(record, "a question has too many options, or is too long" if failed else own)
-        return shares, found.stats
+            of_record = list(itertools.islice(every, len(record.questions)))
+            failed = self._all_or_none and None in of_record
+            shares += self._count(record, "a question has too many options, or is too long" if failed else of_record)
+        return shares, logits.stats

@@ -57,7 +57,7 @@ class Layout:
     def settings_for(
         cls, name: str, tokenizer: "PreTrainedTokenizerBase", positions: int | None, hub: Hub
     ) -> dict[str, Any]:
-        """The processor's defaults on the backbone `name`."""
+        """Return the processor's defaults on the backbone `name`."""
         return {"max_state": min(MAX_STATE, positions * 3 // 4)} if positions else {}
 
     @classmethod
@@ -66,15 +66,16 @@ class Layout:
         return False
 
     def reorders(self, kinds: np.ndarray) -> np.ndarray:
-        """Which questions may have their options in another order."""
+        """Tell which questions may have their options in another order."""
         return kinds != SCORE
 
     def _side_by_side(self, kinds: np.ndarray) -> np.ndarray:
-        """Which questions have options that see no other option. A score's levels keep their order."""
+        """Tell which questions have options that see no other option. A score's levels keep their order."""
         return (kinds != SCORE) & self.isolates_options
 
     def place_options(self, sizes: np.ndarray, counts: np.ndarray, kinds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where each option starts, from its question's first option; and the positions that each question's take.
+        """Return where each option starts, from its question's first option; and the positions that each question's
+        take.
 
         Args:
             sizes: Each option's tokens, with its two markers.
@@ -89,7 +90,7 @@ class Layout:
     def positions_needed(
         self, states: np.ndarray, instructions: np.ndarray, options: np.ndarray, counts: np.ndarray, kinds: np.ndarray
     ) -> np.ndarray:
-        """The positions that each question takes, with its state. Sizes count tokens, markers included."""
+        """Return the positions that each question takes, with its state. Sizes count tokens, markers included."""
         return states + instructions + self.place_options(options, counts, kinds)[1]
 
     def option_tokens(self, arrays: dict[str, np.ndarray], start: int, stop: int) -> list[int]:
@@ -97,7 +98,7 @@ class Layout:
         return arrays["input_ids"][start:stop].tolist()
 
     def arrange(self, ids: np.ndarray, spans: Spans, kinds: np.ndarray) -> Arranged:
-        """`input_ids`, `position_ids`, and the three arrays that `rule.sees` reads, for a sequence or a pack.
+        """Return `input_ids`, `position_ids`, and the three arrays that `rule.sees` reads, for a sequence or a pack.
 
         A part is a state or a question. Where options stand apart, a question's instructions, each option and its
         `<decide>` are parts of their own.

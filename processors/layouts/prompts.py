@@ -28,11 +28,11 @@ class Prompt:
     words_whole_questions = False  # then `join`, `question` and `options` give the texts
 
     def contexts(self) -> tuple[Context, Context, Context] | None:
-        """What the texts of a state, of instructions and of an option hold only to be tokenized rightly."""
+        """Return what the texts of a state, of instructions and of an option hold only to be tokenized rightly."""
         return None
 
     def join(self, state: Json) -> str:
-        """What goes before each of a state's questions."""
+        """Return what goes before each of a state's questions."""
         return ""
 
     def question(self, question: Question) -> str:
@@ -46,14 +46,14 @@ class Prompt:
         return render(value)
 
     def normalizers(self) -> list[Normalizer]:
-        """What `state` does to a text apart from its prefix, for a tokenizer file that must do it alone."""
+        """Return what `state` does to a text apart from its prefix, for a tokenizer file that must do it alone."""
         return []
 
     def instructions(self, value: Json) -> str:
         return render(value)
 
     def option(self, kind: str, name: str, description: Json) -> str:
-        """A noul's options come here with the names "false" and "true"."""
+        """Return an option's text. A noul's options come here with the names "false" and "true"."""
         if kind == "score":
             return render(description)
         if description in (None, "", [], {}):

@@ -18,12 +18,15 @@ def _lines(value: dict[str, Json] | list[Json], margin: str) -> Iterator[str]:
 
 
 def render(value: Json) -> str:
-    """Text as it is; objects as `key: value` lines and lists as `- item` lines, nested by two spaces."""
+    """Return a value as a model reads it.
+
+    Objects are `key: value` lines and lists are `- item` lines, nested by two spaces.
+    """
     return "\n".join(_lines(value, "")) if isinstance(value, dict | list) else str(value)
 
 
 def render_as_kev(value: Json, margin: str = "") -> str:
-    """As `render`, except that null is nothing, and a list's item is stripped only on the left."""
+    """Render as `render`, except that null is nothing, and a list's item is stripped only on the left."""
     deeper = margin + "  "
     if isinstance(value, list):
         return "\n".join(f"{margin}- {render_as_kev(item, deeper).lstrip()}" for item in value)

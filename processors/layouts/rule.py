@@ -42,7 +42,10 @@ class Structure(Generic[Array]):
 
 
 def sees(query: Array, query_position: Array | None, key: Structure[Array], reach: int | None = None) -> Array:
-    """Whether the token at index `query` may attend to `key`. `reach` is a sliding window, counted in positions."""
+    """Tell whether the token at index `query` may attend to `key`.
+
+    `reach` is a sliding window, counted in positions.
+    """
     allowed = ((key.first_viewer <= query) & (query <= key.last_viewer)) | (query == key.decide_index)
     if reach is None or query_position is None:
         return allowed
@@ -50,6 +53,6 @@ def sees(query: Array, query_position: Array | None, key: Structure[Array], reac
 
 
 def may_be_seen(start: Array | int, stop: Array | int, key: Structure[Array]) -> Array:
-    """Whether any query from `start` up to `stop` sees `key`, windows aside. It lets a kernel skip the rest."""
+    """Tell whether any query from `start` up to `stop` sees `key`, windows aside. It lets a kernel skip the rest."""
     in_run = (key.first_viewer < stop) & (start <= key.last_viewer)
     return in_run | ((start <= key.decide_index) & (key.decide_index < stop))

@@ -7,7 +7,7 @@ _WORTHWHILE = 256  # narrower layers gain less than the change costs
 
 
 def has_quick_bf16(width: int) -> bool:
-    """Whether this CPU multiplies bf16 natively, and a backbone is wide enough to gain. Emulated bf16 is slow."""
+    """Tell whether this CPU multiplies bf16 natively, and a backbone is wide enough to gain. Emulated bf16 is slow."""
     return width >= _WORTHWHILE and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
@@ -23,7 +23,10 @@ class Linear(nn.Linear):
 
 
 def _gains_from_onednn() -> bool:
-    """On Intel's CPUs, the default kernel is the quicker one. Older releases of torch cannot name the CPU."""
+    """Tell whether oneDNN would be quicker.
+
+    On Intel's CPUs, the default kernel is the quicker one. Older releases of torch cannot name the CPU.
+    """
     intel = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
     return not intel and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 

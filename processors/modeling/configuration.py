@@ -68,10 +68,10 @@ class PackedDecisionConfig(PreTrainedConfig):
         super().__init__(**kwargs)
 
     def to_dict(self) -> dict[str, Any]:
-        found = super().to_dict()
-        if (found.get("text_config") or {}).get("_name_or_path"):
-            found["text_config"]["_name_or_path"] = public_name(found["text_config"]["_name_or_path"])
-        return found
+        content = super().to_dict()
+        if (content.get("text_config") or {}).get("_name_or_path"):
+            content["text_config"]["_name_or_path"] = public_name(content["text_config"]["_name_or_path"])
+        return content
 
 
 def check_saved(name: PathLike, hub: Hub) -> None:

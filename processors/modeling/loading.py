@@ -36,13 +36,19 @@ def text_model(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def refuse_missing(name: PathLike, missing: Iterable[str]) -> None:
-    """transformers would give a tensor that the checkpoint lacks random values. A pooler is never read."""
+    """Refuse a checkpoint that lacks weights. transformers would give a tensor that the checkpoint lacks random values.
+
+    A pooler is never read.
+    """
     if lacking := sorted(key for key in missing if "pooler" not in key):
         raise UnsupportedBackbone(f"{name} is not whole: it lacks {lacking[0]}" + " and more" * (len(lacking) > 1))
 
 
 def refuse_rounded_keys(name: PathLike, head: torch.nn.Module) -> None:
-    """A head finds its learnt options by 64-bit keys, and no such key survives a trip through a float."""
+    """Refuse a head whose keys were rounded.
+
+    A head finds its learnt options by 64-bit keys, and no such key survives a trip through a float.
+    """
     keys = dict(head.named_buffers()).get("keys")
     if keys is not None and len(keys) > 1 and not keys.is_meta and not (keys % (1 << 16)).any():
         advice = "save it again from the model that it came from"
@@ -52,7 +58,7 @@ def refuse_rounded_keys(name: PathLike, head: torch.nn.Module) -> None:
 def load_backbone(
     source: PathLike | PreTrainedModel, auto_class: Any, loading: Loading
 ) -> tuple[PreTrainedModel, RemoteCode | None]:
-    """The text model, or the whole language model; and where its code comes from if that is not transformers."""
+    """Return the text model, or the whole language model; and where its code comes from if that is not transformers."""
     options = loading.keywords()
     if isinstance(source, str | os.PathLike):
         if "flash" in str(options.get("attn_implementation")):
@@ -62,10 +68,15 @@ def load_backbone(
         if auto_class is not AutoModel and backbones.is_two_way(config):
             raise UnsupportedBackbone(f"{name} is an encoder, and this layout takes a causal language model")
         defaults = {"dtype": torch.float32, "trust_remote_code": False, "use_safetensors": True}
-        source, found = auto_class.from_pretrained(name, **defaults | options, output_loading_info=True)
+        source, report = auto_class.from_pretrained(name, **defaults | options, output_loading_info=True)
         used = set(map(id, (text_model(source) if auto_class is AutoModel else source).parameters()))
         refuse_missing(
-            name, (key for key, each in source.named_parameters() if key in found["missing_keys"] and id(each) in used)
+            name,
+            (
+                key
+                for key, parameter in source.named_parameters()
+                if key in report["missing_keys"] and id(parameter) in used
+            ),
         )
     elif options:
         raise TypeError(f"{', '.join(options)} can only be given with a backbone's name")
@@ -86,7 +97,7 @@ def load_backbone(
 
 
 def freeze_pooler(backbone: PreTrainedModel) -> None:
-    """It feeds nothing, and DDP would wait for its gradients."""
+    """Freeze the backbone's pooler. It feeds nothing, and DDP would wait for its gradients."""
     if getattr(backbone, "pooler", None) is not None:
         backbone.pooler.requires_grad_(False)
 
@@ -96,7 +107,10 @@ def _code_revision(origin: RemoteCode) -> str | None:
 
 
 def empty_backbone(config: PackedDecisionConfig, attention: str | None, auto_class: Any) -> PreTrainedModel:
-    """A saved model's backbone, before its weights. A remote one has a `text_config` only once the user trusts it."""
+    """Return a saved model's backbone, before its weights.
+
+    A remote one has a `text_config` only once the user trusts it.
+    """
     if config.text_config is None:
         raise ValueError("this model's backbone has code of its own; load it with trust_remote_code=True")
     remote = {}
@@ -106,7 +120,7 @@ def empty_backbone(config: PackedDecisionConfig, attention: str | None, auto_cla
 
 
 def resolve_remote_config(name: str | os.PathLike[str], options: dict[str, Any]) -> None:
-    """If a saved model's backbone has remote code, and the user trusts it, put its real config in `options`."""
+    """Put a remote backbone's real config in `options`, if the user trusts its code."""
     if not options.get("trust_remote_code"):
         return
     hub = Hub.of(options)
@@ -123,7 +137,10 @@ def resolve_remote_config(name: str | os.PathLike[str], options: dict[str, Any])
 
 
 def unmap(model: torch.nn.Module) -> None:
-    """Loaded weights are views of their file, and Windows cannot replace a file that is mapped."""
+    """Copy the weights into memory.
+
+    Loaded weights are views of their file, and Windows cannot replace a file that is mapped.
+    """
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
             parameter.data = parameter.data.clone() if parameter.device.type == "cpu" else parameter.data
@@ -132,7 +149,10 @@ def unmap(model: torch.nn.Module) -> None:
 
 
 def share_weights_like(directory: PathLike, config_name: str) -> None:
-    """safetensors makes its files private. The config beside them has the permissions that the umask asks for."""
+    """Make the weights as readable as the config. safetensors makes its files private.
+
+    The config beside them has the permissions that the umask asks for.
+    """
     config = Path(directory, config_name)
     for path in Path(directory).iterdir() if config.exists() else ():
         if re.fullmatch(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors", path.name):

@@ -6,7 +6,7 @@ import torch
 def summed_loss(
     logits: torch.Tensor, targets: torch.Tensor, is_option: torch.Tensor, decide_index: torch.Tensor
 ) -> torch.Tensor:
-    """Soft cross-entropy over each question's options, summed over questions. Unlabelled ones add exactly 0."""
+    """Return soft cross-entropy over each question's options, summed over questions. Unlabelled ones add exactly 0."""
     scores = logits.masked_fill(~is_option, torch.finfo(logits.dtype).min)
     peaks = torch.zeros_like(logits).scatter_reduce(1, decide_index, scores.detach(), "amax", include_self=False)
     shifted = torch.where(is_option, logits - peaks.gather(1, decide_index), 0)
@@ -15,14 +15,14 @@ def summed_loss(
 
 
 def question_keys(input_ids: torch.Tensor, decide_index: torch.Tensor) -> torch.Tensor:
-    """At each `<decide>`, a hash of its question's tokens."""
+    """Return a hash of each question's tokens, at its `<decide>`."""
     distance = decide_index - torch.arange(input_ids.shape[1], device=input_ids.device)
     mixed = (input_ids * 1_000_003 + distance * 7_368_787) % 2_147_483_647
     return torch.zeros_like(input_ids).scatter_add(1, decide_index, mixed * mixed % 2_147_483_647)
 
 
 def state_vectors(hidden: torch.Tensor, position_ids: torch.Tensor, part_start: torch.Tensor) -> torch.Tensor:
-    """A unit vector for each record of the batch. A token of padding counts as a record."""
+    """Return a unit vector for each record of the batch. A token of padding counts as a record."""
     record = (position_ids.flatten() == 0).cumsum(0) - 1
     in_state = position_ids.gather(1, part_start).flatten() == 0
     sums = hidden.new_zeros(int(record[-1]) + 1, hidden.shape[2], dtype=torch.float32)

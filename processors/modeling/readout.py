@@ -84,7 +84,7 @@ class Readout(torch.nn.Module):
         """Take the shapes of an adapter's copy of this readout, before that is loaded."""
 
     def fit(self, model: PreTrainedModel, collator: JevCollator, encoded: Split) -> HeadFit:
-        """See `fit_head`."""
+        """Fit the readout on a frozen backbone, as `fit_head` describes."""
         layout = setting("option_layout", collator.processor.option_layout)
         raise ValueError(f"fit_head has nothing to fit in a model with {layout}")
 

@@ -46,7 +46,7 @@ class Recorder(TrainerCallback):
 
     @property
     def artifacts(self) -> Artifacts:
-        """What holds for the weights as they are now."""
+        """Return what holds for the weights as they are now."""
         return Artifacts(self._policy, self._questions, None if self._is_published else self.trained_on)
 
     def note_update(self) -> None:
@@ -101,7 +101,7 @@ class Recorder(TrainerCallback):
         return self._shared | self._recent()
 
     def _share(self) -> None:
-        """Every rank must call this at the same step."""
+        """Collect the states that every rank has seen. Every rank must call this at the same step."""
         of_ranks = [self._recent()]
         if _is_distributed():
             of_ranks *= torch.distributed.get_world_size()
@@ -126,7 +126,7 @@ class Recorder(TrainerCallback):
 
     @contextmanager
     def publishing(self) -> Iterator[None]:
-        """Whatever is saved meanwhile goes without the record."""
+        """Leave the record out of whatever is saved meanwhile."""
         self._is_published = True
         try:
             yield

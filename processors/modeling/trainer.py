@@ -15,13 +15,16 @@ def refuse_label_smoothing(arguments: TrainingArguments) -> None:
 
 
 def best_metric(arguments: TrainingArguments) -> str:
-    """The metric that chooses the best checkpoint, without the name of its data set; or empty."""
+    """Return the metric that chooses the best checkpoint, without the name of its data set; or empty."""
     given = arguments.metric_for_best_model or ""
     return "macro_f1" if f"_{given}".endswith("_macro_f1") else given.rpartition("_")[2]
 
 
 def set_metric_direction(arguments: TrainingArguments, quietly: bool = False) -> None:
-    """`TrainingArguments` takes any metric whose name does not end in "loss" for one to maximise."""
+    """Make `Trainer` keep the best checkpoint, and not the worst.
+
+    `TrainingArguments` takes any metric whose name does not end in "loss" for one to maximise.
+    """
     if best_metric(arguments) in LOWER_IS_BETTER and arguments.greater_is_better:
         arguments.greater_is_better = False
         if not quietly:

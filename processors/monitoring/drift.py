@@ -82,7 +82,7 @@ class Drift(Result):
 
     @property
     def ok(self) -> bool:
-        """The command's exit status is 1 unless this holds."""
+        """Tell whether the traffic is as it was. The command's exit status is 1 unless this holds."""
         return not self.drifted
 
     def to_dict(self) -> dict[str, Any]:
@@ -100,11 +100,12 @@ class Drift(Result):
         firsts = {check.kind: check for check in reversed(self.checks)}
         shown = [check for check in self.checks if check.drifted or firsts[check.kind] is check][:_SHOWN]
         rows = [
-            (each.kind, each.subject, each.before, each.now, f"{each.p:.2g}", "yes" * each.drifted) for each in shown
+            (check.kind, check.subject, check.before, check.now, f"{check.p:.2g}", "yes" * check.drifted)
+            for check in shown
         ]
         yield Table("The most significant checks", ["check", "of", "held out", "now", "p", "drifted"], rows)
         if self.groups:
-            listed = [(each["size"], "\n".join(map(_line, each["examples"]))) for each in self.groups]
+            listed = [(group["size"], "\n".join(map(_line, group["examples"]))) for group in self.groups]
             yield Table("Groups of unfamiliar texts, which may be classes to add", ["texts", "examples"], listed)
 
     def _blocks(self) -> Iterator[Block]:
@@ -121,12 +122,15 @@ class Drift(Result):
 
 
 def _more_often(before: int, of_before: int, now: int, of_now: int) -> float:
-    """Fisher's exact test, on one side."""
+    """Return the p-value of fisher's exact test, on one side."""
     return float(hypergeom.sf(now - 1, of_before + of_now, before + now, of_now))
 
 
 def _lower(before: np.ndarray, now: np.ndarray) -> float:
-    """The Kolmogorov–Smirnov test, on one side. Values within rounding of each other count as equal."""
+    """Return the p-value of the Kolmogorov–Smirnov test, on one side.
+
+    Values within rounding of each other count as equal.
+    """
     return float(ks_2samp(now.round(4), before.astype(np.float64).round(4), "greater", "asymp").pvalue)
 
 
@@ -154,7 +158,10 @@ def _of_question(before: Answers, now: Answers, has_thresholds: bool) -> Iterato
 
 
 def _floods(before: Volume, now: Volume) -> Iterator[Check]:
-    """Some text is always the commonest, so its first copy does not count against it."""
+    """Yield the checks for floods of one text and of empty states.
+
+    Some text is always the commonest, so its first copy does not count against it.
+    """
     for subject, had, has, allowed in [
         ("empty states", before.empty, now.empty, 0),
         ("the commonest text", before.commonest, now.commonest, 1),
@@ -164,12 +171,12 @@ def _floods(before: Volume, now: Volume) -> Iterator[Check]:
 
 
 def _checks(policy: Policy, before: Traffic, now: Traffic) -> list[Check]:
-    """Only a fall in familiarity or confidence counts, and only a rise in the share reviewed."""
+    """Run every check. Only a fall in familiarity or confidence counts, and only a rise in the share reviewed."""
     checks = list(_floods(before.volume, now.volume)) if before.volume.records else []
     if policy.familiarity and len(before.scores) and len(now.scores):
-        then, today = (float(np.mean(list(map(policy.familiarity.share, each.scores)))) for each in (before, now))
+        then, today = (float(np.mean(list(map(policy.familiarity.share, traffic.scores)))) for traffic in (before, now))
         checks.append(Check("familiarity", "its mean", then, today, _lower(before.scores, now.scores)))
-        had, has = (int((each.scores < least_of(policy)).sum()) for each in (before, now))
+        had, has = (int((traffic.scores < least_of(policy)).sum()) for traffic in (before, now))
         old = len(before.scores)
         new = len(now.scores)
         checks.append(
@@ -190,7 +197,7 @@ def _plots(policy: Policy, before: Traffic, now: Traffic) -> Iterator[tuple[str,
 
     bins = [f"{low:.1f} to {low + 0.1:.1f}" for low in _BINS[:-1]]
     if policy.familiarity and len(before.scores) and len(now.scores):
-        old, new = (binned(np.array(list(map(policy.familiarity.share, each.scores)))) for each in (before, now))
+        old, new = (binned(np.array(list(map(policy.familiarity.share, traffic.scores)))) for traffic in (before, now))
         yield "Familiarity", bins, old, new
     for key in [key for key in now.questions if key in before.questions][:3]:
         had = before.questions[key]
@@ -210,20 +217,23 @@ def _plots(policy: Policy, before: Traffic, now: Traffic) -> Iterator[tuple[str,
 
 
 def _groups(unfamiliar: dict[int, tuple[int, np.ndarray]], least: float, records: Dataset) -> list[Group]:
-    """Average linkage. Two texts at the edge of a familiar cluster are about `least`² alike."""
+    """Group the unfamiliar texts by average linkage.
+
+    Two texts at the edge of a familiar cluster are about `least`² alike.
+    """
     if len(unfamiliar) < _SMALLEST_GROUP:
         return []
     numbers, vectors = map(np.array, zip(*unfamiliar.values()))
     clusters = fcluster(linkage(vectors, "average", "cosine").clip(0), 1 - least**2, "distance")
-    found = []
+    groups = []
     for cluster in np.argsort(-np.bincount(clusters), kind="stable")[:_GROUPS]:
-        if (own := clusters == cluster).sum() >= _SMALLEST_GROUP:
-            typical = numbers[own][np.argsort(-vectors[own] @ vectors[own].mean(0))[:_EXAMPLES]].tolist()
+        if (members := clusters == cluster).sum() >= _SMALLEST_GROUP:
+            typical = numbers[members][np.argsort(-vectors[members] @ vectors[members].mean(0))[:_EXAMPLES]].tolist()
             rows = (row_about(records[number], number, {}) for number in typical)
-            found.append(
-                Group(size=int(own.sum()), examples=[Example(id=row["id"], text=str(row["text"])) for row in rows])
+            groups.append(
+                Group(size=int(members.sum()), examples=[Example(id=row["id"], text=str(row["text"])) for row in rows])
             )
-    return found
+    return groups
 
 
 @checks_keywords
@@ -261,20 +271,20 @@ def drift(
 
     def noting(every: Iterator[Logits]) -> Iterator[Logits]:
         first = 0
-        for found in every:
-            for at, state in enumerate(found.states):
+        for logits in every:
+            for at, state in enumerate(logits.states):
                 if (
                     state.score < least
                     and not state.is_empty
-                    and found.vectors is not None
+                    and logits.vectors is not None
                     and len(unfamiliar) < _CLUSTERED
-                    and found.vectors[at].any()
+                    and logits.vectors[at].any()
                 ):
                     unfamiliar.setdefault(
-                        copy_digest(str(found.columns.table["state"][at])), (first + at, found.vectors[at].copy())
+                        copy_digest(str(logits.columns.table["state"][at])), (first + at, logits.vectors[at].copy())
                     )
-            first += len(found.states)
-            yield found
+            first += len(logits.states)
+            yield logits
 
     with reader.locating():
         answers = answers_to(noting(logits_of(predictor, records, "Answering"))).decided(policy)
@@ -288,11 +298,16 @@ def drift(
         raise ValueError(
             "nothing can be compared: the data has too few texts, or asks none of the calibrated questions"
         )
-    held_out = max([len(policy.traffic.scores), *(each.options.total() for each in policy.traffic.questions.values())])
+    held_out = max(
+        [
+            len(policy.traffic.scores),
+            *(of_question.options.total() for of_question in policy.traffic.questions.values()),
+        ]
+    )
     states = len(np.unique(answers.tags["copy"]))
     plots = list(_plots(policy, policy.traffic, now))
-    found = Drift(states, held_out, checks, _groups(unfamiliar, least, records), plots)
+    result = Drift(states, held_out, checks, _groups(unfamiliar, least, records), plots)
     if report:
         with staged_file(report) as path:
-            path.write_text(found.to_html(), encoding="utf-8")
-    return found
+            path.write_text(result.to_html(), encoding="utf-8")
+    return result

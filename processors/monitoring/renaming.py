@@ -56,7 +56,8 @@ def _read(names: Names | PathLike) -> Names:
             raise ValueError(f"the new names are broken YAML: {' '.join(str(error).split())}") from None
     groups = list(names.values()) if isinstance(names, Mapping) else []
     if not groups or not all(
-        isinstance(own, Mapping) and all(isinstance(new, str) and new for new in own.values()) for own in groups
+        isinstance(new_names, Mapping) and all(isinstance(new, str) and new for new in new_names.values())
+        for new_names in groups
     ):
         raise ValueError(f"give the new names as {{question: {{old: new}}}}, or a file of that, and not {show(names)}")
     return dict(names)
@@ -65,7 +66,10 @@ def _read(names: Names | PathLike) -> Names:
 def _renamed(
     question: Question, names: Mapping[str, str]
 ) -> tuple[Question, list[tuple[str, str | None, str, str | None]]]:
-    """A merged option has the place of its first part, and the description of the part whose name it keeps."""
+    """Return a question under its new names, and what became of each option.
+
+    A merged option has the place of its first part, and the description of the part whose name it keeps.
+    """
     if question.type != "choice":
         raise ValueError(f"only a choice's options can be renamed, and {show(question.name)} is a {question.type}")
     if unknown := [name for name in names if name not in question.options]:
@@ -102,14 +106,18 @@ def _moved(policy: Policy, before: Question, after: Question, names: Mapping[str
 def _with_question(defaults: DefaultQuestions, before: Question, after: Question) -> DefaultQuestions:
     asked = bare_question(after)
     table = defaults.table
-    if table and isinstance(table.questions, Mapping) and isinstance(own := table.questions.get(after.name), Mapping):
+    if (
+        table
+        and isinstance(table.questions, Mapping)
+        and isinstance(settings := table.questions.get(after.name), Mapping)
+    ):
         if len(after.options) < len(before.options):  # class ids, and a column for each class, no longer fit
-            own = {
+            settings = {
                 "type": "choice",
-                "instructions": own["instructions"],
-                **({} if own.get("one_hot") else {"columns": own["columns"]}),
+                "instructions": settings["instructions"],
+                **({} if settings.get("one_hot") else {"columns": settings["columns"]}),
             }
-        table = replace(table, questions={**table.questions, after.name: {**own, "criteria": asked["criteria"]}})
+        table = replace(table, questions={**table.questions, after.name: {**settings, "criteria": asked["criteria"]}})
     return DefaultQuestions({**(defaults.questions or {}), after.name: asked}, table)
 
 
@@ -129,7 +137,7 @@ def rename(model: Model, names: Names | PathLike, output: PathLike, **options: U
     {'team': ['billing', 'shipping', 'login']}
     """
     names = _read(names)
-    found = Renamed(os.fspath(output), {}, [])
+    result = Renamed(os.fspath(output), {}, [])
     with staged_folder(output) as folder:
         original = open_model(model, Opening.of(options))
         predictor = original.copy()
@@ -137,11 +145,11 @@ def rename(model: Model, names: Names | PathLike, output: PathLike, **options: U
         defaults = original.question_set.defaults
         questions = original.question_set.by_name()
         renames = list(original.processor.renames)
-        for name, own in names.items():
+        for name, new_names in names.items():
             if name not in questions:
                 raise ValueError(f"the model has no question {show(name)}; it has {show(list(questions))}")
             before = questions[name]
-            (after, changes) = _renamed(questions[name], own)
+            (after, changes) = _renamed(questions[name], new_names)
             temperature = float(policy.temperature_of(np.array([CHOICE]), [question_key(before)])[0])
             others = {question_key(question): other for other, question in questions.items() if other != name}
             if question_key(after) in others:
@@ -158,13 +166,13 @@ def rename(model: Model, names: Names | PathLike, output: PathLike, **options: U
                 )
             )
             had = (policy.thresholds or {"questions": {}})["questions"].get(name)
-            policy = _moved(policy, before, after, own, has_twin=question_key(before) in others)
+            policy = _moved(policy, before, after, new_names, has_twin=question_key(before) in others)
             defaults = _with_question(defaults, before, after)
-            found.options[name] = after.options
-            found.dropped += [name] * (had is not None and len(after.options) < len(before.options))
+            result.options[name] = after.options
+            result.dropped += [name] * (had is not None and len(after.options) < len(before.options))
             if text := predictor.documents.get(FREQUENCIES_FILE):
                 frequencies = Frequencies.from_json(text)
-                frequencies.rename(before, after, own)
+                frequencies.rename(before, after, new_names)
                 predictor.documents = {**predictor.documents, FREQUENCIES_FILE: frequencies.to_json()}
         processor = copy.copy(original.processor)
         processor.renames = renames
@@ -172,4 +180,4 @@ def rename(model: Model, names: Names | PathLike, output: PathLike, **options: U
         predictor.question_set = replace(original.question_set, defaults=defaults)
         predictor.policy = policy
         predictor.save_pretrained(folder)
-    return found
+    return result

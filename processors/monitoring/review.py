@@ -39,7 +39,7 @@ _RECORDS = 256
 _SHOWN = 10
 
 
-class _Found(NamedTuple):
+class _Candidate(NamedTuple):
     """The lower its `rank`, the sooner a person should look at it."""
 
     rank: float
@@ -77,13 +77,16 @@ class Review(Result):
             yield Line(f"Wrote them to {self.output}")
 
 
-def _suspects(backbone: str, records: Dataset, opening: Opening) -> list[_Found]:
-    """A large data set is reviewed in random blocks, so that memory stays flat."""
+def _suspects(backbone: str, records: Dataset, opening: Opening) -> list[_Candidate]:
+    """Find the labels that are probably wrong.
+
+    A large data set is reviewed in random blocks, so that memory stays flat.
+    """
     if kind_of(backbone, opening.hub) is Kind.DECISION_MODEL:
         advice = f"give the encoder that it started from, or {setting('model')} to rank unlabelled records"
         raise ValueError(f"{backbone} is a trained model, which may have learnt the wrong labels; {advice}")
     encoder = frozen_encoder(backbone, opening)
-    found = list[_Found]()
+    suspects = list[_Candidate]()
     reviewed = 0
     for block in np.array_split(np.random.default_rng(0).permutation(len(records)), -(-len(records) // _BLOCK)):
         numbers = np.sort(block)
@@ -92,17 +95,17 @@ def _suspects(backbone: str, records: Dataset, opening: Opening) -> list[_Found]
             outcomes = Outcomes(scored)
             belief = ragged.sums(np.exp(scored.log_probs) * scored.gold, scored.counts)
             columns = belief, numbers[scored.records], scored.tags["place"], outcomes.predicted, outcomes.confidence
-            found += map(_Found, *(column[~outcomes.correct].tolist() for column in columns))
+            suspects += map(_Candidate, *(column[~outcomes.correct].tolist() for column in columns))
     if not reviewed:
         raise JevError("nothing to review", "no labelled question is asked of at least five records")
     if skipped := round(count_labels([records]).total()) - reviewed:
         warn(f"{skipped:,} labelled questions were not reviewed, since their options are in too few records.")
-    return found
+    return suspects
 
 
-def _uncertain(predictor: Predictor, records: Dataset) -> list[_Found]:
-    """For each distinct state, the unlabelled question whose two likeliest options are closest."""
-    found = dict[int, _Found]()
+def _uncertain(predictor: Predictor, records: Dataset) -> list[_Candidate]:
+    """Return, for each distinct state, the unlabelled question whose two likeliest options are closest."""
+    by_state = dict[int, _Candidate]()
     first = 0
     tables = progress(in_parts(records.with_format("arrow").iter(_RECORDS)), "Answering", unit="batches")
     for logits in predictor.stream_logits(tables):
@@ -115,25 +118,25 @@ def _uncertain(predictor: Predictor, records: Dataset) -> list[_Found]:
         owners = ragged.owners(columns.question_counts)
         states = list(map(state_digest, columns.states))
         places = ragged.ranges(columns.question_counts * 0, columns.question_counts)
-        each = top - ragged.maxima(shares, counts), first + owners, places, best, top
+        ranked = top - ragged.maxima(shares, counts), first + owners, places, best, top
         is_open = logits.answered & (ragged.sums(columns.gold, counts) == 0)
-        for one in map(_Found, *(column[is_open].tolist() for column in each)):
+        for one in map(_Candidate, *(column[is_open].tolist() for column in ranked)):
             state = states[one.record - first]
-            found[state] = min(one, found.get(state, one))
+            by_state[state] = min(one, by_state.get(state, one))
         first += len(states)
-    if not found:
+    if not by_state:
         raise JevError("nothing to review", f"every question has a label; {setting('backbone')} looks for wrong ones")
-    return list(found.values())
+    return list(by_state.values())
 
 
-def _row(found: _Found, records: Dataset) -> JsonObject:
-    record = records[found.record]
-    question = Question(**record["questions"][found.place])
+def _row(candidate: _Candidate, records: Dataset) -> JsonObject:
+    record = records[candidate.record]
+    question = Question(**record["questions"][candidate.place])
     levels = [render(loads(text or "null")) for text in question.descriptions]
     names = levels if question.type == "score" else question.options
     label = None if question.right_option is None else names[question.right_option]
-    cells = question.name, label, names[found.suggestion], found.probability
-    return row_about(record, found.record, dict(zip(_COLUMNS[2:], cells)))
+    cells = question.name, label, names[candidate.suggestion], candidate.probability
+    return row_about(record, candidate.record, dict(zip(_COLUMNS[2:], cells)))
 
 
 @checks_keywords
@@ -174,13 +177,13 @@ def review(
     with reader.locating():
         if model is not None:
             title = "records to label, most useful first"
-            found = _uncertain(open_model(model, Opening.of(options)), records)
+            candidates = _uncertain(open_model(model, Opening.of(options)), records)
         else:
             title = "labels to check, least likely first"
-            found = _suspects(str(backbone), records, Opening.of(options))
-    if len(found) > limit:
-        warn(f"Only the first {limit:,} of {len(found):,} rows are kept; raise {setting('limit')} for more.")
-    rows = [_row(each, records) for each in sorted(found)[:limit]]
+            candidates = _suspects(str(backbone), records, Opening.of(options))
+    if len(candidates) > limit:
+        warn(f"Only the first {limit:,} of {len(candidates):,} rows are kept; raise {setting('limit')} for more.")
+    rows = [_row(candidate, records) for candidate in sorted(candidates)[:limit]]
     if output:
         write_rows(output, rows, _COLUMNS)
     return Review(title, rows, os.fspath(output) if output else None)

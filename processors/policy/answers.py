@@ -63,13 +63,16 @@ class Response(_Extras):
 
 
 def _legend_entry(text: str | None) -> Json:
-    """The API's legend holds text, objects and lists; any other level appears as the model read it."""
+    """Return a level as the legend shows it.
+
+    The API's legend holds text, objects and lists; any other level appears as the model read it.
+    """
     level = None if text is None else loads(text)
     return level if isinstance(level, str | dict | list) else render(level)
 
 
 def to_answer(question: Question, probabilities: Sequence[float]) -> Answer:
-    """The answer to a stored question, unrounded."""
+    """Return the answer to a stored question, unrounded."""
     if question.type == "noul":
         return {"type": "noul", "noul": probabilities[1]}
     count = len(probabilities)
@@ -95,7 +98,7 @@ def to_answer(question: Question, probabilities: Sequence[float]) -> Answer:
 
 
 def best_of(answer: Answer) -> tuple[Json, float]:
-    """The likeliest answer as a table shows it, and its probability."""
+    """Return the likeliest answer as a table shows it, and its probability."""
     if "noul" in answer:
         return answer["noul"] > 0.5, max(answer["noul"], 1 - answer["noul"])
     best = max(answer["probabilities"], key=answer["probabilities"].__getitem__)

@@ -23,7 +23,10 @@ def unit(vectors: np.ndarray) -> np.ndarray:
 
 
 def _cluster(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Spherical k-means from a k-means++ start. It returns the centroids, and how many vectors each has."""
+    """Cluster vectors by spherical k-means from a k-means++ start.
+
+    It returns the centroids, and how many vectors each has.
+    """
     count = max(1, len(vectors) // _STATES_A_CENTROID, min(_FEWEST_CENTROIDS, len(vectors) // (_SMALLEST + 1)))
     rng = np.random.default_rng(0)
     distance = np.ones(len(vectors))
@@ -59,7 +62,10 @@ class Familiarity:
 
     @classmethod
     def fit(cls, vectors: np.ndarray) -> "Familiarity | None":
-        """From the unit vectors of training states. None if there are too few to hide each in a centroid."""
+        """Fit the centroids from the unit vectors of training states.
+
+        None if there are too few to hide each in a centroid.
+        """
         vectors = _distinct(vectors)[:MOST_STATES]
         if len(vectors) < _SMALLEST:
             return None
@@ -70,13 +76,13 @@ class Familiarity:
         return cls(centroids, counts, spread, scores).beside(scores)
 
     def beside(self, scores: np.ndarray) -> "Familiarity":
-        """With these scores of held-out states as the reference."""
+        """Return the same with these scores of held-out states as the reference."""
         steps = _STEP * np.arange(_QUANTILES)
         quantiles = np.maximum.accumulate(np.quantile(scores, np.linspace(0, 1, _QUANTILES)) - steps) + steps
         return replace(self, quantiles=quantiles.astype(np.float32))
 
     def extended(self, vectors: np.ndarray) -> "Familiarity":
-        """With centroids for more training states of the same encoder."""
+        """Return the same with centroids for more training states of the same encoder."""
         if (new := Familiarity.fit(vectors)) is None:
             return self
         return replace(
@@ -87,11 +93,11 @@ class Familiarity:
         return (vectors @ self.centroids.T).max(1)
 
     def share(self, score: float) -> float:
-        """The share of held-out states that were less familiar."""
+        """Return the share of held-out states that were less familiar."""
         return float(np.interp(score, self.quantiles, np.linspace(0, 1, len(self.quantiles))))
 
     def sample(self, count: int) -> np.ndarray:
-        """Vectors that are spread as those of the training states were."""
+        """Return vectors that are spread as those of the training states were."""
         rng = np.random.default_rng(0)
         centres = self.centroids[rng.choice(len(self.counts), count, p=self.counts / self.counts.sum())]
         return unit(np.sqrt(1 - self.spread**2) * centres + self.spread * unit(rng.normal(size=centres.shape)))
@@ -107,14 +113,16 @@ class Familiarity:
 
 
 def _distinct(vectors: np.ndarray) -> np.ndarray:
-    """Without the copies of a text, whose vectors differ only by rounding; and in a fixed random order."""
+    """Return the vectors without the copies of a text, whose vectors differ only by rounding; and in a fixed random
+    order.
+    """
     rng = np.random.default_rng(0)
     first = np.unique((vectors @ rng.normal(size=(vectors.shape[1], 4))).round(3), axis=0, return_index=True)[1]
     return vectors[rng.permutation(np.sort(first))]
 
 
 def out_of_fold_scores(vectors: np.ndarray, folds: np.ndarray) -> np.ndarray:
-    """Each state's score against centroids of the other folds."""
+    """Return each state's score against centroids of the other folds."""
     scores = np.ones(len(vectors))
     for held in (folds == fold for fold in np.unique(folds)):
         if not held.all():

@@ -22,13 +22,16 @@ POLICY_VERSION = 2
 
 
 def question_key(question: Question) -> str:
-    """Of a question's type, instructions and options. Neither its name nor the order of its options plays a part."""
+    """Return a hash of a question's type, instructions and options.
+
+    Neither its name nor the order of its options plays a part.
+    """
     options = sorted(zip(question.options, question.descriptions))
     return digest_of([encode([question.type, question.instructions or '""', options])])[:16]
 
 
 def pool_key(kind: str) -> str:
-    """Questions that are each asked only once have one threshold for each type."""
+    """Return the key of a pool. Questions that are each asked only once have one threshold for each type."""
     return f"any {kind}"
 
 
@@ -113,8 +116,8 @@ class Policy:
 
     @property
     def thresholds(self) -> Thresholds | None:
-        shown = (own.get("") or next(iter(own.values())) for own in self.measurements.values())
-        named = {each.name: each.threshold for each in shown}
+        shown = (by_cut.get("") or next(iter(by_cut.values())) for by_cut in self.measurements.values())
+        named = {measurement.name: measurement.threshold for measurement in shown}
         return None if self.error_rate is None else {"error_rate": self.error_rate, "questions": named}
 
     def measured(self, key: str, kind: str) -> dict[str, Measurement]:
@@ -122,12 +125,12 @@ class Policy:
 
     def temperature_of(self, kinds: np.ndarray, keys: Sequence[str] | np.ndarray = ()) -> np.ndarray:
         check_temperatures(self.temperatures)
-        found = np.array([self.temperatures.get(kind, 1.0) for kind in KINDS])[kinds]
-        if any(each.temperature for own in self.measurements.values() for each in own.values()):
+        temperatures = np.array([self.temperatures.get(kind, 1.0) for kind in KINDS])[kinds]
+        if any(measurement.temperature for by_cut in self.measurements.values() for measurement in by_cut.values()):
             for at, key in enumerate(keys):
-                for each in self.measured(key, KINDS[kinds[at]]).values():
-                    found[at] = each.temperature or found[at]
-        return found
+                for measurement in self.measured(key, KINDS[kinds[at]]).values():
+                    temperatures[at] = measurement.temperature or temperatures[at]
+        return temperatures
 
     def log_probs(
         self, logits: np.ndarray, counts: np.ndarray, kinds: np.ndarray, keys: Sequence[str] | np.ndarray = ()
@@ -135,17 +138,17 @@ class Policy:
         return ragged.log_softmax(logits / np.repeat(self.temperature_of(kinds, keys), counts), counts)
 
     def review_reason(self, key: str, kind: str, confidence: float, state: State) -> Reason | None:
-        """None only where a measurement vouches for the answer."""
-        found = self.measured(key, kind).get(state.cut)
+        """Return why an answer needs review. It is None only where a measurement vouches for the answer."""
+        measurement = self.measured(key, kind).get(state.cut)
         if state.is_empty:
             return "empty"
-        if state.cut and (found is None or found.threshold is None):
+        if state.cut and (measurement is None or measurement.threshold is None):
             return "cut"
-        if found is not None and not found.covers(state):
+        if measurement is not None and not measurement.covers(state):
             return "unfamiliar"
-        if found is None or found.threshold is None:
+        if measurement is None or measurement.threshold is None:
             return "uncalibrated"
-        return "unsure" if confidence < found.threshold else None
+        return "unsure" if confidence < measurement.threshold else None
 
     def answer(self, question: Question, key: str, probabilities: Sequence[float], state: State) -> Answer:
         reason = self.review_reason(key, question.type, max(probabilities), state)

@@ -31,7 +31,9 @@ def check_error_rate(rate: float, name: str = "error_rate") -> None:
 
 
 def _sequence(answers: int, rate: float) -> np.ndarray:
-    """For 0, 1, 2... mistakes, the fewest answers that pass with as many: a test is strongest there.
+    """Return the sizes to test: for 0, 1, 2... mistakes, the fewest answers that pass with as many.
+
+    A test is strongest there.
 
     The first test would fail on one unlucky mistake. So, where there are enough answers, it allows up to three.
     """
@@ -49,7 +51,7 @@ def _sequence(answers: int, rate: float) -> np.ndarray:
 
 
 def _needed(taken: np.ndarray, wrong: np.ndarray, rate: float) -> int | None:
-    """How many answers would pass, if the mistakes kept their share among the most confident tenth or more."""
+    """Return how many answers would pass, if the mistakes kept their share among the most confident tenth or more."""
     total = int(taken[-1])
     wide = taken >= min(total, max(10, total / 10))
     for factor in 1.1 ** np.arange(1, 100):
@@ -61,7 +63,7 @@ def _needed(taken: np.ndarray, wrong: np.ndarray, rate: float) -> int | None:
 
 
 def safe_threshold(confidence: np.ndarray, correct: np.ndarray, rate: float) -> Safe:
-    """For independent answers, each with its top probability and whether it was right."""
+    """Find a safe threshold for independent answers, each with its top probability and whether it was right."""
     thresholds, which = np.unique(-confidence, return_inverse=True)
     taken = np.bincount(which).cumsum()
     wrong = np.bincount(which, ~correct).cumsum()
@@ -78,7 +80,10 @@ def safe_threshold(confidence: np.ndarray, correct: np.ndarray, rate: float) -> 
 def safe_among(
     confidence: np.ndarray, correct: np.ndarray, covered: np.ndarray, counted: np.ndarray, rate: float
 ) -> Safe:
-    """The threshold for the `covered` answers, tested on those that are `counted`. Its coverage is a share of all."""
+    """Return the threshold for the `covered` answers, tested on those that are `counted`.
+
+    Its coverage is a share of all.
+    """
     if not (tested := covered & counted).any():
         return Safe(None, 0.0, None)
     threshold, _, needed = safe_threshold(confidence[tested], correct[tested], rate)

@@ -56,15 +56,17 @@ class Traffic:
 
     def to_json(self) -> dict[str, Any]:
         questions = {
-            key: vars(each) | {"confidence": _thinned(each.confidence)} for key, each in self.questions.items()
+            key: vars(answers) | {"confidence": _thinned(answers.confidence)} for key, answers in self.questions.items()
         }
         return {"scores": _thinned(self.scores), "questions": questions, "volume": self.volume._asdict()}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Traffic":
         questions = {}
-        for key, each in saved["questions"].items():
-            confidence = arrays.from_json(each["confidence"])
-            half = Counter(each["less_familiar"])
-            questions[key] = Answers(each["name"], confidence, Counter(each["options"]), each["reviewed"], half)
+        for key, answers in saved["questions"].items():
+            confidence = arrays.from_json(answers["confidence"])
+            half = Counter(answers["less_familiar"])
+            questions[key] = Answers(
+                answers["name"], confidence, Counter(answers["options"]), answers["reviewed"], half
+            )
         return cls(arrays.from_json(saved["scores"]), questions, Volume(**saved["volume"]))

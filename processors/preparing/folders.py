@@ -79,13 +79,13 @@ def _load_sequences(files: list[str]) -> datasets.Dataset:
 
 
 def _finished_shards(folder: PathLike, manifest: JsonObject) -> list[Path]:
-    """The shards that an earlier run wrote. One from anything else is an error."""
-    found = sorted(Path(folder).glob(f"shard-*/{_MANIFEST}"))
-    for path in found:
+    """Return the shards that an earlier run wrote. One from anything else is an error."""
+    manifests = sorted(Path(folder).glob(f"shard-*/{_MANIFEST}"))
+    for path in manifests:
         stored = _read_manifest(path.parent)
         if changed := [words for key, words in _DIFFERENCES.items() if stored.get(key) != manifest[key]]:
             raise FileExistsError(f"{path.parent} was encoded from {changed[0]}; choose another folder, or remove it")
-    return [path.parent for path in found]
+    return [path.parent for path in manifests]
 
 
 def _write_shard(
@@ -144,7 +144,7 @@ class EncodedFolder:
 
     @property
     def prompt(self) -> Prompt | None:
-        """The prompt that the records were encoded with, unless it is the default."""
+        """Return the prompt that the records were encoded with, unless it is the default."""
         described = self.manifest["processor"].get("prompt")
         return prompt_of(described) if described else None
 

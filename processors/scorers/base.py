@@ -51,7 +51,7 @@ class Logits(NamedTuple):
 
     @property
     def scored(self) -> np.ndarray:
-        """Which options are those of answered questions."""
+        """Tell which options are those of answered questions."""
         return np.repeat(self.answered, self.columns.option_counts)
 
 
@@ -74,11 +74,11 @@ class Scorer(ABC):
     @property
     @abstractmethod
     def artifacts(self) -> Artifacts:
-        """What came with the weights, and still holds for them."""
+        """Return what came with the weights, and still holds for them."""
 
     @property
     def updates(self) -> int:
-        """A count that grows whenever the weights are trained."""
+        """Return a count that grows whenever the weights are trained."""
         return 0
 
     @abstractmethod
@@ -99,29 +99,29 @@ class Scorer(ABC):
 
     @abstractmethod
     def score(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:
-        """`reverse` shows choices' and nouls' options last to first."""
+        """Return the raw logits of a table of records. `reverse` shows choices' and nouls' options last to first."""
 
     def explaining(self) -> "Scorer":
-        """A scorer that also finds each answer's evidence."""
+        """Return a scorer that also finds each answer's evidence."""
         advice = f"one that is trained with {setting('option_layout', methods.EVIDENCE)} can"
         raise ValueError(f"this model cannot explain its answers, since it reads a state as a whole; {advice}")
 
     def state_vectors(self, states: Sequence[str]) -> np.ndarray:
-        """The unit vectors of states that are given as JSON text."""
+        """Return the unit vectors of states that are given as JSON text."""
         asked = [parse_question("", {"type": "noul"})]
         parts = in_parts(
             to_table([Record(state, asked, None) for state in states[at : at + _STATES]])
             for at in range(0, len(states), _STATES)
         )
-        found = [self.score(table).vectors for table in progress(parts, "Reading", unit="batches")]
-        if any(each is None for each in found):
+        vectors = [self.score(table).vectors for table in progress(parts, "Reading", unit="batches")]
+        if any(part is None for part in vectors):
             raise ValueError("this model has no vector for a state")
-        return np.concatenate(cast(list[np.ndarray], found))
+        return np.concatenate(cast(list[np.ndarray], vectors))
 
     def interruptible(self, check: Callable[[], None]) -> AbstractContextManager[object]:
         """Return a context in which long work calls `check` now and then, so that it can raise to stop the work."""
         return nullcontext()
 
     def score_one(self, record: Record) -> Logits | None:
-        """A short cut for one request, if there is one. Its `columns` need only have the same questions."""
+        """Return a short cut for one request, if there is one. Its `columns` need only have the same questions."""
         return None

@@ -24,14 +24,17 @@ class Cautions:
         self._has_warned_of_twins = False
 
     def warn_of_twins(self, columns: Columns) -> None:
-        """Once, if a record asks the same under two names."""
+        """Warn once, if a record asks the same under two names."""
         count = int(columns.question_counts[0])
         if not self._has_warned_of_twins and len(set(columns.keys[:count])) < count:
             self._has_warned_of_twins = True
             warn_of_twins(columns.questions.field("name")[:count].to_pylist(), columns.keys[:count])
 
     def warn_of_new(self, known: QuestionSet, columns: Columns, untrained: np.ndarray | None) -> None:
-        """`untrained` marks the options that a readout has no weights for. Without it, the wordings tell."""
+        """Warn of a question or an option that the model was not trained on.
+
+        `untrained` marks the options that a readout has no weights for. Without it, the wordings tell.
+        """
         if len(self._warned) >= _WARNINGS or not (known.wordings if untrained is None else untrained.any()):
             return
         (which, questions) = columns.distinct_questions
@@ -53,10 +56,10 @@ class Cautions:
 
 def warn_of_fewer_options(known: QuestionSet, columns: Columns) -> None:
     for question in columns.distinct_questions[1] if known.defaults.questions else ():
-        own: Any = (known.defaults.questions or {}).get(question.name, {})
-        if question.type == own.get("type") == "choice" and set(question.options) < set(own["criteria"]):
+        learnt: Any = (known.defaults.questions or {}).get(question.name, {})
+        if question.type == learnt.get("type") == "choice" and set(question.options) < set(learnt["criteria"]):
             return warn(
                 f"Question {show(question.name)} offers {len(question.options):,} of the model's "
-                f"{len(own['criteria']):,} options, so it is easier here than in use. Give the table itself, and "
+                f"{len(learnt['criteria']):,} options, so it is easier here than in use. Give the table itself, and "
                 "not records made from it, to have it read with the model's options."
             )

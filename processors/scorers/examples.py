@@ -31,9 +31,9 @@ class Examples:
         states = list[str]()
         first = 0
         for columns in map(Columns, in_parts(records.with_format("arrow").iter(_RECORDS))):
-            own = np.flatnonzero(columns.has_label)
-            numbers += (first + own).tolist()
-            states += map(str, columns.table["state"].take(own).to_pylist())
+            labelled = np.flatnonzero(columns.has_label)
+            numbers += (first + labelled).tolist()
+            states += map(str, columns.table["state"].take(labelled).to_pylist())
             first += len(columns.table)
         if not numbers:
             raise JevError("no labelled rows", "the examples need labels")
@@ -43,17 +43,17 @@ class Examples:
 
     def _example(self, at: int, similarity: float) -> Example:
         record = self._records[self._numbers[at]]
-        questions = [Question(**each) for each in record["questions"]]
+        questions = [Question(**question) for question in record["questions"]]
         own_id = id_of(record["extra"])
-        labels = {each.name: _label(each) for each in questions if each.right_option is not None}
+        labels = {question.name: _label(question) for question in questions if question.right_option is not None}
         known_as = self._numbers[at] + 1 if own_id is None else own_id
         return Example(id=known_as, state=loads(record["state"]), labels=labels, similarity=similarity)
 
     def nearest(self, vectors: np.ndarray) -> list[list[Example]]:
-        found = []
+        examples = []
         count = min(_SHOWN, len(self._numbers))
         for part in np.array_split(vectors, 1 + len(vectors) * len(self._numbers) // _SIMILARITIES):
             for row in part @ self._vectors.T:
                 best = np.argpartition(-row, count - 1)[:count]
-                found.append([self._example(at, float(row[at])) for at in best[np.argsort(-row[best])].tolist()])
-        return found
+                examples.append([self._example(at, float(row[at])) for at in best[np.argsort(-row[best])].tolist()])
+        return examples

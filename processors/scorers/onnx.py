@@ -78,7 +78,7 @@ class OnnxScorer(Scorer):
         self._places = dict[str, dict[str, int]]()
         self.tokenizer.no_padding()
         self._questions = self.about.parsed()
-        starts = ragged.offsets_of(np.array([len(each.options) for each in self._questions])).tolist()
+        starts = ragged.offsets_of(np.array([len(question.options) for question in self._questions])).tolist()
         for question, start in zip(self._questions, starts):
             self._places[question_key(question)] = {name: at for at, name in enumerate(question.options, start)}
         self._render = render_as_kev if self.about.prompt == KevPrompt.name else render
@@ -106,7 +106,10 @@ class OnnxScorer(Scorer):
                 shutil.copyfile(path, folder / path.name)
 
     def policy_files(self, folder: Path, policy: Policy) -> Files:
-        """The graph decides by itself, so the policy is built into it. No export holds the training states' hashes."""
+        """Return the graph with this policy.
+
+        The graph decides by itself, so the policy is built into it. No export holds the training states' hashes.
+        """
         if not find_spec("onnx"):
             raise OSError("writing a policy into an export needs onnx: pip install onnx")
         from .onnx_policy import with_decisions
@@ -124,20 +127,20 @@ class OnnxScorer(Scorer):
             order = order[count:]
 
     def run(self, texts: Sequence[str], outputs: list[str]) -> tuple[list[np.ndarray], list[list[int]]]:
-        """Some outputs of the graph, and each text's ids."""
+        """Return some outputs of the graph, and each text's ids."""
         texts = [text if len(text) <= 2 * _END else text[:_END] + text[-_END:] for text in texts]
-        ids = [each.ids for each in self.tokenizer.encode_batch_fast(texts)]
+        ids = [encoding.ids for encoding in self.tokenizer.encode_batch_fast(texts)]
         sizes = np.array(list(map(len, ids)))
-        found = []
+        results = []
         batches = list[np.ndarray]()
         for members in self._batches(sizes):
             mask = np.arange(max(1, sizes[members[0]])) < sizes[members, None]
             padded = np.full(mask.shape, self._pad_id, np.int64)
             padded[mask] = [token for member in members for token in ids[member]]
-            found.append(self.session.run(outputs, {"input_ids": padded, "attention_mask": mask.astype(np.int64)}))
+            results.append(self.session.run(outputs, {"input_ids": padded, "attention_mask": mask.astype(np.int64)}))
             batches.append(members)
         order = np.argsort(np.concatenate(batches))
-        return [np.concatenate(parts)[order] for parts in zip(*found)], ids
+        return [np.concatenate(parts)[order] for parts in zip(*results)], ids
 
     def _columns_of(self, question: Question) -> list[int]:
         if (places := self._places.get(question_key(question))) is None:
@@ -148,18 +151,18 @@ class OnnxScorer(Scorer):
 
     def _places_in(self, columns: Columns) -> np.ndarray:
         which, questions = columns.distinct_questions
-        own = list(map(np.array, map(self._columns_of, questions)))
-        return np.concatenate([own[each] for each in which])
+        places = list(map(np.array, map(self._columns_of, questions)))
+        return np.concatenate([places[number] for number in which])
 
     def _logits(self, states: list[Json], columns: Columns, places: np.ndarray) -> Logits:
         (logits, vectors), ids = self.run(list(map(self._render, states)), ["logits", "state_vector"])
         sizes = np.array(list(map(len, ids)))
         about = self.about
         lost = (sizes - about.limit).clip(0)
-        unknown = np.array([each.count(about.unknown_id) for each in ids])
+        unknown = np.array([id.count(about.unknown_id) for id in ids])
         counts = {"cut_texts": lost > 0, "cut_tokens": lost, "num_tokens": sizes - lost, "unknown_tokens": unknown}
         counts["unreadable_states"] = 10 * unknown > sizes - about.frame
-        stats = TokenStats(processed=len(states), **{name: int(each.sum()) for name, each in counts.items()})
+        stats = TokenStats(processed=len(states), **{name: int(values.sum()) for name, values in counts.items()})
         described = [
             State(is_blank(state), about.cut * (size > about.limit), size - about.frame)
             for state, size in zip(states, sizes.tolist())
@@ -170,20 +173,22 @@ class OnnxScorer(Scorer):
         return Logits(columns, values, answered, sizes - lost, stats, described, vectors=vectors)
 
     def score(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:
-        """The options are constants of the graph, so their order cannot matter."""
+        """Score a table of records. The options are constants of the graph, so their order cannot matter."""
         columns = Columns(table)
         return self._logits(list(map(loads, columns.states)), columns, self._places_in(columns))
 
     def _prepare(self, asked: str) -> tuple[Columns, np.ndarray]:
-        questions = [Question._make([*each, None, None, None, None]) for each in loads(asked)]
+        questions = [Question._make([*fields, None, None, None, None]) for fields in loads(asked)]
         return (columns := Columns(to_table([Record('""', questions, None)]))), self._places_in(columns)
 
     def score_one(self, record: Record) -> Logits | None:
-        found = self._logits([loads(record.state)], *self._prepared(dumps([each[:5] for each in record.questions])))
-        return None if found.stats.losses() else found
+        logits = self._logits(
+            [loads(record.state)], *self._prepared(dumps([question[:5] for question in record.questions]))
+        )
+        return None if logits.stats.losses() else logits
 
     def state_vectors(self, states: Sequence[str]) -> np.ndarray:
         parts = (states[at : at + _BUDGET] for at in range(0, len(states), _BUDGET))
         return np.concatenate(
-            [self.run([self._render(loads(each)) for each in part], ["state_vector"])[0][0] for part in parts]
+            [self.run([self._render(loads(state)) for state in part], ["state_vector"])[0][0] for part in parts]
         )

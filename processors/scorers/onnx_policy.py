@@ -63,18 +63,18 @@ def _limits(policy: Policy, questions: Sequence[Question], about: Description) -
     longest = np.full((2, len(questions)), MOST_TOKENS - 1)
     for column, question in enumerate(questions if policy.error_rate is not None else ()):
         measured = policy.measured(question_key(question), question.type)
-        for row, found in enumerate(map(measured.get, ("", about.cut))):
-            if found and found.threshold is not None:
-                thresholds[row, column] = found.threshold
-                least[row, column] = -np.inf if found.least_score is None else found.least_score
-                longest[row, column] = min(MOST_TOKENS - 1, (found.longest or MOST_TOKENS) + about.frame)
+        for row, measurement in enumerate(map(measured.get, ("", about.cut))):
+            if measurement and measurement.threshold is not None:
+                thresholds[row, column] = measurement.threshold
+                least[row, column] = -np.inf if measurement.least_score is None else measurement.least_score
+                longest[row, column] = min(MOST_TOKENS - 1, (measurement.longest or MOST_TOKENS) + about.frame)
     return {"thresholds": thresholds, "least_scores": least, "longest": longest}
 
 
 def _constants(policy: Policy, about: Description, width: int) -> dict[str, np.ndarray]:
-    """With no centroids, the familiarity is NaN."""
+    """Return the constants of the decisions' graph. With no centroids, the familiarity is NaN."""
     questions = about.parsed()
-    counts, kinds = (np.array(each) for each in zip(*((len(q.options), KINDS.index(q.type)) for q in questions)))
+    counts, kinds = (np.array(values) for values in zip(*((len(q.options), KINDS.index(q.type)) for q in questions)))
     real = np.arange(counts.max()) < counts[:, None]
     known = policy.familiarity
     quantiles = known.quantiles if known else np.full(2, np.nan)
@@ -98,11 +98,11 @@ def _constants(policy: Policy, about: Description, width: int) -> dict[str, np.n
 
 
 def with_decisions(path: Path, policy: Policy, about: Description) -> bytes:
-    """The model at `path`, with this policy in place of any that it has. `probabilities` is its first output."""
+    """Return the model at `path`, with this policy in place of any that it has. `probabilities` is its first output."""
     graph = (model := onnx.load(path, load_external_data=False)).graph
     for items in (graph.node, graph.initializer, graph.output):
         for at in reversed(
-            [at for at, each in enumerate(items) if each.name.startswith(_PREFIX) or each.name in _OUTPUTS]
+            [at for at, item in enumerate(items) if item.name.startswith(_PREFIX) or item.name in _OUTPUTS]
         ):
             del items[at]
     width = graph.output[1].type.tensor_type.shape.dim[1].dim_value
@@ -110,7 +110,7 @@ def with_decisions(path: Path, policy: Policy, about: Description) -> bytes:
     constants = _constants(policy, about, width)
     outputs = f"float[batch, {len(constants['columns'])}] probabilities, bool[batch, {count}] needs_review"
     added = parser.parse_graph(f"decisions () => ({outputs}, float[batch] familiarity) {{ {_DECISIONS} }}")
-    public = {*_OUTPUTS, *(each.name for each in (*graph.input, *graph.output))}
+    public = {*_OUTPUTS, *(value.name for value in (*graph.input, *graph.output))}
     for node in added.node:
         node.name = _PREFIX + node.output[0]
         for names in (node.input, node.output):

@@ -74,7 +74,7 @@ class PackedScorer(Scorer):
         return hooks
 
     def encode(self, table: pa.Table, first_record: int) -> tuple[pa.Table, Logits]:
-        """A table's sequences, and all that is known of it before the model runs."""
+        """Return a table's sequences, and all that is known of it before the model runs."""
         assembly = self.processor.assemble(table)
         sequences = assembly.table(self.processor.features, first_record)
         columns = assembly.columns
@@ -89,14 +89,14 @@ class PackedScorer(Scorer):
         described = TokenStats.of(sequences), assembly.described_states()
         return sequences, Logits(columns, values, answered, tokens, *described, assembly=assembly)
 
-    def _run(self, sequences: pa.Table, found: Logits, reverse: bool) -> Logits:
+    def _run(self, sequences: pa.Table, result: Logits, reverse: bool) -> Logits:
         device = self.model.device
         static = self.model.verdict.path.needs_static_shapes
         budget = self.budget or self.model.default_budget
         collator = (_Reversing if reverse else JevCollator)(self.processor, pad_to_multiple_of=budget if static else 1)
         counts = ragged.lengths_of(sequences["gold"])
         starts = ragged.offsets_of(counts)
-        own = np.flatnonzero(found.scored)
+        scored = np.flatnonzero(result.scored)
         bins = fill_bins(ragged.lengths_of(sequences["input_ids"]).tolist(), budget)
         packed = join_sequences(sequences, bins)
         records = _records_of(sequences)
@@ -111,10 +111,10 @@ class PackedScorer(Scorer):
             if output.state_vectors is not None:
                 vectors.update(zip(records[members].tolist(), output.state_vectors.cpu().numpy()))
             shown = batch["option_index"] >= 0
-            places = own[ragged.ranges(starts[members], counts[members])]
-            found.values[places[batch["option_index"][shown].numpy()]] = logits[shown].numpy()
-        self.model.head.inspect(found.values[own], found.columns.option_counts[found.answered])
-        return found._replace(vectors=np.stack([vectors[record] for record in sorted(vectors)]) if vectors else None)
+            places = scored[ragged.ranges(starts[members], counts[members])]
+            result.values[places[batch["option_index"][shown].numpy()]] = logits[shown].numpy()
+        self.model.head.inspect(result.values[scored], result.columns.option_counts[result.answered])
+        return result._replace(vectors=np.stack([vectors[record] for record in sorted(vectors)]) if vectors else None)
 
     def score(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:
         with answering(self.model):

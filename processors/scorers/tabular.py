@@ -18,21 +18,21 @@ _LABELS = 5
 
 
 def keys_of(response: Response) -> Iterator[str]:
-    """What a response and its answers hold. A column is added only if some response has something for it."""
+    """Yield what a response and its answers hold. A column is added only if some response has something for it."""
     yield from response
     yield from next(iter(response["answers"].values()), ())
 
 
 def _listed(examples: Iterable[Example]) -> str:
-    """Of many yes/no labels, only those that are true."""
+    """Write examples as one cell. Of many yes/no labels, only those that are true."""
     lines = []
-    for each in examples:
+    for example in examples:
         shown = {
             name: label
-            for name, label in each["labels"].items()
-            if label is not False or len(each["labels"]) <= _LABELS
+            for name, label in example["labels"].items()
+            if label is not False or len(example["labels"]) <= _LABELS
         }
-        lines.append(f"{as_text(each['id'])}: " + ", ".join(f"{name}={as_text(shown[name])}" for name in shown))
+        lines.append(f"{as_text(example['id'])}: " + ", ".join(f"{name}={as_text(shown[name])}" for name in shown))
     return "; ".join(lines)
 
 
@@ -42,8 +42,8 @@ class AnswerColumns:
     A name that the table has, in any letter case, is never used. `questions` gives each one's type.
     """
 
-    def __init__(self, own: Collection[str], questions: Mapping[str, str], keys: Collection[str]) -> None:
-        taken = {name.casefold() for name in own}
+    def __init__(self, table_columns: Collection[str], questions: Mapping[str, str], keys: Collection[str]) -> None:
+        taken = {name.casefold() for name in table_columns}
         fields = list[tuple[str, pa.DataType]]()
 
         def free(name: str, endings: Mapping[str, pa.DataType]) -> list[str]:
@@ -81,11 +81,11 @@ class AnswerColumns:
     def cells(self, response: Response) -> JsonObject:
         given: JsonObject = {"familiarity": response.get("familiarity"), "skipped": response.get("skipped")}
         given["examples"] = _listed(response["examples"]) if "examples" in response else None
-        found = {name: given[key] for key, name in self._of_row.items()}
+        cells = {name: given[key] for key, name in self._of_row.items()}
         for question, names in self._of.items():
             if answer := response["answers"].get(question):
-                found |= self._of_answer(question, answer)
+                cells |= self._of_answer(question, answer)
             elif "skipped" in response:
-                found[names[2]] = True
-                found[names[3]] = "empty" if response["skipped"].startswith("no state") else "uncalibrated"
-        return found
+                cells[names[2]] = True
+                cells[names[3]] = "empty" if response["skipped"].startswith("no state") else "uncalibrated"
+        return cells

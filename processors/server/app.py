@@ -46,7 +46,7 @@ def _refusal(_: Request, error: Exception) -> Response:
 
 
 def _cause(error: Exception) -> str:
-    """A request has no file and no line."""
+    """Say what is wrong with a request. A request has no file and no line."""
     if not isinstance(error, JevError):
         return str(error)
     return f"question {show(error.question)}: " * (error.question is not None) + f"{error.cause}: {error.detail}"
@@ -151,7 +151,7 @@ class Service:
             hang_up.cancel()
         if result is None or isinstance(result, Exception):
             raise result or ClientDisconnect()
-        if missing := [each.name for each in job.record.questions if each.name not in result["answers"]]:
+        if missing := [question.name for question in job.record.questions if question.name not in result["answers"]]:
             raise HTTPException(422, f"question {show(missing[0])} does not fit, even alone")
         self._metrics.count(result)
         return Response(encode(result), media_type="application/json")
@@ -177,8 +177,8 @@ class Service:
 
     async def _models(self, request: Request) -> Response:
         self._check_key(request)
-        own = {"name": self.predictor.name, "description": "A typed decision model", "release_date": self._started}
-        return JSONResponse({"models": [own]})
+        model = {"name": self.predictor.name, "description": "A typed decision model", "release_date": self._started}
+        return JSONResponse({"models": [model]})
 
     async def _health(self, _: Request) -> Response:
         return JSONResponse({"status": "ok", "model": self.predictor.name})

@@ -83,7 +83,7 @@ class Batcher:
         return jobs
 
     def _answers(self, jobs: list[Job]) -> Iterator[Response | Exception]:
-        """If a batch fails, its halves are tried, until the bad request is alone."""
+        """Answer a batch. If a batch fails, its halves are tried, until the bad request is alone."""
         try:
             yield from self._predictor.explaining(jobs[0].explain).answer([(job.record, job.size) for job in jobs])
         except Abandoned as error:

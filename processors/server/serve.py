@@ -31,23 +31,28 @@ _LAST_SECONDS = 5  # for the requests that are in flight at SIGTERM
 
 @contextlib.contextmanager
 def _bound(host: str, port: int) -> Iterator[socket.socket]:
-    """A port that is taken shows before the model loads. Nothing listens on it until the model is warm."""
+    """Bind the server's socket.
+
+    A port that is taken shows before the model loads. Nothing listens on it until the model is warm.
+    """
     if not 0 <= port < 1 << 16:
         raise ValueError(f"a port is below 65,536, and {port} is not")
     with contextlib.ExitStack() as stack:
         try:
             *kind, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 comes first
-            found = stack.enter_context(socket.socket(*kind))
-            found.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name != "nt")
-            found.bind(address)
+            listener = stack.enter_context(socket.socket(*kind))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name != "nt")
+            listener.bind(address)
         except OSError as error:
             raise OSError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-        yield found
+        yield listener
 
 
 @contextlib.contextmanager
 def _ending_quietly() -> Iterator[None]:
-    """uvicorn finishes its requests on SIGTERM and then raises the signal again, which would kill the caller."""
+    """Let the server end without an error. uvicorn finishes its requests on SIGTERM and then raises the signal again,
+    which would kill the caller.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     before = signal.signal(signal.SIGTERM, lambda *_: None) if is_main else None
     try:

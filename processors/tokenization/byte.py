@@ -60,7 +60,9 @@ class ByteTokenizer(TokenizersBackend):
 
     @classmethod
     def from_dataset(cls, data: Data, **kwargs: Any) -> "ByteTokenizer":
-        """With `questions` set to a jev data set's distinct instructions, and `targets` to its distinct options."""
+        """Make a tokenizer with `questions` set to a jev data set's distinct instructions, and `targets` to its
+        distinct options.
+        """
         questions: dict[str, None] = {}
         targets: dict[str, None] = {}
         for instructions, options in questions_of(data):
@@ -69,7 +71,10 @@ class ByteTokenizer(TokenizersBackend):
         return cls(questions=filter(None, questions), targets=targets, **kwargs)
 
     def _decode(self, token_ids: int | list[int], skip_special_tokens: bool = False, **_: object) -> str:
-        """The backend replaces a whole run of bytes when one is invalid; this replaces only that one."""
+        """Turn ids into text.
+
+        The backend replaces a whole run of bytes when one is invalid; this replaces only that one.
+        """
         parts = []
         for are_bytes, run in itertools.groupby([token_ids] if isinstance(token_ids, int) else token_ids, (256).__gt__):
             if are_bytes:

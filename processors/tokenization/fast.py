@@ -33,7 +33,7 @@ _started_in: int | None = None
 
 
 def with_model(spec: JsonObject, model: str) -> str:
-    """The text of a tokenizer.json, from its other keys and the text that follows its `"model":`."""
+    """Return the text of a tokenizer.json, from its other keys and the text that follows its `"model":`."""
     return f'{json.dumps(spec)[:-1]},"model":{model}'
 
 
@@ -78,7 +78,9 @@ class _Accelerated:
 
 
 def accelerated(spec: dict[str, Any], model: str, backend: Tokenizer, exact: Encode) -> Encode | None:
-    """A faster `exact`, or None if `fastokens` is missing or the tokenizer is not of the kind described above."""
+    """Return a faster `exact`, or None if `fastokens` is missing or the tokenizer is not of the kind
+    described above.
+    """
     suits = (
         type(backend.model).__name__ == "BPE"
         and not backend.model.byte_fallback

@@ -72,7 +72,7 @@ class PlainText:
                 self._fast = accelerated(spec, model, self.backend, self._by_backend)
 
     def follows(self, tokenizer: PreTrainedTokenizerBase) -> bool:
-        """False once the tokenizer has been replaced, or has been given more tokens."""
+        """Tell whether this still fits the tokenizer, which may have been replaced or given more tokens."""
         return tokenizer is self._tokenizer and _added_tokens(tokenizer) == self._added
 
     @cached_property
@@ -81,12 +81,14 @@ class PlainText:
 
     @cached_property
     def text_size(self) -> int:
-        """One more than the largest id that a text can become."""
+        """Return one more than the largest id that a text can become."""
         return int(np.flatnonzero(~self._control[: self.vocab_size])[-1]) + 1
 
     @cached_property
     def digest(self) -> str:
-        """Of the vocabulary and of how it splits sample text, and so not of any library's way to store either."""
+        """Return a digest of the vocabulary and of how it splits sample text, and so not of any library's way to store
+        either.
+        """
         vocabulary = sorted(self._tokenizer.get_vocab().items())
         words = [re.sub("[^A-Za-z0-9]", "", token) for token, _ in vocabulary]
         ids, _ = self._by_backend([*AWKWARD, " ".join(words), "".join(words[:2000])])
@@ -94,14 +96,16 @@ class PlainText:
 
     def _by_backend(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         if self.backend is not None:
-            return flatten([found.ids for found in self.backend.encode_batch_fast(texts, add_special_tokens=False)])
+            return flatten(
+                [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+            )
         if hasattr(self._tokenizer, "encode_plain"):
             return self._tokenizer.encode_plain(texts)
         options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
         return flatten([self._tokenizer.encode(text, **options) for text in texts])
 
     def _end(self, text: str, keep: int, last: bool) -> tuple[np.ndarray, float]:
-        """The first or last `keep` ids of a text, and its tokens for each character there."""
+        """Return the first or last `keep` ids of a text, and its tokens for each character there."""
         size = 4 * (keep + _MARGIN)
         while True:
             start = max(0, len(text) - size) if last else 0
@@ -113,7 +117,7 @@ class PlainText:
             size *= 2
 
     def ends(self, texts: list[str], keep: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """As a call, but a very long text gives only its first and last `keep` ids.
+        """Tokenize as a call, but a very long text gives only its first and last `keep` ids.
 
         The third array has each whole text's number of tokens, which for such a text is an estimate.
         """
@@ -151,7 +155,7 @@ class PlainText:
         return flatten(lists)
 
     def _spell(self, token: int) -> list[int]:
-        """A control token that the vocabulary itself matched (Unigram's `<s>`), as its single characters."""
+        """Return a control token that the vocabulary itself matched (Unigram's `<s>`), as its single characters."""
         text = self._tokenizer.convert_ids_to_tokens(token)
         if self.backend is None:
             pieces = self._tokenizer.convert_tokens_to_ids(list(text))

@@ -24,15 +24,15 @@ GPT2 = "openai-community/gpt2"
 
 
 def _count(backend: Tokenizer, texts: Iterable[str]) -> Counter[int]:
-    """Base ids in the order of their first appearance, which is what breaks ties."""
+    """Count base ids in the order of their first appearance, which is what breaks ties."""
     if isinstance(texts, str):
         raise TypeError("expected several texts, not one string")
     counts: Counter[int] = Counter()
     remaining = iter(texts)
     while batch := Counter(itertools.islice(remaining, 4096)):
-        for times, found in zip(batch.values(), backend.encode_batch_fast(list(batch), add_special_tokens=False)):
+        for times, encoding in zip(batch.values(), backend.encode_batch_fast(list(batch), add_special_tokens=False)):
             counts.update(
-                found.ids if times == 1 else {token: count * times for token, count in Counter(found.ids).items()}
+                encoding.ids if times == 1 else {token: count * times for token, count in Counter(encoding.ids).items()}
             )
     return counts
 
@@ -108,11 +108,11 @@ class RestrictedBPETokenizer(PreTrainedTokenizer):
     def from_dataset(
         cls, data: Data, max_vocab: int = 4096, base: str | PreTrainedTokenizerBase = GPT2, **kwargs: Any
     ) -> "RestrictedBPETokenizer":
-        """As `from_texts`, streaming over the rendered text of jev records, or over context/completion rows."""
+        """Fit as `from_texts`, streaming over the rendered text of jev records, or over context/completion rows."""
         return cls.from_texts(texts_of(data), max_vocab, base, **kwargs)
 
     def coverage_of(self, held_out: Data) -> float:
-        """The share of tokens that are not UNK, in a list of texts or in a data set."""
+        """Return the share of tokens that are not UNK, in a list of texts or in a data set."""
         given = [item for item in held_out if isinstance(item, str)] if isinstance(held_out, list | tuple) else []
         counts = _count(self._base, given or texts_of(held_out))
         return sum(count for token, count in counts.items() if self._local[token] != UNK) / max(1, counts.total())
@@ -125,17 +125,19 @@ class RestrictedBPETokenizer(PreTrainedTokenizer):
         return {**self._ids, **self.added_tokens_encoder}
 
     def base_and_table(self) -> tuple[Tokenizer, np.ndarray]:
-        """The base tokenizer, and for each of its ids the one that it has here."""
+        """Return the base tokenizer, and for each of its ids the one that it has here."""
         return self._base, self._local
 
     def _added_words(self) -> bool:
         return not all(token.special for token in self._added_tokens_decoder.values())
 
     def encode_plain(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The ids of many texts end to end, and each text's length. This is the quick way to encode in bulk."""
+        """Return the ids of many texts end to end, and each text's length. This is the quick way to encode in bulk."""
         if self._added_words():
             return flatten([self.convert_tokens_to_ids(self.tokenize(text)) for text in texts])
-        ids, lengths = flatten([found.ids for found in self._base.encode_batch_fast(texts, add_special_tokens=False)])
+        ids, lengths = flatten(
+            [encoding.ids for encoding in self._base.encode_batch_fast(texts, add_special_tokens=False)]
+        )
         return self._local[ids], lengths
 
     def encode(self, text: str | list[str] | list[int], *args: object, **kwargs: object) -> list[int]:
@@ -144,13 +146,15 @@ class RestrictedBPETokenizer(PreTrainedTokenizer):
         return super().encode(text, *args, **kwargs)
 
     def encode_qa(self, context: str, question: str, answer: str | None = None) -> tuple[list[int], list[int] | None]:
-        """`context SEP question SEP`, and the answer's ids."""
+        """Return `context SEP question SEP`, and the answer's ids."""
         return [*self.encode(context), SEP, *self.encode(question), SEP], None if answer is None else self.encode(
             answer
         )
 
     def tokenize(self, text: str, **kwargs: object) -> list[str]:
-        """As the base class does, except that added words still match while special tokens are kept as text."""
+        """Tokenize as the base class does, except that added words still match while special tokens are kept
+        as text.
+        """
         if not kwargs.get("split_special_tokens", self.split_special_tokens) or not self._added_words():
             return super().tokenize(text, **kwargs)
         words = {token.content for token in self._added_tokens_decoder.values() if not token.special}

@@ -14,12 +14,15 @@ from ..layouts.prompts import DEFAULT_PROMPT
 
 
 def register(tokenizer: type) -> None:
-    """`AutoTokenizer` finds a saved class by name among registered ones, and registers them under a config class."""
+    """Register a tokenizer class.
+
+    `AutoTokenizer` finds a saved class by name among registered ones, and registers them under a config class.
+    """
     AutoTokenizer.register(type(f"{tokenizer.__name__}Config", (PreTrainedConfig,), {}), tokenizer, exist_ok=True)
 
 
 def _rows(data: Any) -> Iterator[Mapping[str, Any]]:
-    """Stored rows, from anything that `jev_dataset.load` takes; context/completion rows pass as they are."""
+    """Yield stored rows, from anything that `jev_dataset.load` takes; context/completion rows pass as they are."""
     if isinstance(data, Mapping):
         for split in [data["train"]] if "train" in data else data.values():
             yield from _rows(split)
@@ -39,12 +42,12 @@ def _rendered(stored: Mapping[str, Any]) -> tuple[str, list[str]]:
 
 
 def questions_of(data: Data) -> Iterator[tuple[str, list[str]]]:
-    """Each question's instructions and options, as the model reads them. Of several splits, train is read."""
+    """Return each question's instructions and options, as the model reads them. Of several splits, train is read."""
     return (_rendered(question) for row in _rows(data) for question in row["questions"])
 
 
 def texts_of(data: Data) -> Iterator[str]:
-    """Every text that the model reads, in its order and as often."""
+    """Yield every text that the model reads, in its order and as often."""
     for row in _rows(data):
         if "completion" in row:
             yield from (row["context"], row["completion"])

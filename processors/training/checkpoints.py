@@ -27,7 +27,7 @@ _OF_ARGUMENTS = (
 
 
 def find_checkpoint(arguments: TrainingArguments) -> Path | None:
-    """The checkpoint to resume from. "last" is the newest that a kill did not leave unfinished."""
+    """Return the checkpoint to resume from. "last" is the newest that a kill did not leave unfinished."""
     asked = arguments.resume_from_checkpoint
     if str(asked).lower() not in ("last", "true"):
         return None if str(asked).lower() in ("none", "false") else Path(asked)
@@ -42,7 +42,7 @@ def find_checkpoint(arguments: TrainingArguments) -> Path | None:
 
 
 def stored_identity(checkpoint: Path | None) -> dict[str, Any]:
-    """Empty if there is no checkpoint, or it is from before they had one."""
+    """Return what a checkpoint says of its run. It is empty if there is no checkpoint, or that says nothing."""
     return json.loads((checkpoint / _FILE).read_bytes()) if checkpoint and (checkpoint / _FILE).exists() else {}
 
 
@@ -56,9 +56,9 @@ class Identity(TrainerCallback):
         recipe = plan.recipe
         data = plan.data
         processor = plan.processor
-        found: JsonObject = {
+        identity: JsonObject = {
             "format_version": 1,
-            "data": [[each.digest(), each.source.weight, each.source.teacher_mix] for each in data.sources],
+            "data": [[source.digest(), source.source.weight, source.source.teacher_mix] for source in data.sources],
             "backbone": public_name(recipe.start),
             "tokenizer": processor.plain.digest,
             "token_budget": data.budget,
@@ -68,16 +68,16 @@ class Identity(TrainerCallback):
             "drop_tokens": plan.drop_tokens,
             **{name: getattr(plan.arguments, name) for name in _OF_ARGUMENTS.split()},
         }
-        self._text = json.dumps(found, indent=2) + "\n"
+        self._text = json.dumps(identity, indent=2) + "\n"
 
     def check(self, checkpoint: Path) -> None:
         if not (stored := stored_identity(checkpoint)):
             return warn(f"{checkpoint} does not say what it was trained on, so it is taken to be from this run.")
-        own = json.loads(self._text)
+        present = json.loads(self._text)
         changed = [
-            f"other {name}" if name in ("data", "tokenizer") else f"{name} {value}, not {own.get(name)}"
+            f"other {name}" if name in ("data", "tokenizer") else f"{name} {value}, not {present.get(name)}"
             for name, value in stored.items()
-            if value != own.get(name)
+            if value != present.get(name)
         ]
         if changed:
             advice = f"To start from its weights, use {setting('init_from')}"
@@ -89,7 +89,10 @@ class Identity(TrainerCallback):
 
 
 def load_renamed(model: PackedDecisionModel, checkpoint: Path, loading: Loading) -> None:
-    """Older checkpoints hold some architectures' weights under other names, which `Trainer` would pass over."""
+    """Load a checkpoint whose weights have other names.
+
+    Older checkpoints hold some architectures' weights under other names, which `Trainer` would pass over.
+    """
     stored: set[str] = set()
     for path in checkpoint.glob("model*.safetensors"):
         with safe_open(path, "pt") as file:

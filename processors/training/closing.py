@@ -66,7 +66,7 @@ def _has_diverged(folder: Path) -> bool:
     for path in folder.glob("*.safetensors"):
         with safe_open(path, "pt") as file:
             tensors = map(file.get_tensor, file.keys())
-            if not all(bool((each.abs() < _ABSURD).all()) for each in tensors if each.is_floating_point()):
+            if not all(bool((tensor.abs() < _ABSURD).all()) for tensor in tensors if tensor.is_floating_point()):
                 return True
     return False
 
@@ -97,7 +97,10 @@ def _unseen(answers: Answers | None, trained_on: TrainedOn, split: str) -> Answe
 
 
 def _familiarity(predictor: Predictor, data: RunData, fitted: Fitted) -> Familiarity | None:
-    """Unless a plan had the vectors of the training states at hand, a sample of them is read once more."""
+    """Return the model's familiarity.
+
+    Unless a plan had the vectors of the training states at hand, a sample of them is read once more.
+    """
     if fitted.familiarity or not fitted.has_all_states:
         return fitted.familiarity
     states = data.some_states(predictor.processor.method.plan_class().familiar_characters)
@@ -111,7 +114,10 @@ def _tagged(answers: Answers, tunes: bool) -> Scored:
 
 
 def _score(predictor: Predictor, recipe: Recipe, data: RunData, frequencies: Frequencies, fitted: Fitted) -> _Scores:
-    """The temperature comes from the validation split. Thresholds also use the test rows of a table that we split."""
+    """Calibrate and score one model.
+
+    The temperature comes from the validation split. Thresholds also use the test rows of a table that we split.
+    """
     unfitted = Policy(familiarity=_familiarity(predictor, data, fitted))
     predictor.policy = unfitted
     by_split = {CROSS_VALIDATED: score_logits([fitted.out_of_fold], frequencies)} if fitted.out_of_fold else {}
@@ -182,7 +188,7 @@ def _choose(
     tuned = _score(predictor, recipe, data, frequencies, replace(fitted, familiarity=None) if is_tuned else fitted)
     if frozen is None:
         return predictor, tuned
-    before, after = (Outcomes(each.answers[0]).summary() if each.answers else None for each in (frozen, tuned))
+    before, after = (Outcomes(scores.answers[0]).summary() if scores.answers else None for scores in (frozen, tuned))
     record["frozen"] = {"kept": frozen.brier < tuned.brier, "frozen": before, "tuned": after}
     if not frozen.brier < tuned.brier:  # the Brier score weighs both accuracy and confidence
         return predictor, tuned
@@ -195,8 +201,8 @@ def _choose(
 def _untrained(
     folder: Path, recipe: Recipe, data: RunData, record: RunRecord, frequencies: Frequencies
 ) -> Metrics | None:
-    """The backbone's own figures on the closing table's split."""
-    split = next((each for each in (recipe.eval_split or "test", "validation") if data.records(each) is not None), None)
+    """Return the backbone's own figures on the closing table's split."""
+    split = next((name for name in (recipe.eval_split or "test", "validation") if data.records(name) is not None), None)
     if split is None:
         return None
     settings: dict[str, Any] = dict(record["processor"])

@@ -43,7 +43,10 @@ def _append_teacher_mix(table: pa.Table, alpha: float) -> pa.Table:
 
 
 def _with_teacher_mix(sequences: Split, alpha: float | None) -> Split:
-    """Each question gets its source's α, which packing keeps. NaN leaves it to the collator's setting."""
+    """Add the column `teacher_mix`.
+
+    Each question gets its source's α, which packing keeps. NaN leaves it to the collator's setting.
+    """
     features = datasets.Features({**sequences.features, "teacher_mix": datasets.List(datasets.Value("float32"))})
     options = {"batched": True, "features": features, "fn_kwargs": {"alpha": np.nan if alpha is None else alpha}}
     return sequences.with_format("arrow").map(_append_teacher_mix, **options).with_format(None)
@@ -58,9 +61,9 @@ class RunData:
         self.earlier_states = len(earlier.trained_on or ())
         self.sources = [LoadedSource(source, recipe, self.earlier.defaults) for source in recipe.sources]
         self._share_options()
-        self.unlabelled = [each for each in self.sources if not each.has_target.all()]
+        self.unlabelled = [source for source in self.sources if not source.has_target.all()]
         self.sources = [
-            each for each in self.sources if each.has_target.any() or not len(each.has_target)
+            source for source in self.sources if source.has_target.any() or not len(source.has_target)
         ] or self.sources
         self.budget = recipe.token_budget
         self.sequence_count: int | None = None  # in an epoch; a stream has none
@@ -73,13 +76,13 @@ class RunData:
             source.holds_out = allowed
 
     def _share_options(self) -> None:
-        """Tables get the options of them all, as the splits of one table do."""
-        readers = [each.reader for each in self.sources if not each.stored and each.reader.table]
-        if len(readers) > 1 and (first := readers[0].table) and all(each.table == first for each in readers):
+        """Give the tables the options of them all, as the splits of one table get."""
+        readers = [source.reader for source in self.sources if not source.stored and source.reader.table]
+        if len(readers) > 1 and (first := readers[0].table) and all(reader.table == first for reader in readers):
             parts = {
                 f"{n} {split}": part.files or [part.rows]
-                for n, each in enumerate(readers)
-                for split, part in each.parts.items()
+                for n, reader in enumerate(readers)
+                for split, part in reader.parts.items()
             }
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", JevWarning)  # each table repeats its own
@@ -89,18 +92,21 @@ class RunData:
                 reader.labels = "needed" if reader is readers[0] and not self.recipe.init_from else "optional"
 
     def records(self, split: str) -> Dataset | None:
-        found = [records for source in self.sources if (records := source.records(split)) is not None]
-        return datasets.concatenate_datasets(found) if found else None
+        parts = [records for source in self.sources if (records := source.records(split)) is not None]
+        return datasets.concatenate_datasets(parts) if parts else None
 
     @property
     def table(self) -> TableSettings | None:
-        """How the first source was read, if it is a table."""
+        """Return how the first source was read, if it is a table."""
         first = self.sources[0]
         return None if first.stored else first.reader.settled
 
     @cached_property
     def new_questions(self) -> QuestionSet:
-        """The questions of this run's data. An encoded folder of format 1 has only those of its validation split."""
+        """Return the questions of this run's data.
+
+        An encoded folder of format 1 has only those of its validation split.
+        """
         known = self.earlier.by_name()
         if all(source.stored for source in self.sources):
             encoded = datasets.concatenate_datasets(
@@ -138,26 +144,26 @@ class RunData:
         return TrainedOn.of(np.concatenate(digests))
 
     def some_states(self, characters: int) -> list[str]:
-        """Labelled training states from all over, up to about so many characters. Encoded data keeps none."""
-        parts = [each.splits["train"] for each in self.sources if not each.stored]
-        found: list[str] = []
+        """Return labelled training states from all over, up to about so many characters. Encoded data keeps none."""
+        parts = [source.splits["train"] for source in self.sources if not source.stored]
+        states: list[str] = []
         for records in parts:
             is_stored = isinstance(records, Dataset)
             size = 0
-            start = len(found)
+            start = len(states)
             mixed = records.shuffle(seed=0, keep_in_memory=True) if is_stored else records.take(STREAM_LABELS)
             for table in mixed.with_format("arrow").iter(SAMPLE // 8):
                 for state in table["state"].filter(Columns(table).has_target).to_pylist():
-                    if size < characters / len(parts) and len(found) - start < MOST_STATES / len(parts):
+                    if size < characters / len(parts) and len(states) - start < MOST_STATES / len(parts):
                         size += len(state)
-                        found.append(state)
-                if size >= characters / len(parts) or len(found) - start >= MOST_STATES / len(parts):
+                        states.append(state)
+                if size >= characters / len(parts) or len(states) - start >= MOST_STATES / len(parts):
                     break
-        return found
+        return states
 
     def source_names(self, split: str) -> np.ndarray:
-        """For each of `records(split)`, the name that it goes by if it has no source of its own."""
-        names = [public_name(each.name) if self.recipe.names_sources else "" for each in self.sources]
+        """Return, for each of `records(split)`, the name that it goes by if it has no source of its own."""
+        names = [public_name(source.name) if self.recipe.names_sources else "" for source in self.sources]
         names = [f"{name} {n}" if name and names.count(name) > 1 else name for n, name in enumerate(names, 1)]
         return np.repeat(np.array(names, "O"), [len(source.records(split) or ()) for source in self.sources])
 
@@ -169,13 +175,13 @@ class RunData:
 
     @property
     def unlabelled_count(self) -> int:
-        return sum(int((~each.has_target).sum()) for each in self.unlabelled)
+        return sum(int((~source.has_target).sum()) for source in self.unlabelled)
 
     def unlabelled_sequences(self, processor: JevProcessor, most: int) -> pa.Table:
-        """A sample of the training records that have no label, encoded."""
-        parts = [each.unlabelled(most // len(self.unlabelled)) for each in self.unlabelled]
+        """Return a sample of the training records that have no label, encoded."""
+        parts = [source.unlabelled(most // len(self.unlabelled)) for source in self.unlabelled]
         encoded = processor.encode_dataset(datasets.concatenate_datasets(parts))
-        if any(each.source.teacher_mix is not None for each in self.sources):
+        if any(source.source.teacher_mix is not None for source in self.sources):
             encoded = _with_teacher_mix(encoded, None)
         return encoded.with_format("arrow")[:]
 
@@ -200,12 +206,12 @@ class RunData:
                 note(f"{bare:,} of the {stats.questions:,} training questions in {loaded.name} have no label.{hint}")
 
     def _taught(self, parts: list[Split]) -> list[Split]:
-        if all(each.source.teacher_mix is None for each in self.sources):
+        if all(source.source.teacher_mix is None for source in self.sources):
             return parts
-        return [_with_teacher_mix(part, each.source.teacher_mix) for part, each in zip(parts, self.sources)]
+        return [_with_teacher_mix(part, source.source.teacher_mix) for part, source in zip(parts, self.sources)]
 
     def _mixed(self, parts: list[Split]) -> Split:
-        sources = [each.source for each in self.sources]
+        sources = [source.source for source in self.sources]
         seed = self.recipe.arguments.seed
         parts = self._taught(parts)
         if self.recipe.streaming:
@@ -232,7 +238,7 @@ class RunData:
         return pack(sequences, processor, self.budget, recipe.max_options)
 
     def training_sequences(self, processor: JevProcessor) -> Split:
-        """The sources, mixed and shuffled. Of streams, it is the start of each, which is for fitting a head."""
+        """Return the sources, mixed and shuffled. Of streams, it is the start of each, which is for fitting a head."""
         streaming = self.recipe.streaming
         parts = [
             source.stream(processor, 0, 1) if streaming else source.sequences("train", processor)
@@ -265,13 +271,13 @@ class RunData:
     def check_held_out(self, processor: JevProcessor) -> None:
         """Encode what the closing evaluation will read, so that a fault in it shows before training and not after."""
         for split in dict.fromkeys(["validation", self.recipe.eval_split or "test"]):
-            found = [source.sequences(split, processor) for source in self.sources]
-            if split == self.recipe.eval_split and all(each is None for each in found):
+            parts = [source.sequences(split, processor) for source in self.sources]
+            if split == self.recipe.eval_split and all(part is None for part in parts):
                 raise JevError("no such split", setting("eval_split", split))
 
     def for_validation(self, processor: JevProcessor) -> Dataset:
-        found = [each for source in self.sources if (each := source.sequences("validation", processor)) is not None]
-        if not found:
+        parts = [part for source in self.sources if (part := source.sequences("validation", processor)) is not None]
+        if not parts:
             raise JevError("no validation split", "evaluating during training needs one; `split` makes it")
-        joined = datasets.concatenate_datasets(found)
+        joined = datasets.concatenate_datasets(parts)
         return pack(joined, processor, self.budget) if self.recipe.packing and self.budget else joined

@@ -36,7 +36,7 @@ def _clear_staging(folder: Path) -> None:
 
 @contextlib.contextmanager
 def claimed(recipe: Recipe) -> Iterator[Path]:
-    """The output folder, which no other run may use meanwhile. A run that fails early leaves no new folder."""
+    """Yield the output folder, which no other run may use meanwhile. A run that fails early leaves no new folder."""
     folder = Path(recipe.arguments.output_dir)
     if recipe.arguments.process_index != 0:
         yield folder
@@ -66,7 +66,10 @@ def claimed(recipe: Recipe) -> Iterator[Path]:
 
 
 def move_in(staging: Path, folder: Path) -> None:
-    """Nothing loads without a config, so the old one goes first and the new one comes last."""
+    """Put a staged model in its folder.
+
+    Nothing loads without a config, so the old one goes first and the new one comes last.
+    """
     new = [path for path in staging.iterdir() if path.name not in ("training_args.bin", "README.md")]
     for path in new:
         if (folder / path.name).exists():

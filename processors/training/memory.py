@@ -13,7 +13,7 @@ _MARGIN = 1.25
 
 
 def _activations(config: PreTrainedConfig, checkpointing: bool) -> float:
-    """The numbers that the backward pass keeps for each token."""
+    """Count the numbers that the backward pass keeps for each token."""
     width = config.hidden_size
     layers = getattr(config, "num_hidden_layers", 1)
     attention = max(width, getattr(config, "num_attention_heads", 0) * (getattr(config, "head_dim", 0) or 0))
@@ -24,12 +24,15 @@ def _activations(config: PreTrainedConfig, checkpointing: bool) -> float:
 
 
 def _room(model: PackedDecisionModel, arguments: TrainingArguments) -> float:
-    """Bytes left beside the weights, gradients and Adam's two moments. Ranks must agree, so they go by the total."""
+    """Return bytes left beside the weights, gradients and Adam's two moments.
+
+    Ranks must agree, so they go by the total.
+    """
     free, total = torch.cuda.mem_get_info(arguments.device)
-    weights = [(each.numel() * each.element_size(), each) for each in model.parameters()]
+    weights = [(parameter.numel() * parameter.element_size(), parameter) for parameter in model.parameters()]
     if arguments.world_size == 1:
-        total = free + sum(size for size, each in weights if each.device.type == "cuda")
-    held = sum(size * (4 if each.requires_grad else 1) for size, each in weights)
+        total = free + sum(size for size, is_trained in weights if is_trained.device.type == "cuda")
+    held = sum(size * (4 if is_trained.requires_grad else 1) for size, is_trained in weights)
     return _USABLE * total - held / (arguments.world_size if arguments.fsdp else 1)
 
 

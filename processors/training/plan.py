@@ -94,7 +94,7 @@ class Plan:
         return True
 
     def say(self, what: str, name: str | None = None) -> None:
-        """`name` is the setting that would choose otherwise."""
+        """Print a choice that was made for the user. `name` is the setting that would choose otherwise."""
         if self.arguments.process_index == 0:
             note(f"{what} ({setting(name)})." if name else f"{what}.")
 
@@ -103,7 +103,7 @@ class Plan:
         return Fitted()
 
     def warn_of_forgetting(self) -> None:
-        """For a run that changes a trained backbone."""
+        """Warn if fine-tuning on this data may make a trained model forget."""
         labels = self.data.frequencies().labels_by_name() if self.recipe.init_from else {}
         known = self.data.earlier.by_name()
         options = [(name, option) for name, question in known.items() for option in question.options]
@@ -133,7 +133,10 @@ class Plan:
         return max(1, min(most, round(ENOUGH_STEPS / math.ceil(steps_an_epoch))))
 
     def learning_rate(self, config: PreTrainedConfig) -> float:
-        """For all of a pretrained backbone's weights. Larger ones take smaller steps than MiniLM, which is 384 wide."""
+        """Return the learning rate for all of a pretrained backbone's weights.
+
+        Larger ones take smaller steps than MiniLM, which is 384 wide.
+        """
         return min(1e-4, 1e-4 * 384 / config.hidden_size)
 
     def head_learning_rate(self) -> float:

@@ -18,7 +18,7 @@ def is_verbose(arguments: TrainingArguments) -> bool:
 
 @contextlib.contextmanager
 def quiet_libraries(arguments: TrainingArguments, large_data: bool) -> Iterator[None]:
-    """Sets the libraries' bars for a run, and restores them. Those of `datasets` stay where reading takes long."""
+    """Set the libraries' bars for a run, and restore them. Those of `datasets` stay where reading takes long."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Trainer prints its logs
         stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
@@ -61,8 +61,8 @@ class ProgressBar(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: object
     ) -> None:
         if "eval_nll" in logs and state.is_world_process_zero:
-            found = f"accuracy {logs['eval_accuracy']:.3f}, NLL {logs['eval_nll']:.3f}"
-            note(f"Step {state.global_step:,}: validation {found}.")
+            figures = f"accuracy {logs['eval_accuracy']:.3f}, NLL {logs['eval_nll']:.3f}"
+            note(f"Step {state.global_step:,}: validation {figures}.")
         # The closing entry has the mean loss, which is all that a run shorter than one logging interval gets.
         if self._bar is not None and (
             "loss" in logs or ("train_loss" in logs and not getattr(self._bar, "postfix", ""))

@@ -40,7 +40,7 @@ class Publisher(TrainerCallback):
             self._api.create_branch(self._repo, branch=self._revision, exist_ok=True)
 
     def _upload(self, folder: Path, also: tuple[str, ...], message: str) -> None:
-        """One commit, which also removes what an earlier model left there."""
+        """Make one commit, which also removes what an earlier model left there."""
         files = {name: folder / name for name in os.listdir(folder) if is_model_file(name) or name in also}
         files.pop(TRAINED_ON_FILE, None)
         there = self._api.list_repo_files(self._repo, revision=self._revision)

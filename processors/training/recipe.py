@@ -93,7 +93,7 @@ class Recipe(RunOptions):
 
     @property
     def start(self) -> str:
-        """The name of the model or the backbone that the run starts from."""
+        """Return the name of the model or the backbone that the run starts from."""
         return str(self.init_from or self.backbone)
 
     @property
@@ -102,7 +102,7 @@ class Recipe(RunOptions):
 
     @property
     def reloading(self) -> Loading:
-        """How to load what this run saved."""
+        """Return how to load what this run saved."""
         return self.loading.at(None)
 
     def check(self) -> None:
@@ -146,7 +146,7 @@ class Recipe(RunOptions):
 
 
 def _field_names(kind: type) -> list[str]:
-    return [each.name for each in dataclasses.fields(kind) if each.init]
+    return [field.name for field in dataclasses.fields(kind) if field.init]
 
 
 def _arguments(args: TrainingArguments | None, packing: bool, given: Mapping[str, object]) -> TrainingArguments:
@@ -184,7 +184,12 @@ def make_recipe(
     }
     described: list[Any] = list(source)
     sources = [] if data is None else [Source(data)]
-    sources += [Source(**each) if isinstance(each, Mapping) and "data" in each else Source(each) for each in described]
+    sources += [
+        Source(**described_source)
+        if isinstance(described_source, Mapping) and "data" in described_source
+        else Source(described_source)
+        for described_source in described
+    ]
     if settings.get("example"):
         if sources:
             raise ValueError(f"give data to train on or {setting('example')}, and not both")
@@ -199,7 +204,7 @@ def make_recipe(
     def group(names: Sequence[str]) -> dict[str, Any]:
         return {name: settings[name] for name in names if name in settings}
 
-    own = group(_field_names(RunOptions))
+    run_options = group(_field_names(RunOptions))
     trainer = group(_field_names(TrainingArguments))
     refuse_unknown(
         "train", settings, {*_field_names(RunOptions), *_field_names(TrainingArguments), *TrainOptions.__annotations__}
@@ -208,9 +213,9 @@ def make_recipe(
     encoding = pick(EncodingOptions, settings)
     loading = Loading.of(settings)
     given = frozenset(trainer if args is None else _field_names(TrainingArguments))
-    stopping = _for_early_stopping(vars(args) if args else trainer) if own.get("early_stopping") else {}
-    arguments = _arguments(args, own.get("packing", True), {**trainer, **stopping})
-    recipe = Recipe(sources, arguments, given, reading, encoding, loading, bool(source), **own)
+    stopping = _for_early_stopping(vars(args) if args else trainer) if run_options.get("early_stopping") else {}
+    arguments = _arguments(args, run_options.get("packing", True), {**trainer, **stopping})
+    recipe = Recipe(sources, arguments, given, reading, encoding, loading, bool(source), **run_options)
     recipe.check()
     set_metric_direction(recipe.arguments, quietly="greater_is_better" not in given)
     return recipe

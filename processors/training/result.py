@@ -21,9 +21,9 @@ _SHOWN = ("accuracy", "nll", "brier", "ece", "f1")
 
 
 def _stages(title: str, **stages: Metrics) -> Table:
-    found = {name.replace("_", " "): headline(each) for name, each in stages.items()}
-    names = [name for name in _SHOWN if all(name in each for each in found.values())]
-    rows: list[list[Cell]] = [[stage, *(values[name] for name in names)] for stage, values in found.items()]
+    by_stage = {name.replace("_", " "): headline(metrics) for name, metrics in stages.items()}
+    names = [name for name in _SHOWN if all(name in values for values in by_stage.values())]
+    rows: list[list[Cell]] = [[stage, *(values[name] for name in names)] for stage, values in by_stage.items()]
     return Table(title, ["", *(HEADINGS.get(name, name) for name in names)], rows)
 
 
@@ -55,15 +55,19 @@ class Run(Result):
 
     @property
     def safe(self) -> dict[str, Safe]:
-        """Each question's stored `threshold`, and its `coverage` on the held-out records."""
+        """Return each question's stored `threshold`, and its `coverage` on the held-out records."""
         shown = (
-            max(own.values(), key=lambda each: each.coverage) for own in self.predictor.policy.measurements.values()
+            max(by_cut.values(), key=lambda measurement: measurement.coverage)
+            for by_cut in self.predictor.policy.measurements.values()
         )
-        return {each.name: Safe(each.threshold, each.coverage, each.needed) for each in shown}
+        return {
+            measurement.name: Safe(measurement.threshold, measurement.coverage, measurement.needed)
+            for measurement in shown
+        }
 
     def to_dict(self) -> dict[str, Any]:
-        found = {**self.record, "output_dir": self.output_dir, "thresholds": self.predictor.policy.thresholds}
-        return {**found, **({"example": self.example} if self.example else {})}
+        content = {**self.record, "output_dir": self.output_dir, "thresholds": self.predictor.policy.thresholds}
+        return {**content, **({"example": self.example} if self.example else {})}
 
     def _blocks(self) -> Iterator[Block]:
         if metrics := self.record["metrics"]:

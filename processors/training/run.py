@@ -118,7 +118,10 @@ def _fit(
 
 
 def _release_memory() -> None:
-    """The trainer's objects refer to each other, so its model and optimizer wait for the collector."""
+    """Free the memory of a finished attempt.
+
+    The trainer's objects refer to each other, so its model and optimizer wait for the collector.
+    """
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -159,7 +162,7 @@ def train(
         publisher = Publisher(recipe)
         staged = None
         run_data.budget = recipe.token_budget or stored_identity(find_checkpoint(arguments)).get("token_budget")
-        with quiet_libraries(arguments, any(each.is_large for each in run_data.sources)), writing(folder):
+        with quiet_libraries(arguments, any(source.is_large for source in run_data.sources)), writing(folder):
             while staged is None:
                 staged = _fit(recipe, run_data, [*callbacks, publisher], folder)
                 _release_memory()

@@ -91,7 +91,10 @@ def _choices(recipe: Recipe, data: RunData) -> Iterator[Choice]:
 
 
 def _processor_and_model(recipe: Recipe, data: RunData) -> tuple[JevProcessor, PackedDecisionModel]:
-    """Where the layout is left open, it is the first of the choices that the backbone proves able to take."""
+    """Make the run's processor and model.
+
+    Where the layout is left open, it is the first of the choices that the backbone proves able to take.
+    """
     stored = next((source.stored for source in data.sources if source.stored), None)
     options: EncodingOptions = {
         **stored_layout(find_checkpoint(recipe.arguments)),
@@ -139,7 +142,7 @@ def _trainable(recipe: Recipe, model: PackedDecisionModel, processor: JevProcess
 def _optimizer(
     model: PackedDecisionModel, arguments: TrainingArguments, head_rate: float
 ) -> tuple[type, dict[str, Any]]:
-    """Trainer's own choice of optimizer, with a rate of its own for the head."""
+    """Return trainer's own choice of optimizer, with a rate of its own for the head."""
     groups: dict[tuple[bool, bool], list[torch.nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:

@@ -9,7 +9,9 @@ from jev_dataset.errors import setting, warn
 
 
 def _gather(module: torch.nn.Module, _: object) -> None:
-    """torch 2.9 forgets to gather a layer that it recomputes for one of several forward passes."""
+    """Gather a sharded layer's weights. torch 2.9 forgets to gather a layer that it recomputes for one of several
+    forward passes.
+    """
     if callable(unshard := getattr(module, "unshard", None)):
         unshard()
 

@@ -57,14 +57,17 @@ class LoadedSource:
 
     @cached_property
     def has_target(self) -> np.ndarray:
-        """For each training record, whether it has a label or a teacher. Streams and encoded data are not looked at."""
+        """Return, for each training record, whether it has a label or a teacher.
+
+        Streams and encoded data are not looked at.
+        """
         if self.stored or (self.recipe.streaming and not self.is_one_table):
             return np.ones(0, bool)
         tables = in_parts(self.reader.stored("train").with_format("arrow").iter(8 * SAMPLE))
         return np.concatenate([np.ones(0, bool), *(Columns(table).has_target for table in tables)])
 
     def labelled(self) -> Dataset:
-        """The training records that can be learnt from, before any is held out. With none, it is all of them."""
+        """Return the training records that can be learnt from, before any is held out. With none, it is all of them."""
         records = self.reader.stored("train")
         rows = np.flatnonzero(self.has_target)
         return records.select(rows) if 0 < len(rows) < len(records) else records
@@ -83,7 +86,7 @@ class LoadedSource:
 
     @cached_property
     def _rows(self) -> dict[str, np.ndarray]:
-        """The training rows that each split gets, unless training gets them all. A large table spares some."""
+        """Return the training rows that each split gets, unless training gets them all. A large table spares some."""
         rows = np.flatnonzero(self.has_target)
         if self.is_one_table and self.holds_out and len(rows) >= _SMALLEST_TABLE:
             parts = hold_out_rows(self.labelled(), min(_HELD_OUT_SHARE, _HELD_OUT_ROWS / len(rows)), 0)
@@ -91,7 +94,7 @@ class LoadedSource:
                 sizes = f"{len(parts['validation']):,} to choose a model on and {len(parts['test']):,} to score it on"
                 if self.recipe.arguments.process_index == 0:
                     note(f"Of the {len(rows):,} rows of {self.name}, some are held out: {sizes}. Both set thresholds.")
-                return {split: rows[own] for split, own in parts.items()}
+                return {split: rows[members] for split, members in parts.items()}
         return {"train": rows} if 0 < len(rows) < len(self.has_target) else {}
 
     @property
@@ -100,11 +103,11 @@ class LoadedSource:
         return any("://" in path for path in files) or sum(map(os.path.getsize, files)) > _LARGE
 
     def records(self, split: str) -> Dataset | None:
-        """A split's records, stored even when training streams; None if there is no such split."""
+        """Return a split's records, stored even when training streams, or None if there is no such split."""
         if self.stored:
             return self.stored.records(split)
-        found = self.splits.get(split)
-        return self.reader.stored(split) if isinstance(found, IterableDataset) else found
+        records = self.splits.get(split)
+        return self.reader.stored(split) if isinstance(records, IterableDataset) else records
 
     def sequences(self, split: str, processor: JevProcessor) -> Dataset:
         if self.stored:
@@ -123,7 +126,7 @@ class LoadedSource:
                 raise
 
     def stream(self, processor: JevProcessor, reader: int, readers: int) -> IterableDataset:
-        """One reader's training sequences. Records are shared out before they are encoded."""
+        """Return one reader's training sequences. Records are shared out before they are encoded."""
         if self.stored:
             return share_of(self.sequences("train", processor).to_iterable_dataset(), reader, readers)
         return processor.encode_dataset(share_of(self.splits["train"], reader, readers))
@@ -132,7 +135,7 @@ class LoadedSource:
         return self.stored.digest("train") if self.stored else self.reader.digest("train")
 
     def sample(self) -> pa.Table:
-        """Some training records: the first of a stream, and otherwise from all over."""
+        """Return some training records: the first of a stream, and otherwise from all over."""
         records = self._loaded["train"]
         if isinstance(records, Dataset) and len(records) > SAMPLE:
             starts = np.linspace(0, len(records) - 32, SAMPLE // 32).astype(int).tolist()

@@ -18,7 +18,10 @@ def _every_nth(table: pa.Table, indices: list[int], reader: int, readers: int) -
 
 
 def share_of(stream: IterableDataset, reader: int, readers: int) -> IterableDataset:
-    """Whole files where they divide evenly, and otherwise every n-th record."""
+    """Return one reader's share of a stream.
+
+    That is whole files where they divide evenly, and otherwise every n-th record.
+    """
     if stream.num_shards % readers == 0:
         return stream.shard(readers, reader)
     options = {"batched": True, "with_indices": True, "fn_kwargs": {"reader": reader, "readers": readers}}
@@ -47,6 +50,6 @@ def _read(streams: list[IterableDataset]) -> Iterator[EncodedRow]:
 
 
 def by_reader(build: Callable[[int], IterableDataset], readers: int) -> IterableDataset:
-    """One stream with a shard for each reader, which is how accelerate and the data loader hand them out."""
+    """Return one stream with a shard for each reader, which is how accelerate and the data loader hand them out."""
     streams = list(map(build, range(readers)))
     return IterableDataset.from_generator(_read, Features(streams[0].features), {"streams": streams})

@@ -27,7 +27,10 @@ _HEAD = "base_model.model.head."
 
 
 def _save_adapter(adapted: "PeftModel", save_directory: str, *args: object, **options: object) -> None:
-    """Left to itself PEFT stores the whole embedding table whenever it was resized; the markers' rows are enough."""
+    """Save an adapter.
+
+    Left to itself PEFT stores the whole embedding table whenever it was resized; the markers' rows are enough.
+    """
     type(adapted).save_pretrained(adapted, save_directory, *args, **{"save_embedding_layers": False, **options})
     share_weights_like(save_directory, "adapter_config.json")
     if options.get("is_main_process", True):
@@ -42,7 +45,7 @@ def _push_adapter(adapted: "PeftModel", *args: object, **options: object) -> str
 def add_lora(
     model: PackedDecisionModel, processor: JevProcessor, rank: int, revision: str | None = None, **options: Any
 ) -> "PeftModel":
-    """The model with LoRA on the backbone's linear layers. `options` go to `peft.LoraConfig`.
+    """Return the model with LoRA on the backbone's linear layers. `options` go to `peft.LoraConfig`.
 
     The adapter names the Hub commit that the model was loaded from, or else `revision`.
 
@@ -83,7 +86,7 @@ def add_lora(
 
 
 def load_model(name: str | os.PathLike[str], processor: JevProcessor, loading: Loading) -> PackedDecisionModel:
-    """A saved model, or a saved adapter merged into its base."""
+    """Load a saved model, or a saved adapter merged into its base."""
     described = find_file(name, "adapter_config.json", loading.hub)
     if described is None:
         return PackedDecisionModel.from_pretrained(name, **loading.keywords())

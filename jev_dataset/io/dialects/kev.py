@@ -12,7 +12,7 @@ def read_question(question: Json) -> Json:
 
 
 def by_key(kind: str, weights: Any) -> JsonObject:
-    """A canonical distribution as an object keyed by option."""
+    """Return a canonical distribution as an object keyed by option."""
     if kind == "noul":
         return {"false": 1 - weights, "true": weights}
     return weights if kind == "choice" else {str(index): weight for index, weight in enumerate(weights)}

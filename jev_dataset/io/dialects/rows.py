@@ -12,7 +12,7 @@ def is_row(value: Json) -> bool:
 
 
 def group_of(row: JsonObject) -> str | None:
-    """What rows of one record share. A row without a `group_id` stands alone."""
+    """Return what rows of one record share. A row without a `group_id` stands alone."""
     return None if row.get("group_id") is None else checked_dumps([row["group_id"], row.get("state")], 1)
 
 
@@ -47,7 +47,7 @@ def name_of(row: JsonObject, index: int) -> str:
 
 
 def read(rows: list[JsonObject]) -> JsonObject:
-    """The record that `rows` make. A row's other fields stay with its question."""
+    """Return the record that `rows` make. A row's other fields stay with its question."""
     questions = {}
     for index, row in enumerate(rows):
         name = name_of(row, index)

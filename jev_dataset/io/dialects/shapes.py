@@ -10,7 +10,7 @@ _TARGETS = ("label", "soft", "target", "teacher")
 
 
 def _from_log(line: JsonObject) -> JsonObject:
-    """A `request` inside a log line. A logged `response` gives the teacher."""
+    """Read a `request` inside a log line. A logged `response` gives the teacher."""
     request = line.get("request")
     if isinstance(request, str) and request.startswith("{"):
         request = parse_json(request)
@@ -33,7 +33,7 @@ def _named(question: JsonObject, fallback: str) -> tuple[str, JsonObject]:
 
 
 def by_name(questions: Json) -> Json:
-    """Questions as a list, each with its name inside it."""
+    """Key a list of questions by the name that each has inside it."""
     if not isinstance(questions, list) or not all(isinstance(question, dict) for question in questions):
         return questions
     keyed: JsonObject = {}
@@ -45,17 +45,17 @@ def by_name(questions: Json) -> Json:
 
 
 def _from_flat(row: JsonObject) -> JsonObject:
-    """One question whose fields stand beside the state."""
+    """Read one question whose fields stand beside the state."""
     if row.get("type") is None or isinstance(row.get("question"), dict):
         return row
     aliases = {"instructions": "question", "criteria": "options"}
-    sources = {own: own if row.get(own) is not None else aliases.get(own, own) for own in _OWN}
-    question = {own: row[key] for own, key in sources.items() if row.get(key) is not None}
+    sources = {field: field if row.get(field) is not None else aliases.get(field, field) for field in _OWN}
+    question = {field: row[key] for field, key in sources.items() if row.get(key) is not None}
     return {**{key: value for key, value in row.items() if key not in sources.values()}, "question": question}
 
 
 def _from_single(line: JsonObject) -> JsonObject:
-    """One `question` a line, with its label beside it."""
+    """Read one `question` a line, with its label beside it."""
     given = line.get("question")
     if not isinstance(given, dict):
         return line
@@ -82,18 +82,20 @@ def read(record: JsonObject) -> JsonObject:
 
 
 def with_questions(record: JsonObject, shared: JsonObject, labelled: bool = True) -> JsonObject:
-    """A record under questions that are kept elsewhere. Its own entries add to them, and a field of a question's name
-    is that question's label, if labels are read."""
-    own = record.get("questions") or {}
-    if not isinstance(own, dict):
+    """Return a record under questions that are kept elsewhere.
+
+    Its own entries add to them, and a field of a question's name is that question's label, if labels are read.
+    """
+    asked = record.get("questions") or {}
+    if not isinstance(asked, dict):
         return record
     labels = {
         name: record[name]
         for name in shared
         if labelled and name != "state" and isinstance(record.get(name), str | int | float)
     }
-    questions = {**shared, **own}
+    questions = {**shared, **asked}
     for name, question in shared.items():
-        if isinstance(question, dict) and isinstance(added := own.get(name, {}), dict) and (added or name in labels):
+        if isinstance(question, dict) and isinstance(added := asked.get(name, {}), dict) and (added or name in labels):
             questions[name] = {**question, **({"label": labels[name]} if name in labels else {}), **added}
     return {**{key: value for key, value in record.items() if key not in labels}, "questions": questions}

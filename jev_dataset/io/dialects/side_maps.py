@@ -48,7 +48,10 @@ def _expected(question: JsonObject, entry: Json) -> JsonObject:
 
 
 def _completed(kind: str, given: Any, options: list[str]) -> Json:
-    """Options that an answer does not list share what is left. Scaling the listed ones up could invert it."""
+    """Complete an answer's probabilities.
+
+    Options that an answer does not list share what is left. Scaling the listed ones up could invert it.
+    """
     if not isinstance(given, dict) or not 0 < len(given) < len(options):
         return given
     listed = distribution(kind, dict.fromkeys(given, 1), options, "probabilities")
@@ -59,7 +62,7 @@ def _completed(kind: str, given: Any, options: list[str]) -> Json:
 
 
 def answer_distribution(question: JsonObject, answer: JsonObject) -> Json:
-    """The distribution in a System One answer, in a spelling that `soft` and `teacher` take."""
+    """Return the distribution in a System One answer, in a spelling that `soft` and `teacher` take."""
     kind = kind_of(question)
     _check_type(kind, answer)
     if (given := answer.get("probabilities")) is not None:
@@ -101,16 +104,19 @@ def _merge(question: JsonObject, fields: JsonObject, source: str) -> JsonObject:
     for field, value in fields.items():
         if value is None:
             continue
-        own = question.get(field)
-        if own is None:
+        present = question.get(field)
+        if present is None:
             merged[field] = value
-        elif _meaning(question, field, own) != _meaning(question, field, value):
-            raise JevError(f"two different values for {field}", f"{show(own)}, but {show(value)} in {source!r}")
+        elif _meaning(question, field, present) != _meaning(question, field, value):
+            raise JevError(f"two different values for {field}", f"{show(present)}, but {show(value)} in {source!r}")
     return merged
 
 
 def _unpack_text(record: JsonObject) -> JsonObject:
-    """A `questions` that is JSON text tells that the state and the side maps are too."""
+    """Parse the fields that are JSON text.
+
+    A `questions` that is JSON text tells that the state and the side maps are too.
+    """
     record = dict(record)
     for field in ("questions", "state", *SIDE_MAPS):
         text = record.get(field)
@@ -141,11 +147,14 @@ def _with_map(
 
 
 def _with_likely_map(questions: JsonObject, side_map: Json, field: str) -> JsonObject | None:
-    """As `_with_map`, for a field that has other uses too. None if it does not name questions, or they are labelled."""
+    """Do as `_with_map`, for a field that has other uses too.
+
+    Return None if it does not name questions, or they are labelled already.
+    """
     if not isinstance(side_map, dict) or not side_map or not side_map.keys() <= questions.keys():
         return None
-    own = (as_question(questions[name]).get(key) for name in side_map for key in ("label", "soft", "target"))
-    labelled = [value is not None for value in own]
+    in_question = (as_question(questions[name]).get(key) for name in side_map for key in ("label", "soft", "target"))
+    labelled = [value is not None for value in in_question]
     try:
         return None if any(labelled[2::3]) else _with_map(questions, side_map, _gold, field)
     except JevError:

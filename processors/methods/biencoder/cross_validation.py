@@ -34,32 +34,38 @@ def frozen_encoder(backbone: str, opening: Opening) -> Predictor:
 
 
 def _folds(data: Dataset, count: int) -> np.ndarray:
-    """Each record's fold. Copies of a text, and the rows of a group, share one."""
+    """Return each record's fold. Copies of a text, and the rows of a group, share one."""
     return np.unique(units_of(data), return_inverse=True)[1] % count
 
 
 def cross_validated(model: PackedDecisionModel, processor: JevProcessor, data: Dataset, frozen: Frozen) -> Logits:
-    """Each record's logits from a head that never saw it. `frozen` was read from these records, in their order."""
-    _, found = PackedScorer(model, processor, None).encode(data.with_format("arrow")[:], 0)
-    numbers = np.flatnonzero(found.answered)[frozen.numbers]
-    found = found._replace(answered=np.isin(np.arange(len(found.answered)), numbers))
+    """Return each record's logits from a head that never saw it.
+
+    `frozen` was read from these records, in their order.
+    """
+    _, logits = PackedScorer(model, processor, None).encode(data.with_format("arrow")[:], 0)
+    numbers = np.flatnonzero(logits.answered)[frozen.numbers]
+    logits = logits._replace(answered=np.isin(np.arange(len(logits.answered)), numbers))
     folds = _folds(data, 2 * FOLDS if len(data) <= _SMALL else FOLDS)
-    found.values[found.scored] = cross_validate(
-        head_of(model), frozen, np.repeat(folds, found.columns.question_counts)[numbers]
+    logits.values[logits.scored] = cross_validate(
+        head_of(model), frozen, np.repeat(folds, logits.columns.question_counts)[numbers]
     )
-    records = ragged.owners(found.columns.question_counts)[numbers]
-    own = np.zeros(len(frozen.problem.vectors), np.int64)
-    own[frozen.problem.states] = folds[records]
+    records = ragged.owners(logits.columns.question_counts)[numbers]
+    state_folds = np.zeros(len(frozen.problem.vectors), np.int64)
+    state_folds[frozen.problem.states] = folds[records]
     scores = dict(
-        zip(records.tolist(), out_of_fold_scores(frozen.problem.vectors.numpy(), own)[frozen.problem.states].tolist())
+        zip(
+            records.tolist(),
+            out_of_fold_scores(frozen.problem.vectors.numpy(), state_folds)[frozen.problem.states].tolist(),
+        )
     )
-    return found._replace(
-        states=[state._replace(score=scores.get(at, np.inf)) for at, state in enumerate(found.states)]
+    return logits._replace(
+        states=[state._replace(score=scores.get(at, np.inf)) for at, state in enumerate(logits.states)]
     )
 
 
 def out_of_fold(encoder: Predictor, data: Dataset) -> Scored | None:
-    """Each labelled question whose options repeat, answered by a head that never saw its state.
+    """Return each labelled question whose options repeat, answered by a head that never saw its state.
 
     Wrong labels blur the first fit, so there is a second one without the labels that the first found far too unlikely.
     The tag `place` is each question's place in its record.

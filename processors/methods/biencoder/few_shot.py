@@ -18,7 +18,7 @@ DROP_TOKENS = 0.2  # it would harm nouls, whose answer often hangs on one word
 
 
 def _as_state(option: Sequence[int], processor: JevProcessor) -> Sequence[int]:
-    """An option's ids, with the prompt of a state in place of its own."""
+    """Return an option's ids, with the prompt of a state in place of its own."""
     prompt = processor.prompt
     if (prefix := getattr(prompt, "option_prefix", "")) == prompt.state_prefix:
         return option
@@ -27,7 +27,7 @@ def _as_state(option: Sequence[int], processor: JevProcessor) -> Sequence[int]:
 
 
 def with_options_as_states(sequences: datasets.Dataset, processor: JevProcessor) -> datasets.Dataset:
-    """One more example of each option that repeats: its own text. None is added if they would outweigh the data."""
+    """Add one more example of each option that repeats: its own text. None is added if they would outweigh the data."""
     markers = processor.markers
     asked = Counter[tuple[int, ...]]()
     for ids in sequences.with_format("arrow")["input_ids"][:].to_numpy(zero_copy_only=False):

@@ -52,7 +52,7 @@ class Frozen:
 
 
 def _sample(encoded: Split, collator: JevCollator) -> Iterator[tuple[QuestionBatch, np.ndarray, int]]:
-    """Batches of questions, with their options' targets and their number of sequences."""
+    """Yield batches of questions, with their options' targets and their number of sequences."""
     sequences = options = passages = 0
     for table in in_parts(encoded.with_format("arrow").iter(_BATCH)):
         asked = parse_batch(batch := collator([as_one_pack(table)]))
@@ -65,18 +65,21 @@ def _sample(encoded: Split, collator: JevCollator) -> Iterator[tuple[QuestionBat
 
 
 def _repeated_pairs(encoded: Split, collator: JevCollator, fewest: int) -> np.ndarray:
-    """The sorted keys of the pairs that labelled questions offer so often; of too many, the commonest."""
-    found = [
+    """Return the sorted keys of the pairs that labelled questions offer so often; of too many, the commonest."""
+    offered = [
         asked.pairs[(ragged.sums(targets, asked.counts) > 0)[asked.question_of]]
         for asked, targets, _ in _sample(encoded, collator)
     ]
-    keys, counts = np.unique(np.concatenate(found), return_counts=True)
+    keys, counts = np.unique(np.concatenate(offered), return_counts=True)
     return np.sort(keys[np.argsort(-counts, kind="stable")[: min(_MOST_PAIRS, (counts >= fewest).sum())]])
 
 
 @torch.no_grad()
 def read_frozen(reader: TextReader, collator: JevCollator, encoded: Split, fewest: int = 2) -> Frozen | None:
-    """One pass over the states. None if no question has only options that are offered `fewest` times."""
+    """Read the states' vectors in one pass.
+
+    Return None if no question has only options that are offered `fewest` times.
+    """
     if not len(keys := _repeated_pairs(encoded, collator, fewest)):
         return None
     meanings = torch.zeros(len(keys), reader.head.size + 1)
@@ -95,12 +98,12 @@ def read_frozen(reader: TextReader, collator: JevCollator, encoded: Split, fewes
         unread = unread[np.unique(pairs[unread], return_index=True)[1]]
         opens = np.diff(asked.states[kept], prepend=-1) != 0
         own_states = asked.states[kept][opens]
-        own = asked.passages_of(own_states)
-        found = reader.vectors(asked.texts, np.union1d(own, reader.head.texts_needed(asked, unread)))
-        instructions[pairs[unread]] = found(asked.instructions[asked.question_of[unread]]).float().cpu()
-        meanings[pairs[unread]] = reader.head.meanings(asked, unread, found).float().cpu()
+        state_texts = asked.passages_of(own_states)
+        vector_of = reader.vectors(asked.texts, np.union1d(state_texts, reader.head.texts_needed(asked, unread)))
+        instructions[pairs[unread]] = vector_of(asked.instructions[asked.question_of[unread]]).float().cpu()
+        meanings[pairs[unread]] = reader.head.meanings(asked, unread, vector_of).float().cpu()
         is_read[pairs[unread]] = True
-        vectors.append(found(own).cpu())
+        vectors.append(vector_of(state_texts).cpu())
         shown = kept[asked.question_of]
         groups = asked.texts.keys[asked.instructions] + asked.kinds.astype(np.uint64)
         per_question = (states + np.cumsum(opens) - 1, asked.counts[kept], groups[kept], asked.kinds[kept])
@@ -121,7 +124,9 @@ def read_frozen(reader: TextReader, collator: JevCollator, encoded: Split, fewes
 
 
 def _prior(head: SimilarityHead, frozen: Frozen, chosen: np.ndarray) -> tuple[torch.Tensor, float]:
-    """Each option's text, or the weights that the head has for it; and the log of the scale that suits the texts."""
+    """Return each option's text, or the weights that the head has for it; and the log of the scale that suits the
+    texts.
+    """
     log_scale = head.log_scale.detach().float().cpu()
     choices = chosen & (frozen.kinds == CHOICE)
     if choices.any():
@@ -137,13 +142,15 @@ def fit_of(head: SimilarityHead, frozen: Frozen) -> Fit:
 
 
 def _fit(head: SimilarityHead, frozen: Frozen, chosen: np.ndarray) -> tuple[torch.Tensor, float]:
-    """The weights for the chosen questions, and the log of the texts' scale."""
+    """Return the weights for the chosen questions, and the log of the texts' scale."""
     prior, log_scale = _prior(head, frozen, chosen)
     weights = frozen.problem.select(chosen).fit(prior) if chosen.any() else prior
     for pool in frozen.pools:
-        if (own := chosen[frozen.problem.groups == pool.labelled.groups[0]]).any():
-            more = pool.pseudo_labelled(own, partial(fit_weights, prior=prior))
-            both = Problem.join([pool.labelled.select(own), more.select(ragged.sums(more.targets, more.counts) > 0)])
+        if (in_pool := chosen[frozen.problem.groups == pool.labelled.groups[0]]).any():
+            more = pool.pseudo_labelled(in_pool, partial(fit_weights, prior=prior))
+            both = Problem.join(
+                [pool.labelled.select(in_pool), more.select(ragged.sums(more.targets, more.counts) > 0)]
+            )
             rows = torch.from_numpy(np.unique(both.pairs))
             weights[rows] = (weights + fit_weights(both, prior, _PSEUDO_STRENGTH))[rows] / 2
     return weights, log_scale
@@ -158,7 +165,7 @@ def fit_table(head: SimilarityHead, frozen: Frozen) -> None:
 def cross_validate(
     head: SimilarityHead, frozen: Frozen, folds: np.ndarray, trusted: np.ndarray | bool = True
 ) -> np.ndarray:
-    """Each option's logit, from a fit on the trusted questions of the other folds. The head stays as it is."""
+    """Return each option's logit, from a fit on the trusted questions of the other folds. The head stays as it is."""
     logits = np.zeros(len(frozen.problem.pairs))
     for fold in np.unique(folds):
         weights, _ = _fit(head, frozen, (folds != fold) & trusted)

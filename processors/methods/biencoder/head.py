@@ -33,7 +33,7 @@ def _on(values: np.ndarray, like: torch.Tensor) -> torch.Tensor:
 
 
 def _log_total(logits: torch.Tensor, question: torch.Tensor) -> torch.Tensor:
-    """For each logit, the log-sum-exp of those of its question, along the last axis."""
+    """Return, for each logit, the log-sum-exp of those of its question, along the last axis."""
     question = question.expand_as(logits)
     empty = torch.zeros_like(logits)
     peak = (empty - torch.inf).scatter_reduce(-1, question, logits.detach(), "amax").gather(-1, question)
@@ -52,28 +52,29 @@ class OptionWeights(NamedTuple):
 
     Attributes:
         values: The distinct rows of weights, `[rows, size + 1]`.
-        own: For each option, its row.
+        rows: For each option, its row.
         shared, shared_text, shared_question: The learnt options of questions that also have new ones; the row that
             each one's text gives; and their questions, numbered from 0.
     """
 
     values: torch.Tensor
-    own: torch.Tensor
+    rows: torch.Tensor
     shared: torch.Tensor
     shared_text: torch.Tensor
     shared_question: torch.Tensor
 
     def logits(self, every: torch.Tensor, state_of: torch.Tensor | None = None) -> torch.Tensor:
-        """A logit for each option, given the `[states, rows]` logits and each option's state; or else for every state.
+        """Return a logit for each option, given the `[states, rows]` logits and each option's state; or else for every
+        state.
 
         Learnt weights outbid any text, so a new option beside learnt ones would never win. There the texts decide how
         much probability the learnt options get together, and the learnt weights decide how they share it.
         """
-        first = torch.zeros_like(self.own)
+        first = torch.zeros_like(self.rows)
         if state_of is not None:
             every = every.flatten()
             first = state_of * len(self.values)
-        logits = every.index_select(-1, first + self.own)
+        logits = every.index_select(-1, first + self.rows)
         if not len(self.shared):
             return logits
         learnt = logits.index_select(-1, self.shared)
@@ -110,12 +111,12 @@ class SimilarityHead(nn.Module):
             parameter.zero_()
 
     def set_table(self, keys: np.ndarray, weights: torch.Tensor) -> None:
-        """`keys` are sorted. Slot 0 stays empty, so that no tensor ever is."""
+        """Replace the table. `keys` are sorted. Slot 0 stays empty, so that no tensor ever is."""
         self.keys = _on(np.append(_NO_PAIR, keys), self.table)
         self.table = nn.Parameter(pad(weights, (0, 0, 1, 0)).to(self.table), self.table.requires_grad)
 
     def update_table(self, keys: np.ndarray, weights: torch.Tensor) -> None:
-        """Other pairs keep their weights."""
+        """Set the weights of these pairs. Other pairs keep their weights."""
         every, first = np.unique(np.concatenate([keys, self.keys[1:].cpu().numpy()]), return_index=True)
         self.set_table(every, torch.cat([weights, self.table[1:].detach().float().cpu()])[first])
 
@@ -126,16 +127,16 @@ class SimilarityHead(nn.Module):
         return Lookup(slots, (ragged.sums(slots == 0, asked.counts) > 0)[asked.question_of])
 
     def texts_needed(self, asked: QuestionBatch, options: np.ndarray) -> np.ndarray:
-        """The texts that `meanings` and `weights` read for these options."""
+        """Return the texts that `meanings` and `weights` read for these options."""
         return np.union1d(asked.instructions[asked.question_of[options]], asked.options[options])
 
     def meanings(self, asked: QuestionBatch, options: np.ndarray, vectors: Vectors) -> torch.Tensor:
-        """What a state is compared with, as weights: an option's text, or a noul's instructions."""
+        """Return what a state is compared with, as weights: an option's text, or a noul's instructions."""
         question = asked.question_of[options]
-        own = vectors(asked.options[options])
+        offered = vectors(asked.options[options])
         has_text = asked.texts.sizes[asked.options[options]] > 0
         with_instructions = (asked.kinds[question] == NOUL) & (has_text | (asked.levels[options] == 1))
-        meant = normalize(own + vectors(asked.instructions[question]) * _on(with_instructions, own)[:, None])
+        meant = normalize(offered + vectors(asked.instructions[question]) * _on(with_instructions, offered)[:, None])
         return torch.cat([meant, _NOTHING * (meant == 0).all(1, keepdim=True)], 1)
 
     def _from_text(self, asked: QuestionBatch, options: np.ndarray, vectors: Vectors) -> torch.Tensor:
@@ -153,23 +154,26 @@ class SimilarityHead(nn.Module):
         return weights
 
     def row_logits(self, rows: torch.Tensor, passages: torch.Tensor, counts: np.ndarray) -> torch.Tensor:
-        """`[states, rows]`. Here each state is one passage."""
+        """Return the `[states, rows]` logits. Here each state is one passage."""
         return pad(passages, (0, 1), value=1) @ rows.T
 
     def as_problem(self, problem: Problem, passages: torch.Tensor, counts: np.ndarray) -> Problem:
         return problem
 
-    def weights(self, asked: QuestionBatch, found: Lookup, vectors: Vectors) -> OptionWeights:
-        """The network runs even on no option, so that every rank has a gradient for every weight."""
-        slots, own = np.unique(found.slots, return_inverse=True)
-        read = np.flatnonzero(found.by_text)
+    def weights(self, asked: QuestionBatch, lookup: Lookup, vectors: Vectors) -> OptionWeights:
+        """Return the options' weights.
+
+        The network runs even on no option, so that every rank has a gradient for every weight.
+        """
+        slots, row_of = np.unique(lookup.slots, return_inverse=True)
+        read = np.flatnonzero(lookup.by_text)
         _, first, text_row = np.unique(asked.pairs[read], return_index=True, return_inverse=True)
         text_row = text_row + len(slots)
-        is_learnt = found.slots[read] > 0
-        own[read[~is_learnt]] = text_row[~is_learnt]
+        is_learnt = lookup.slots[read] > 0
+        row_of[read[~is_learnt]] = text_row[~is_learnt]
         learnt = self.table.index_select(0, _on(slots, self.table)).float()
         values = torch.cat([learnt, self._from_text(asked, read[first], vectors)])
         question = np.unique(asked.question_of[read[is_learnt]], return_inverse=True)[1]
         return OptionWeights(
-            values, *(_on(each, values) for each in (own, read[is_learnt], text_row[is_learnt], question))
+            values, *(_on(indices, values) for indices in (row_of, read[is_learnt], text_row[is_learnt], question))
         )

@@ -77,9 +77,9 @@ class BiEncoder(Layout):
     def settings_for(
         cls, name: str, tokenizer: PreTrainedTokenizerBase, positions: int | None, hub: Hub
     ) -> dict[str, Any]:
-        """Each text gets the tokens that sentence-transformers would give it."""
+        """Return the processor's defaults. Each text gets the tokens that sentence-transformers would give it."""
         encoder = read_sentence_encoder(name, hub)
-        lengths = (min(each or tokenizer.model_max_length, positions or MAX_STATE) for each in encoder.lengths)
+        lengths = (min(length or tokenizer.model_max_length, positions or MAX_STATE) for length in encoder.lengths)
         state, option = (length - Frame.of(tokenizer).size for length in lengths)
         prompt = SentencePrompt(*encoder.prefixes, encoder.lower_case)
         limits = {"max_len": _UNLIMITED, "max_state": state, "max_option": min(option, MAX_OPTION)}
@@ -96,7 +96,7 @@ class BiEncoder(Layout):
         return np.maximum(states - 1, longest) + self.frame.size
 
     def arrange(self, ids: np.ndarray, spans: Spans, kinds: np.ndarray) -> Arranged:
-        """As for the other layouts, and `roles`, which tells the head what each text is."""
+        """Return the arrays of the other layouts, and `roles`, which tells the head what each text is."""
         groups = [spans.records, spans.questions, spans.options, spans.decides]
         marked = np.concatenate(groups)
         order = np.argsort(marked, kind="stable")

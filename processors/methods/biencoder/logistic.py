@@ -49,31 +49,31 @@ class Problem:
 
     @torch.autocast("cpu", enabled=False)
     def logits(self, weights: torch.Tensor) -> torch.Tensor:
-        """Each option's state's vector times its pair's row of `weights`."""
+        """Return each option's state's vector times its pair's row of `weights`."""
         step = max(1, _CHUNK // len(weights))
-        found = []
+        chunks = []
         state_of = np.repeat(self.states, self.counts)
         edges = np.searchsorted(state_of, np.arange(0, len(self.vectors) + step, step))
         for vectors, start, stop in zip(self.vectors.split(step), edges, edges[1:]):
             places = state_of[start:stop] % step * len(weights) + self.pairs[start:stop]
-            found.append((vectors @ weights.T).flatten().index_select(0, torch.from_numpy(places)))
-        return torch.cat(found)
+            chunks.append((vectors @ weights.T).flatten().index_select(0, torch.from_numpy(places)))
+        return torch.cat(chunks)
 
     def biased_logits(self, weights: torch.Tensor) -> np.ndarray:
-        """As `logits`, for weights whose last column is a bias."""
+        """Compute as `logits`, for weights whose last column is a bias."""
         return self.logits(weights[:, :-1]).numpy() + weights[:, -1].numpy()[self.pairs]
 
     def fit(self, prior: torch.Tensor, strength: float | None = None) -> torch.Tensor:
         return fit_weights(self, prior, strength)
 
     def losses(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each question's cross-entropy, and its slope at each logit."""
+        """Return each question's cross-entropy, and its slope at each logit."""
         log_probs = ragged.log_softmax(logits, self.counts)
         return -ragged.sums(log_probs * self.targets, self.counts), np.exp(log_probs) - self.targets
 
 
 def best_scale(problem: Problem, weights: torch.Tensor, lowest: float, highest: float) -> float:
-    """The factor on the logits with the least loss. The loss is convex in it, so bisection finds it."""
+    """Return the factor on the logits with the least loss. The loss is convex in it, so bisection finds it."""
     logits = problem.biased_logits(weights)
     for _ in range(10):
         middle = (lowest * highest) ** 0.5
@@ -84,7 +84,10 @@ def best_scale(problem: Problem, weights: torch.Tensor, lowest: float, highest: 
 def _solve(
     problem: Problem, prior: torch.Tensor, start: torch.Tensor, penalties: torch.Tensor, steps: int
 ) -> torch.Tensor:
-    """The vectors are uncorrelated, so scaling each weight by its own curvature makes L-BFGS converge in few steps."""
+    """Find the weights with the least loss.
+
+    The vectors are uncorrelated, so scaling each weight by its own curvature makes L-BFGS converge in few steps.
+    """
     asked = np.bincount(problem.pairs, minlength=len(prior))
     share = np.bincount(problem.pairs, problem.targets, len(prior)) / np.maximum(asked, 1)
     spread = torch.from_numpy(0.3 * np.maximum(share * (1 - share), 1e-3) * asked).float()
@@ -107,7 +110,7 @@ def _solve(
 
 
 def _strengths(problem: Problem, prior: torch.Tensor, group_of: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each pair's penalty, and weights to start from.
+    """Return each pair's penalty, and weights to start from.
 
     Clean labels want a weak penalty, and noisy ones a strong one. A question moves to the next strength only while
     its held-out loss is clearly lower there.
@@ -139,7 +142,7 @@ def _strengths(problem: Problem, prior: torch.Tensor, group_of: np.ndarray) -> t
 @torch.autocast("cpu", enabled=False)
 @torch.enable_grad()
 def fit_weights(problem: Problem, prior: torch.Tensor, strength: float | None = None) -> torch.Tensor:
-    """The weights, `[pairs, size + 1]` with the bias last, that fit the targets and stay near `prior`.
+    """Return the weights, `[pairs, size + 1]` with the bias last, that fit the targets and stay near `prior`.
 
     Without a `strength`, each question's penalty is chosen on held-out states.
     """

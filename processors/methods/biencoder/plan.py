@@ -49,7 +49,7 @@ _MOST_ADDED = 5000
 
 
 def _options_repeat(sample: pa.Table) -> bool:
-    """Whether most options come again and again, under the same instructions."""
+    """Tell whether most options come again and again, under the same instructions."""
     columns = Columns(sample.set_column(0, "state", pa.nulls(len(sample), pa.string())))
     texts, _, instructions, options = columns.texts(DEFAULT_PROMPT)
     counts = np.unique(np.repeat(instructions, columns.option_counts) * len(texts) + options, return_counts=True)[1]
@@ -78,27 +78,27 @@ def _asks_for_steps(recipe: Recipe) -> bool:
 
 
 def _suits_folds(recipe: Recipe, data: RunData) -> bool:
-    """Whether the data has no validation split, and is small enough that none should be taken from it."""
+    """Tell whether the data has no validation split, and is small enough that none should be taken from it."""
     if not recipe.freeze_backbone or _asks_for_steps(recipe):
         return False
-    if recipe.streaming or recipe.init_from or any(each.stored or each.source.weight for each in data.sources):
+    if recipe.streaming or recipe.init_from or any(source.stored or source.source.weight for source in data.sources):
         return False
-    if any("validation" in each.reader.splits for each in data.sources):
+    if any("validation" in source.reader.splits for source in data.sources):
         return False
-    return _FEWEST_FOLDED <= sum(len(each.labelled()) for each in data.sources) <= _MOST_FOLDED
+    return _FEWEST_FOLDED <= sum(len(source.labelled()) for source in data.sources) <= _MOST_FOLDED
 
 
 def _is_addition(recipe: Recipe, data: RunData) -> bool:
-    """Whether a trained model gets so few more rows that fine-tuning on them alone would make it forget."""
+    """Tell whether a trained model gets so few more rows that fine-tuning on them alone would make it forget."""
     asks_to_tune = recipe.lora_rank or "learning_rate" in recipe.given
     if (
         not data.earlier.defaults.questions
         or recipe.streaming
         or asks_to_tune
-        or any(each.stored for each in data.sources)
+        or any(source.stored for source in data.sources)
     ):
         return False
-    tables = [each.labelled() for each in data.sources]
+    tables = [source.labelled() for source in data.sources]
     if (rows := sum(map(len, tables))) > _MOST_ADDED:
         return False
     labels = count_labels(tables).labels_by_name()
@@ -207,7 +207,10 @@ class BiEncoderPlan(Plan):
         return [Sharpening()] * self.is_few_shot
 
     def budget(self, sample: pa.Table, lengths: np.ndarray, ceiling: int) -> int:
-        """Options cost next to nothing, so only the states count against the device's limit."""
+        """Return the tokens of a pack.
+
+        Options cost next to nothing, so only the states count against the device's limit.
+        """
         states = [np.argmax(ids == self.processor.markers.question) + 1 for ids in sample["input_ids"].to_numpy()]
         records = 2 * _FEWEST_RECORDS
         count = self.sequence_count

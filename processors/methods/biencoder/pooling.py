@@ -80,7 +80,7 @@ class Pooling(nn.Module):
         self.size = min(self.size, config["width"] or self.size)
 
     def forward(self, hidden: torch.Tensor, sizes: torch.Tensor, is_state: torch.Tensor) -> torch.Tensor:
-        """`[texts, size]`, from hidden states that are ragged or padded."""
+        """Return one vector for each text, from hidden states that are ragged or padded."""
         of_state, of_other = self.settings["skipped"]
         texts = (Ragged if hidden.dim() == 2 else Padded)(sizes, hidden.shape[-2])
         first = texts.spread(torch.minimum(torch.where(is_state, of_state, of_other), sizes - 1))

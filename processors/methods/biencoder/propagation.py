@@ -26,28 +26,28 @@ _FOLDS = 5
 
 
 def _graph(vectors: torch.Tensor) -> sparse.csr_array:
-    """Symmetric and normalised, with the cube of the cosine on each edge."""
+    """Return the graph of neighbours. It is symmetric and normalised, with the cube of the cosine on each edge."""
     count = min(_NEIGHBOURS + 1, len(vectors))
     size = len(vectors)
     nearest = [(part @ vectors.T).topk(count) for part in vectors.split(_ROWS)]
-    cosines, others = (torch.cat(each)[:, 1:].flatten().numpy() for each in zip(*nearest))
+    cosines, others = (torch.cat(parts)[:, 1:].flatten().numpy() for parts in zip(*nearest))
     edges = sparse.csr_array((cosines.clip(0) ** 3, others, np.arange(size + 1) * (count - 1)), (size, size))
     scale = sparse.diags_array(((edges + edges.T).sum(1) + 1e-9) ** -0.5)
     return scale @ (edges + edges.T) @ scale
 
 
 def _propagated(graph: sparse.csr_array, start: np.ndarray, share: float) -> np.ndarray:
-    found = start
+    spread = start
     for _ in range(_ROUNDS):
-        found = share * (graph @ found) + (1 - share) * start
-    return (found + 1e-9) / (found + 1e-9).sum(1, keepdims=True)
+        spread = share * (graph @ spread) + (1 - share) * start
+    return (spread + 1e-9) / (spread + 1e-9).sum(1, keepdims=True)
 
 
 def _dense(problem: Problem, pairs: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """`[questions, pairs]`, from a value for each option."""
-    found = np.zeros((len(problem.counts), len(pairs)), np.float32)
-    found[ragged.owners(problem.counts), np.searchsorted(pairs, problem.pairs)] = values
-    return found
+    """Return a matrix of `[questions, pairs]`, from a value for each option."""
+    matrix = np.zeros((len(problem.counts), len(pairs)), np.float32)
+    matrix[ragged.owners(problem.counts), np.searchsorted(pairs, problem.pairs)] = values
+    return matrix
 
 
 @dataclass
@@ -59,24 +59,26 @@ class Pool:
 
     def __post_init__(self) -> None:
         self._pairs = np.unique(self.labelled.pairs)
-        self._graph = _graph(torch.cat([each.vectors[each.states] for each in (self.labelled, self.unlabelled)]))
+        self._graph = _graph(
+            torch.cat([problem.vectors[problem.states] for problem in (self.labelled, self.unlabelled)])
+        )
         self._labels = _dense(self.labelled, self._pairs, self.labelled.targets)
 
     def _guesses(self, chosen: np.ndarray, fit: Fit) -> tuple[np.ndarray, np.ndarray]:
-        """For every state: the answers of a head that saw only the `chosen` labels, and the better guess."""
+        """Return for every state: the answers of a head that saw only the `chosen` labels, and the better guess."""
         both = Problem.join([self.labelled, self.unlabelled])
         known = np.flatnonzero(chosen)
         log_probs = ragged.log_softmax(both.biased_logits(fit(self.labelled.select(chosen))), both.counts)
-        own = _dense(both, self._pairs, np.exp(log_probs))
-        labels = own * 0
-        answers = own.copy()
+        by_head = _dense(both, self._pairs, np.exp(log_probs))
+        labels = by_head * 0
+        answers = by_head.copy()
         labels[known] = self._labels[known]
         answers[known] = 5 * self._labels[known]
         guess = _propagated(self._graph, labels, _SPREAD) * _propagated(self._graph, answers, _SMOOTHING)
-        return own, guess / guess.sum(1, keepdims=True)
+        return by_head, guess / guess.sum(1, keepdims=True)
 
     def helps(self, fit: Fit) -> bool:
-        """Whether the guess is right at least as often as the head, on labelled states that both were not shown.
+        """Tell whether the guess is right at least as often as the head, on labelled states that both were not shown.
 
         It is not where neighbours share a topic and the question asks of something else, such as tone.
         """
@@ -84,19 +86,21 @@ class Pool:
         gain = 0.0
         for fold in np.unique(folds):
             held = np.flatnonzero(folds == fold)
-            own, guess = (self._labels[held, each[held].argmax(1)] for each in self._guesses(folds != fold, fit))
-            gain += (guess - own).sum()
+            plain, guess = (
+                self._labels[held, guessed[held].argmax(1)] for guessed in self._guesses(folds != fold, fit)
+            )
+            gain += (guess - plain).sum()
         return gain >= 0
 
     def pseudo_labelled(self, chosen: np.ndarray, fit: Fit) -> Problem:
-        """The unlabelled askings, of which the surest have targets. They keep about the labelled ones' mix."""
+        """Return the unlabelled askings, of which the surest have targets. They keep about the labelled ones' mix."""
         guess = self._guesses(chosen, fit)[1][len(chosen) :]
         best = guess.argmax(1)
         mix = self._labels[chosen].sum(0) + 1
         counts = np.bincount(best, minlength=len(mix))
         targets = guess * 0
         for option, count in enumerate(_KEPT * np.minimum(counts, _EXCESS * mix * np.median(counts / mix))):
-            own = np.flatnonzero(best == option)
-            targets[own[np.argsort(-guess[own, option], kind="stable")[: int(count)]], option] = 1
+            members = np.flatnonzero(best == option)
+            targets[members[np.argsort(-guess[members, option], kind="stable")[: int(count)]], option] = 1
         places = ragged.owners(self.unlabelled.counts), np.searchsorted(self._pairs, self.unlabelled.pairs)
         return replace(self.unlabelled, targets=targets[places])

@@ -25,7 +25,7 @@ class Reading(NamedTuple):
 
 
 def state_vectors(passages: torch.Tensor, counts: np.ndarray) -> torch.Tensor:
-    """The direction of the mean of each state's passages."""
+    """Return the direction of the mean of each state's passages."""
     if len(passages) == len(counts):
         return passages
     owners = torch.from_numpy(ragged.owners(counts)).to(passages.device)
@@ -47,11 +47,11 @@ class TextReader:
     cache: dict[int, torch.Tensor] | None = None
 
     def embed(self, ids: np.ndarray, sizes: np.ndarray, is_state: np.ndarray) -> torch.Tensor:
-        """The encoder's own vectors, `[texts, size]`, for texts whose tokens are end to end in `ids`."""
+        """Return the encoder's own vectors, `[texts, size]`, for texts whose tokens are end to end in `ids`."""
         device = self.head.table.device
         pooled = []
         for members, hidden in self.path.read_texts(self.backbone, ids, sizes, self.budget):
-            described = (torch.from_numpy(each[members]).to(device) for each in (sizes, is_state))
+            described = (torch.from_numpy(values[members]).to(device) for values in (sizes, is_state))
             with torch.autocast(device.type, enabled=False):
                 pooled.append((members, self.head.pooling(hidden, *described)))
         order = np.argsort(np.concatenate([members for members, _ in pooled]))
@@ -66,24 +66,24 @@ class TextReader:
         is_new = np.array([vector is None for vector in cached], bool)
         new = wanted[is_new]
         old = wanted[~is_new]
-        found = self.head.table.new_zeros(0, self.head.size, dtype=torch.float32)
+        vectors = self.head.table.new_zeros(0, self.head.size, dtype=torch.float32)
         if len(new):
-            found = normalize(self.embed(texts.tokens(new), texts.sizes[new], texts.is_state[new]))
+            vectors = normalize(self.embed(texts.tokens(new), texts.sizes[new], texts.is_state[new]))
         if self.cache is not None:
             kept = ~texts.is_state[new]
-            cache.update(zip(texts.keys[new[kept]].tolist(), found[torch.from_numpy(kept)]))
+            cache.update(zip(texts.keys[new[kept]].tolist(), vectors[torch.from_numpy(kept)]))
         if len(old):
-            found = torch.cat([found, torch.stack([vector for vector in cached if vector is not None])])
-        found = pad(found, (0, 0, 1, 0))
+            vectors = torch.cat([vectors, torch.stack([vector for vector in cached if vector is not None])])
+        vectors = pad(vectors, (0, 0, 1, 0))
         place = np.zeros(len(texts.keys), np.int64)
-        place[np.concatenate([new, old])] = np.arange(1, len(found))
-        return lambda chosen: found.index_select(0, torch.from_numpy(place[chosen]).to(found.device))
+        place[np.concatenate([new, old])] = np.arange(1, len(vectors))
+        return lambda chosen: vectors.index_select(0, torch.from_numpy(place[chosen]).to(vectors.device))
 
-    def weights(self, asked: QuestionBatch, found: Lookup, states: np.ndarray) -> tuple[OptionWeights, torch.Tensor]:
-        """The options' weights, and the vectors of `states`."""
-        vectors = self.vectors(asked.texts, np.union1d(states, self.head.texts_needed(asked, found.by_text)))
+    def weights(self, asked: QuestionBatch, lookup: Lookup, states: np.ndarray) -> tuple[OptionWeights, torch.Tensor]:
+        """Return the options' weights, and the vectors of `states`."""
+        vectors = self.vectors(asked.texts, np.union1d(states, self.head.texts_needed(asked, lookup.by_text)))
         with torch.autocast(self.head.table.device.type, enabled=False):
-            return self.head.weights(asked, found, vectors), vectors(states)
+            return self.head.weights(asked, lookup, vectors), vectors(states)
 
     def read(self, asked: QuestionBatch) -> Reading:
         weights, passages = self.weights(asked, self.head.look_up(asked), asked.passages)

@@ -50,7 +50,7 @@ class Similarity(SimilarityHead, Readout):
 
     @torch.no_grad()
     def initialize(self, backbone: PreTrainedModel, processor: JevProcessor, name: str, hub: Hub) -> None:
-        """The head starts as the cosine between the encoder's own vectors."""
+        """Give the head its first weights. The head starts as the cosine between the encoder's own vectors."""
         self.start()
         for number, layer in enumerate(self.pooling.settings["layers"]):
             if layer["kind"] == "dense":
@@ -76,8 +76,8 @@ class Similarity(SimilarityHead, Readout):
         if batch.mask is not None and not torch.equal(as_boolean(batch.mask), dense_mask(batch.structure)):
             raise ValueError("a bi-encoder reads each text on its own, and cannot follow a mask of your own")
         self.training_passes += torch.is_grad_enabled()
-        found = self.reader(backbone, path, self, batch.budget).read(parse_batch(batch.tensors)).logits
-        return Scores(found.new_zeros(batch["input_ids"].shape).masked_scatter(batch["option_index"] >= 0, found))
+        logits = self.reader(backbone, path, self, batch.budget).read(parse_batch(batch.tensors)).logits
+        return Scores(logits.new_zeros(batch["input_ids"].shape).masked_scatter(batch["option_index"] >= 0, logits))
 
 
 def head_of(model: PackedDecisionModel) -> Similarity:

@@ -34,27 +34,27 @@ _TEXT_SPREAD = 0.6
 
 
 def widened(records: Dataset, questions: Mapping[str, Question]) -> Dataset:
-    """The records, with every option that the model will have. A new one must win against them all."""
+    """Return the records, with every option that the model will have. A new one must win against them all."""
 
-    def wide(own: Question) -> Question:
-        whole = questions.get(own.name)
+    def wide(asked: Question) -> Question:
+        whole = questions.get(asked.name)
         if (
             whole is None
-            or own[1:3] != whole[1:3]
-            or own.type != "choice"
-            or not set(own.options) <= set(whole.options)
+            or asked[1:3] != whole[1:3]
+            or asked.type != "choice"
+            or not set(asked.options) <= set(whole.options)
         ):
-            return own
+            return asked
         soft, teacher = (
-            each and [dict(zip(own.options, each)).get(name, 0.0) for name in whole.options]
-            for each in (own.soft, own.teacher)
+            weights and [dict(zip(asked.options, weights)).get(name, 0.0) for name in whole.options]
+            for weights in (asked.soft, asked.teacher)
         )
-        label = None if own.label is None else whole.options.index(own.options[own.label])
+        label = None if asked.label is None else whole.options.index(asked.options[asked.label])
         return whole._replace(label=label, soft=soft, teacher=teacher)
 
     columns = Columns(records.with_format("arrow")[:])
     pairs = zip(columns.states, columns.stored_questions())
-    return to_dataset((Record(state, list(map(wide, own)), None), len(state)) for state, own in pairs)
+    return to_dataset((Record(state, list(map(wide, stored)), None), len(state)) for state, stored in pairs)
 
 
 @torch.autocast("cpu", enabled=False)

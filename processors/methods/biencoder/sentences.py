@@ -61,7 +61,10 @@ def _read(name: PathLike, file: str, hub: Hub = LOCAL) -> Any:
 
 
 def _prefixes(prompts: dict[str, str | None], default: str | None) -> tuple[str, str]:
-    """The default prompt goes before every text. Without one, a state is a query and an option is a document."""
+    """Return the prompts of a state and of other texts.
+
+    The default prompt goes before every text. Without one, a state is a query and an option is a document.
+    """
     if default:
         return prompts[default] or "", prompts[default] or ""
     document = next(filter(None, map(prompts.get, ("document", "passage", "corpus"))), "")
@@ -104,8 +107,8 @@ def read_sentence_encoder(name: PathLike, hub: Hub = LOCAL) -> SentenceEncoder:
     if unknown := set(modes) - set(_POOLING_FLAGS.values()):
         raise UnsupportedBackbone(f"{name} has the unknown pooling {min(unknown)!r}")
     text = _read(name, "sentence_bert_config.json", hub)
-    own = (text.get("modality_config") or {"text": _PLAIN_TEXT}).get("text")
-    if own != _PLAIN_TEXT or "message" in (text.get("modality_config") or ()):
+    modality = (text.get("modality_config") or {"text": _PLAIN_TEXT}).get("text")
+    if modality != _PLAIN_TEXT or "message" in (text.get("modality_config") or ()):
         detail = f"its modality_config is {text['modality_config']}, and ours reads plain text to the last hidden state"
         raise UnsupportedBackbone(f"{name} embeds text in a way that the bi-encoder cannot follow: {detail}")
     length = ((text.get("processing_kwargs") or {}).get("text") or {}).get("max_length") or text.get("max_seq_length")

@@ -57,7 +57,9 @@ class QuestionBatch:
 
     @cached_property
     def pairs(self) -> np.ndarray:
-        """For each option, a 64-bit key of its question's type and instructions, its own text, and its level."""
+        """Return, for each option, a 64-bit key of its question's type and instructions, its own text, and
+        its level.
+        """
         asking = splitmix(self.texts.keys[self.instructions] + self.kinds.astype(np.uint64))[self.question_of]
         return splitmix(splitmix(asking + self.texts.keys[self.options]) + self.levels.astype(np.uint64)).view(np.int64)
 

@@ -34,30 +34,30 @@ class Unlabelled:
         self._numbers = list[np.ndarray]()
         self._counts = find_spans(ragged.values_of(sequences["input_ids"]), collator.processor.markers, False)[-1]
         is_choice = ragged.values_of(sequences["question_types"]) == CHOICE
-        found = read_frozen(text_reader(model), collator, _with_gold(sequences, np.repeat(is_choice, self._counts)))
+        read_pool = read_frozen(text_reader(model), collator, _with_gold(sequences, np.repeat(is_choice, self._counts)))
         self._pools = frozen.pools
-        if found is None:
+        if read_pool is None:
             return
         labelled = frozen.problem
-        pairs = np.searchsorted(frozen.keys, found.keys).clip(max=len(frozen.keys) - 1)
+        pairs = np.searchsorted(frozen.keys, read_pool.keys).clip(max=len(frozen.keys) - 1)
         unlabelled = replace(
-            found.problem, pairs=np.where(frozen.keys[pairs] == found.keys, pairs, -1)[found.problem.pairs]
+            read_pool.problem, pairs=np.where(frozen.keys[pairs] == read_pool.keys, pairs, -1)[read_pool.problem.pairs]
         )
         for group in np.unique(labelled.groups[frozen.kinds == CHOICE]):
-            own = labelled.select(labelled.groups == group)
-            asks = ragged.sums(~np.isin(unlabelled.pairs, own.pairs), unlabelled.counts) == 0
-            if asks.sum() >= FEWEST_STATES and len(own.counts) >= _FEWEST_LABELS:
+            of_question = labelled.select(labelled.groups == group)
+            asks = ragged.sums(~np.isin(unlabelled.pairs, of_question.pairs), unlabelled.counts) == 0
+            if asks.sum() >= FEWEST_STATES and len(of_question.counts) >= _FEWEST_LABELS:
                 other = unlabelled.select(asks)
-                if (pool := Pool(own, replace(other, groups=other.groups * 0 + group))).helps(self._fit):
+                if (pool := Pool(of_question, replace(other, groups=other.groups * 0 + group))).helps(self._fit):
                     self._pools.append(pool)
-                    self._numbers.append(found.numbers[asks])
+                    self._numbers.append(read_pool.numbers[asks])
 
     def sequences(self) -> Dataset:
-        """Those that got a pseudo-label."""
+        """Return the sequences that got a pseudo-label."""
         gold = np.zeros(self._counts.sum())
         starts = ragged.offsets_of(self._counts)
         for pool, numbers in zip(self._pools, self._numbers):
-            found = pool.pseudo_labelled(np.ones(len(pool.labelled.counts), bool), self._fit)
-            gold[ragged.ranges(starts[numbers], self._counts[numbers])] = found.targets
+            guessed = pool.pseudo_labelled(np.ones(len(pool.labelled.counts), bool), self._fit)
+            gold[ragged.ranges(starts[numbers], self._counts[numbers])] = guessed.targets
         kept = ragged.sums(gold, ragged.lengths_of(self._sequences["gold"])) > 0
         return Dataset(_with_gold(self._sequences, gold).data.table.filter(kept))

@@ -37,9 +37,9 @@ class LanguageLayout(Layout):
         return {"max_state": state, "max_len": state + _QUESTION_ROOM}
 
     def _openings(self, spans: Spans, size: int) -> list[Sequence[int]]:
-        """What takes each state marker's place. A state with no token at all gets one."""
+        """Return what takes each state marker's place. A state with no token at all gets one."""
         is_empty = np.isin(spans.records + 1, np.concatenate([spans.records, spans.questions, [size]]))
-        return [self.frame.before or [self.frame.filler] * each for each in is_empty.tolist()]
+        return [self.frame.before or [self.frame.filler] * needs_filler for needs_filler in is_empty.tolist()]
 
 
 class Splice:
@@ -58,7 +58,7 @@ class Splice:
         self._runs.append((places, np.array([token for run in runs for token in run], np.int64)))
 
     def result(self) -> tuple[np.ndarray, np.ndarray]:
-        """The new ids, and for each old place where its run starts among them."""
+        """Return the new ids, and for each old place where its run starts among them."""
         ids = np.repeat(self._ids, self._sizes)
         starts = ragged.offsets_of(self._sizes)
         for places, tokens in self._runs:

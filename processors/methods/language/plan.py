@@ -24,7 +24,7 @@ OWN_HEAD = "the backbone is a language model, whose own head keeps what it knows
 
 
 def _has_head(recipe: Recipe) -> bool:
-    """Whether the backbone was saved as a language model, and not as a bare stack or a sentence encoder."""
+    """Tell whether the backbone was saved as a language model, and not as a bare stack or a sentence encoder."""
     if kind_of(recipe.start, recipe.hub) is not Kind.LANGUAGE_MODEL:
         return False
     with reading(str(find_file(recipe.start, "config.json", recipe.hub))) as config:
@@ -55,7 +55,10 @@ class LanguagePlan(Plan):
     shows_untrained = True
 
     def before_adapter(self, model: PackedDecisionModel) -> Fitted:
-        """The vocabulary's matrices stay as they are, and so does whatever does not read text."""
+        """Choose the weights to train.
+
+        The vocabulary's matrices stay as they are, and so does whatever does not read text.
+        """
         model.backbone.requires_grad_(False)
         text_model(model.backbone).requires_grad_()
         model.get_input_embeddings().requires_grad_(False)

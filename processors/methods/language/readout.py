@@ -36,7 +36,8 @@ def _picked(backbone: PreTrainedModel, hidden: torch.Tensor, rows: torch.Tensor,
 def token_log_probs(
     backbone: PreTrainedModel, hidden: torch.Tensor, sources: torch.Tensor, tokens: torch.Tensor, at_once: bool
 ) -> torch.Tensor:
-    """The log-probability of each of `tokens`, behind the token at its place in `sources` of the flattened batch.
+    """Return the log-probability of each of `tokens`, behind the token at its place in `sources` of the flattened
+    batch.
 
     The vocabulary's matrix is applied once at each distinct source, and in chunks whose logits are not kept.
     """
@@ -46,12 +47,12 @@ def token_log_probs(
     step = max(1, len(hidden) if at_once else _CHUNK // backbone.config.get_text_config().vocab_size)
     parts = hidden.split(step)
     pick = partial(_picked, backbone)
-    found = []
+    log_probs = []
     for part, chosen in zip(parts, order.split(torch.bincount(rows // step, minlength=len(parts)).tolist())):
         inputs = part, rows[chosen] % step, tokens[chosen]
         is_large = len(parts) > 2 and torch.is_grad_enabled()
-        found.append(checkpoint(pick, *inputs, use_reentrant=False) if is_large else pick(*inputs))
-    return torch.cat(found)[order.argsort()]
+        log_probs.append(checkpoint(pick, *inputs, use_reentrant=False) if is_large else pick(*inputs))
+    return torch.cat(log_probs)[order.argsort()]
 
 
 class LanguageReadout(Readout):
@@ -59,7 +60,7 @@ class LanguageReadout(Readout):
 
     @classmethod
     def probe(cls, backbone: PreTrainedModel) -> Verdict:
-        """Beside the attention, check that our logits are those of the model's own forward pass."""
+        """Probe the attention, and check that our logits are those of the model's own forward pass."""
         config = backbone.config.get_text_config()
         training = backbone.training
         asked = config._attn_implementation
@@ -67,7 +68,7 @@ class LanguageReadout(Readout):
         ids = torch.arange(config.vocab_size // 4, config.vocab_size // 4 + 4, device=backbone.device)[None]
         try:
             with torch.no_grad():
-                own = backbone.eval()(input_ids=ids, use_cache=False).logits.float()
+                theirs = backbone.eval()(input_ids=ids, use_cache=False).logits.float()
                 ours = vocabulary_logits(backbone, text_model(backbone)(input_ids=ids, use_cache=False)[0])
         finally:
             config._attn_implementation = asked
@@ -76,6 +77,6 @@ class LanguageReadout(Readout):
         tolerance = TOLERANCE if backbone.dtype == torch.float32 else 2e-2
         if verdict.path.two_way:
             raise UnsupportedBackbone(f"{config.model_type} is an encoder, and this layout takes a causal model")
-        if own.shape != ours.shape or not (own - ours).abs().max() <= tolerance * own.abs().max():
+        if theirs.shape != ours.shape or not (theirs - ours).abs().max() <= tolerance * theirs.abs().max():
             raise UnsupportedBackbone(f"{config.model_type} makes its logits in a way that this layout cannot follow")
         return verdict

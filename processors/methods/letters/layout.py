@@ -60,7 +60,7 @@ class LettersPrompt(LanguagePrompt):
         return self.labels.get(kind) or (_WORDS if kind == "noul" else _LETTERS)
 
     def bind(self, tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], str]:
-        """Returns the template's ids before a state, and its text after a question."""
+        """Return the template's ids before a state, and its text after a question."""
 
         def wrapped(content: str) -> str:
             options = {"add_generation_prompt": True, "tokenize": False, "enable_thinking": False}
@@ -75,11 +75,11 @@ class LettersPrompt(LanguagePrompt):
         # A space or a line end at the close of the template's opening may share a token with the state's start.
         for lead in (opening[len(opening.rstrip()) :], ""):
             for anchor in (ANCHOR, "") if lead else ("",):
-                own = ids(f"{anchor}{lead}Hello")[len(ids(anchor)) :]
-                if ids(before)[-len(own) :] == own:
+                word = ids(f"{anchor}{lead}Hello")[len(ids(anchor)) :]
+                if ids(before)[-len(word) :] == word:
                     self._anchor = anchor
                     self._lead = lead
-                    return ids(before)[: -len(own)], after
+                    return ids(before)[: -len(word)], after
         return ids(opening), after
 
     def contexts(self) -> tuple[Context, Context, Context]:
@@ -100,7 +100,7 @@ class LettersPrompt(LanguagePrompt):
     def question(self, question: Question) -> str:
         asked = _text(loads(question.instructions or "null"))
         described = (loads(text or "null") for text in question.descriptions)
-        has_lines = any(self.option(question.type, *each) for each in zip(question.options, described))
+        has_lines = any(self.option(question.type, *option) for option in zip(question.options, described))
         return asked + "\n" * bool(asked or not has_lines) + _NEXT_LINE
 
     def option(self, kind: str, name: str, description: Json) -> str:
@@ -134,23 +134,25 @@ class Letters(LanguageLayout):
 
         def ids(text: str, context: str = "") -> list[int]:
             whole, dropped = (
-                tokenizer.encode(each, add_special_tokens=False, split_special_tokens=False)
-                for each in (context + text, context)
+                tokenizer.encode(spelled, add_special_tokens=False, split_special_tokens=False)
+                for spelled in (context + text, context)
             )
             return whole[len(dropped) :]
 
         labels = list(map(prompt.labels_of, KINDS))
         line = f"{ANCHOR}\n"
         self.most_options = min(len(labels[kind]) for kind in range(len(KINDS)) if kind != NOUL)
-        self._answers = [[ids(label) for label in own] for own in labels]
+        self._answers = [[ids(label) for label in of_kind] for of_kind in labels]
         self._unknown = tokenizer.unk_token_id
-        self._shown = [[ids(label + ".:"[kind == NOUL], line) for label in own] for kind, own in enumerate(labels)]
+        self._shown = [
+            [ids(label + ".:"[kind == NOUL], line) for label in of_kind] for kind, of_kind in enumerate(labels)
+        ]
         self._endings = [
             [
                 ids(prompt.last_line(name, max(count, 2 * (name == "noul"))) + after, line)
-                for count in range(1, len(own) + 1)
+                for count in range(1, len(of_kind) + 1)
             ]
-            for name, own in zip(KINDS, labels)
+            for name, of_kind in zip(KINDS, labels)
         ]
 
     @classmethod
@@ -158,23 +160,23 @@ class Letters(LanguageLayout):
         cls, name: str, tokenizer: PreTrainedTokenizerBase, positions: int | None, hub: Hub
     ) -> dict[str, Any]:
         path = find_file(name, DECISION_FILE, hub)
-        own = json.loads(Path(path).read_bytes()) if path else {}
-        is_plain = own.get("noul_options", ["true"])[0] == "true" and not own.get("adapter")
-        if not is_plain or own.get("chat_template") or find_file(name, "decision_template.jinja", hub):
+        decision = json.loads(Path(path).read_bytes()) if path else {}
+        is_plain = decision.get("noul_options", ["true"])[0] == "true" and not decision.get("adapter")
+        if not is_plain or decision.get("chat_template") or find_file(name, "decision_template.jinja", hub):
             advice = "run it with `transformers serve`, and give that server's URL in its place"
             raise UnsupportedBackbone(f"{name} has a decision prompt of its own; {advice}")
         settings = super().settings_for(name, tokenizer, positions, hub)
-        return {**settings, "max_option": _UNCUT, "prompt": LettersPrompt(own.get("labels"))}
+        return {**settings, "max_option": _UNCUT, "prompt": LettersPrompt(decision.get("labels"))}
 
     def reorders(self, kinds: np.ndarray) -> np.ndarray:
         return kinds == CHOICE
 
     def _labels(self, counts: np.ndarray, kinds: np.ndarray) -> list[tuple[int, int]]:
-        """Each option's type, and the number of its label."""
-        own = np.repeat(kinds, counts)
+        """Return each option's type, and the number of its label."""
+        option_kinds = np.repeat(kinds, counts)
         numbers = ragged.ranges(counts * 0, counts)
-        numbers = np.where(own == NOUL, 1 - numbers, np.minimum(numbers, self.most_options - 1))
-        return list(zip(own.tolist(), numbers.tolist()))
+        numbers = np.where(option_kinds == NOUL, 1 - numbers, np.minimum(numbers, self.most_options - 1))
+        return list(zip(option_kinds.tolist(), numbers.tolist()))
 
     def _ending(self, counts: np.ndarray, kinds: np.ndarray) -> list[list[int]]:
         return [self._endings[kind][min(count, len(self._endings[kind])) - 1] for kind, count in zip(kinds, counts)]

@@ -33,7 +33,7 @@ class LettersPlan(LanguagePlan):
 
     @classmethod
     def after_trainer(cls, staged: Path, recipe: Recipe) -> None:
-        """An adapter is merged, so that the result is a plain language model."""
+        """Merge an adapter, so that the result is a plain language model."""
         if recipe.lora_rank:
             gc.collect()
             merged = Predictor.from_pretrained(staged, "cpu", **recipe.reloading.keywords())

@@ -73,5 +73,5 @@ class LettersReadout(LanguageReadout):
         is_option = batch["option_index"] >= 0
         decides = batch["decide_index"]
         sources = (decides + decides.shape[1] * torch.arange(len(decides), device=decides.device)[:, None])[is_option]
-        found = token_log_probs(backbone, layers[-1], sources, batch["letter_ids"][is_option], batch.budget is None)
-        return Scores(found.new_zeros(is_option.shape).masked_scatter(is_option, found), layers)
+        log_probs = token_log_probs(backbone, layers[-1], sources, batch["letter_ids"][is_option], batch.budget is None)
+        return Scores(log_probs.new_zeros(is_option.shape).masked_scatter(is_option, log_probs), layers)

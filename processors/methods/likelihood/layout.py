@@ -46,7 +46,10 @@ class LikelihoodPrompt(LanguagePrompt):
         return ("", ""), (ANCHOR, ""), (ANCHOR, "")
 
     def question(self, question: Question) -> str:
-        """A noul's descriptions are part of its question, since they are no answer that a model would write."""
+        """Return a question's text.
+
+        A noul's descriptions are part of its question, since they are no answer that a model would write.
+        """
         asked = loads(question.instructions or "null")
         lines = [] if asked in (None, "") else [f"Question: {render(asked)}"]
         if question.type == "noul":
@@ -55,7 +58,10 @@ class LikelihoodPrompt(LanguagePrompt):
         return "\n".join([f"{ANCHOR}\n", *lines, "Answer:"])
 
     def options(self, question: Question) -> list[str]:
-        """Names that merely count the options say nothing, so the descriptions stand alone if they differ."""
+        """Return the options' texts.
+
+        Names that merely count the options say nothing, so the descriptions stand alone if they differ.
+        """
         if question.type == "noul":
             return [f"{ANCHOR} {_WORDS[name]}" for name in question.options]
         named = super().options(question)
@@ -81,7 +87,7 @@ class Likelihood(LanguageLayout):
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt | None = None) -> None:
         self.prompt = prompt or LikelihoodPrompt()
-        opener = next((each for each in (tokenizer.bos_token_id, tokenizer.eos_token_id) if each is not None), 0)
+        opener = next((token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None), 0)
         self.frame = Frame(Frame.of(tokenizer).before, (), opener)
 
     def _side_by_side(self, kinds: np.ndarray) -> np.ndarray:

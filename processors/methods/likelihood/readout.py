@@ -56,13 +56,16 @@ class LikelihoodReadout(LanguageReadout):
 
     @torch.no_grad()
     def fit(self, model: PreTrainedModel, collator: JevCollator, encoded: Split) -> HeadFit:
-        """A model favours some options whatever the state. Their biases put the labels' frequencies in its place."""
+        """Fit the options' biases.
+
+        A model favours some options whatever the state. Their biases put the labels' frequencies in its place.
+        """
         tables = list(itertools.islice(encoded.with_format("arrow").iter(_BATCH), _COUNTED // _BATCH))
-        found = []
+        counted = []
         for batch in (collator([as_one_pack(table)]) for table in tables):
             labelled = (batch["option_index"] >= 0) & (batch["labels"].gather(1, batch["decide_index"]) >= 0)
-            found.append((batch["option_keys"][labelled], batch["targets"][labelled]))
-        offered, targets = map(torch.cat, zip(*found))
+            counted.append((batch["option_keys"][labelled], batch["targets"][labelled]))
+        offered, targets = map(torch.cat, zip(*counted))
         keys, which, counts = offered.unique(return_inverse=True, return_counts=True)
         new = ((counts >= _OFTEN) & ~torch.isin(keys, self.keys.cpu())).nonzero()[:_MOST_KEYS, 0]
         keys = keys[new]
@@ -74,9 +77,9 @@ class LikelihoodReadout(LanguageReadout):
                 break
             batch = collator([as_one_pack(tables[0].slice(row, 1))])
             logits = model(**{name: values.to(model.device) for name, values in batch.items()}).logits.cpu()
-            own = torch.isin(batch["option_keys"], keys)
-            slots = torch.searchsorted(keys, batch["option_keys"][own])
-            totals.index_add_(0, slots, logits[own])
+            is_measured = torch.isin(batch["option_keys"], keys)
+            slots = torch.searchsorted(keys, batch["option_keys"][is_measured])
+            totals.index_add_(0, slots, logits[is_measured])
             readings += torch.bincount(slots, minlength=len(keys))
         read = readings > 0
         bias = (shares.log() - totals / readings)[read]
@@ -95,9 +98,9 @@ class LikelihoodReadout(LanguageReadout):
         # The first slots of a question's options are copies of one token, so the first of them serves all.
         first = index.scatter_reduce(1, decides, index.masked_fill(~is_slot, rows * width), "amin").gather(1, decides)
         sources = torch.where(ends != ends.roll(1, 1), first, index)[is_slot]
-        found = token_log_probs(backbone, layers[-1], sources, batch["next_ids"][is_slot], batch.budget is None)
+        log_probs = token_log_probs(backbone, layers[-1], sources, batch["next_ids"][is_slot], batch.budget is None)
         zeros = torch.zeros(rows, width, device=ends.device)
-        sums = zeros.scatter_add(1, ends, zeros.masked_scatter(is_slot, found))
+        sums = zeros.scatter_add(1, ends, zeros.masked_scatter(is_slot, log_probs))
         sizes = zeros.scatter_add(1, ends, is_slot.float())
         kinds = batch["question_types"].gather(1, decides).clamp(min=0)
         slots = torch.searchsorted(self.keys, batch["option_keys"], right=True) - 1

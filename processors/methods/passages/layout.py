@@ -41,16 +41,19 @@ class Passages(BiEncoder):
     def settings_for(
         cls, name: str, tokenizer: PreTrainedTokenizerBase, positions: int | None, hub: Hub
     ) -> dict[str, Any]:
-        found = super().settings_for(name, tokenizer, positions, hub)
+        settings = super().settings_for(name, tokenizer, positions, hub)
         lengths = {
-            "longest_whole": (most := found["max_state"]),
+            "longest_whole": (most := settings["max_state"]),
             "longest_passage": min(most, PassagePrompt.longest_passage),
         }
-        return {**found, "max_state": MAX_STATE, "prompt": PassagePrompt(**vars(found["prompt"]), **lengths)}
+        return {**settings, "max_state": MAX_STATE, "prompt": PassagePrompt(**vars(settings["prompt"]), **lengths)}
 
     @classmethod
     def suits_untrained(cls, name: str, kind: Kind, opening: Opening) -> bool:
-        """A sentence encoder reads a long state as passages, unless the options say how to cut it."""
+        """Tell whether this is a sentence encoder, and the options do not say how to cut a state.
+
+        A sentence encoder reads a long state as passages, unless the options say how to cut it.
+        """
         return kind is Kind.SENTENCE_ENCODER and not opening.encoding.keys() & {"max_state", "truncate"}
 
     def positions_needed(
@@ -60,7 +63,10 @@ class Passages(BiEncoder):
         return super().positions_needed(longest, instructions, options, counts, kinds)
 
     def arrange(self, ids: np.ndarray, spans: Spans, kinds: np.ndarray) -> Arranged:
-        """A record whose questions were all skipped is an empty state, and nothing goes on from that."""
+        """Arrange a sequence, and mark the passages that go on from another.
+
+        A record whose questions were all skipped is an empty state, and nothing goes on from that.
+        """
         arranged = super().arrange(ids, spans, kinds)
         goes_on = (np.diff(np.searchsorted(spans.questions, spans.records)) == 0) & (np.diff(spans.records) > 1)
         arrays = arranged.arrays

@@ -18,20 +18,27 @@ _PART_TOKENS = 2048
 
 class PassageReader(TextReader):
     def embed(self, ids: np.ndarray, sizes: np.ndarray, is_state: np.ndarray) -> torch.Tensor:
-        """Past some length the backward pass runs the encoder again, part by part, and no activation waits for it."""
+        """Return the texts' vectors.
+
+        Past some length the backward pass runs the encoder again, part by part, and no activation waits for it.
+        """
         if len(ids) <= _KEPT_TOKENS or self.budget is None or not torch.is_grad_enabled():
             return super().embed(ids, sizes, is_state)
         order = np.argsort(sizes, kind="stable")
         starts = ragged.offsets_of(sizes)
         embed = super().embed
         parts = np.split(order, np.flatnonzero(np.diff(sizes[order].cumsum() // max(_PART_TOKENS, self.budget))) + 1)
-        found = [
+        vectors = [
             checkpoint(
-                embed, ids[ragged.ranges(starts[own], sizes[own])], sizes[own], is_state[own], use_reentrant=False
+                embed,
+                ids[ragged.ranges(starts[members], sizes[members])],
+                sizes[members],
+                is_state[members],
+                use_reentrant=False,
             )
-            for own in parts
+            for members in parts
         ]
-        return torch.cat(found)[torch.from_numpy(np.argsort(order)).to(found[0].device)]
+        return torch.cat(vectors)[torch.from_numpy(np.argsort(order)).to(vectors[0].device)]
 
 
 class PassageReadout(Similarity):
@@ -40,7 +47,7 @@ class PassageReadout(Similarity):
 
     @property
     def weighs_passages(self) -> bool:
-        """Whether it has learnt anything that one passage alone cannot show."""
+        """Tell whether it has learnt anything that one passage alone cannot show."""
         return bool(self.table[:, -1].any())
 
     def as_rows(self, weights: torch.Tensor, instructions: torch.Tensor) -> torch.Tensor:
@@ -49,7 +56,9 @@ class PassageReadout(Similarity):
     def row_logits(self, rows: torch.Tensor, passages: torch.Tensor, counts: np.ndarray) -> torch.Tensor:
         if len(passages) == len(counts):
             return pooled_logits(rows, passages, counts)
-        return torch.cat([pooled_logits(rows, passages[own], counts[of]) for of, own in in_chunks(counts, len(rows))])
+        return torch.cat(
+            [pooled_logits(rows, passages[tokens_of], counts[of]) for of, tokens_of in in_chunks(counts, len(rows))]
+        )
 
     def as_problem(self, problem: Problem, passages: torch.Tensor, counts: np.ndarray) -> Problem:
         return PassageProblem(**vars(problem), passages=passages, sizes=counts)

@@ -25,9 +25,9 @@ _SHOWN = 20
 
 def _evidence(passages: list[Passage], weights: np.ndarray) -> Iterator[Evidence]:
     for at in np.argsort(-weights, kind="stable")[:_SHOWN].tolist():
-        own = passages[at].stripped()
-        found = Evidence(text=own.text, start=own.start, end=own.end, weight=float(weights[at]))
-        yield found if own.field is None else {**found, "field": own.field}
+        passage = passages[at].stripped()
+        quoted = Evidence(text=passage.text, start=passage.start, end=passage.end, weight=float(weights[at]))
+        yield quoted if passage.field is None else {**quoted, "field": passage.field}
 
 
 class PassageScorer(CachedScorer):
@@ -45,24 +45,27 @@ class PassageScorer(CachedScorer):
     def score_one(self, record: Record) -> Logits | None:
         return None if self._explains else super().score_one(record)
 
-    def _read(self, sequences: pa.Table, found: Logits) -> tuple[QuestionBatch, Reading, Logits]:
-        """A state that is read whole has no weights of its own, so its fields share alike."""
-        asked, reading, found = super()._read(sequences, found)
+    def _read(self, sequences: pa.Table, logits: Logits) -> tuple[QuestionBatch, Reading, Logits]:
+        """Read the states, and find the evidence if that is wanted.
+
+        A state that is read whole has no weights of its own, so its fields share alike.
+        """
+        asked, reading, logits = super()._read(sequences, logits)
         if not self._explains:
-            return asked, reading, found
+            return asked, reading, logits
         best = ragged.offsets_of(asked.counts)[:-1] + ragged.argmaxima(reading.logits.cpu().numpy(), asked.counts)
-        rows = reading.weights.values[reading.weights.own[best]]
+        rows = reading.weights.values[reading.weights.rows[best]]
         starts = ragged.offsets_of(asked.passage_counts)
-        records = ragged.owners(found.columns.question_counts)
-        states = found.columns.states
+        records = ragged.owners(logits.columns.question_counts)
+        states = logits.columns.states
         evidence: list[list[Evidence]] = [[] for _ in records]
-        for question, state, row in zip(np.flatnonzero(found.answered), asked.states, rows):
-            if passages := cast(PassageAssembly, found.assembly).passages.get(records[question]):
+        for question, state, row in zip(np.flatnonzero(logits.answered), asked.states, rows):
+            if passages := cast(PassageAssembly, logits.assembly).passages.get(records[question]):
                 weights = (
                     passage_weights(row[None], reading.passages[starts[state] : starts[state + 1]])[0].cpu().numpy()
                 )
             else:
-                passages = [each for each in fields(loads(states[records[question]])) if each.text.strip()]
+                passages = [passage for passage in fields(loads(states[records[question]])) if passage.text.strip()]
                 weights = np.ones(len(passages)) / max(1, len(passages))
             evidence[question] = list(_evidence(passages, weights))
-        return asked, reading, found._replace(evidence=evidence)
+        return asked, reading, logits._replace(evidence=evidence)

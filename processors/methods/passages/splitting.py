@@ -33,7 +33,7 @@ class Passage(NamedTuple):
 
 
 def fields(state: Json, path: str | None = None) -> Iterator[Passage]:
-    """Each value of a state as one passage. A nested one has a path such as `messages[2].body`."""
+    """Yield each value of a state as one passage. A nested one has a path such as `messages[2].body`."""
     if isinstance(state, dict):
         for key, value in state.items():
             yield from fields(value, key if path is None else f"{path}.{key}")
@@ -45,14 +45,14 @@ def fields(state: Json, path: str | None = None) -> Iterator[Passage]:
 
 
 def _starts(whole: Passage) -> Iterator[int]:
-    """Where each line and each sentence starts."""
+    """Yield where each line and each sentence starts."""
     for line in _LINE.finditer(whole.source, whole.start, whole.end):
         at, end = line.span()
         yield at
         while at < end:
             stop = min(end, at + _WINDOW)
-            found = sentencex.get_sentence_boundaries("en", whole.source[at:stop])
-            starts = [at + each["start_index"] for each in found if each["start_index"]]
+            boundaries = sentencex.get_sentence_boundaries("en", whole.source[at:stop])
+            starts = [at + boundary["start_index"] for boundary in boundaries if boundary["start_index"]]
             yield from starts
             at = starts[-1] if starts and stop < end else stop
 
@@ -71,7 +71,7 @@ def sentences(whole: Passage) -> list[Passage]:
 
 
 def _divided(passage: Passage, count: int) -> list[Passage]:
-    """Into about equal parts, each of which ends at a space if one is near."""
+    """Divide a passage into about equal parts, each of which ends at a space if one is near."""
     step = max(1, (passage.end - passage.start) // count)
     places = range(passage.start + step, passage.end - step // 2, step)
     inner = [passage.source.rfind(" ", at - step // 2, at) + 1 or at for at in places]
@@ -79,9 +79,9 @@ def _divided(passage: Passage, count: int) -> list[Passage]:
 
 
 def fitted(passages: list[Passage], measure: Callable[[list[Passage]], np.ndarray], most: int) -> list[Passage]:
-    """Divides every passage that measures more than `most`, until it fits or is one character."""
-    found = []
+    """Divide every passage that measures more than `most`, until it fits or is one character."""
+    fitting = []
     for passage, size in zip(passages, measure(passages).tolist()):
         fits = size <= most or passage.end - passage.start <= 1
-        found += [passage] if fits else fitted(_divided(passage, size // most + 1), measure, most)
-    return found
+        fitting += [passage] if fits else fitted(_divided(passage, size // most + 1), measure, most)
+    return fitting

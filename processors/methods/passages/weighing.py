@@ -43,27 +43,30 @@ def _log_sums(values: torch.Tensor, owners: torch.Tensor, count: int) -> torch.T
 
 
 def pooled_logits(rows: torch.Tensor, passages: torch.Tensor, counts: np.ndarray) -> torch.Tensor:
-    """`[states, rows]`, for states whose passages' vectors are end to end."""
+    """Return the logits as `[states, rows]`, for states whose passages' vectors are end to end."""
     weights, bias, query, gain = parts_of(rows)
     if len(passages) == len(counts):
         return passages @ weights.T + gain.T * (passages @ query.T) + bias.T
     owners = torch.from_numpy(ragged.owners(counts)).to(rows.device)
-    found = passages @ query.T
-    total = _log_sums(found, owners, len(counts))
+    relevance = passages @ query.T
+    total = _log_sums(relevance, owners, len(counts))
     sizes = torch.from_numpy(counts).to(rows)[:, None]
     return (
-        _log_sums(found + passages @ weights.T, owners, len(counts)) - total + gain.T * (total - sizes.log()) + bias.T
+        _log_sums(relevance + passages @ weights.T, owners, len(counts))
+        - total
+        + gain.T * (total - sizes.log())
+        + bias.T
     )
 
 
 def passage_weights(rows: torch.Tensor, passages: torch.Tensor) -> torch.Tensor:
-    """`[rows, passages]`: each passage's share of the sum above."""
+    """Return each passage's share of the sum above, as `[rows, passages]`."""
     weights, _, query, _ = parts_of(rows)
     return ((query + weights) @ passages.T).softmax(1)
 
 
 def in_chunks(counts: np.ndarray, width: int) -> Iterator[tuple[slice, slice]]:
-    """Runs of states, and of their passages, whose product with so many rows is not too large."""
+    """Yield runs of states, and of their passages, whose product with so many rows is not too large."""
     offsets = ragged.offsets_of(counts)
     firsts = np.flatnonzero(np.diff(offsets[:-1] // max(1, _CHUNK // width), prepend=-1)).tolist()
     for first, last in zip(firsts, [*firsts[1:], len(counts)]):
@@ -79,20 +82,23 @@ class PassageProblem(Problem):
 
     def select(self, questions: np.ndarray) -> "PassageProblem":
         used = np.isin(np.arange(len(self.sizes)), self.states[questions])
-        own = self.passages[torch.from_numpy(np.repeat(used, self.sizes))]
-        return PassageProblem(**vars(super().select(questions)), passages=own, sizes=self.sizes[used])
+        passages = self.passages[torch.from_numpy(np.repeat(used, self.sizes))]
+        return PassageProblem(**vars(super().select(questions)), passages=passages, sizes=self.sizes[used])
 
     def _chunks(self, rows: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
         state_of = np.repeat(self.states, self.counts)
-        for states, own in in_chunks(self.sizes, len(rows)):
+        for states, passages in in_chunks(self.sizes, len(rows)):
             options = slice(*np.searchsorted(state_of, [states.start, states.stop]))
-            every = pooled_logits(rows, self.passages[own], self.sizes[states])
+            every = pooled_logits(rows, self.passages[passages], self.sizes[states])
             yield options, every[state_of[options] - states.start, self.pairs[options]]
 
     @torch.no_grad()
     @torch.autocast("cpu", enabled=False)
     def biased_logits(self, weights: torch.Tensor) -> np.ndarray:
-        """Rows with no query are the texts' unit vectors, and are pooled as they would be at a typical scale."""
+        """Return each option's logit.
+
+        Rows with no query are the texts' unit vectors, and are pooled as they would be at a typical scale.
+        """
         if (width := weights.shape[1]) == self.vectors.shape[1] + 1:
             return self.biased_logits(pad(weights * _TYPICAL_SCALE, (0, width))) / _TYPICAL_SCALE
         return torch.cat([logits for _, logits in self._chunks(weights)]).numpy()
@@ -100,7 +106,10 @@ class PassageProblem(Problem):
     @torch.enable_grad()
     @torch.autocast("cpu", enabled=False)
     def fit(self, prior: torch.Tensor, strength: float | None = None) -> torch.Tensor:
-        """A question's options share one query. States that are each one passage get the bi-encoder's own fit."""
+        """Fit the rows.
+
+        A question's options share one query. States that are each one passage get the bi-encoder's own fit.
+        """
         start = parts_of(prior)
         width = prior.shape[1] // 2
         if (self.sizes == 1).all() and not start[3].any():
@@ -111,7 +120,7 @@ class PassageProblem(Problem):
         return self._solve(prior, group_of, torch.from_numpy(strengths).float()[:, None], _STEPS)
 
     def _underfits(self, prior: torch.Tensor, group_of: np.ndarray) -> np.ndarray:
-        """For each question: whether the weak penalty gives a clearly lower loss on held-out states."""
+        """Return, for each question, whether the weak penalty gives a clearly lower loss on held-out states."""
         held = (np.random.default_rng(0).random(len(self.sizes)) < _HELD_OUT)[self.states]
         count = self.groups.max() + 1
         if held.all() or not held.any():
@@ -154,7 +163,7 @@ class PassageProblem(Problem):
         optimizer = torch.optim.LBFGS(free, max_iter=steps, history_size=10, line_search_fn="strong_wolfe")
 
         def rows() -> torch.Tensor:
-            weights, bias, query, gain = (each * unit for each, unit in zip(free, units))
+            weights, bias, query, gain = (scaled * unit for scaled, unit in zip(free, units))
             bias = bias - weights @ centre - gain * usual.float()[:, None]
             return prior + torch.cat([weights, bias, query[torch.from_numpy(group_of)], gain], 1)
 
@@ -163,7 +172,10 @@ class PassageProblem(Problem):
             fitted = rows()
             total, gradient = self.loss_and_gradient(fitted.detach())
             penalised = torch.stack(
-                [((each * unit).square() * own).sum() / 2 for each, unit, own in zip(free, units, penalties)]
+                [
+                    ((scaled * unit).square() * penalty).sum() / 2
+                    for scaled, unit, penalty in zip(free, units, penalties)
+                ]
             )
             torch.autograd.backward([fitted, penalised.sum()], [gradient, None])
             return total + penalised.sum().item()

@@ -49,5 +49,5 @@ class PointerGraph(Graph):
         seen = torch.cat([sees_state, sees_questions], 2)
         only_positions = Structure(positions, positions, positions, positions)
         hidden = self.path.hidden_states(self.backbone, ids, only_positions, seen[:, None])[-1]
-        logits = self.head.logits(*(hidden.index_select(1, each + width) for each in (self.options, self.decides)))
+        logits = self.head.logits(*(hidden.index_select(1, places + width) for places in (self.options, self.decides)))
         return logits, normalize((hidden * pad(attention_mask, (0, size))[:, :, None]).sum(1))

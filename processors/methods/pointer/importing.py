@@ -60,18 +60,21 @@ class Imported(Result):
 
 
 def _pointer_head(tensors: Mapping[str, torch.Tensor], hidden_size: int, size: int | None) -> Pointer:
-    """Only names that say which projection is which will do: both have one shape, and a swap would not show."""
-    found = {name: list(getattr(tensor, "shape", ())) for name, tensor in tensors.items()}
+    """Make a head of a checkpoint's tensors.
+
+    Only names that say which projection is which will do: both have one shape, and a swap would not show.
+    """
+    shapes = {name: list(getattr(tensor, "shape", ())) for name, tensor in tensors.items()}
     for query, key in _NAMES:
-        width = size or (found.get(f"{query}.weight") or [0])[0]
+        width = size or (shapes.get(f"{query}.weight") or [0])[0]
         weights = {f"{name}.weight": [width, hidden_size] for name in (query, key)}
-        if found in (weights, weights | {f"{name}.bias": [width] for name in (query, key)}):
+        if shapes in (weights, weights | {f"{name}.bias": [width] for name in (query, key)}):
             head = Pointer(PackedDecisionConfig(pointer_size=width), hidden_size)
             for layer, name in ((head.query, query), (head.key, key)):
                 bias = tensors.get(f"{name}.bias", torch.zeros(width))
                 layer.load_state_dict({"weight": tensors[f"{name}.weight"], "bias": bias})
             return head
-    listed = ", ".join(f"{show(name)} {shape}" for name, shape in list(found.items())[:20]) or "nothing"
+    listed = ", ".join(f"{show(name)} {shape}" for name, shape in list(shapes.items())[:20]) or "nothing"
     wanted = f"q.weight and k.weight of the shape [{size or 'size'}, {hidden_size}], with or without their biases"
     raise ValueError(f"the head does not fit beyond doubt. It holds {listed}; expected {wanted}")
 
@@ -83,7 +86,10 @@ def _start(name: str, processor: JevProcessor, loading: Loading) -> PackedDecisi
 
 
 def _merge_adapter(backbone: PreTrainedModel, weights: str) -> None:
-    """PEFT passes over a tensor whose name it does not expect, which would leave the base as it was."""
+    """Merge an adapter, and check that it fits.
+
+    PEFT passes over a tensor whose name it does not expect, which would leave the base as it was.
+    """
     from peft import PeftModel, get_peft_model_state_dict
 
     adapted = PeftModel.from_pretrained(backbone, os.path.dirname(weights))
@@ -187,7 +193,9 @@ def import_checkpoint(
         model.head = head = _pointer_head(parts.head, cast(Pointer, model.head).key.in_features, parts.head_size)
         model.config.pointer_size = head.key.out_features
         if broken := [
-            key for key, each in model.state_dict().items() if each.is_floating_point() and not each.isfinite().all()
+            key
+            for key, tensor in model.state_dict().items()
+            if tensor.is_floating_point() and not tensor.isfinite().all()
         ]:
             raise ValueError(f"{name} has weights that are not finite, in {broken[0]}")
         model.recorder = Recorder(Artifacts(Policy(temperatures), trained_on=TrainedOn(is_whole=False)))

@@ -57,7 +57,10 @@ class Pointer(Readout):
 
     @torch.no_grad()
     def initialize(self, backbone: PreTrainedModel, processor: JevProcessor, name: str, hub: Hub) -> None:
-        """Key and query start as one rotation, so a logit starts as a similarity, at one scale on any backbone."""
+        """Give the head its first weights.
+
+        Key and query start as one rotation, so a logit starts as a similarity, at one scale on any backbone.
+        """
         sample = torch.tensor([list(processor.markers)], device=backbone.device)
         asked = backbone.config._attn_implementation
         try:
@@ -80,7 +83,10 @@ class Pointer(Readout):
         return (keys * queries).sum(-1) * self.key.out_features**-0.5
 
     def forward(self, backbone: PreTrainedModel, path: Path, batch: Batch) -> Scores:
-        """On an accelerator, picking out the options would wait for the host, so every token gets a logit there."""
+        """Return each option's logit.
+
+        On an accelerator, picking out the options would wait for the host, so every token gets a logit there.
+        """
         layers = batch.hidden_states(backbone, path)
         hidden = layers[-1]
         decides = batch["decide_index"]
@@ -91,5 +97,5 @@ class Pointer(Readout):
                 return Scores(self.logits(hidden, at_decides).masked_fill(~is_option, 0), layers)
             rows, places = is_option.nonzero(as_tuple=True)
             at_decides = hidden.flatten(0, 1).index_select(0, rows * hidden.shape[1] + decides[rows, places])
-            found = self.logits(hidden[rows, places], at_decides)
-            return Scores(found.new_zeros(is_option.shape).index_put((rows, places), found), layers)
+            logits = self.logits(hidden[rows, places], at_decides)
+            return Scores(logits.new_zeros(is_option.shape).index_put((rows, places), logits), layers)
