@@ -51,7 +51,12 @@ def upgrade_frequencies(saved: Stored, version: int) -> None:
 
 
 def upgrade_policy(saved: Stored, version: int) -> None:
-    """Upgrade a policy. Version 1 counted only distinct states, so each is taken to have come once."""
+    """Upgrade a policy. Version 1 counted only distinct states, so each is taken to have come once.
+
+    It was measured on raw scores, and holds only for those.
+    """
+    if version < 2:
+        saved["debias"] = False
     if version < 2 and (traffic := saved["traffic"]):
         answered = [sum(question["options"].values()) for question in traffic["questions"].values()]
         traffic["volume"] = {"records": max(answered, default=0), "empty": 0, "commonest": 1}
@@ -81,6 +86,7 @@ def add_calibration(policy: Stored, config: Stored, keys: Mapping[str, tuple[str
     shown = (by_cut.get("") or next(iter(by_cut.values())) for by_cut in policy["measurements"].values())
     measured = {measurement["name"]: measurement["threshold"] for measurement in shown}
     rate = thresholds["error_rate"]
+    policy["debias"] &= not policy["temperatures"] and rate is None
     if rate == policy["error_rate"] and thresholds["questions"] == measured:
         return
     policy["error_rate"] = rate

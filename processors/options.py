@@ -54,10 +54,12 @@ class ModelOptions(LoadingOptions, EncodingOptions, total=False):
     Attributes:
         device: By default it is a GPU if there is one.
         token_budget: The tokens in one forward pass. The default suits the device.
+        debias: With False, a question that the model has not learnt keeps its raw scores.
     """
 
     device: str | None
     token_budget: int | None
+    debias: bool | None
 
 
 class ServerOptions(TypedDict, total=False):
@@ -145,16 +147,21 @@ class Opening:
     encoding: EncodingOptions = field(default_factory=EncodingOptions)
     device: str | None = None
     token_budget: int | None = None
+    debias: bool | None = None
 
     @classmethod
     def of(cls, options: ModelOptions) -> "Opening":
-        return cls(
-            Loading.of(options), pick(EncodingOptions, options), options.get("device"), options.get("token_budget")
-        )
+        choices = (options.get("device"), options.get("token_budget"), options.get("debias"))
+        return cls(Loading.of(options), pick(EncodingOptions, options), *choices)
 
     @property
     def hub(self) -> Hub:
         return self.loading.hub
+
+    def within(self, folder: str) -> "Opening":
+        """Return the same for a model in a folder of the repository."""
+        hub = replace(self.hub, subfolder="/".join(filter(None, [self.hub.subfolder, folder])))
+        return replace(self, loading=replace(self.loading, hub=hub))
 
     def with_layout(self, layout: str | None) -> "Opening":
         return replace(self, encoding=pick(EncodingOptions, {**self.encoding, "option_layout": layout}))

@@ -1,12 +1,12 @@
 """`Predictor`: requests in, System One responses out."""
 
 import copy
-import functools
 import itertools
 import math
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, overload
 
@@ -16,27 +16,33 @@ import pyarrow as pa
 from datasets import Dataset, IterableDataset
 from typing_extensions import Unpack
 
-from jev_dataset.errors import JevError, show, warn
+from jev_dataset.errors import JevError, setting, show, warn
+from jev_dataset.io.outputs import PathLike
 from jev_dataset.io.reading import Entry, parse_objects
 from jev_dataset.keywords import pick
 from jev_dataset.reader import Reader
+from jev_dataset.records.questions import Question
 from jev_dataset.records.record import Record, id_of
 from jev_dataset.records.schema import FEATURES, Split, in_parts, to_tables
 from jev_dataset.records.values import Json, JsonObject, dumps
 
 from . import ragged
-from .artifacts.folder import Artifacts, read_documents, write_files
+from .artifacts.folder import Artifacts, read_documents, read_members, write_files
+from .artifacts.questions import wording_of
 from .artifacts.trained_on import TrainedOn
 from .backbones.kinds import OURS, Kind, kind_of
 from .encoding.stats import TokenStats
 from .options import EncodingOptions, Loading, LoadingOptions, Opening
 from .policy.answers import Answer, Response
-from .policy.policy import Policy
+from .policy.policy import Policy, question_key
 from .scorers.base import Logits, Scorer
 from .scorers.cautions import Cautions
+from .scorers.ensemble import Ensemble
 from .scorers.examples import Examples
+from .scorers.neutral import NeutralScores
 from .scorers.onnx import OnnxScorer, download_export
 from .scorers.tabular import AnswerColumns, keys_of
+from .scorers.untrained import needs_layout
 
 if TYPE_CHECKING:
     from .model import PackedDecisionModel
@@ -51,6 +57,12 @@ class PredictorOptions(LoadingOptions, EncodingOptions, total=False):
 
     device_map: str | Mapping[str, str | int]
     quantization_config: object
+
+
+def _for_members(models: Sequence["Model"], opening: Opening) -> list[Opening]:
+    """Return how to open each of several models. A layout is for the plain language models among them, if any is."""
+    plain = [isinstance(model, str | os.PathLike) and needs_layout(model, opening) for model in models]
+    return [opening.with_layout(None) if any(plain) and not is_plain else opening for is_plain in plain]
 
 
 class Predictor:
@@ -88,6 +100,7 @@ class Predictor:
         self.question_set = artifacts.questions
         self.documents: dict[str, str] = {}
         self._cautions = Cautions()
+        self._neutral = NeutralScores()
 
     @property
     def model(self) -> "PackedDecisionModel":
@@ -106,7 +119,7 @@ class Predictor:
         if self._policy_at != self.scorer.updates:
             if self._policy.temperatures or self._policy.thresholds:
                 warn("The weights have changed, so the temperatures and thresholds were dropped. Calibrate again.")
-            self.policy = Policy()
+            self.policy = Policy(debias=self._policy.debias)
         return self._policy
 
     @policy.setter
@@ -133,22 +146,50 @@ class Predictor:
     @classmethod
     def from_pretrained(
         cls,
-        name: str | os.PathLike[str],
+        name: "Model",
         device: str | None = None,
         budget: int | None = None,
+        *,
+        debias: bool | None = None,
         **options: Unpack[PredictorOptions],
     ) -> "Predictor":
         """Open a folder or a Hub id. An adapter is merged into its base, and an export runs without torch.
 
         An untrained backbone answers zero-shot, and a causal language model needs an `option_layout` for that.
+        A list of models answers as one, by the sum of their log-probabilities. `debias` is as for `with_debias`.
         `max_len`, `max_state`, `max_option`, `truncate` and `on_overflow` override the processor's own.
         """
         for_weights = {key: value for key, value in options.items() if key not in EncodingOptions.__annotations__}
-        opening = Opening(Loading.of_all(for_weights), pick(EncodingOptions, options), device, budget)
+        return cls.open(
+            name, Opening(Loading.of_all(for_weights), pick(EncodingOptions, options), device, budget, debias)
+        )
+
+    @classmethod
+    def open(cls, model: "Model", opening: Opening) -> "Predictor":
+        """Return the predictor for whatever a function takes as its `model`."""
+        if isinstance(model, Predictor):
+            if unused := opening.changes():
+                raise ValueError(f"{', '.join(unused)} cannot apply to a Predictor that is already loaded")
+            predictor = model.with_budget(opening.token_budget) if opening.token_budget else model
+        elif isinstance(model, str | os.PathLike):
+            predictor = cls._read(model, replace(opening, debias=None))
+        else:
+            predictor = cls(Ensemble(list(map(cls.open, model, _for_members(model, opening)))))
+        return predictor if opening.debias is None else predictor.with_debias(opening.debias)
+
+    @classmethod
+    def _read(cls, name: PathLike, opening: Opening) -> "Predictor":
         kind = kind_of(name, opening.hub)
         if kind is Kind.EXPORT:
-            predictor = cls(OnnxScorer(download_export(name, opening), budget))
+            predictor = cls(OnnxScorer(download_export(name, opening), opening.token_budget))
             predictor.name = os.path.basename(os.path.abspath(name))
+        elif kind is Kind.ENSEMBLE:
+            is_local = os.path.isdir(name) and not opening.hub.subfolder
+            members = [
+                cls._read(Path(name, folder), opening) if is_local else cls._read(name, opening.within(folder))
+                for folder in read_members(name, opening.hub)
+            ]
+            predictor = cls(Ensemble(members, Artifacts.read(name, opening.hub), os.fspath(name)))
         else:
             from .scorers.loading import load_scorer  # it imports torch
 
@@ -156,6 +197,23 @@ class Predictor:
         if kind in OURS:
             predictor.documents = read_documents(name, opening.hub)
         return predictor
+
+    def with_debias(self, debias: bool) -> "Predictor":
+        """Return a predictor that subtracts the scores on neutral states, or one that gives the raw scores.
+
+        Only questions that the model has not learnt are affected. Their thresholds were measured the other way, so
+        they are dropped.
+        """
+        other = self.copy()
+        other.scorer = self.scorer.with_debias(debias)
+        measurements = self.policy.measurements
+        if debias != self.policy.debias and (self.scorer.biased_types or other.scorer is not self.scorer):
+            learnt = filter(self._has_learnt, self.question_set.by_name().values())
+            measurements = {key: measurements[key] for key in map(question_key, learnt) if key in measurements}
+            if len(measurements) < len(self.policy.measurements):
+                warn(f"Some thresholds were measured with {setting('debias', str(not debias))}, so they are dropped.")
+        other.policy = replace(self.policy, debias=debias, measurements=measurements)
+        return other
 
     def with_budget(self, budget: int) -> "Predictor":
         other = self.copy()
@@ -181,23 +239,38 @@ class Predictor:
         other.scorer = self.scorer.explaining()
         return other
 
-    def _checked(self, raw: Logits) -> Logits:
-        """Return the logits with renamed options as they were asked, and with each state's familiarity."""
+    def _has_learnt(self, question: Question) -> bool:
+        """Tell whether the model was trained on a question, or on so many that it needs no correction for a new one."""
+        if self.question_set.wordings is None:
+            return bool(len(self.trained_on)) or not self.trained_on.is_whole
+        return wording_of(question) in self.question_set.wordings
+
+    def _is_biased(self, question: Question) -> bool:
+        return question.type in self.scorer.biased_types and not self._has_learnt(question)
+
+    def _checked(self, raw: Logits, reverse: bool = False) -> Logits:
+        """Return the logits as they were asked, without the model's bias, and with each state's familiarity."""
         if not np.isfinite(raw.values).all():
             raise ValueError("the model gave logits that are not finite; its training may have diverged")
         self._cautions.warn_of_new(self.question_set, raw.columns, raw.untrained)
         self._cautions.warn_of_twins(raw.columns)
-        if raw.columns.asked:
-            values = functools.reduce(lambda logits, merge: merge(logits), raw.columns.merges, raw.values)
-            raw = raw._replace(columns=raw.columns.asked, values=values, untrained=None)
-        if raw.vectors is not None and (familiarity := self.policy.familiarity):
-            scores = familiarity.scores(raw.vectors).tolist()
-            raw = raw._replace(states=[state._replace(score=score) for state, score in zip(raw.states, scores)])
-        return raw
+        logits = raw.as_asked()
+        if self.scorer.biased_types and self.policy.debias:
+
+            def score(table: pa.Table) -> Logits:
+                return self.scorer.score(table, 0, reverse).as_asked()
+
+            bias = self._neutral.bias(logits, self._is_biased, score, (self.scorer.updates, reverse))
+            logits = logits._replace(values=logits.values - bias)
+        if logits.vectors is not None and (familiarity := self.policy.familiarity):
+            scores = familiarity.scores(logits.vectors).tolist()
+            states = [state._replace(score=familiar) for state, familiar in zip(logits.states, scores)]
+            logits = logits._replace(states=states)
+        return logits
 
     def logits(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:
-        """Return the raw logits for a table of records. `reverse` shows choices' and nouls' options last to first."""
-        return self._checked(self.scorer.score(table, first_record, reverse))
+        """Return a table's logits, before any temperature. `reverse` shows unordered options last to first."""
+        return self._checked(self.scorer.score(table, first_record, reverse), reverse)
 
     def stream_logits(self, tables: Iterable[pa.Table]) -> Iterator[Logits]:
         """Yield `logits` for each table, with one warning at the end that totals whatever did not fit."""
@@ -341,3 +414,6 @@ class Predictor:
         if not isinstance(records, str | Mapping):
             return list(self.stream(records))
         return self.answer([self.parse(records)])[0]
+
+
+Model = PathLike | Predictor | Sequence[PathLike | Predictor]

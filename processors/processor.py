@@ -50,6 +50,11 @@ def _add_markers(tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> tuple[Ma
     return markers, tokenizer.convert_tokens_to_ids(missing)
 
 
+def _layout_made_for(name: str, hub: Hub) -> str | None:
+    layouts = ((layout, methods.method_of(layout).layout_class(layout)) for layout in methods.layout_names())
+    return next((layout for layout, kind in layouts if kind.is_made_for(name, hub)), None)
+
+
 class ProcessorOptions(HubOptions, EncodingOptions, total=False):
     """What may be chosen for a processor that comes from a backbone or from its files."""
 
@@ -133,9 +138,8 @@ class JevProcessor(MappedProcessor):
             refuse_unimported(name, hub)
             refuse_static_embeddings(name, hub)
         two_way, takes_mask, limit = describe(os.fspath(name), hub)
-        layout = overrides.pop("option_layout", None) or (
-            methods.ANY_ORDER if two_way and takes_mask else methods.ANY_BACKBONE
-        )
+        general = methods.ANY_ORDER if two_way and takes_mask else methods.ANY_BACKBONE
+        layout = overrides.pop("option_layout", None) or _layout_made_for(os.fspath(name), hub) or general
         tokenizer = overrides.pop("tokenizer", None)
         tokenizer = load_tokenizer(name, hub) if tokenizer is None else tokenizer
         defaults = methods.method_of(layout).layout_class(layout).settings_for(os.fspath(name), tokenizer, limit, hub)

@@ -5,6 +5,7 @@ jev_processor.json, tokenizer*     the processor, which writes itself
 jev_policy.json                    temperatures, thresholds and familiarity
 jev_questions.json                 the questions that repeat, and how the table was read
 _jev_trained_on.json               hashes of the training states, which are never published
+jev_ensemble.json, member-*/       in place of weights, for several models as one
 label_frequencies.json, jev_run.json, README.md      documents, which play no part in the answers
 """
 
@@ -19,6 +20,7 @@ from jev_dataset.io.outputs import PathLike, staged_file, writing
 
 from .. import migrations
 from ..backbones.files import check_version, find_file, reading
+from ..backbones.kinds import ENSEMBLE_FILE
 from ..options import LOCAL, Hub
 from ..policy.policy import POLICY_VERSION, Policy, question_key
 from .frequencies import FREQUENCIES_FILE
@@ -28,6 +30,7 @@ from .trained_on import TRAINED_ON_VERSION, TrainedOn
 POLICY_FILE = "jev_policy.json"
 QUESTIONS_FILE = "jev_questions.json"
 TRAINED_ON_FILE = "_jev_trained_on.json"  # `Trainer` pushes no file whose name starts with an underscore
+ENSEMBLE_VERSION = 1
 RUN_FILE = "jev_run.json"
 CARD = "README.md"
 SPARE_CARD = "README.new.md"
@@ -37,7 +40,7 @@ _MODEL_FILE = re.compile(
     r"(adapter_)?config\.json|adapter_model\.safetensors|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|restricted_bpe)\.json"
     r"|vocab\.txt|merges\.txt|(tokenizer|spiece|spm|sentencepiece\.bpe)\.model|chat_template\.jinja"
-    r"|jev_(processor|questions|policy)\.json|(label_frequencies|decision|generation_config|_jev_trained_on)\.json"
+    r"|jev_(processor|questions|policy|ensemble)\.json|(label_frequencies|decision|generation_config|_jev_trained_on)\.json"
 )
 
 
@@ -84,6 +87,21 @@ def _read_policy(name: PathLike, hub: Hub, questions: QuestionSet) -> Policy:
     return policy
 
 
+def member_folder(number: int) -> str:
+    return f"member-{number + 1}"
+
+
+def ensemble_files(members: int) -> Files:
+    return {ENSEMBLE_FILE: json.dumps({"format_version": ENSEMBLE_VERSION, "members": members}) + "\n"}
+
+
+def read_members(name: PathLike, hub: Hub = LOCAL) -> list[str]:
+    """Return the folders of an ensemble's members, within its own."""
+    with reading(path := str(find_file(name, ENSEMBLE_FILE, hub))) as saved:
+        check_version(path, saved, ENSEMBLE_VERSION)
+        return list(map(member_folder, range(saved["members"])))
+
+
 def read_documents(name: PathLike, hub: Hub = LOCAL) -> dict[str, str]:
     paths = {file: find_file(name, file, hub) for file in (FREQUENCIES_FILE, RUN_FILE, CARD)}
     return {file: Path(path).read_text("utf-8", "replace") for file, path in paths.items() if path}
@@ -118,8 +136,10 @@ class Artifacts:
         return cls(_read_policy(name, hub, questions), questions, read_trained_on(name, hub))
 
     def with_temperatures(self, temperatures: dict[str, float]) -> "Artifacts":
-        """Return the same with these temperatures, unless the policy has its own."""
-        return replace(self, policy=replace(self.policy, temperatures=self.policy.temperatures or temperatures))
+        """Return the same with temperatures that were fitted on raw scores, unless the policy has its own."""
+        if self.policy.temperatures or not temperatures:
+            return self
+        return replace(self, policy=replace(self.policy, temperatures=temperatures, debias=False))
 
     def files(self) -> Files:
         return {

@@ -79,11 +79,12 @@ class Path(ABC):
 
         A `given` 4D mask replaces the rule, though the backbone's windows still apply.
         """
-        if given is not None and self.follows_any_mask:
-            return self._under_mask(backbone, input_ids, structure, every_layer, as_boolean(given))
+        self._refuse_other_mask(structure, given)
+        return self._run(backbone, input_ids, structure, every_layer)
+
+    def _refuse_other_mask(self, structure: Structure[torch.Tensor], given: torch.Tensor | None) -> None:
         if given is not None and not torch.equal(as_boolean(given), dense_mask(structure)):
             raise ValueError(f"this backbone runs on the {self.name} path, which cannot follow a mask of your own")
-        return self._run(backbone, input_ids, structure, every_layer)
 
     def read_texts(
         self, backbone: PreTrainedModel, ids: np.ndarray, sizes: np.ndarray, budget: int | None
@@ -112,6 +113,38 @@ class Path(ABC):
                 self._run(backbone, packed.to(embedding_of(backbone).device), seen, False)[-1][0, : len(tokens)],
             )
 
+
+class PackedPath(Path):
+    """A path on which the backbone is called once, on the batch as it is."""
+
+    @abstractmethod
+    def _rule_inputs(self, backbone: PreTrainedModel, structure: Structure[torch.Tensor]) -> dict[str, Any]: ...
+
+    def attention_inputs(
+        self, backbone: PreTrainedModel, structure: Structure[torch.Tensor], given: torch.Tensor | None = None
+    ) -> dict[str, Any]:
+        """Return the backbone's keywords that carry the positions, and the rule or the `given` mask."""
+        if given is not None and self.follows_any_mask:
+            return self._mask_inputs(backbone, structure, as_boolean(given))
+        self._refuse_other_mask(structure, given)
+        return self._rule_inputs(backbone, structure)
+
+    def _run(
+        self, backbone: PreTrainedModel, input_ids: torch.Tensor, structure: Structure[torch.Tensor], every_layer: bool
+    ) -> Layers:
+        return self.hidden_states(backbone, input_ids, structure, None, every_layer)
+
+    def hidden_states(
+        self,
+        backbone: PreTrainedModel,
+        input_ids: torch.Tensor,
+        structure: Structure[torch.Tensor],
+        given: torch.Tensor | None = None,
+        every_layer: bool = False,
+    ) -> Layers:
+        inputs = self.attention_inputs(backbone, structure, given)
+        return run_backbone(backbone, every_layer, input_ids=input_ids, **inputs)
+
     def _reaches(self, config: PreTrainedConfig) -> Reaches:
         """Return the furthest distance that each type of layer sees."""
         window = window_of(config)
@@ -126,69 +159,54 @@ class Path(ABC):
         by_type = next(iter(masks.values())) if len(masks) == 1 else {kind: masks[reaches[kind]] for kind in reaches}
         return {"position_ids": structure.position + self.offset, "attention_mask": by_type}
 
-    def _under_mask(
-        self,
-        backbone: PreTrainedModel,
-        input_ids: torch.Tensor,
-        structure: Structure[torch.Tensor],
-        every_layer: bool,
-        allowed: torch.Tensor,
-    ) -> Layers:
+    def _mask_inputs(
+        self, backbone: PreTrainedModel, structure: Structure[torch.Tensor], allowed: torch.Tensor
+    ) -> dict[str, Any]:
         reaches = self._reaches(backbone.config)
         masks = {}
         position = structure.position
         for reach in set(reaches.values()):
             near = True if reach is None else (position[:, None, :, None] - position[:, None, None]).abs() <= reach
             masks[reach] = additive(allowed & near, embedding_of(backbone).dtype)
-        return run_backbone(backbone, every_layer, input_ids=input_ids, **self._inputs(structure, reaches, masks))
+        return self._inputs(structure, reaches, masks)
 
 
-class Mask(Path):
+class Mask(PackedPath):
     name = "mask"
     description = "packs under a dense mask"
     follows_any_mask = True
 
-    def _run(
-        self, backbone: PreTrainedModel, input_ids: torch.Tensor, structure: Structure[torch.Tensor], every_layer: bool
-    ) -> Layers:
-        return self._under_mask(backbone, input_ids, structure, every_layer, dense_mask(structure))
+    def _rule_inputs(self, backbone: PreTrainedModel, structure: Structure[torch.Tensor]) -> dict[str, Any]:
+        return self._mask_inputs(backbone, structure, dense_mask(structure))
 
 
-class Tiles(Path):
+class Tiles(PackedPath):
     name = "tiles"
     description = "packs on structured sdpa"
     implementation = tiles.IMPLEMENTATION
     follows_any_mask = True
 
-    def _run(
-        self, backbone: PreTrainedModel, input_ids: torch.Tensor, structure: Structure[torch.Tensor], every_layer: bool
-    ) -> Layers:
+    def _rule_inputs(self, backbone: PreTrainedModel, structure: Structure[torch.Tensor]) -> dict[str, Any]:
         reaches = self._reaches(backbone.config)
-        plans = {
-            reach: tiles.make_plan(structure, self.two_way, reach, embedding_of(backbone).dtype)
-            for reach in {*reaches.values()}
-        }
+        dtype = embedding_of(backbone).dtype
+        plans = {reach: tiles.make_plan(structure, self.two_way, reach, dtype) for reach in {*reaches.values()}}
         by_layer = [reaches[kind] for kind in layer_types(backbone.config) or []] if len(plans) > 1 else list(plans)
         # Any 4D mask stops transformers from building an L×L one of its own.
-        empty = torch.zeros(len(input_ids), 1, 1, 1, dtype=embedding_of(backbone).dtype, device=input_ids.device)
+        empty = torch.zeros(len(structure.position), 1, 1, 1, dtype=dtype, device=structure.position.device)
         inputs = self._inputs(structure, reaches, dict.fromkeys(plans, empty))
-        return run_backbone(
-            backbone, every_layer, input_ids=input_ids, jev_plans=[plans[r] for r in by_layer], **inputs
-        )
+        return {**inputs, "jev_plans": [plans[reach] for reach in by_layer]}
 
 
-class Flex(Path):
+class Flex(PackedPath):
     name = "flex"
     description = "packs on FlexAttention (probed with the dense mask of the same rule)"
     implementation = "flex_attention"
     needs_static_shapes = True
 
-    def _run(
-        self, backbone: PreTrainedModel, input_ids: torch.Tensor, structure: Structure[torch.Tensor], every_layer: bool
-    ) -> Layers:
+    def _rule_inputs(self, backbone: PreTrainedModel, structure: Structure[torch.Tensor]) -> dict[str, Any]:
         reaches = self._reaches(backbone.config)
         masks = {reach: block_mask(structure, reach) for reach in dict.fromkeys(reaches.values())}
-        return run_backbone(backbone, every_layer, input_ids=input_ids, **self._inputs(structure, reaches, masks))
+        return self._inputs(structure, reaches, masks)
 
 
 def _is_sharded(backbone: PreTrainedModel) -> bool:

@@ -105,14 +105,15 @@ def text_config(name: str, hub: Hub = LOCAL) -> PreTrainedConfig:
     config = AutoConfig.from_pretrained(name, **hub.keywords())
     if config.model_type == "jev_packed":
         raise UnsupportedBackbone(f"{name} is already a decision model; continue from it with {setting('init_from')}")
-    if config.is_encoder_decoder:
+    is_classifier = any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ())
+    if config.is_encoder_decoder and not is_classifier:
         raise UnsupportedBackbone(f"{name} is an encoder-decoder model; use an encoder or a decoder")
     return config.get_text_config()
 
 
 def describe(name: str, hub: Hub = LOCAL) -> Traits:
     config = text_config(name, hub)
-    if not is_two_way(config):
+    if config.is_encoder_decoder or not is_two_way(config):
         return Traits(False, not why_no_mask(config), position_limit(config))
     with torch.device("meta"):
         empty = AutoModel.from_config(config, trust_remote_code=bool(hub.trust_remote_code))

@@ -9,6 +9,7 @@ from ..options import LOCAL, Hub
 from .files import find_file
 
 PROCESSOR_FILE = "jev_processor.json"
+ENSEMBLE_FILE = "jev_ensemble.json"
 
 
 class Kind(Enum):
@@ -16,13 +17,14 @@ class Kind(Enum):
 
     DECISION_MODEL = PROCESSOR_FILE
     EXPORT = "jev_export.json"
+    ENSEMBLE = ENSEMBLE_FILE
     SENTENCE_ENCODER = "modules.json"
     LANGUAGE_MODEL = "config.json"
     SERVER = "a URL"
     UNKNOWN = "none of those"
 
 
-OURS = (Kind.DECISION_MODEL, Kind.EXPORT)
+OURS = (Kind.DECISION_MODEL, Kind.EXPORT, Kind.ENSEMBLE)
 
 
 def is_url(name: PathLike) -> bool:

@@ -1,6 +1,7 @@
 """Flags that several commands share. Nothing heavy is imported here, so that `--help` is quick."""
 
 import argparse
+import os
 from typing import Any
 
 from ..methods import layout_names
@@ -20,6 +21,11 @@ def share(text: str) -> float:
     if not 0 <= float(text) <= 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not between 0 and 1")
     return float(text)
+
+
+def models(text: str) -> str | list[str]:
+    """Return a model's name, or the names in `A+B`. A path that exists is never split, and nor is a URL."""
+    return text.split("+") if "+" in text and "://" not in text and not os.path.exists(text) else text
 
 
 class _OneOrMore(argparse.Action):
@@ -93,7 +99,11 @@ def add_model(parser: argparse.ArgumentParser, weights: bool = True) -> argparse
 
 def add_predictor(parser: argparse.ArgumentParser) -> None:
     group = add_model(parser)
+    group.description = "MODEL may be several models, as A+B, whose log-probabilities are added."
     group.add_argument("--option-layout", choices=layout_names(), help="for an untrained backbone: how it is asked")
+    group.add_argument(
+        "--debias", action=argparse.BooleanOptionalAction, help="subtract a new question's scores on neutral states"
+    )
     group.add_argument("--device", help="default: cuda if there is one, else cpu")
     group.add_argument("--token-budget", type=positive, metavar="N", help="tokens in one forward pass")
     _add_limits(parser.add_argument_group("encoding", "A trained model's own settings take the place of the defaults."))

@@ -19,11 +19,11 @@ from jev_dataset.records.questions import KINDS
 from ..artifacts.frequencies import count_own_labels
 from ..artifacts.questions import QuestionSet
 from ..backbones.kinds import OURS, PROCESSOR_FILE, kind_of
-from ..inference.opening import Model, defaults_of, open_model, path_of
+from ..inference.opening import defaults_of, path_of
 from ..options import AnsweringOptions, Hub, Opening
 from ..policy.policy import Policy, Thresholds, is_temperature
 from ..policy.thresholds import check_error_rate
-from ..predictor import Predictor
+from ..predictor import Model, Predictor
 from .card import recalibrated, store_calibration
 from .fitting import fit_policy, fit_temperatures, is_enough, too_little, unseen
 from .metrics import Metrics, Outcomes
@@ -113,6 +113,8 @@ def calibrate(
     """
     folder = None if output else path_of(model)
     reader = Reader.of(data, split, options)
+    if not output and folder is None and not isinstance(model, Predictor):
+        raise ValueError(f"a list of models has no folder to keep a calibration in; give {setting('output')}")
     if folder is not None and not os.path.isdir(folder):
         raise FileNotFoundError(f"{folder}: no such folder; for a model on the Hub, give {setting('output')}")
     if folder is not None and kind_of(folder) not in OURS:
@@ -127,7 +129,7 @@ def calibrate(
     records = reader.stored(reader.choose("validation"))
     if reader.split == "test":
         warn("Fitting on the test split makes its figures too good.")
-    predictor = open_model(model, Opening.of(options))
+    predictor = Predictor.open(model, Opening.of(options))
     with reader.locating():
         scored, baseline = score_model(predictor, records, count_own_labels(records))
     old = predictor.policy

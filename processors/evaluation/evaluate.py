@@ -19,11 +19,11 @@ from jev_dataset.reader import Data, Reader, rereadable
 from ..artifacts.frequencies import FREQUENCIES_FILE, Frequencies, count_labels, count_own_labels
 from ..backbones.files import find_file
 from ..backbones.kinds import OURS, Kind, kind_of
-from ..inference.opening import Model, defaults_of, path_of
+from ..inference.opening import defaults_of, path_of, paths_of
 from ..labelling.choice import open_teacher, refuse_unused
 from ..labelling.teacher import LocalTeacher
 from ..options import Hub, Opening, ServerOptions, TeacherOptions
-from ..predictor import Predictor
+from ..predictor import Model, Predictor
 from . import wording
 from .bootstrap import Difference, paired
 from .calibration import warn_of_collapse
@@ -149,8 +149,8 @@ class Evaluation(Result):
 
 
 def _frequencies(model: Model, reader: Reader, records: Dataset, hub: Hub) -> tuple[Frequencies, str]:
-    place = model.scorer.place if isinstance(model, Predictor) else os.fspath(model)
-    has_files = os.path.isdir(place) if isinstance(model, Predictor) else kind_of(place, hub) in OURS
+    place = model.scorer.place if isinstance(model, Predictor) else path_of(model) or ""
+    has_files = os.path.isdir(place) if path_of(model) is None else kind_of(place, hub) in OURS
     if has_files and (stored := find_file(place, FREQUENCIES_FILE, hub)):
         return Frequencies.read(stored), "the model's training data"
     if reader.split != "train" and "train" in reader.splits:
@@ -164,7 +164,7 @@ def _score(
     if (path := path_of(model)) and os.path.isfile(path):
         return *score_responses(path, records, frequencies), None
     opening = Opening.of(options)
-    if compared and (not path or kind_of(path, opening.hub) is not Kind.LANGUAGE_MODEL):
+    if compared and all(kind_of(path, opening.hub) is not Kind.LANGUAGE_MODEL for path in paths_of(model)):
         opening = opening.with_layout(None)  # it is for whichever of the two is an untrained language model
     teacher = open_teacher(model, opening, pick(ServerOptions, options))
     if not isinstance(teacher, LocalTeacher):
@@ -176,6 +176,8 @@ def _score(
 def _name(model: Model) -> str:
     if isinstance(model, Predictor):
         return model.name
+    if not isinstance(model, str | os.PathLike):
+        return "+".join(map(_name, model))
     return os.fspath(model) if "://" in os.fspath(model) else os.path.basename(os.path.abspath(model))
 
 
@@ -239,7 +241,10 @@ def evaluate(
         raise ValueError(f"{setting('changes')} needs {setting('compare')}")
     for output in filter(None, (report, changes)):
         reader.protect(
-            output, path_of(model), path_of(compare), off_topic if isinstance(off_topic, str | os.PathLike) else None
+            output,
+            *paths_of(model),
+            *paths_of(compare),
+            off_topic if isinstance(off_topic, str | os.PathLike) else None,
         )
     records = theirs = reader.stored(name := reader.choose("test"))
     if (

@@ -41,12 +41,11 @@ from ..artifacts.questions import QuestionSet
 from ..backbones.errors import UnsupportedBackbone
 from ..collator import JevCollator
 from ..encoding.stats import TokenStats
-from ..inference.opening import Model, open_model
 from ..layouts.rendering import render
 from ..options import Hub, ModelOptions, Opening
 from ..packing import as_one_pack
 from ..policy.policy import Policy, question_key
-from ..predictor import Predictor
+from ..predictor import Model, Predictor
 from ..scorers.modes import answering
 from ..scorers.onnx import OnnxScorer
 from .graph import Graph
@@ -287,7 +286,7 @@ def export(
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
         raise OSError(f"exporting needs {', '.join(missing)}: pip install 'jev-dataset[onnx]'")
     with staged_folder(output) as folder:
-        predictor = open_model(model, Opening.of(options))
+        predictor = Predictor.open(model, Opening.of(options))
         defaults = predictor.question_set.defaults
         graph_class = predictor.processor.method.graph_class()
         if graph_class is None:

@@ -21,10 +21,10 @@ from jev_dataset.tables.writing import append_columns, as_arrow, is_table_name, 
 
 from ..options import AnsweringOptions, Hub, Opening
 from ..policy.answers import Response
-from ..predictor import Predictor
+from ..predictor import Model, Predictor
 from ..scorers.examples import Examples
 from ..scorers.tabular import AnswerColumns, keys_of
-from .opening import Model, defaults_of, open_model, path_of
+from .opening import defaults_of, paths_of
 
 _RECORDS = 128
 
@@ -119,10 +119,10 @@ def predict(
     reader.labels = "ignored"
     if output:
         for source in filter(None, (reader, labelled)):
-            source.protect(output, path_of(model))
+            source.protect(output, *paths_of(model))
     split = reader.choose("test")
     reader.survey()
-    predictor = open_model(model, Opening.of(options)).explaining(explain)
+    predictor = Predictor.open(model, Opening.of(options)).explaining(explain)
     if labelled:
         labelled.defaults = reader.defaults
         labelled.unknown_labels = "add"

@@ -9,11 +9,13 @@ from jev_dataset.keywords import pick
 
 from .. import methods
 from ..backbones.files import refuse_unimported
-from ..backbones.kinds import Kind, is_url, kind_of
+from ..backbones.kinds import is_url
 from ..encoding.mapped import load_tokenizer
-from ..inference.opening import Model, open_model, path_of
+from ..inference.opening import path_of
 from ..options import Loading, Opening, ServerOptions, TeacherOptions
+from ..predictor import Model, Predictor
 from ..scorers.loading import device_of
+from ..scorers.untrained import needs_layout
 from .server import ServerTeacher
 from .teacher import LocalTeacher, Teacher
 
@@ -25,7 +27,9 @@ def refuse_unused(models: Sequence[Model], options: TeacherOptions) -> None:
     if not any(is_server) and (unused := list(pick(ServerOptions, options))):
         raise ValueError(f"{setting(unused[0])} is for a server, and no URL was given")
     opening = Opening.of(options)
-    unused = opening.changes() + ["token_budget"] * bool(opening.token_budget)
+    unused = (
+        opening.changes() + ["token_budget"] * bool(opening.token_budget) + ["debias"] * (opening.debias is not None)
+    )
     if unused and all(served or (name and os.path.isfile(name)) for name, served in zip(names, is_server)):
         raise ValueError(f"{setting(unused[0])} is for a model, and not for a server or saved responses")
 
@@ -33,21 +37,19 @@ def refuse_unused(models: Sequence[Model], options: TeacherOptions) -> None:
 def open_teacher(model: Model, opening: Opening, server: ServerOptions) -> Teacher:
     """Return the teacher that suits a model. Each kind takes the options that concern it."""
     name = path_of(model)
-    kind = name and kind_of(name, opening.hub)
-    if name and kind is Kind.SERVER:
+    if name and is_url(name):
         return ServerTeacher(name, **server)
-    if name and kind is Kind.LANGUAGE_MODEL and not opening.encoding.get("option_layout"):
+    if name and not opening.encoding.get("option_layout") and needs_layout(name, opening):
         refuse_unimported(name, opening.hub)
         if not load_tokenizer(name, opening.hub).chat_template:
             advice = f"to ask it as a language model, give {setting('option_layout', methods.LANGUAGE_MODEL)}"
-            raise ValueError(
-                f"{name} is neither a trained decision model, a sentence encoder, nor a chat model; {advice}"
-            )
+            kinds = "a trained decision model, an NLI model, a sentence encoder, nor a chat model"
+            raise ValueError(f"{name} is neither {kinds}; {advice}")
         dtype = "float32" if device_of(opening.device).type == "cpu" else "auto"
         as_chat = replace(
             opening,
             loading=Loading(opening.hub, {"dtype": dtype, **opening.loading.weights}),
             encoding={"on_overflow": "skip", **opening.encoding, "option_layout": methods.CHAT_MODEL},
         )
-        return LocalTeacher(open_model(model, as_chat), all_or_none=True)
-    return LocalTeacher(open_model(model, opening))
+        return LocalTeacher(Predictor.open(model, as_chat), all_or_none=True)
+    return LocalTeacher(Predictor.open(model, opening))

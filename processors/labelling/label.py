@@ -26,8 +26,9 @@ from jev_dataset.records.record import digest
 from jev_dataset.records.values import JsonObject, encode, loads
 
 from ..encoding.stats import TokenStats
-from ..inference.opening import Model, defaults_of, path_of
+from ..inference.opening import defaults_of, paths_of
 from ..options import Hub, Opening, ServerOptions, TeacherOptions
+from ..predictor import Model
 from .choice import open_teacher, refuse_unused
 from .teacher import Teacher
 
@@ -202,7 +203,7 @@ def label(
     reader.labels = "optional"
     if output:
         check_target(os.fspath(output))
-        reader.protect(output, path_of(teacher))
+        reader.protect(output, *paths_of(teacher))
     whole = isinstance(data, Mapping) and "state" not in data and not split and not output
     if not whole:
         reader.choose("train")

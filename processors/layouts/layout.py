@@ -37,6 +37,7 @@ class Layout:
         reads_markers: Whether the markers reach the backbone, which then needs embeddings for them.
         most_options, keeps_long_questions: A wider question does not fit; one that passes `max_len` alone may.
         zero_shot: What to know of an untrained backbone's answers; empty if it can give none.
+        biased_types: The types of question whose scores on neutral states are subtracted, until they are learnt.
         frame: The ids that take the markers' place around a state, if they do not.
     """
 
@@ -47,6 +48,7 @@ class Layout:
     most_options = MAX_OPTIONS
     keeps_long_questions = False
     zero_shot = ""
+    biased_types: tuple[str, ...] = ()
     too_long_advice = "isolate the options"
     poor_advice = "another learning rate, or another layout"
 
@@ -61,9 +63,14 @@ class Layout:
         return {"max_state": min(MAX_STATE, positions * 3 // 4)} if positions else {}
 
     @classmethod
+    def is_made_for(cls, name: str, hub: Hub) -> bool:
+        """Tell whether the backbone `name` has a head for just this layout, so that it is the processor's default."""
+        return False
+
+    @classmethod
     def suits_untrained(cls, name: str, kind: Kind, opening: Opening) -> bool:
         """Tell whether the untrained backbone `name` should answer in this layout when the user names none."""
-        return False
+        return cls.is_made_for(name, opening.hub)
 
     def reorders(self, kinds: np.ndarray) -> np.ndarray:
         """Tell which questions may have their options in another order."""

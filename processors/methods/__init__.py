@@ -6,6 +6,7 @@ from .base import Method
 
 # Where the user names no layout, the first method that suits the backbone and the data is chosen.
 _FOLDERS = [
+    "entailment",
     "passages",
     "biencoder",
     "likelihood",

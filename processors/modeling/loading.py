@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_MAPPING, AutoConfig, AutoModel, PreTrainedModel
+from transformers import MODEL_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
 
 from jev_dataset.io.outputs import PathLike
 
@@ -58,14 +58,14 @@ def refuse_rounded_keys(name: PathLike, head: torch.nn.Module) -> None:
 def load_backbone(
     source: PathLike | PreTrainedModel, auto_class: Any, loading: Loading
 ) -> tuple[PreTrainedModel, RemoteCode | None]:
-    """Return the text model, or the whole language model; and where its code comes from if that is not transformers."""
+    """Return the text model, or the whole model where its head answers, and the origin of any remote code."""
     options = loading.keywords()
     if isinstance(source, str | os.PathLike):
         if "flash" in str(options.get("attn_implementation")):
             raise UnsupportedBackbone("flash attention cannot take the mask that isolates questions; use sdpa")
         name = source
         config = backbones.text_config(os.fspath(source), loading.hub)
-        if auto_class is not AutoModel and backbones.is_two_way(config):
+        if auto_class is AutoModelForCausalLM and backbones.is_two_way(config):
             raise UnsupportedBackbone(f"{name} is an encoder, and this layout takes a causal language model")
         defaults = {"dtype": torch.float32, "trust_remote_code": False, "use_safetensors": True}
         source, report = auto_class.from_pretrained(name, **defaults | options, output_loading_info=True)
@@ -81,7 +81,7 @@ def load_backbone(
     elif options:
         raise TypeError(f"{', '.join(options)} can only be given with a backbone's name")
     backbone = text_model(source) if auto_class is AutoModel else source
-    if auto_class is not AutoModel and backbone.get_output_embeddings() is None:
+    if auto_class is AutoModelForCausalLM and backbone.get_output_embeddings() is None:
         raise UnsupportedBackbone("this layout takes a model with its own head; load it with AutoModelForCausalLM")
     if type(backbone).__module__.startswith("transformers_modules"):
         place = source.name_or_path
@@ -97,8 +97,8 @@ def load_backbone(
 
 
 def freeze_pooler(backbone: PreTrainedModel) -> None:
-    """Freeze the backbone's pooler. It feeds nothing, and DDP would wait for its gradients."""
-    if getattr(backbone, "pooler", None) is not None:
+    """Freeze a bare backbone's pooler. It feeds nothing, and DDP would wait for its gradients."""
+    if backbone.base_model is backbone and getattr(backbone, "pooler", None) is not None:
         backbone.pooler.requires_grad_(False)
 
 

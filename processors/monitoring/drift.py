@@ -23,10 +23,11 @@ from ..evaluation.report import template
 from ..evaluation.rows import row_about, shortened
 from ..evaluation.scoring import logits_of
 from ..evaluation.unlabelled import answers_to, least_of, unlabelled_reader
-from ..inference.opening import Model, open_model, path_of
+from ..inference.opening import paths_of
 from ..options import AnsweringOptions, Opening
 from ..policy.policy import Policy
 from ..policy.traffic import Answers, Traffic, Volume
+from ..predictor import Model, Predictor
 from ..scorers.base import Logits
 
 _LEVEL = 0.05 / 6  # for each of the six kinds of check, so that false alarms stay under 5% in all
@@ -258,13 +259,13 @@ def drift(
     >>> processors.drift(model, [{"state": f"Ein ganz anderer Text, Nummer {n}"} for n in range(50)]).drifted
     True
     """
-    predictor = open_model(model, Opening.of(options))
+    predictor = Predictor.open(model, Opening.of(options))
     reader = unlabelled_reader(predictor, rereadable(data), split, options)
     policy = predictor.policy
     if policy.traffic is None:
         raise ValueError(f"{predictor.name} has no record of held-out answers to compare with; `calibrate` makes one")
     if report:
-        reader.protect(report, path_of(model))
+        reader.protect(report, *paths_of(model))
     records = reader.stored(reader.choose("test"))
     least = least_of(policy)
     unfamiliar = dict[int, tuple[int, np.ndarray]]()

@@ -21,10 +21,10 @@ from jev_dataset.tables.settings import TextLoader
 
 from ..artifacts.frequencies import FREQUENCIES_FILE, Frequencies
 from ..encoding.renames import Rename
-from ..inference.opening import Model, open_model
 from ..layouts.markers import CHOICE
 from ..options import ModelOptions, Opening
 from ..policy.policy import Policy, question_key
+from ..predictor import Model, Predictor
 
 Names = Mapping[str, Mapping[str, str]]
 
@@ -139,7 +139,7 @@ def rename(model: Model, names: Names | PathLike, output: PathLike, **options: U
     names = _read(names)
     result = Renamed(os.fspath(output), {}, [])
     with staged_folder(output) as folder:
-        original = open_model(model, Opening.of(options))
+        original = Predictor.open(model, Opening.of(options))
         predictor = original.copy()
         policy = original.policy
         defaults = original.question_set.defaults

@@ -27,11 +27,11 @@ from ..artifacts.frequencies import count_labels
 from ..backbones.kinds import Kind, kind_of
 from ..evaluation.metrics import Outcomes
 from ..evaluation.rows import columns_of, row_about, write_rows
-from ..inference.opening import Model, defaults_of, open_model, path_of
+from ..inference.opening import defaults_of, paths_of
 from ..layouts.rendering import render
 from ..methods.biencoder.cross_validation import frozen_encoder, out_of_fold
 from ..options import AnsweringOptions, Hub, Opening
-from ..predictor import Predictor
+from ..predictor import Model, Predictor
 
 _COLUMNS = ["id", "text", "question", "label", "suggestion", "probability"]
 _BLOCK = 50_000
@@ -172,12 +172,12 @@ def review(
         reader.labels = "optional"
     if output:
         is_table_name(output)  # it refuses a kind that is only read
-        reader.protect(output, path_of(model or backbone))
+        reader.protect(output, *paths_of(model or backbone))
     records = reader.stored(reader.choose("train"))
     with reader.locating():
         if model is not None:
             title = "records to label, most useful first"
-            candidates = _uncertain(open_model(model, Opening.of(options)), records)
+            candidates = _uncertain(Predictor.open(model, Opening.of(options)), records)
         else:
             title = "labels to check, least likely first"
             candidates = _suspects(str(backbone), records, Opening.of(options))

@@ -102,6 +102,7 @@ class Policy:
         error_rate: That of the latest thresholds. With None, every answer needs review.
         measurements: By a question's key, and then by how the states were cut.
         traffic: Its answers to the held-out states.
+        debias: Whether a question that the model has not learnt has its scores on neutral states subtracted.
     """
 
     temperatures: dict[str, float] = field(default_factory=dict)
@@ -109,10 +110,11 @@ class Policy:
     measurements: dict[str, dict[str, Measurement]] = field(default_factory=dict)
     familiarity: Familiarity | None = None
     traffic: Traffic | None = None
+    debias: bool = True
 
     @property
     def is_empty(self) -> bool:
-        return not (self.temperatures or self.measurements or self.familiarity or self.traffic)
+        return self.debias and not (self.temperatures or self.measurements or self.familiarity or self.traffic)
 
     @property
     def thresholds(self) -> Thresholds | None:
@@ -166,6 +168,7 @@ class Policy:
             "measurements": measurements,
             "familiarity": self.familiarity and self.familiarity.to_json(),
             "traffic": self.traffic and self.traffic.to_json(),
+            "debias": self.debias,
         }
         return json.dumps(saved, indent=1) + "\n"
 
@@ -177,4 +180,6 @@ class Policy:
         }
         familiarity = saved["familiarity"] and Familiarity.from_json(saved["familiarity"])
         traffic = saved["traffic"] and Traffic.from_json(saved["traffic"])
-        return cls(dict(saved["temperatures"]), saved["error_rate"], measurements, familiarity, traffic)
+        return cls(
+            dict(saved["temperatures"]), saved["error_rate"], measurements, familiarity, traffic, saved["debias"]
+        )

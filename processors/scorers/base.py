@@ -1,7 +1,7 @@
 """The interface of a scorer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
@@ -54,6 +54,15 @@ class Logits(NamedTuple):
         """Tell which options are those of answered questions."""
         return np.repeat(self.answered, self.columns.option_counts)
 
+    def as_asked(self) -> "Logits":
+        """Return the logits of renamed and merged options as the records name them."""
+        if not self.columns.asked:
+            return self
+        values = self.values
+        for merge in self.columns.merges:
+            values = merge(values)
+        return self._replace(columns=self.columns.asked, values=values, untrained=None)
+
 
 class Scorer(ABC):
     """A scorer is a model that is ready to run.
@@ -62,6 +71,7 @@ class Scorer(ABC):
         model, processor: The torch model and its processor. An export has neither.
         place: The folder or the Hub id that the model came from.
         poor_advice: What to try if the model's answers are poor.
+        biased_types: The types of question whose scores on neutral states are worth subtracting.
     """
 
     model: "PackedDecisionModel"
@@ -70,6 +80,7 @@ class Scorer(ABC):
     place: str
     poor_advice: str
     can_explain = False
+    biased_types: Collection[str] = ()
 
     @property
     @abstractmethod
@@ -100,6 +111,10 @@ class Scorer(ABC):
     @abstractmethod
     def score(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:
         """Return the raw logits of a table of records. `reverse` shows choices' and nouls' options last to first."""
+
+    def with_debias(self, debias: bool) -> "Scorer":
+        """Return a scorer whose parts, if it has any with a policy of their own, take their bias out or leave it in."""
+        return self
 
     def explaining(self) -> "Scorer":
         """Return a scorer that also finds each answer's evidence."""

@@ -15,6 +15,7 @@ from ..options import Opening
 from ..processor import JevProcessor
 from ..tuning.adapters import load_model
 from .base import Scorer
+from .untrained import own_layout
 
 
 def device_of(device: str | None) -> torch.device:
@@ -25,11 +26,8 @@ def device_of(device: str | None) -> torch.device:
 
 
 def _untrained_layout(name: str, kind: Kind, opening: Opening) -> str:
-    """Return the layout in which a backbone answers as it is, where the user names none."""
-    for method in methods.METHODS:
-        for layout in method.layouts:
-            if method.layout_class(layout).suits_untrained(name, kind, opening):
-                return layout
+    if layout := own_layout(name, kind, opening):
+        return layout
     refuse_unimported(name, opening.hub)
     advice = f"to ask a language model as it is, give {setting('option_layout', methods.LANGUAGE_MODEL)}"
     raise FileNotFoundError(f"{name} has no {JevProcessor.file_name}, so it is not a decision model; {advice}")

@@ -20,9 +20,10 @@ from jev_dataset.keywords import checks_keywords
 
 from .. import methods
 from ..backbones.kinds import Kind, kind_of
-from ..inference.opening import Model, open_model, path_of
+from ..inference.opening import path_of, paths_of
 from ..options import ModelOptions, Opening
-from ..predictor import Predictor
+from ..predictor import Model, Predictor
+from ..scorers.untrained import needs_layout
 
 KEY = "JEV_API_KEY"
 _CONNECTIONS = 1024
@@ -99,12 +100,12 @@ def serve(
     opening = Opening.of({**options, "device": None} if options.get("device") == "auto" else options)
     name = path_of(model)
     kind = name and kind_of(name, opening.hub)
-    if kind is Kind.LANGUAGE_MODEL:
+    if any(needs_layout(path, opening) for path in paths_of(model)):
         opening = opening.with_layout(opening.encoding.get("option_layout") or methods.LANGUAGE_MODEL)
     elif kind in (Kind.UNKNOWN, Kind.SERVER):
         raise FileNotFoundError(f"{name} has no {Kind.DECISION_MODEL.value}, so it is not a trained decision model")
     with _bound(host, port) as listener:
-        predictor = open_model(model, opening)
+        predictor = Predictor.open(model, opening)
         key = os.getenv(KEY, "").strip()
         if not key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             warn(f"Anyone who can reach {host} can use this server. Set {KEY} to ask for a key.")

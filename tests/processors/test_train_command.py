@@ -29,7 +29,8 @@ def same_weights(one, other):
 
 
 def training_data(sources, folder, **settings):
-    recipe = make_recipe(None, sources, None, backbone="tiny", output_dir=folder, max_steps=1, seed=0, **settings)
+    keywords = {"backbone": "tiny", "output_dir": folder, "max_steps": 1, "seed": 0, **settings}
+    recipe = make_recipe(None, sources, None, keywords)
     plan = Plan(recipe, RunData(recipe), JevProcessor(make_tokenizer()))
     return plan.data.for_training(plan.processor, plan.sequences, plan.budget)
 

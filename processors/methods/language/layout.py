@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from ... import ragged
+from jev_dataset.records.questions import KINDS
+
 from ...layouts.layout import Layout
 from ...layouts.prompts import Prompt
 from ...layouts.spans import Spans
@@ -27,6 +28,7 @@ class LanguagePrompt(Prompt):
 
 class LanguageLayout(Layout):
     reads_markers = False
+    biased_types = KINDS
     zero_shot = "its probabilities are uncalibrated"
 
     @classmethod
@@ -40,27 +42,3 @@ class LanguageLayout(Layout):
         """Return what takes each state marker's place. A state with no token at all gets one."""
         is_empty = np.isin(spans.records + 1, np.concatenate([spans.records, spans.questions, [size]]))
         return [self.frame.before or [self.frame.filler] * needs_filler for needs_filler in is_empty.tolist()]
-
-
-class Splice:
-    """Replaces single ids of a sequence with runs of any length."""
-
-    def __init__(self, ids: np.ndarray) -> None:
-        self._ids = ids
-        self._sizes = np.ones(len(ids), np.int64)
-        self._runs: list[tuple[np.ndarray, np.ndarray]] = []
-
-    def drop(self, places: np.ndarray) -> None:
-        self._sizes[places] = 0
-
-    def replace(self, places: np.ndarray, runs: Sequence[Sequence[int]] | np.ndarray) -> None:
-        self._sizes[places] = list(map(len, runs))
-        self._runs.append((places, np.array([token for run in runs for token in run], np.int64)))
-
-    def result(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the new ids, and for each old place where its run starts among them."""
-        ids = np.repeat(self._ids, self._sizes)
-        starts = ragged.offsets_of(self._sizes)
-        for places, tokens in self._runs:
-            ids[ragged.ranges(starts[places], self._sizes[places])] = tokens
-        return ids, starts

@@ -24,8 +24,9 @@ from ...layouts.layout import Arranged
 from ...layouts.markers import CHOICE, NOUL, Frame
 from ...layouts.prompts import Context, Prompt
 from ...layouts.spans import Spans
+from ...layouts.splice import Splice
 from ...options import Hub
-from ..language.layout import ANCHOR, LanguageLayout, LanguagePrompt, Splice
+from ..language.layout import ANCHOR, LanguageLayout, LanguagePrompt
 
 DECISION_FILE = "decision.json"
 _LETTERS = list(string.ascii_uppercase)

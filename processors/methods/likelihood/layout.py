@@ -22,7 +22,8 @@ from ...layouts.markers import IGNORE, Frame
 from ...layouts.prompts import Context, Prompt
 from ...layouts.rendering import render
 from ...layouts.spans import Spans
-from ..language.layout import ANCHOR, LanguageLayout, LanguagePrompt, Splice
+from ...layouts.splice import Splice
+from ..language.layout import ANCHOR, LanguageLayout, LanguagePrompt
 
 _WORDS = {"false": "No", "true": "Yes"}
 

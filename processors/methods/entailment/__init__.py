@@ -1,0 +1,12 @@
+"""An NLI model, a zero-shot classifier or a reranker scores each option against the state, through its own head."""
+
+from ..base import Method
+
+METHOD = Method(
+    name="entailment",
+    package=__name__,
+    layouts={"entailment": ".layout.Pairs", "entailment-tree": ".layout.Tree"},
+    readout=".readout.EntailmentReadout",
+    prompts={"entailment": ".layout.HypothesisPrompt"},
+    plan=".plan.EntailmentPlan",
+)

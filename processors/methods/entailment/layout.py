@@ -1,0 +1,162 @@
+"""The entailment layouts. The state is the premise, and the instructions with one option are a hypothesis.
+
+    pairs   [CLS] state [SEP] | instructions | option [SEP]       | option [SEP]       | …
+    tree    [CLS] state [SEP] | instructions | [CLS] option [SEP] | [CLS] option [SEP] | …
+
+Both hold the state once. The readout joins the parts of `pairs` into one text for each option, and runs `tree` as it
+is, under the mask.
+"""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from jev_dataset.records.questions import KINDS, Question
+from jev_dataset.records.values import loads
+
+from ... import ragged
+from ...layouts.layout import MAX_OPTION, MAX_STATE, Arranged, Layout
+from ...layouts.markers import NOUL, Frame
+from ...layouts.prompts import Prompt
+from ...layouts.rendering import render
+from ...layouts.spans import Spans
+from ...layouts.splice import Splice
+from ...options import Hub
+from .checkpoints import scores_pairs
+
+_UNLIMITED = 1 << 20  # a pair is read on its own, so a long sequence costs no attention
+_NO_TEXT = (None, "", [], {})
+
+
+class Role(IntEnum):
+    """The values of a batch's `pair_roles`. A `BRANCH` is an option's own [CLS], and a `BLANK` slot is not read."""
+
+    BLANK = 0
+    STATE = 1
+    INSTRUCTIONS = 2
+    OPTION = 3
+    BRANCH = 4
+
+
+class PairFrame(NamedTuple):
+    """The ids that a tokenizer puts before, between and after two texts, and the token types of both halves."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    between_types: list[int]
+    second_type: int
+
+    @classmethod
+    def of(cls, tokenizer: PreTrainedTokenizerBase) -> "PairFrame":
+        pair = tokenizer("a", "a", return_special_tokens_mask=True)
+        ids = pair["input_ids"]
+        types = pair.get("token_type_ids") or [0] * len(ids)
+        words = [place for place, is_special in enumerate(pair["special_tokens_mask"]) if not is_special]
+        between = slice(words[len(words) // 2 - 1] + 1, words[len(words) // 2])
+        return cls(ids[: words[0]], ids[between], ids[words[-1] + 1 :], types[between], types[words[-1]])
+
+
+class HypothesisPrompt(Prompt):
+    """A hypothesis is the instructions, a space, and the option. A noul's options add only their descriptions."""
+
+    name = "entailment"
+    marker_tokens = ()
+    starts_with_bos = False
+    words_whole_questions = True
+
+    def question(self, question: Question) -> str:
+        asked = loads(question.instructions or "null")
+        return "" if asked is None else render(asked).strip()
+
+    def options(self, question: Question) -> list[str]:
+        texts = super().options(question)
+        if question.type == "noul":
+            described = [loads(text or "null") for text in question.descriptions]
+            texts = ["" if description in _NO_TEXT else render(description) for description in described]
+        space = " " if self.question(question) else ""
+        return [space + text.strip() if text.strip() else "" for text in texts]
+
+
+class Pairs(Layout):
+    """It adds `pair_roles` and `token_type_ids`. A noul's "false" with no description is one blank slot."""
+
+    isolates_options = True
+    reads_markers = False
+    keeps_long_questions = True
+    biased_types = KINDS
+    has_branches = False
+    zero_shot = "its probabilities are uncalibrated"
+    too_long_advice = "shorten the instructions"
+    poor_advice = "another learning rate, or a larger backbone"
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt | None = None) -> None:
+        self.prompt = prompt or HypothesisPrompt()
+        self.pair = PairFrame.of(tokenizer)
+        self.frame = Frame(tuple(self.pair.before), tuple(self.pair.between), tokenizer.pad_token_id or 0)
+        self.branch = self.pair.before if self.has_branches else []
+
+    @classmethod
+    def settings_for(
+        cls, name: str, tokenizer: PreTrainedTokenizerBase, positions: int | None, hub: Hub
+    ) -> dict[str, Any]:
+        """Return the processor's defaults. A state gets five eighths of the positions, since a pair holds more."""
+        positions = positions or MAX_STATE
+        limits = {"max_state": min(MAX_STATE, positions * 5 // 8), "max_option": min(MAX_OPTION, positions // 4)}
+        return limits if cls.has_branches else {**limits, "max_len": _UNLIMITED}
+
+    @classmethod
+    def is_made_for(cls, name: str, hub: Hub) -> bool:
+        return not cls.has_branches and scores_pairs(name, hub)
+
+    def reorders(self, kinds: np.ndarray) -> np.ndarray:
+        return np.zeros(len(kinds), bool)
+
+    def _side_by_side(self, kinds: np.ndarray) -> np.ndarray:
+        return np.ones(len(kinds), bool)
+
+    def positions_needed(
+        self, states: np.ndarray, instructions: np.ndarray, options: np.ndarray, counts: np.ndarray, kinds: np.ndarray
+    ) -> np.ndarray:
+        words = (states - 1) + (instructions - 2) + (ragged.maxima(options, counts) - 2)
+        return words + self.frame.size + len(self.branch) + len(self.pair.after) + 1
+
+    def arrange(self, ids: np.ndarray, spans: Spans, kinds: np.ndarray) -> Arranged:
+        counts = spans.option_counts
+        firsts = ragged.offsets_of(counts)[:-1]
+        is_blank = np.zeros(len(spans.options), bool)
+        is_blank[firsts[kinds == NOUL]] = True
+        is_blank &= spans.option_ends == spans.options + 1
+        follows_state = ~np.isin(spans.questions - 1, spans.decides)
+        opening = np.array(follows_state) * len(self.pair.between)
+
+        splice = Splice(ids)
+        splice.replace(spans.records, [self.pair.before or [self.frame.filler]] * len(spans.records))
+        splice.replace(spans.questions, [self.pair.between if is_first else [] for is_first in follows_state])
+        splice.replace(spans.options, [[] if blank else self.branch for blank in is_blank])
+        splice.replace(spans.option_ends, [[self.frame.filler] if blank else self.pair.after for blank in is_blank])
+        splice.replace(spans.decides, [[self.frame.filler]] * len(counts))
+        tokens, at = splice.result()
+
+        starts = at[spans.options]
+        ends = at[spans.option_ends + 1] - 1
+        placed = Spans(at[spans.records], at[spans.questions] + opening, at[spans.decides], starts, ends, counts)
+        arrays = super().arrange(tokens, placed, kinds).arrays
+        roles = np.full(len(tokens), Role.STATE)
+        roles[ragged.ranges(placed.questions, starts[firsts] - placed.questions)] = Role.INSTRUCTIONS
+        roles[ragged.ranges(starts, ends - starts + 1)] = Role.OPTION
+        roles[starts] = Role.BRANCH if self.has_branches else Role.OPTION
+        roles[np.concatenate([placed.decides, starts[is_blank]])] = Role.BLANK
+        types = np.where(roles == Role.STATE, 0, self.pair.second_type)
+        between = ragged.ranges(placed.questions - opening, opening)
+        types[between] = np.resize(self.pair.between_types, len(between))
+        return Arranged({**arrays, "pair_roles": roles, "token_type_ids": types}, placed)
+
+
+class Tree(Pairs):
+    """The state sees itself, the instructions see the state, and each option is a branch that sees both."""
+
+    has_branches = True
+    zero_shot = "its probabilities are uncalibrated, and it loses accuracy under this mask until it is trained with it"

@@ -1,0 +1,53 @@
+"""The plan for training an NLI model or a reranker through its own head."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from transformers import PreTrainedConfig
+
+from jev_dataset.errors import setting
+
+from ...backbones.config import describe
+from ...batching.bins import fitting_budget
+from ...model import PackedDecisionModel
+from ...training.plan import Choice, Fitted, Plan
+from ...training.recipe import Recipe
+from .checkpoints import scores_pairs
+
+_RECORDS_A_STEP = 8
+_ENOUGH_RECORDS = 4000  # of all epochs together
+_MOST_EPOCHS = 5
+
+
+class EntailmentPlan(Plan):
+    """The model starts from what its head knows, so it takes few and small steps."""
+
+    shuffles_options = False
+    shows_untrained = True
+
+    @classmethod
+    def suggest(cls, recipe: Recipe, samples: Sequence[pa.Table]) -> Choice | None:
+        if recipe.freeze_backbone or not scores_pairs(recipe.start, recipe.hub):
+            return None
+        reason = "the backbone's own head scores pairs of texts"
+        traits = describe(recipe.start, recipe.hub)
+        if traits.two_way and traits.takes_mask:
+            return Choice("entailment-tree", f"{reason}, and it can read each state once")
+        return Choice("entailment", reason)
+
+    def before_adapter(self, model: PackedDecisionModel) -> Fitted:
+        """Keep the word embeddings as they are, so that words which training lacks still match those that it has."""
+        if self.recipe.freeze_backbone:
+            raise ValueError(f"this layout has no head of its own, so {setting('freeze_backbone')} leaves nothing")
+        model.get_input_embeddings().requires_grad_(False)
+        return Fitted()
+
+    def budget(self, sample: pa.Table, lengths: np.ndarray, ceiling: int) -> int:
+        return fitting_budget(lengths.tolist(), int(np.clip(_RECORDS_A_STEP * lengths.mean(), 64, ceiling)))
+
+    def epochs(self, steps_an_epoch: float) -> int:
+        return max(1, min(_MOST_EPOCHS, round(_ENOUGH_RECORDS / (self.sequence_count or 1))))
+
+    def learning_rate(self, config: PreTrainedConfig) -> float:
+        return min(5e-5, 3e-5 * 768 / config.hidden_size)

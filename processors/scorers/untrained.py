@@ -1,0 +1,23 @@
+"""The layout in which a backbone answers as it is."""
+
+import os
+
+from jev_dataset.io.outputs import PathLike
+
+from .. import methods
+from ..backbones.kinds import Kind, kind_of
+from ..options import Opening
+
+
+def own_layout(name: str, kind: Kind, opening: Opening) -> str | None:
+    """Return the layout in which an untrained backbone answers where the user names none, if it has one."""
+    for layout in methods.layout_names():
+        if methods.method_of(layout).layout_class(layout).suits_untrained(name, kind, opening):
+            return layout
+    return None
+
+
+def needs_layout(name: PathLike, opening: Opening) -> bool:
+    """Tell whether `name` is a plain language model, which may be asked in several layouts."""
+    kind = kind_of(name, opening.hub)
+    return kind is Kind.LANGUAGE_MODEL and own_layout(os.fspath(name), kind, opening) is None
