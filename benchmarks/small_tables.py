@@ -20,6 +20,7 @@ def main():
     parser.add_argument("--draws", type=int, default=200)
     parser.add_argument("--fine-tune", action="store_true")
     parser.add_argument("--epochs", type=int, help="of fine-tuning, in place of the default")
+    parser.add_argument("--backbone", default=inputs.ENCODER)
     args = parser.parse_args()
     inputs.one_core()
     warnings.simplefilter("ignore")
@@ -29,16 +30,17 @@ def main():
 
     if not args.fine_tune:
         cached_vectors().start()
-    every, found = pd.concat([table(args.data, "banking77", split) for split in ("train", "validation", "test")]), []
+    every = pd.concat([table(args.data, "banking77", split) for split in ("train", "validation", "test")])
+    outcomes = []
     for draw in range(args.draws):
         intents = random.Random(draw if args.fine_tune else draw // 20).sample(sorted(set(every.intent)), 10)
         rows = every[every.intent.isin(intents)].sample(frac=1, random_state=draw)
         settings = {"questions": ASKED, "freeze_backbone": not args.fine_tune, "num_train_epochs": args.epochs}
         with tempfile.TemporaryDirectory() as folder:
-            predict = processors.train(rows[: args.rows], inputs.ENCODER, folder, **settings).predictor
+            predict = processors.train(rows[: args.rows], args.backbone, folder, **settings).predictor
         deployed = processors.evaluate(predict, rows[args.rows :], resamples=0, reorder=0).summary["deployed"]
-        found.append((deployed["coverage"], deployed["error"] or 0))
-    coverage, error = np.transpose(found)
+        outcomes.append((deployed["coverage"], deployed["error"] or 0))
+    coverage, error = np.transpose(outcomes)
     shares = {"automated": coverage.mean(), "draws_with_none": (coverage == 0).mean(), "misses": (error > 0.05).mean()}
     inputs.report(rows=args.rows, draws=args.draws, **shares, error=(coverage @ error) / coverage.sum())
 

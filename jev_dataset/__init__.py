@@ -4,6 +4,9 @@ from .analysis.audit import validate
 from .analysis.census import stats
 from .analysis.splits import split
 from .builder import register
+from .corpus.editing import map_records as map
+from .corpus.editing import to_pandas
+from .corpus.mixing import mix
 from .errors import JevError, JevWarning
 from .hub import push
 from .loading import load
@@ -11,6 +14,20 @@ from .records.record import to_record
 from .saving import save
 from .tables.convert import from_table
 
-__all__ = ["JevError", "JevWarning", "from_table", "load", "push", "save", "split", "stats", "to_record", "validate"]
+__all__ = [
+    "JevError",
+    "JevWarning",
+    "from_table",
+    "load",
+    "map",
+    "mix",
+    "push",
+    "save",
+    "split",
+    "stats",
+    "to_pandas",
+    "to_record",
+    "validate",
+]
 
 register()

@@ -14,6 +14,7 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 from typing_extensions import Unpack
 
 from .analysis.census import Census, Counts
+from .corpus.report import MixReport
 from .display import markdown
 from .display.results import Written
 from .display.terminal import progress
@@ -26,7 +27,9 @@ from .reader import Data, Reader, ReadingOptions
 from .records.record import FORMAT_VERSION, Record
 
 SHARD_BYTES = 500 << 20
+_SOURCES = "Each source keeps its own licence. The counts are those of the records when the corpus was mixed."
 _COLUMNS = [
+    ["`id`, `source`, `group`", "text", "the record's name, where it comes from, and what a split keeps together"],
     ["`state`", "JSON text", "what the questions are about"],
     ["`questions[].name`, `.type`", "text", "`type` is `choice`, `score` or `noul` (yes/no)"],
     ["`questions[].instructions`", "JSON text", "the question; null if there is none"],
@@ -63,7 +66,7 @@ def _write_split(entries: Iterator[Entry], folder: Path, split: str) -> tuple[Co
     return census.counts(), first.record
 
 
-def _card(repo: str, summaries: dict[str, Counts], example: Record) -> str:
+def _card(repo: str, summaries: dict[str, Counts], example: Record, report: MixReport | None) -> str:
     files = [{"split": split, "path": f"data/{split}-*"} for split in summaries]
     header = yaml.safe_dump({"tags": ["jev", "decision"], "configs": [{"config_name": "default", "data_files": files}]})
     counts = [[split, *(f"{count:,}" for count in summary.totals())] for split, summary in summaries.items()]
@@ -74,6 +77,7 @@ def _card(repo: str, summaries: dict[str, Counts], example: Record) -> str:
         f"# {markdown.code(repo)}",
         "Typed decision records: each is one state, with `choice`, `score` and `noul` (yes/no) questions about it.",
         markdown.table(["split", *Counts.TOTALS], counts),
+        *(["## Sources", _SOURCES, report.to_markdown()] if report else []),
         "## Loading",
         markdown.block(usage, "python"),
         "With the package jev-dataset, `jev_dataset.to_record(row)` gives a row as the record below.",
@@ -85,7 +89,9 @@ def _card(repo: str, summaries: dict[str, Counts], example: Record) -> str:
     return "\n\n".join(sections) + "\n"
 
 
-def _write_repository(splits: Mapping[str, Iterator[Entry]], repo: str, folder: Path) -> dict[str, int]:
+def _write_repository(
+    splits: Mapping[str, Iterator[Entry]], repo: str, folder: Path, report: MixReport | None
+) -> dict[str, int]:
     """Write the shards and the card, and return each split's number of records."""
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo):
         raise ValueError(f"{repo!r} is not a Hub id such as org/name")
@@ -94,7 +100,8 @@ def _write_repository(splits: Mapping[str, Iterator[Entry]], repo: str, folder: 
     (folder / "data").mkdir()
     written = {split: _write_split(entries, folder / "data", split) for split, entries in splits.items()}
     summaries = {split: summary for split, (summary, _) in written.items()}
-    (folder / "README.md").write_text(_card(repo, summaries, next(iter(written.values()))[1]), encoding="utf-8")
+    card = _card(repo, summaries, next(iter(written.values()))[1], report)
+    (folder / "README.md").write_text(card, encoding="utf-8")
     return {split: summary.records for split, summary in summaries.items()}
 
 
@@ -129,6 +136,8 @@ def push(
 ) -> Written:
     """Publish records on the Hub as Parquet shards and a card, in one commit that replaces an earlier push.
 
+    The card of a corpus from `mix` lists its sources, with their licences.
+
     Args:
         private: If the repository is new, make it private.
         dry_run: Write the same files to this new folder, and send nothing.
@@ -139,6 +148,6 @@ def push(
     reader = Reader(data, split, **reading)
     splits = {split: progress(entries, split) for split, entries in reader.good().items()}
     with staged_folder(dry_run) if dry_run else tempfile.TemporaryDirectory() as folder:
-        counts = _write_repository(splits, repo, Path(folder))
+        counts = _write_repository(splits, repo, Path(folder), MixReport.of(data))
         place = os.fspath(dry_run) if dry_run else _upload(Path(folder), repo, private, reader.token)
     return Written(counts, place)

@@ -44,6 +44,7 @@ def load(
     """
     reader = Reader(
         source,
+        split,
         config=config,
         data_revision=revision,
         dialect=dialect,

@@ -17,13 +17,14 @@ from datasets import Dataset, IterableDataset
 from typing_extensions import Unpack
 
 from jev_dataset.errors import JevError, setting, show, warn
+from jev_dataset.io.edited import holds_rows, settled
 from jev_dataset.io.outputs import PathLike
 from jev_dataset.io.reading import Entry, parse_objects
 from jev_dataset.keywords import pick
 from jev_dataset.reader import Reader
 from jev_dataset.records.questions import Question
 from jev_dataset.records.record import Record, id_of
-from jev_dataset.records.schema import FEATURES, Split, in_parts, to_tables
+from jev_dataset.records.schema import Split, in_parts, to_tables
 from jev_dataset.records.values import Json, JsonObject, dumps
 
 from . import ragged
@@ -330,8 +331,8 @@ class Predictor:
 
     def _tables(self, records: Records) -> Iterator[pa.Table]:
         """Return small tables, from a loaded data set or stream, from records in any dialect, or from texts."""
-        if isinstance(records, Dataset | IterableDataset) and records.features == FEATURES:
-            return in_parts(records.with_format("arrow").iter(_RECORDS))
+        if isinstance(records, Dataset | IterableDataset) and holds_rows(records):
+            return map(settled, in_parts(records.with_format("arrow").iter(_RECORDS)))
         requests = ({"state": record} if isinstance(record, str) else record for record in records)
         return to_tables(parse_objects(requests, asking=self._ask))
 

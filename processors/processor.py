@@ -14,8 +14,10 @@ from datasets import Dataset, Features
 from transformers import PreTrainedTokenizerBase
 from typing_extensions import Unpack
 
+from jev_dataset.corpus.editing import MapOptions
 from jev_dataset.errors import setting
 from jev_dataset.keywords import checks_keywords
+from jev_dataset.records.record import damaged
 from jev_dataset.records.schema import Splits, in_parts
 from jev_dataset.records.values import JsonObject
 
@@ -25,7 +27,7 @@ from .backbones.files import check_config, find_file, reading, refuse_static_emb
 from .backbones.kinds import PROCESSOR_FILE
 from .encoding.assembly import Assembly, sequence_features
 from .encoding.columns import RecordBatch, as_table
-from .encoding.mapped import MapOptions, MappedProcessor, load_tokenizer
+from .encoding.mapped import MappedProcessor, load_tokenizer
 from .encoding.renames import Rename, as_trained
 from .encoding.settings import Settings
 from .encoding.twins import warn_of_twins
@@ -228,14 +230,17 @@ class JevProcessor(MappedProcessor):
         return self._plain
 
     def assemble(self, batch: RecordBatch) -> Assembly:
-        columns = as_trained(as_table(batch), self.renames)
         kind = self.method.assembly_class()
-        return kind(columns, self.prompt, self.plain, self.markers, self.bos_token_id, self.layout, self.settings)
+        try:
+            columns = as_trained(as_table(batch), self.renames)
+            return kind(columns, self.prompt, self.plain, self.markers, self.bos_token_id, self.layout, self.settings)
+        except msgspec.DecodeError as error:
+            raise damaged(f"a state, instructions or a description is no longer JSON text ({error})") from None
 
     def encode_batch(self, batch: RecordBatch, indices: list[int] | None = None) -> pa.Table:
-        tables = []
+        tables = [self.features.arrow_schema.empty_table()]
         first = indices[0] if indices else None
-        for part in in_parts([as_table(batch)]):
+        for part in filter(len, in_parts([as_table(batch)])):
             tables.append(self.assemble(part).table(self.features, first))
             first = None if first is None else first + len(part)
-        return pa.concat_tables(tables)
+        return pa.concat_tables(tables[1:] or tables)

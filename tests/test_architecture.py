@@ -16,8 +16,8 @@ from .support.records import ROOT
 # A package imports only from itself and from those before it.
 LAYERS = {
     "jev_dataset": [
-        "errors keywords", "display", "records", "io example", "builder tables", "reader",
-        "analysis loading saving", "hub",
+        "errors keywords", "display", "records", "migrations", "io example", "builder tables", "reader",
+        "analysis loading saving", "corpus", "hub",
     ],
     "processors": [
         "ragged options methods", "migrations backbones", "layouts", "policy tokenization", "encoding",

@@ -25,6 +25,7 @@ from ..reader import Data, Reader, ReadingOptions
 from ..records.questions import Question
 from ..records.record import Record, digest, state_digest
 from ..records.values import encode, loads, rounding
+from .leaks import SplitCopies
 
 _ANSWER = struct.Struct("<qH")  # which question, and which of its options by sorted name
 _ENOUGH = 20
@@ -54,7 +55,7 @@ def _answer(question: Question, right: int) -> bytes:
 class Audit:
     """Feed it entries with `add`, call `finish`, then read the counts and the findings."""
 
-    def __init__(self, doubts: Doubts) -> None:
+    def __init__(self, doubts: Doubts, has_splits: bool = False) -> None:
         self.valid = self.invalid = 0
         self.errors: Counter[str] = Counter()
         self.warnings: Counter[str] = Counter()
@@ -70,6 +71,7 @@ class Audit:
         self._rows: list[tuple[object, ...]] = []
         self._places: dict[str, int] = {}
         self._doubts = doubts
+        self._copies = SplitCopies() if has_splits else None
 
     def _note(self, counts: Counter[str], cause: str, finding: Finding) -> None:
         counts[cause] += 1
@@ -93,6 +95,8 @@ class Audit:
         record = entry.result
         self._doubts.add(record, entry.file, entry.line)
         own_id = _own_id(record.extra).id if record.extra else None
+        if self._copies:
+            self._copies.add(split, record.state)
         places = self._places
         state = state_digest(record.state)
         numbers = places.setdefault(split, len(places)), places.setdefault(entry.file, len(places))
@@ -174,6 +178,17 @@ class Audit:
                         Finding(file, line, name, f"it has another label at {place}"),
                     )
 
+    def _check_copies(self, copies: SplitCopies) -> None:
+        """Note the near copies across splits. A state that is exactly the same has its own warning."""
+        places = list(self._places)
+        query = "SELECT state, split, file, line FROM records WHERE rowid = ?"
+        for numbers in copies.pairs():
+            (state, split, file, line), later = (self._db.execute(query, (at + 1,)).fetchone() for at in numbers)
+            if state != later[0]:
+                detail = f"nearly the same is in {places[split]}: {places[file]}, line {line}"
+                finding = Finding(places[later[2]], later[3], None, detail)
+                self._note(self.warnings, "near copy of a state in another split", finding)
+
     def _check_positions(self) -> None:
         findings = []
         for name, counts in self._positions.items():
@@ -195,6 +210,8 @@ class Audit:
                 self._note(self.warnings, "repeated id", Finding(file, line, None, detail))
         for records in self._repeats("state"):
             self._check_states(records)
+        if self._copies:
+            self._check_copies(self._copies)
         self._check_positions()
         for doubt in self._doubts.problems():
             self._note(self.warnings, doubt.cause, Finding(doubt.file, doubt.line, doubt.question, doubt.detail))
@@ -299,7 +316,7 @@ def validate(
     (False, 49, 'no questions')
     """
     reader = Reader(data, split, **reading)
-    audit = Audit(reader.doubts())
+    audit = Audit(reader.doubts(), has_splits=split is None and len(reader.splits) > 1)
     unsaved = 0
     with _scratch_space(), contextlib.ExitStack() as stack:
         if rejects:

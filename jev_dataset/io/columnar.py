@@ -15,9 +15,10 @@ import pyarrow.parquet as pq
 
 from ..errors import JevError
 from ..records.questions import Question, canonical_question, parse_question
-from ..records.record import FORMAT_VERSION, Record
+from ..records.record import FORMAT_VERSION, KEY_COLUMNS, Record, keys_of
 from ..records.schema import SCHEMA
 from ..records.values import MAX_QUESTIONS, MAX_RECORD_BYTES, checked_dumps, loads
+from .edited import first_extras
 from .files import from_batches
 from .reading import Entry, read_entries
 
@@ -158,6 +159,9 @@ class ColumnCheck:
         if any(state == "null" or checked_dumps(loads(state), 2) != state for state in states):
             return None
         if not all(map(_is_canonical_extra, set(extras) - {None})):
+            return None
+        keys = list(zip(*(batch[name].to_pylist() for name in KEY_COLUMNS)))
+        if keys != list(map(keys_of, extras, first_extras(batch))):
             return None
         if not (_weights_fit(questions, "soft") and _weights_fit(questions, "teacher")):
             return None

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..errors import JevError, show, warn
-from ..records.record import to_record
+from ..records.record import damaged, to_record
 from ..records.values import (
     MAX_RECORD_BYTES,
     Json,
@@ -176,6 +176,8 @@ def from_batches(schema: pa.Schema, batches: Iterable[pa.RecordBatch | pa.Table]
     A struct column has every row's keys in each row, so null questions are not asked.
     """
     rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+    if {"jev_format", "extra", "questions"} <= set(schema.names) and pa.types.is_struct(schema.field("questions").type):
+        return iter([Item(1, "", damaged("the column 'questions' is no longer a list"))])
     if "questions" in schema.names and pa.types.is_struct(schema.field("questions").type):
         warn(
             "'questions' is a struct column: the program that wrote it gave every row the same order of questions "

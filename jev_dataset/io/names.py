@@ -6,7 +6,9 @@ import re
 _PACKED = r"(\.(gz|zstd?))?$"
 _DATA_FILE = re.compile(rf"\.(jsonl?|ndjson|jev|parquet){_PACKED}", re.IGNORECASE)
 _CSV_FILE = re.compile(rf"\.(csv|tsv|tab){_PACKED}", re.IGNORECASE)
-_METADATA = re.compile(r"(dataset_infos?|dataset_dict|state|config|manifest)\.json")
+_METADATA = re.compile(r"(dataset_infos?|dataset_dict|state|config|manifest|jev_corpus)\.json")
+CORPUS_FILE = "jev_corpus.json"
+_VARIANT = re.compile(r"[-_.]((?:mis)?matched)(?![a-z])")
 _SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*")
 _WORDS = {
     "train": ("train", "training"),
@@ -32,13 +34,35 @@ def is_sheet(name: str) -> bool:
     return (bool(_CSV_FILE.search(name)) or is_workbook(name)) and not os.path.basename(name).startswith("~$")
 
 
-def _split_of(relative: str) -> str | None:
-    """Return the split that a path names. The outermost part of a path that names exactly one split decides."""
+def kind_of_split(relative: str) -> str | None:
+    """Return train, validation or test for a split's name or a path, whose outermost part that names one decides."""
     for part in relative.split("/"):
         words = re.split(r"[-._ 0-9]+", part.lower())
         if len(named := [split for split, known in _WORDS.items() if not set(known).isdisjoint(words)]) == 1:
             return named[0]
     return None
+
+
+def split_word(path: str) -> str | None:
+    """Return what names the split in a file's name, as it is written there, such as "dev" or "test_matched"."""
+    name = os.path.basename(path)
+    for word in re.finditer(r"[A-Za-z]+", name):
+        if any(word[0].lower() in known for known in _WORDS.values()):
+            variant = _VARIANT.match(name, word.end())
+            return word[0] + (variant[0] if variant else "")
+    return None
+
+
+def is_named(path: str, split: str) -> bool:
+    """Tell whether a file has this split's own name, as `dev_r1.jsonl` and `dev_r1-00000-of-00001.parquet` do."""
+    return bool(re.search(rf"(^|[-_.]){re.escape(split)}($|[-.])", os.path.basename(path)))
+
+
+def _split_of(relative: str) -> str | None:
+    """Return the split that a path names. The matched and the mismatched ones measure different things."""
+    kind = kind_of_split(relative)
+    variant = _VARIANT.search(relative.lower())
+    return f"{kind}_{variant[1]}" if variant and kind in ("validation", "test") else kind
 
 
 def sort_into_splits(files: dict[str, str]) -> dict[str, list[str]]:

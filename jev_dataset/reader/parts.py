@@ -12,9 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..errors import JevError
+from ..io.dialects import shapes
 from ..io.dialects.side_maps import SIDE_MAPS
 from ..io.files import read_items
-from ..io.names import is_sheet
+from ..io.names import is_named, is_sheet
 from ..io.sources import Token, resolve
 from ..tables.asking import DefaultQuestions
 from ..tables.cells import roots_of
@@ -66,6 +67,13 @@ def parts_of(
     return {"train": Part([], source.with_format(None) if isinstance(source, datasets.IterableDataset) else source)}
 
 
+def with_own_split(parts: dict[str, Part], split: str) -> dict[str, Part] | None:
+    """Return the parts with a split for the files that have its name, such as `dev_r1.jsonl`, if there are any."""
+    files = [path for part in parts.values() for path in part.files if is_named(path, split)]
+    others = {name: [path for path in part.files if path not in files] for name, part in parts.items()}
+    return {name: Part(paths) for name, paths in {**others, split: files}.items() if paths} if files else None
+
+
 def _columns(path: str) -> set[str] | None:
     """Return the fields of a local file's first values, or None unless all of them are objects."""
     with open(path, "rb") as file:
@@ -81,7 +89,7 @@ def _columns(path: str) -> set[str] | None:
                 item = item._replace(value=json.loads(item.text))
             if not isinstance(item.value, dict):
                 return None
-            if not _OF_RECORDS.isdisjoint(columns := columns | item.value.keys()):
+            if not _OF_RECORDS.isdisjoint(columns := columns | shapes.with_request(item.value).keys()):
                 break
         return columns
 

@@ -22,18 +22,19 @@ from ..io.columnar import is_stored, stored_entries
 from ..io.dialects import shapes
 from ..io.digests import digest_of, files_digest
 from ..io.doubts import Doubts
+from ..io.edited import holds_rows, settled, settled_stream
 from ..io.files import Item, from_batches, from_objects, read_items
-from ..io.names import is_sheet
+from ..io.names import is_sheet, kind_of_split
 from ..io.outputs import PathLike, check_file, refuse_overwrite
 from ..io.reading import Asking, Entry, check_dialect, noting_changes, read_entries, valid
 from ..io.skips import Skips, check_on_error, good_entries
 from ..io.sources import Token, display_name, is_hub_id, walk
 from ..io.storing import store
 from ..keywords import pick
-from ..records.record import check_version
-from ..records.schema import FEATURES, Split, in_parts, to_dataset, to_tables
+from ..records.schema import SCHEMA, Split, in_parts, to_dataset, to_tables
 from ..records.values import Json
 from ..tables.asking import DefaultQuestions, jev_questions
+from ..tables.beside import paths_beside
 from ..tables.convert import Conversion, Labels, Unknown, as_saved_now, columns_of
 from ..tables.settings import Questions, State, TableSettings, settings_of
 from ..tables.sheets import Wanted
@@ -41,7 +42,7 @@ from ..tables.sources import Table
 from ..tables.starter import needs_questions
 from ..tables.tools import Tool, tool_of
 from .options import ReadingOptions
-from .parts import Part, is_table, parts_of
+from .parts import Part, is_table, parts_of, with_own_split
 
 Data: TypeAlias = (
     PathLike | Split | pd.DataFrame | Iterable[PathLike] | Iterable[Json] | Mapping[str, "Data"] | Mapping[str, Json]
@@ -126,6 +127,9 @@ class Reader:
             source = datasets.load_dataset(self.path, self.config, revision=self.revision, token=self.token)
         left_out = self.questions_file and os.path.abspath(self.questions_file)
         by_split = parts_of(source, self.config, self.revision, self.token, names_state, left_out)
+        is_missing = self.split and self.split not in by_split and kind_of_split(self.split)
+        if is_missing and (regrouped := with_own_split(by_split, str(self.split))):
+            return regrouped
         is_lone_table = names_state and self.split and list(by_split) == ["train"] and not isinstance(source, Mapping)
         return {self.split: by_split["train"]} if self.split and is_lone_table else by_split
 
@@ -294,14 +298,19 @@ class Reader:
 
     def _without_builder(self, split: str, cache_dir: str | None) -> Split:
         rows = self.parts[split].rows
-        if self.given or not (isinstance(rows, Dataset | IterableDataset) and rows.features == FEATURES):
+        if self.given or not holds_rows(rows):
             records = valid(self._good(split, False))
             return store(to_tables(records), cache_dir) if self.parts[split].files else to_dataset(records)
-        for version in rows.unique("jev_format") if isinstance(rows, Dataset) else ():
-            check_version(version)
-        if self.parts[split].is_saved:  # or `map` would write its cache into the user's folder
-            return store(in_parts(rows.with_format("arrow").iter(1000)), cache_dir)
-        return rows
+        if isinstance(rows, IterableDataset):
+            return settled_stream(rows)
+
+        def tables() -> Iterator[pa.Table]:
+            return in_parts(rows.with_format("arrow").iter(1000))
+
+        is_kept = rows.features.arrow_schema.equals(SCHEMA) and all(settled(table) is table for table in tables())
+        if is_kept and not self.parts[split].is_saved:  # or `map` would write its cache into the user's folder
+            return rows
+        return store(map(settled, tables()), cache_dir)
 
     def load(
         self, split: str | None = None, streaming: bool = False, cache_dir: str | None = None
@@ -361,6 +370,8 @@ class Reader:
                 for path in itertools.chain(*self.files.values())
                 for file in (walk(path) if os.path.isdir(path) else [path])
             ]
+            for path in itertools.chain(*self.files.values()):
+                inputs += paths_beside(path, self.given.beside if self.given else {}).values()
         refuse_overwrite(output, inputs)
 
     @contextmanager

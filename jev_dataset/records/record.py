@@ -15,7 +15,9 @@ from .labels import as_text
 from .questions import Question, canonical_question, parse_question
 from .values import MAX_QUESTIONS, Json, JsonObject, checked_dumps, encode, loads, too_deep
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+KEY_COLUMNS = ("id", "source", "group")
+_CORE_COLUMNS = ("state", "questions", "extra", "jev_format")
 _MEMO_BYTES = 4 << 20
 BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\u200b\u200c\u200d\u2060\ufeff"
 
@@ -36,10 +38,67 @@ class Record(NamedTuple):
         return record
 
 
+class Keys(NamedTuple):
+    """The text of a record's columns `id`, `source` and `group`. Its `extra` keeps their JSON types and order."""
+
+    id: str | None = None
+    source: str | None = None
+    group: str | None = None
+
+
+def damaged(what: str) -> JevError:
+    advice = "A stock `map` sees the stored form; edit records with `jev_dataset.map`, which gives them as plain dicts"
+    return JevError("damaged rows", f"{what}. {advice}")
+
+
 def check_version(version: Json) -> None:
-    if version != FORMAT_VERSION:
-        detail = f"{show(version)}; this release reads version {FORMAT_VERSION}, so upgrade jev-dataset"
+    if version is None:
+        raise damaged("a row has no format version")
+    if version not in range(1, FORMAT_VERSION + 1):
+        detail = f"{show(version)}; this release reads up to version {FORMAT_VERSION}, so upgrade jev-dataset"
         raise JevError("unknown format version", detail, fatal=True)
+
+
+def _text(value: Json) -> str | None:
+    return None if value is None else as_text(value)
+
+
+def keys_of(extra: str | None, first_question_extra: str | None = None) -> Keys:
+    """Return a record's key columns. A record that names no source has that of its first question."""
+    if extra is None and first_question_extra is None:
+        return _NO_KEYS
+    fields = loads(extra or "{}")
+    source = _source_in(fields) or source_of(first_question_extra)
+    group = group_of(extra)
+    return Keys(_text(id_in(fields)), source or None, _text(fields.get("group") if group is None else group))
+
+
+def edited_extra(extra: str | None, first_question_extra: str | None, columns: Mapping[str, Any]) -> str | None:
+    """Return a record's `extra` with the columns that were added to its row, and with the key columns that differ.
+
+    A null in an added column adds nothing, since joining data sets fills the gaps with nulls.
+    """
+    keys = keys_of(extra, first_question_extra)._asdict()
+    changes = {name: value for name, value in columns.items() if value != keys.get(name)}
+    if not changes:
+        return extra
+    fields = loads(extra) if extra else {"state": None, "questions": None}
+    names = {
+        "id": next((key for key in fields if key.lower() == "id"), "id"),
+        "source": "src" if "src" in fields and "source" not in fields else "source",
+        "group": next((key for key in fields if key.lower() == "group_id"), "group_id"),
+    }
+    if keys["group"] is not None and group_of(extra) is None:
+        names["group"] = "group"
+    for name, value in changes.items():
+        if value is None:
+            fields.pop(names[name], None)
+        else:
+            fields[names.get(name, name)] = value
+    return checked_dumps(fields, 1) if len(fields) > 2 else None
+
+
+_NO_KEYS = Keys()
 
 
 def _unformatted(value: Any, field: str = "") -> Any:
@@ -59,7 +118,8 @@ def _unformatted(value: Any, field: str = "") -> Any:
 def to_record(row: Any) -> dict[str, Any]:
     """Return the canonical record of one row of a loaded data set, with its order, JSON types and extra fields.
 
-    The data set may have any format. Those of numpy and torch have already rounded weights to 32 bits.
+    A column that was added becomes a field. The data set may have any format, but those of numpy and torch
+    have already rounded weights to 32 bits.
 
     >>> jev_dataset.to_record(jev_dataset.load(records)["train"][0]) == records[0]
     True
@@ -71,9 +131,17 @@ def to_record(row: Any) -> dict[str, Any]:
     if "jev_format" not in row:
         raise JevError("not a row of a jev data set", f"its columns are {show(list(row))}")
     if type(row["jev_format"]) is not int or isinstance(row, pd.Series):
-        row = {name: _unformatted(row[name]) for name in ("state", "questions", "extra", "jev_format")}
+        row = {name: _unformatted(value) for name, value in row.items()}
     check_version(row["jev_format"])
-    return Record(row["state"], [Question(**question) for question in row["questions"]], row["extra"]).canonical()
+    try:
+        questions = [Question(**question) for question in row["questions"]]
+        others = {name: row[name] for name in row if name not in _CORE_COLUMNS}
+        extra = edited_extra(row["extra"], questions[0].extra if questions else None, others)
+        return Record(row["state"], questions, extra).canonical()
+    except JevError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise damaged(f"a row is not in the stored form ({error})") from None
 
 
 def digest(data: bytes) -> int:
@@ -117,7 +185,9 @@ def group_of(extra: str | None) -> Json:
 
     None if it has none, or a blank one.
     """
-    fields = loads(extra) if extra and '"group_id"' in extra.lower() else {}
+    if not extra or '"group_id"' not in extra.lower():
+        return None
+    fields = loads(extra)
     meta = fields["_meta"] if isinstance(fields.get("_meta"), dict) else {}
     groups = (value for level in (fields, meta) for key, value in level.items() if key.lower() == "group_id")
     return next((value for value in groups if not is_blank(value)), None)
@@ -125,7 +195,10 @@ def group_of(extra: str | None) -> Json:
 
 def source_of(extra: str | None) -> str:
     """Return where a record or a question says that it comes from, given its `extra`; empty if it does not say."""
-    fields = loads(extra) if extra and ('"source"' in extra or '"src"' in extra) else {}
+    return _source_in(loads(extra)) if extra and ('"source"' in extra or '"src"' in extra) else ""
+
+
+def _source_in(fields: Mapping[str, Any]) -> str:
     source = fields.get("source", fields.get("src"))
     if source is None and isinstance(meta := fields.get("_meta"), dict):
         source = meta.get("source")
@@ -139,7 +212,7 @@ def id_of(extra: str | None) -> Json:
 
 
 def id_in(fields: Mapping[str, Any]) -> Json:
-    return next((fields[key] for key in ("id", "ID", "Id") if key in fields), None)
+    return fields["id"] if "id" in fields else fields.get("ID", fields.get("Id"))
 
 
 class RecordParser:

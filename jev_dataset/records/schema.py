@@ -7,13 +7,16 @@ from typing import TypeAlias
 import pyarrow as pa
 from datasets import Dataset, DatasetDict, DatasetInfo, Features, IterableDataset, IterableDatasetDict, List, Value
 
-from .record import FORMAT_VERSION, Record
+from .record import FORMAT_VERSION, KEY_COLUMNS, Record, keys_of
 
 Split: TypeAlias = Dataset | IterableDataset
 Splits: TypeAlias = Split | DatasetDict | IterableDatasetDict
 
 FEATURES = Features(
     {
+        "id": Value("string"),
+        "source": Value("string"),
+        "group": Value("string"),
         "state": Value("string"),
         "questions": List(
             {
@@ -33,7 +36,7 @@ FEATURES = Features(
     }
 )
 SCHEMA = FEATURES.arrow_schema
-_QUESTION = SCHEMA.field("questions").type.value_type
+QUESTION_TYPE = SCHEMA.field("questions").type.value_type
 _TABLE_ROWS = 1000
 _TABLE_BYTES = 16 << 20
 
@@ -45,9 +48,11 @@ def to_table(records: Sequence[Record]) -> pa.Table:
     distinct = list(dict(zip(identities, questions)).values())
     indices = pa.array(identities, pa.uint64()).dictionary_encode().indices
     offsets = pa.array(accumulate((len(record.questions) for record in records), initial=0), pa.int32())
+    keys = [keys_of(record.extra, record.questions[0].extra if record.questions else None) for record in records]
     columns = [
+        *(pa.array([of_record[place] for of_record in keys], pa.string()) for place in range(len(KEY_COLUMNS))),
         pa.array([record.state for record in records], pa.string()),
-        pa.ListArray.from_arrays(offsets, pa.array(distinct, _QUESTION).take(indices)),
+        pa.ListArray.from_arrays(offsets, pa.array(distinct, QUESTION_TYPE).take(indices)),
         pa.array([record.extra for record in records], pa.string()),
         pa.array([FORMAT_VERSION] * len(records), pa.int8()),
     ]
@@ -93,4 +98,6 @@ def to_tables(sized_records: Iterable[tuple[Record, int]]) -> Iterator[pa.Table]
 
 
 def to_dataset(sized_records: Iterable[tuple[Record, int]]) -> Dataset:
-    return Dataset(pa.concat_tables(list(to_tables(sized_records))), DatasetInfo(features=FEATURES))
+    return Dataset(
+        pa.concat_tables(list(to_tables(sized_records)) or [SCHEMA.empty_table()]), DatasetInfo(features=FEATURES)
+    )

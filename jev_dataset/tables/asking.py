@@ -81,7 +81,7 @@ class DefaultQuestions:
         for column in columns_of(given.questions):
             settings = column.settings()
             model = known.get(column.name, {})
-            if not column.criteria and not column.row_columns and column.kind in (None, model.get("type")):
+            if not column.criteria and not (column.varies or column.votes) and column.kind in (None, model.get("type")):
                 settings = {**model, **{key: value for key, value in settings.items() if value is not None}}
                 if column.instructions == column.name:
                     settings["instructions"] = model.get("instructions")

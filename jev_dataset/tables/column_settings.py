@@ -12,8 +12,13 @@ from .cells import (
 )
 
 _KEYS = ("column", "columns", "type", "instructions", "criteria", "start", "separator", "one_hot")
+_SHAPE_KEYS = ("votes", "raters", "best", "each", "rename", "placeholders")
 OWN_KEYS = ("instructions_column", "criteria_column", "criteria_columns")  # of a question that each row words itself
 _TYPES = ("choice", "score", "noul", "multi")
+
+
+def _names_in(value: Any) -> list[str]:
+    return list(map(str, value)) if isinstance(value, list | tuple) else [] if value is None else [str(value)]
 
 
 class ColumnSettings:
@@ -24,12 +29,20 @@ class ColumnSettings:
             return JevError(cause, detail, question=name)
 
         spec = {"instructions": spec} if isinstance(spec, str) and spec else spec or {}
-        if not isinstance(spec, Mapping) or set(spec) - {*_KEYS, *OWN_KEYS}:
-            raise refuse("unknown setting", f"{show(spec)}; the settings are {', '.join(_KEYS + OWN_KEYS)}")
+        if not isinstance(spec, Mapping) or set(spec) - {*_KEYS, *OWN_KEYS, *_SHAPE_KEYS}:
+            raise refuse(
+                "unknown setting", f"{show(spec)}; the settings are {', '.join(_KEYS + OWN_KEYS + _SHAPE_KEYS[:-1])}"
+            )
         self.name = name
         self.instructions = name if spec.get("instructions") is None else spec["instructions"]
-        columns = spec.get("columns") or spec.get("column") or name
-        self.columns: list[str] = list(map(str, columns)) if isinstance(columns, list | tuple) else [str(columns)]
+        self.votes = _names_in(spec.get("votes"))
+        self.best = None if spec.get("best") is None else str(spec["best"])
+        self.each = _names_in(spec.get("each"))
+        self.placeholders = _names_in(spec.get("placeholders"))  # the columns that the instructions name
+        self.has_raters = bool(truth(spec.get("raters")))
+        self.columns = _names_in(spec.get("columns") or spec.get("column") or self.votes or self.best or name)
+        if self.votes and self.columns != self.votes:
+            raise refuse("wrong setting", "`votes` takes the place of `column`, so give only one of them")
         self.kind = str(spec["type"]).strip().lower() if spec.get("type") else None
         if self.kind not in (None, *_TYPES):
             raise refuse("unknown type", f"{show(spec['type'])} is not one of {', '.join(_TYPES)}")
@@ -41,6 +54,7 @@ class ColumnSettings:
         if self.start is None and spec.get("start") is not None:
             raise refuse("start is not a number", show(spec["start"]))
         self.kind = self.kind or ("multi" if self.separator else None)
+        self._read_renames(spec.get("rename") or {})
         self.names = [as_text(name) for name in self.criteria or ()]
         self.row_columns = {key: spec[key] for key in OWN_KEYS if spec.get(key)}
         if not all(isinstance(value, list if key.endswith("s") else str) for key, value in self.row_columns.items()):
@@ -50,16 +64,42 @@ class ColumnSettings:
             )
         self.one_hot = bool(truth(spec.get("one_hot")))
 
+    def _read_renames(self, renames: Any) -> None:
+        """Take the names under which the model is to know the classes. `criteria` may list the old or the new ones."""
+        if not isinstance(renames, Mapping) or not all(isinstance(new, str) and new for new in renames.values()):
+            detail = f"`rename` gives a class its new name, as in {{neg: negative}}, not {show(renames)}"
+            raise JevError("wrong setting", detail, question=self.name)
+        self.renames: dict[str, str] = {label_text(old): new for old, new in renames.items()}
+        if chained := [new for new in self.renames.values() if self.renames.get(new, new) != new]:
+            raise JevError("wrong setting", f"`rename` has {show(chained[0])} on both sides", question=self.name)
+        if self.renames and isinstance(self.criteria, dict):
+            self.criteria = {self.renamed(name): text for name, text in self.criteria.items()}
+        elif self.renames and self.criteria:
+            self.criteria = [self.renamed(name) if isinstance(name, str) else name for name in self.criteria]
+
+    def renamed(self, name: str) -> str:
+        return self.renames.get(name, name)
+
+    @property
+    def has_own_options(self) -> bool:
+        return bool(self.row_columns.keys() - {"instructions_column"})
+
+    @property
+    def varies(self) -> bool:
+        """Tell whether each row words the question itself."""
+        has_own_keys = len(self.votes) == 1 and not self.criteria and self.kind != "noul"
+        return bool(self.row_columns or self.each or self.placeholders or has_own_keys)
+
     @property
     def inputs(self) -> list[str]:
         """Return the columns that word the question."""
-        return [
-            str(name) for value in self.row_columns.values() for name in (value if isinstance(value, list) else [value])
-        ]
+        return [name for value in self.row_columns.values() for name in _names_in(value)] + self.placeholders
 
     def settings(self) -> JsonObject:
         """Return what was settled, as settings that give the same question on any table."""
         settled = {"columns": self.columns, "type": self.kind, "instructions": self.instructions}
         optional = {"criteria": self.criteria, "start": self.start, "separator": self.separator}
-        optional["one_hot"] = self.one_hot or None
+        shapes = {"one_hot": self.one_hot, "votes": self.votes, "raters": self.has_raters, "best": self.best}
+        shapes |= {"each": self.each, "rename": self.renames, "placeholders": self.placeholders}
+        optional |= {key: value or None for key, value in shapes.items()}
         return {**settled, **self.row_columns, **{key: value for key, value in optional.items() if value is not None}}

@@ -1,12 +1,15 @@
 """Turns a row's cells, from one column or from several raters' columns, into a question."""
 
+import re
 from collections.abc import Iterator
+from functools import cached_property
 
 from ..errors import JevError, show
 from ..records.labels import as_text, position, spread
 from ..records.record import is_blank
 from ..records.values import Json, JsonObject
 from .cells import (
+    ABSENT,
     cell_at,
     is_not_available,
     label_text,
@@ -15,11 +18,17 @@ from .cells import (
 from .settling import Settling, truth_in
 from .survey import shares_in
 
+_PLACEHOLDER = re.compile(r"\{([^{}\n]+)\}")
 UNOFFERED = "unoffered"  # a question's field for a label that is none of its options
 
 
 def _yes_or_no(label: str) -> float:
     return position("noul", label if (answer := truth_in(label)) is None else answer, [])
+
+
+def about(instructions: str, option: str) -> str:
+    """Return the instructions of the noul that a multi asks about one option."""
+    return instructions.replace("{label}", option) if "{label}" in instructions else f"{instructions}: {option}"
 
 
 class Column(Settling):
@@ -30,7 +39,10 @@ class Column(Settling):
         if label in self._unoffered:
             return None
         if self.kind == "noul":
-            return _yes_or_no(label)
+            number = number_in(label)
+            if number == -1 and self._has_zeros:
+                return None
+            return number if number is not None and 0 < number < 1 else _yes_or_no(label)
         if self.start is None or (number := number_in(label)) is None:
             return position("choice", label, self.names)
         index = number - self.start
@@ -64,8 +76,7 @@ class Column(Settling):
 
     def _nouls(self, rated: list[list[float]], asked: str, raters: int) -> Iterator[tuple[str, JsonObject]]:
         for index, option in enumerate(self.names):
-            instructions = asked.replace("{label}", option) if "{label}" in asked else f"{asked}: {option}"
-            question: JsonObject = {"type": "noul", "instructions": instructions}
+            question: JsonObject = {"type": "noul", "instructions": about(asked, option)}
             if isinstance(self.criteria, dict) and self.criteria.get(option) is not None:
                 question["criteria"] = {"true": self.criteria[option]}
             if rated:
@@ -79,7 +90,7 @@ class Column(Settling):
             is_one_hot = len(cells) == 1 and weights.count(0) == len(weights) - 1
             return {"label": self.names[weights.index(max(weights))]} if is_one_hot else {"soft": weights or None}
         votes = [index for cell in cells for index in self._indices(cell)]
-        if len(votes) == 1 and len(cells) == 1:
+        if len(votes) == 1 and len(cells) == 1 and (self.kind != "noul" or votes[0] in (0, 1)):
             return {"label": self.names[int(votes[0])] if self.kind == "choice" else votes[0]}
         if not votes:
             missed = [label for cell in cells for label in self._labels(cell) if label in self._unoffered]
@@ -103,7 +114,37 @@ class Column(Settling):
         cell = (
             cell_at(row, self.row_columns["instructions_column"]) if "instructions_column" in self.row_columns else None
         )
-        return self.instructions if is_blank(cell) else cell
+        if not is_blank(cell):
+            return cell
+        if not self.placeholders or not isinstance(self.instructions, str):
+            return self.instructions
+
+        def fill(match: re.Match[str]) -> str:
+            if match[1] not in self.placeholders:
+                return match[0]
+            return "" if (value := cell_at(row, match[1])) is None else label_text(value)
+
+        return _PLACEHOLDER.sub(fill, self.instructions)
+
+    def find_placeholders(self, row: JsonObject) -> None:
+        """Note the columns that the instructions name in braces. Other text in braces stays as it is."""
+        for name in self._in_braces:
+            if name not in self.placeholders and cell_at(row, name, ABSENT) is not ABSENT:
+                self.placeholders.append(name)
+
+    @cached_property
+    def _in_braces(self) -> list[str]:
+        return _PLACEHOLDER.findall(self.instructions) if isinstance(self.instructions, str) else []
+
+    def check_placeholders(self) -> None:
+        """Refuse a label in the instructions. The type must be settled, since a multi's `{label}` is its own."""
+        names = [name for name in self._in_braces if name != "label" or self.kind != "multi"]
+        self.placeholders = [name for name in self.placeholders if name in names]
+        if leaked := set(self.placeholders) & set(self.columns):
+            detail = f"{show(sorted(leaked))} would be both a label and part of the instructions"
+            raise JevError("wrong setting", detail, question=self.name)
+        if unknown := [name for name in names if name not in self.placeholders and name.isidentifier()]:
+            self._warn(f"there is no column {show(unknown[0])}, so its braces stay in the instructions.")
 
     def questions(self, row: JsonObject, labelled: bool = True) -> Iterator[tuple[str, JsonObject]]:
         cells = self._cells(row if labelled else {})

@@ -15,12 +15,16 @@ from ..io.skips import check_on_error, good_entries
 from ..records.record import id_in
 from ..records.schema import to_dataset
 from ..records.values import Json, JsonObject
+from .beside import paths_beside
 from .cells import ABSENT, cell_at, roots_of
 from .columns import Column
+from .first_pass import ColumnSurvey
 from .own_options import OwnOptions
+from .scopes import scopes_of
 from .settings import Format, Questions, State, TableSettings
 from .sheets import Wanted
 from .sources import Table, TableSource
+from .votes import Voted
 
 Labels = Literal["needed", "optional", "ignored"]
 Unknown = Literal["raise", "add", "note"]
@@ -36,15 +40,16 @@ def state_in(row: JsonObject, state: State) -> Json:
     )
 
 
+def _column(name: str, spec: Json) -> Column:
+    column = Column(name, spec)
+    if column.votes:
+        return Voted(name, spec)
+    return OwnOptions(name, spec) if column.has_own_options or column.best else column
+
+
 def columns_of(questions: Questions) -> list[Column]:
     if isinstance(questions, Mapping):
-        columns = [Column(name, spec) for name, spec in questions.items()]
-        return [
-            OwnOptions(column.name, questions[column.name])
-            if column.row_columns.keys() - {"instructions_column"}
-            else column
-            for column in columns
-        ]
+        return [_column(name, spec) for name, spec in questions.items()]
     if not all(isinstance(name, str) for name in questions):
         raise JevError("wrong setting", "a table's `questions` are keyed by name, or are a list of its label columns")
     return [Column(str(name), None) for name in ([questions] if isinstance(questions, str) else questions)]
@@ -54,10 +59,24 @@ def questions_alone(questions: Questions) -> JsonObject:
     """Return the jev questions that a table's settings give, where those say what the options are."""
     columns = columns_of(questions)
     for column in columns:
-        if column.row_columns:
+        if column.varies:
             raise JevError("no fixed question", "each row words it", question=column.name)
         column.settle(None, False)
     return {name: question for column in columns for name, question in column.questions({})}
+
+
+def _asked(column: Column, row: JsonObject, labelled: bool) -> Iterator[tuple[str, JsonObject]]:
+    """Yield a row's questions. Those of `each` have their item's number behind the column's name."""
+    for number, scope in enumerate(scopes_of(row, column.each), 1):
+        for name, question in column.questions(scope, labelled):
+            yield f"{column.name}.{number}{name.removeprefix(column.name)}" if column.each else name, question
+
+
+def _own(sources: Sequence[TableSource], settings: TableSettings) -> list[TableSource]:
+    """Return the sources without the files that only stand beside one of them."""
+    files = [source for source in sources if isinstance(source, str)]
+    beside = {path for file in files for path in paths_beside(file, settings.beside).values()}
+    return [source for source in sources if not (isinstance(source, str) and source in beside)]
 
 
 class Conversion:
@@ -80,58 +99,71 @@ class Conversion:
             raise ValueError("name the column or columns of the state, and at least one question")
         self.state = settings.state
         self.columns = columns_of(settings.questions)
-        shown = settings.state_columns
-        labelled = [name for column in self.columns for name in column.columns]
-        inputs = [name for column in self.columns for name in column.inputs]
-        self._used = {*shown, *labelled, *inputs}
         self._reads_labels = labels != "ignored"
         self._keys = {field: name for field, name in (("id", settings.id), ("group_id", settings.group)) if name}
+        self._hidden: set[tuple[str, str]] = set()  # the splits and questions whose labels are all -1
+        shown = settings.state_columns
+        of_row = [column for column in self.columns if not column.each]
+        labelled = [name for column in of_row for name in column.columns]
+        lists = [path for column in self.columns for path in column.each]
+        inputs = [name for column in of_row for name in column.inputs]
         optional = [*labelled, *self._keys.values()]
-        wanted = Wanted(shown + inputs + optional * (labels == "needed"), optional, settings.format)
-        is_settled = [
-            column.kind == "noul" or column.criteria or isinstance(column, OwnOptions) for column in self.columns
-        ]
-        observed = [column for column, settled in zip(self.columns, is_settled) if self._reads_labels or not settled]
+        wanted = Wanted(shown + inputs + optional * (labels == "needed"), optional + lists, settings.format)
         self.tables = {
-            split: [Table(source, wanted, f"{split} table") for source in parts] for split, parts in sources.items()
+            split: [Table(source, wanted, f"{split} table", settings.beside) for source in _own(parts, settings)]
+            for split, parts in sources.items()
         }
         tables = [table for parts in self.tables.values() for table in parts]
+        self._survey(needs_labels=labels == "needed")
         for table in tables:
-            for line, row in table:
-                for column in observed:
-                    column.observe(row, table.name, line)
-            inside = [
-                name for name in labelled if name not in table.columns for root, _ in roots_of(name) if root in shown
-            ]
-            if leaked := {*inside, *set(shown) & set(labelled)}:
+            paths = [name for name in labelled + lists if name not in table.columns]
+            inside = [name for name in paths for root, _ in roots_of(name) if root in shown]
+            if leaked := {*inside, *set(shown) & set(labelled + lists)}:
                 raise ValueError(f"{sorted(leaked)} would be both a label and part of the state")
+        self._used = {*shown, *labelled, *lists, *inputs}
         for column in self.columns:
-            first = column.columns[0]
-            categories = list({name: None for table in tables for name in table.categories.get(first, ())})
             try:
-                column.names_classes = first == tables[0].named_classes
-                column.settle(categories, first in tables[0].ordered)
-                if unknown != "raise":
-                    column.allow_unknown(unknown == "add")
+                if labels == "needed":
+                    column.refuse_counts()
+                self._settle(column, tables, unknown)
             except JevError as error:
                 raise error.at(tables[0].name) from None
-            if (
-                len(column.names) > 1
-                and not column.one_hot
-                and set(column.names) <= tables[0].columns.keys() - self._used
-            ):
-                advice = (
-                    f"If they hold each row's own options, give `criteria_columns: [{', '.join(column.names[:8])}]`"
-                )
-                warn(f"Question {show(column.name)}: its options name columns that no model sees. {advice}.")
-        self.settled = replace(settings, questions={column.name: column.settings() for column in self.columns})
+        questions = {column.name: column.settings() for column in self.columns}
+        beside = {column: name for column, name in settings.beside.items() if "{split}" in name}  # of any later table
+        self.settled = replace(settings, questions=questions, beside=beside)
 
-    def _record(self, row: JsonObject) -> JsonObject:
+    def _survey(self, needs_labels: bool) -> None:
+        """Show each question its cells. A split whose only label is -1 has none, so those are not shown."""
+        surveys = [ColumnSurvey(column, self._reads_labels) for column in self.columns]
+        for split, tables in self.tables.items():
+            for table in tables:
+                for line, row in table:
+                    for survey in surveys:
+                        survey.add(row, table.name, line)
+            self._hidden |= {(split, survey.column.name) for survey in surveys if survey.end_split()}
+        for survey in surveys:
+            survey.check_found(needs_labels, next(table.name for tables in self.tables.values() for table in tables))
+
+    def _settle(self, column: Column, tables: list[Table], unknown: Unknown) -> None:
+        first = column.columns[0]
+        categories = list({name: None for table in tables for name in table.categories.get(first, ())})
+        column.names_classes = first == tables[0].named_classes
+        column.settle(categories, first in tables[0].ordered)
+        column.check_placeholders()
+        if unknown != "raise" and not column.votes:
+            column.allow_unknown(unknown == "add")
+        unread = tables[0].columns.keys() - self._used
+        if len(column.names) > 1 and not column.one_hot and not column.votes and set(column.names) <= unread:
+            advice = f"If they hold each row's own options, give `criteria_columns: [{', '.join(column.names[:8])}]`"
+            warn(f"Question {show(column.name)}: its options name columns that no model sees. {advice}.")
+
+    def _record(self, row: JsonObject, split: str) -> JsonObject:
         state = state_in(row, self.state)
         questions = JsonObject()
         for column in self.columns:
             try:
-                for name, question in column.questions(row, self._reads_labels):
+                labelled = self._reads_labels and (split, column.name) not in self._hidden
+                for name, question in _asked(column, row, labelled):
                     if questions.setdefault(name, question) is not question:
                         raise JevError("question asked twice", show(name))
             except JevError as error:
@@ -154,17 +186,17 @@ class Conversion:
             labelled = [column for column in self.columns if column.columns[0] in row]
             try:
                 for column in labelled:
-                    dict(column.questions(row))
+                    dict(_asked(column, row, True))
             except JevError:
                 return False
             if not labelled:
                 return False
         return True
 
-    def _items(self, table: Table) -> Iterator[Item]:
+    def _items(self, table: Table, split: str) -> Iterator[Item]:
         for line, row in table:
             try:
-                (item,) = from_objects([self._record(row)])
+                (item,) = from_objects([self._record(row, split)])
             except JevError as error:
                 item = Item(line, "", error)
             if isinstance(item.value, JevError):
@@ -174,7 +206,7 @@ class Conversion:
 
     def entries(self, split: str) -> Iterator[Entry]:
         for table in self.tables[split]:
-            yield from read_entries(self._items(table), table.name, "jev")
+            yield from read_entries(self._items(table, split), table.name, "jev")
 
 
 def as_saved_now(convert: Callable[[TableSettings], Conversion], remembered: TableSettings) -> Conversion:
@@ -208,6 +240,7 @@ def from_table(
     rows: str | None = None,
     id: str | None = None,
     group: str | None = None,
+    beside: Mapping[str, str] | None = None,
 ) -> datasets.Dataset | datasets.DatasetDict:
     """Make a jev data set from ordinary data. docs/tables.md has every setting.
 
@@ -218,6 +251,7 @@ def from_table(
         on_error: "raise", or "skip" bad rows with a warning that counts them.
         header, quoting, encoding, sheet, quote, rows: How the file was saved.
         id, group: The columns that name each row, and the rows that a split keeps together.
+        beside: Column → a file in the table's folder that has a line for each row.
 
     Returns:
         A `Dataset`, or a `DatasetDict` for a dict of splits. Other columns are kept as extra fields.
@@ -229,7 +263,8 @@ def from_table(
     """
     check_on_error(on_error)
     sources = table if isinstance(table, Mapping) else {"the": table}
-    settings = TableSettings(state, questions, Format(header, quoting, encoding, sheet, quote, rows), id, group)
+    saved_as = Format(header, quoting, encoding, sheet, quote, rows)
+    settings = TableSettings(state, questions, saved_as, id, group, beside or {})
     conversion = Conversion({split: [source] for split, source in sources.items()}, settings)
     made = {}
     for split in sources:

@@ -1,43 +1,75 @@
 """A question whose options each row brings itself, which is how multiple-choice data sets come."""
 
 import math
+import os
 import string
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ..errors import JevError, show
-from ..records.labels import as_text
+from ..records.labels import as_text, position
 from ..records.record import is_blank
 from ..records.values import Json, JsonObject
 from .cells import cell_at, is_dash, label_text, number_in, unpacked
-from .columns import Column
+from .columns import Column, about
 
 _NAMES = ("label", "key", "id", "name")
 _TEXTS = ("text", "content", "value", "description")
 
 
-def _criteria(cell: Json) -> JsonObject:
+class Offered(NamedTuple):
+    """A row's options, and the option at each place as the row writes them. An empty place has None."""
+
+    options: JsonObject
+    places: list[str | None]
+
+
+def _is_gap(cell: Json) -> bool:
+    return is_blank(cell) or cell == "nan"  # which is how pandas writes a missing value
+
+
+def _offered_in(cell: Json) -> Offered:
     """Read a row's options from texts; from objects with a label and a text; from one object with a list of each; or
-    from name → text.
+    from name → text. A text that comes again is the same option.
     """
     if isinstance(cell, dict) and cell and all(isinstance(values, list) for values in cell.values()):
         columns: dict[str, list[Json]] = {key: list(values) for key, values in cell.items() if isinstance(values, list)}
         cell = [dict(zip(columns, row)) for row in zip(*columns.values())]
     if isinstance(cell, dict):
-        return {name: text for name, text in cell.items() if not is_blank(text)}
+        return _offered_by_name(cell)
     if not isinstance(cell, list):
         raise JevError("options are not a list", f"{show(cell)}; if each has a column, give `criteria_columns`")
-    criteria: JsonObject = {}
+    offered = Offered({}, [])
     for item in cell:
         parts = [item]
         if isinstance(item, dict):
             parts = [item[key] for keys in (_NAMES, _TEXTS) for key in [key for key in keys if key in item][:1]]
             if not any(key in item for key in _TEXTS):
                 raise JevError("option without a text", f"{show(item)} has none of {show(_TEXTS)}")
-        if (name := label_text(parts[0])) in criteria:
+        name = None if _is_gap(parts[-1]) else label_text(parts[0])
+        text = parts[1] if len(parts) > 1 else None
+        if name is not None and offered.options.setdefault(name, text) != text:
             raise JevError("option listed twice", show(name))
-        criteria[name] = parts[1] if len(parts) > 1 else None
-    return criteria
+        offered.places.append(name)
+    return offered
+
+
+def _offered_by_name(cells: JsonObject) -> Offered:
+    options = {name: text for name, text in cells.items() if not _is_gap(text)}
+    return Offered(options, [name if name in options else None for name in cells])
+
+
+def _letter(place: int) -> str:
+    return string.ascii_uppercase[place] if place < len(string.ascii_uppercase) else str(place + 1)
+
+
+def merely_count(names: list[str]) -> bool:
+    """Tell whether names differ only in a letter or a number, as `sol1` and `sol2` or `reply_a` and `reply_b` do."""
+    before = len(os.path.commonprefix(names))
+    after = len(os.path.commonprefix([name[before:][::-1] for name in names]))
+    marks = [name[before : len(name) - after] for name in names]
+    return all(mark.isdecimal() or len(mark) == 1 for mark in marks)
 
 
 def _options_named(label: str, options: JsonObject) -> list[str]:
@@ -60,40 +92,46 @@ class OwnOptions(Column):
         self._unmatched = 0  # numbers that are no option of their row
         self._first_unmatched = ("", "", 0)  # its text, its file and its line
         self._matched = Counter[float]()  # the other numbers, by how far each is from its option's place
+        self._right = Counter[str]()  # the right options or their places, until there are two
 
-    def _options(self, row: JsonObject) -> JsonObject:
+    def _offered(self, row: JsonObject) -> Offered:
         if "criteria_column" in self.row_columns:
-            return _criteria(unpacked(cell_at(row, self.row_columns["criteria_column"])))
+            return _offered_in(unpacked(cell_at(row, self.row_columns["criteria_column"])))
         cells = {str(name): cell_at(row, str(name)) for name in self.row_columns["criteria_columns"]}
-        return {name: label_text(cell) for name, cell in cells.items() if not is_blank(cell)}
+        return _offered_by_name({name: None if is_blank(cell) else label_text(cell) for name, cell in cells.items()})
 
-    def _places(self, options: JsonObject) -> list[str]:
-        return list(map(str, self.row_columns.get("criteria_columns") or options))
-
-    def _label(self, row: JsonObject, options: JsonObject) -> str:
-        """Return the row's label. A dash or -1 means that it has none, unless that is one of its options."""
+    def _row_labels(self, row: JsonObject, options: JsonObject) -> list[str] | None:
+        """Return the row's labels, or None if it has none. A dash or -1 means that, unless it is one of its options."""
         cell = cell_at(row, self.columns[0])
-        label = "" if cell is None else label_text(cell)
-        means_none = is_dash(label) or number_in(label) == -1
-        return "" if means_none and not _options_named(label, options) else label
+        cell = self._parts(cell, self.columns[0]) if self.kind == "multi" else cell
+        cells = cell if self.kind == "multi" and isinstance(cell, list) else [cell]
+        labels = [label_text(part) for part in cells if not is_blank(part)]
+        blanks = [label for label in labels if is_dash(label) or number_in(label) == -1]
+        meant = [label for label in labels if label not in blanks or _options_named(label, options)]
+        return meant if meant or cell == [] else None
 
     def observe(self, row: JsonObject, file: str, line: int) -> None:
+        if self.columns == [self.best]:
+            return
         try:
-            options = self._options(row)
+            options, places = self._offered(row)
+            labels = self._row_labels(row, options) or []
         except JevError:
             return  # the row is refused when it is read
-        label = self._label(row, options)
-        number = number_in(label)
-        if number is None or number < 0:
-            return
-        places = self._places(options)
-        self._lowest = min(number, self._lowest)
-        self._reaches_last |= number == len(places)
-        if named := _options_named(label, options):
-            self._matched[number - places.index(named[0])] += 1
-        else:
-            self._first_unmatched = self._first_unmatched if self._unmatched else (label, file, line)
-            self._unmatched += 1
+        for label in labels:
+            named = _options_named(label, options)
+            if len(self._right) < 2 and (named or len(label) <= 2):
+                self._right[named[0] if named else label] += 1
+            number = number_in(label)
+            if number is None or number < 0:
+                continue
+            self._lowest = min(number, self._lowest)
+            self._reaches_last |= number == len(places)
+            if named:
+                self._matched[number - places.index(named[0])] += 1
+            else:
+                self._first_unmatched = self._first_unmatched if self._unmatched else (label, file, line)
+                self._unmatched += 1
 
     def _infer_first_place(self) -> float:
         """Return the number of the first option.
@@ -111,23 +149,42 @@ class OwnOptions(Column):
             raise JevError("ambiguous column", "which number is the first option? Give `start`", question=self.name)
         return start
 
+    def _always_right(self, columns: list[str]) -> str | None:
+        """Return the column that every label names, if its name would give the answer away."""
+        if self.kind != "choice" or len(self._right) != 1 or self._right.total() < 2 or merely_count(columns):
+            return None
+        try:
+            right = self._named(next(iter(self._right)), Offered(dict.fromkeys(columns, ""), list(columns)))
+        except JevError:
+            return None
+        return right if right in columns else None
+
     def settle(self, categories: list[str] | None, ordered: bool) -> None:
-        if self.criteria or self.kind not in (None, "choice") or len(self.columns) > 1:
-            detail = "options of a row's own make a choice, with one `column` of labels and no `criteria`"
+        if self.criteria or self.renames or self.kind not in (None, "choice", "multi") or len(self.columns) > 1:
+            detail = "options of a row's own make a choice or a multi, with one `column` of labels and no `criteria`"
             raise JevError("wrong setting", detail, question=self.name)
-        self.kind = "choice"
+        self.kind = self.kind or "choice"
+        columns = list(map(str, self.row_columns.get("criteria_columns", ())))
+        if self.best and (self.best not in columns or self.kind != "choice"):
+            detail = f"`best` is one of a choice's `criteria_columns`, and {show(self.best)} is not"
+            raise JevError("wrong setting", detail, question=self.name)
         if self.start is None and self._unmatched:
             self.start = self._infer_first_place()
+        if not self.best and len(columns) > 1 and (best := self._always_right(columns)):
+            self.best = best
+            self._warn(f"{show(best)} is right in every row, so the columns' names and order are kept from the model.")
 
-    def _named(self, label: str, options: JsonObject) -> str | None:
-        places = self._places(options)
+    def _named(self, label: str, offered: Offered) -> str | None:
+        options, places = offered
         number = number_in(label)
         if self.start is not None and number is not None:
-            if number != -1 and not (number.is_integer() and 0 <= number - self.start < len(places)):
-                raise JevError(
-                    "class id names no option", f"{show(label)} for {len(places)} options from {self.start:g}"
-                )
-            return None if number == -1 else places[int(number - self.start)]
+            if number == -1:
+                return None
+            is_place = number.is_integer() and 0 <= number - self.start < len(places)
+            if not is_place or (option := places[int(number - self.start)]) is None:
+                detail = f"{show(label)} for {len(options)} options from {self.start:g}"
+                raise JevError("class id names no option", detail)
+            return option
         named = _options_named(label, options)
         by_letter = dict(zip(string.ascii_uppercase, places)).get(label.upper())
         is_other = by_letter and named and by_letter not in named and options[named[0]] is None
@@ -135,10 +192,38 @@ class OwnOptions(Column):
             raise JevError(
                 "ambiguous label", f"{show(label)} could be {show(named[0])} or {show(by_letter or named[1])}"
             )
-        return label if label in options else named[0] if named else by_letter or label or None
+        return label if label in options else named[0] if named else by_letter or label
+
+    def _own_nouls(
+        self, row: JsonObject, offered: Offered, shares: dict[str, float] | None
+    ) -> Iterator[tuple[str, JsonObject]]:
+        """Yield a noul for each option, which is named by its column or else by the letter of its place."""
+        asked = as_text(self.asks(row))
+        is_listed = "criteria_columns" not in self.row_columns and not self.criteria
+        for option, text in offered.options.items():
+            name = _letter(offered.places.index(option)) if is_listed else option
+            question: JsonObject = {"type": "noul", "instructions": about(asked, as_text(text or option))}
+            if shares is not None:
+                share = shares.get(option, 0)
+                question |= {"label": bool(share)} if share in (0, 1) else {"soft": share}
+            yield f"{self.name}.{name}", question
 
     def questions(self, row: JsonObject, labelled: bool = True) -> Iterator[tuple[str, JsonObject]]:
-        options = self._options(row)
-        label = self._named(self._label(row, options), options) if labelled else None
-        gold = {} if label is None else {"label": label}
+        offered = self._offered(row)
+        options = offered.options
+        if self.columns == [self.best]:
+            right = [self.columns[0]] if labelled and self.best in options else None
+        else:
+            labels = self._row_labels(row, options) if labelled else None
+            right = labels and [name for label in labels if (name := self._named(label, offered)) is not None]
+        if right and (self.best or self.kind == "multi"):
+            names = list(options)
+            right = [names[int(position("choice", name, names))] for name in right]
+        if self.kind == "multi":
+            yield from self._own_nouls(row, offered, None if right is None else dict.fromkeys(right, 1))
+            return
+        if self.best:
+            right = right and [as_text(options[right[0]])]
+            options = dict.fromkeys(sorted(map(as_text, options.values())))
+        gold = {"label": right[0]} if right else {}
         yield self.name, {"type": "choice", "instructions": self.asks(row), "criteria": options, **gold}

@@ -4,6 +4,7 @@ import codecs
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from difflib import get_close_matches
 from typing import Any, TypeAlias
 
 import yaml
@@ -52,13 +53,14 @@ class TableSettings:
     format: Format = field(default_factory=Format)
     id: str | None = None
     group: str | None = None
+    beside: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def state_columns(self) -> list[str]:
         return [self.state] if isinstance(self.state, str) else list(self.state or ())
 
     def to_dict(self) -> dict[str, Json]:
-        given = {**vars(self.format), "id": self.id, "group": self.group}
+        given = {**vars(self.format), "id": self.id, "group": self.group, "beside": dict(self.beside) or None}
         given = {name: value for name, value in given.items() if value is not None}
         return {**given, "state": self.state, "questions": self.questions}
 
@@ -88,7 +90,7 @@ class _SettingsLoader(TextLoader):
         return mapping
 
 
-def _read(path: str) -> Json:
+def read_settings(path: str) -> Json:
     try:
         with open(path, encoding="utf-8-sig") as file:
             return parse_json(file.read()) if path.lower().endswith(".json") else yaml.load(file, _SettingsLoader)
@@ -98,14 +100,24 @@ def _read(path: str) -> Json:
         raise JevError("broken YAML", " ".join(str(error).split())) from None
 
 
+def _is_task(content: Mapping[str, Any], unknown: set[str], known: list[str]) -> bool:
+    """Tell whether a file describes a task, and has whole jev questions among other keys. A typing slip is not that."""
+    asked = content["questions"]
+    specs = asked.values() if isinstance(asked, Mapping) else [None]
+    is_whole = all(isinstance(spec, Mapping) and "type" in spec for spec in specs)
+    is_slip = any(get_close_matches(str(key).lower(), known, cutoff=0.75) for key in unknown)
+    return is_whole and "state" not in content and not is_slip
+
+
 def _from_content(content: Any) -> TableSettings:
     """Read the content of a questions file. Content without the key `questions` is just the questions."""
     if not isinstance(content, Mapping) or "questions" not in content:
         content = {"questions": content}
     of_format = [setting.name for setting in fields(Format)]
-    if unknown := set(content) - {"state", "questions", "id", "group", *of_format}:
-        known = ", ".join(["state", "questions", "id", "group", *of_format])
-        raise JevError("unknown setting", f"{show(sorted(unknown))}; the settings are {known}")
+    known = ["state", "questions", "id", "group", "beside", *of_format]
+    unknown = set(content) - set(known)
+    if unknown and not _is_task(content, unknown, known):
+        raise JevError("unknown setting", f"{show(sorted(unknown))}; the settings are {', '.join(known)}")
     state = content.get("state")
     questions = content["questions"]
     if not questions or not isinstance(questions, Mapping | Sequence):
@@ -114,8 +126,12 @@ def _from_content(content: Any) -> TableSettings:
         raise JevError("wrong setting", f"`state` is a column or a list of columns, not {show(state)}")
     if wrong := [name for name in ("id", "group") if not isinstance(content.get(name), str | None)]:
         raise JevError("wrong setting", f"`{wrong[0]}` is one column, not {show(content[wrong[0]])}")
+    beside = content.get("beside") or {}
+    names = beside.values() if isinstance(beside, Mapping) else [None]
+    if not all(isinstance(name, str) and name and os.path.basename(name) == name for name in names):
+        raise JevError("wrong setting", f"`beside` names a file in the table's folder for a column, not {show(beside)}")
     saved_as = Format(**{name: content.get(name) for name in of_format})
-    return TableSettings(state, questions, saved_as, content.get("id"), content.get("group"))
+    return TableSettings(state, questions, saved_as, content.get("id"), content.get("group"), beside)
 
 
 def settings_of(questions: PathLike | Questions, state: State | None = None) -> TableSettings:
@@ -125,7 +141,7 @@ def settings_of(questions: PathLike | Questions, state: State | None = None) -> 
         settings = _from_content(questions if is_whole else {"questions": questions})
     else:
         try:
-            settings = _from_content(_read(os.fspath(questions)))
+            settings = _from_content(read_settings(os.fspath(questions)))
         except JevError as error:
             raise error.at(os.fspath(questions)) from None
     return replace(settings, state=state or settings.state)

@@ -4,10 +4,12 @@ import itertools
 import re
 import unicodedata
 from collections import defaultdict
+from functools import cached_property
 from typing import Any, cast
 
 from ..errors import JevError, show, warn
 from ..records.labels import as_text, truth
+from ..records.record import is_blank
 from ..records.values import Json, JsonObject
 from .cells import (
     Regions,
@@ -23,6 +25,7 @@ from .cells import (
     unpacked,
 )
 from .column_settings import ColumnSettings
+from .counts import CountCheck
 from .survey import Survey
 
 _WIDEST_SCALE = 21
@@ -40,6 +43,7 @@ class Settling(ColumnSettings):
     def __init__(self, name: str, spec: Any) -> None:
         super().__init__(name, spec)
         self._seen = Survey()
+        self._sums = CountCheck()
         self._are_vectors = False
         self._unoffered: set[str] = set()
         self._bracketed: dict[str, str] = {}
@@ -73,18 +77,24 @@ class Settling(ColumnSettings):
                     next(iter(part), "KEY") if isinstance(part, dict) else "0"
                 ]
                 advice = f"point to the label inside it, as in `column: {'.'.join([column, *keys])}`"
+                if isinstance(part, dict) and all(isinstance(count, int | float) for count in part.values()):
+                    advice += f", or give `votes: {column}` if these are counts"
                 raise JevError("label is an object", f"{show(part)}; {advice}")
         return cell
 
     def _labels(self, cell: Json) -> list[str]:
         texts = (label_text(part) for part in (cell if isinstance(cell, list) else [cell]) if part is not None)
         bare = (self._bracketed.get(text, text) for text in texts)
+        if self.renames and not self.one_hot:
+            bare = (self.renamed(text) for text in bare)
         return [label for text in bare if (label := self._read_as.get(text, text))]
 
     def observe(self, row: JsonObject, file: str, line: int) -> None:
         try:
             if len(cells := self._cells(row)) > 1:
                 self._seen.add_row([truth_in(label) for cell in cells for label in self._labels(cell)])
+            if len(cells) > 1 or (cells and isinstance(cells[0], list)):
+                self._sums.add(cells[0] if len(cells) == 1 and isinstance(cells[0], list) else cells, row, self.columns)
             for cell in cells:
                 if is_list := isinstance(cell, list):
                     self._seen.add_list([part for part in cast(list[Json], cell) if part != ""])
@@ -92,6 +102,27 @@ class Settling(ColumnSettings):
                     self._seen.add(label, (file, line), self.kind != "choice" or is_list)
         except JevError as error:
             raise error.at(file, line, self.name) from None
+
+    def says_minus_one(self, row: JsonObject) -> bool | None:
+        """Tell whether the row's label is -1, which hides the labels of a test split. None means that it is empty."""
+        cells = [cell for column in self.columns if not is_blank(cell := cell_at(row, column))]
+        is_level = "-1" in self.names or "-1" in self.renames or (self.start or 0) < 0
+        return all(number_in(label_text(cell)) == -1 for cell in cells) and not is_level if cells else None
+
+    def refuse_counts(self) -> None:
+        """Refuse cells that may be counts of votes, unless the settings say what they are."""
+        is_ticked = self._sums.highest == 1 and (self.kind == "multi" or self._seen.has_lists)
+        if (total := self._sums.total()) and not (self.has_raters or self.one_hot or is_ticked):
+            names = self.columns[0] if len(self.columns) == 1 else f"[{', '.join(self.columns)}]"
+            advice = f"If they are counts, give `votes: {names}`; if they are labels, give `raters: true`"
+            detail = f"in every row the numbers add up to {total}. {advice}"
+            raise JevError("ambiguous column", detail, question=self.name)
+
+    @cached_property
+    def _has_zeros(self) -> bool:
+        """Tell whether -1 means no label in a noul. In a column of only -1 and 1, it may mean "no"."""
+        numbers = set(map(number_in, self._seen.counts))
+        return 0 in numbers or 1 not in numbers
 
     def _refuse(self, cause: str, label: str, advice: str) -> JevError:
         return JevError(cause, f"{show(label)} {advice}", *self._seen.places[label], self.name)
@@ -224,7 +255,8 @@ class Settling(ColumnSettings):
         """Tell whether each column is a class, and not a rater: the cells are all 0 or 1, and only a multi
         has two 1s.
         """
-        is_open = self.kind in ("choice", "multi") and len(self.columns) > 1 and self.names in ([], self.columns)
+        is_open = self.kind in ("choice", "multi") and len(self.columns) > 1
+        is_open = is_open and self.names in ([], list(map(self.renamed, self.columns)))
         if not is_open or self._seen.has_lists or not self._seen.counts:
             return False
         if odd := [label for label in self._given if truth_in(label) is None]:
@@ -260,11 +292,12 @@ class Settling(ColumnSettings):
         self.one_hot = self.one_hot or self._is_one_hot()
         if self.one_hot:
             self.kind = self.kind or "choice"
-            self.criteria = self.criteria or self.columns
+            self.criteria = self.criteria or list(map(self.renamed, self.columns))
             self.names = [as_text(name) for name in self.criteria]
             return
         self._settle_brackets()
         if categories and self.kind != "noul":
+            categories = list(dict.fromkeys(map(self.renamed, categories)))
             self.kind = self.kind or ("multi" if self._seen.has_lists else "score" if ordered else "choice")
             self.criteria = self.criteria or categories
             self.names = self.names or categories
@@ -279,6 +312,8 @@ class Settling(ColumnSettings):
             self._settle_options()
             if is_inferred:
                 self._warn_of_odd_options()
+        if unused := [old for old, new in self.renames.items() if new not in self.names and self.kind != "noul"]:
+            self._warn(f"`rename` names {show(unused)}, and the classes are {show(self.names)}.")
         self._settle_spellings()
 
     def allow_unknown(self, add: bool) -> None:

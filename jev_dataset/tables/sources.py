@@ -18,6 +18,7 @@ from ..io.outputs import PathLike
 from ..io.sources import display_name
 from ..records.schema import Split
 from ..records.values import Json, JsonObject
+from .beside import paths_beside, with_column
 from .cells import ABSENT, cell_at, label_text, plain
 from .sheets import Names, Wanted, read_csv, read_workbook, refuse_repeats, unique_names
 from .tools import label_studio_controls, rows_under_key, tool_of
@@ -36,8 +37,11 @@ def _cells_of(column: pa.Array) -> list[Any]:
 class Table:
     """`categories` holds the declared options of a column, and `ordered` the columns whose options are a scale."""
 
-    def __init__(self, source: TableSource, wanted: Wanted, name: str = "table") -> None:
+    def __init__(
+        self, source: TableSource, wanted: Wanted, name: str = "table", beside: Mapping[str, str] = {}
+    ) -> None:
         self.wanted = wanted
+        self.beside = self._find_beside(source, beside)
         self.name = name
         self.columns: dict[str, None] = {}  # those seen so far, in their order
         self.categories: dict[str, list[str]] = {}
@@ -72,6 +76,19 @@ class Table:
         elif isinstance(source, Iterator):
             source = list(source)
         self.source: Any = source
+
+    def _find_beside(self, source: TableSource, beside: Mapping[str, str]) -> dict[str, str]:
+        """Return the files of the columns that stand beside the table. One that no job needs may be missing."""
+        paths = paths_beside(os.path.expanduser(source), beside) if isinstance(source, str | os.PathLike) else {}
+        for column in beside:
+            if column in self.wanted.needed and paths and not os.path.isfile(paths[column]):
+                raise JevError("no such file", f"`beside` has {show(column)} in it", display_name(paths[column]))
+        return {column: path for column, path in paths.items() if os.path.isfile(path)}
+
+    @property
+    def _own(self) -> Wanted:
+        """Return what is wanted of the table's own file."""
+        return self.wanted._replace(needed=[name for name in self.wanted.needed if name not in self.beside])
 
     def _name_columns(self, names: list[str]) -> None:
         refuse_repeats(names, self.wanted, self.name)
@@ -111,10 +128,11 @@ class Table:
 
     def _json_rows(self) -> Iterator[tuple[int, Any]]:
         with open(self.source, "rb") as file:
-            items = read_items(file)
+            is_lines = self.source.lower().endswith((".jsonl", ".ndjson"))  # in which a line may be a list
+            items = read_items(file, midway=is_lines and bool(self.wanted.format.header))
             first = list(itertools.islice(items, 2))
             is_document = len(first) == 1 and isinstance(first[0].value, dict)
-            if is_document and (rows := rows_under_key(first[0].value, self.wanted, self.name)) is not None:
+            if is_document and (rows := rows_under_key(first[0].value, self._own, self.name)) is not None:
                 yield from enumerate(rows, 1)
                 return
             for item in itertools.chain(first, items):
@@ -137,18 +155,30 @@ class Table:
         else:
             try:
                 if is_workbook(self.source) and not self._sheet:
-                    self._sheet = list(read_workbook(self.source, self.wanted, self.typed))
+                    self._sheet = list(read_workbook(self.source, self._own, self.typed))
                 yield from self._sheet or (
-                    [] if is_workbook(self.source) else read_csv(self.source, self.wanted, self.typed)
+                    [] if is_workbook(self.source) else read_csv(self.source, self._own, self.typed)
                 )
             except JevError as error:
                 error.file = self.name
                 raise
 
+    def _with_header(self, rows: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+        """Name the cells of the rows that are lists."""
+        header = self.wanted.format.header
+        for line, row in rows:
+            if isinstance(row, list) and len(row) != len(header or ()):
+                advice = f"`header` names {len(header)}" if header else "name them with `header`"
+                raise JevError("row is not an object", f"it is a list of {len(row)} cells; {advice}", self.name, line)
+            yield line, dict(zip(header, row)) if header and isinstance(row, list) else row
+
     def as_stored(self) -> Iterator[tuple[int, Mapping[str, Any]]]:
         """Yield each row with its line, and with cells of the types that the table holds."""
         missing = [] if self.wanted.as_typed else list(self.wanted.needed)
-        for line, row in self._numbered():
+        rows = self._with_header(self._numbered())
+        for column, path in self.beside.items():
+            rows = with_column(rows, column, path, self.wanted.format.encoding)
+        for line, row in rows:
             if not isinstance(row, Mapping):
                 problem = row if isinstance(row, JevError) else JevError("row is not an object", show(row))
                 raise problem.at(self.name, line)

@@ -1,15 +1,17 @@
 """What to say of a table that comes with no questions file: its columns, and a file to start from."""
 
 import itertools
+import re
+import string
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import yaml
 
 from ..errors import JevError, setting, show
 from ..records.values import Json
-from .cells import label_text
+from .cells import label_text, unpacked
 from .sheets import Wanted
 from .sources import Table, TableSource
 from .tools import label_studio_controls
@@ -17,6 +19,17 @@ from .tools import label_studio_controls
 _ROWS = 500
 _COLUMNS = 100
 _QUESTIONS = 8
+_COUNTED = re.compile(r"(.*\D)\d{1,2}|(.*[-_ ]|op|)[A-Ha-h]|(.*[a-z])[A-H]")
+_OPTIONS = re.compile(r"opt|choice|ans|ending|candidate|sol|alternative", re.IGNORECASE)
+_LABEL = re.compile(r"label|answer|correct|gold|target", re.IGNORECASE)
+_SOLUTION = re.compile(r"rationale|explanation|solution|reasoning|support|answer", re.IGNORECASE)
+
+
+class _Dumper(yaml.SafeDumper):
+    """It writes a list on one line."""
+
+    def represent_sequence(self, tag: str, sequence: Iterable[Any], flow_style: object = None) -> yaml.SequenceNode:
+        return super().represent_sequence(tag, sequence, True)
 
 
 def _leaves(value: Json, path: str = "", depth: int = 0) -> Iterator[tuple[str, str]]:
@@ -38,6 +51,39 @@ def _is_prose(texts: list[str]) -> bool:
     return words >= 3 * len(texts) and (len(set(texts)) > 0.5 * len(texts) or len(set(texts)) > 100)
 
 
+def _option_columns(cells: dict[str, list[str]]) -> list[str]:
+    """Return the columns of texts whose names differ only in their last letter or number."""
+    families = defaultdict(list)
+    for path, texts in cells.items():
+        if (match := _COUNTED.fullmatch(path)) and len(set(texts)) > min(2, len(texts) / 2):
+            families[match[match.lastindex or 0]].append(path)
+    return max((paths for paths in families.values() if len(paths) > 1), key=len, default=[])
+
+
+def _names_a_place(label: str, options: list[str], names: list[str]) -> bool:
+    places = [*map(str, range(-1, len(options) + 1)), *string.ascii_uppercase[: len(options)]]
+    return label.upper() in places or label in options or label in names
+
+
+def _own_options(cells: dict[str, list[str]]) -> tuple[str, dict[str, Any], list[str]] | None:
+    """Return the label column, the settings and the options' columns, if each row seems to bring its own options."""
+    shapes: list[tuple[dict[str, Any], list[str], list[list[str]]]] = []
+    for path, texts in cells.items():
+        lists = [options for text in texts if isinstance(options := unpacked(text), list) and len(options) > 1]
+        if len(lists) == len(texts) and _OPTIONS.search(path):
+            shapes.append(({"criteria_column": path}, [path], [list(map(label_text, options)) for options in lists]))
+    if columns := _option_columns(cells):
+        rows = itertools.zip_longest(*map(cells.__getitem__, columns), fillvalue="")
+        if len(columns) > 2 or _OPTIONS.search(columns[0]) or len(columns[0]) == 1:
+            shapes.append(({"criteria_columns": columns}, columns, list(map(list, rows))))
+    for settings, columns, offered in shapes:
+        others = [path for path in cells if path not in columns and len(cells[path]) == len(offered)]
+        fitting = [path for path in others if all(map(_names_a_place, cells[path], offered, itertools.repeat(columns)))]
+        if fitting:
+            return max(fitting, key=lambda path: bool(_LABEL.search(path))), settings, columns
+    return None
+
+
 def needs_questions(source: TableSource) -> JevError:
     """Return the error for a table that nothing describes, with a questions file to start from.
 
@@ -55,15 +101,23 @@ def needs_questions(source: TableSource) -> JevError:
         if not cells:
             advice = f"{error.detail}; a table also needs {setting('questions', 'questions.yaml')}".lstrip("; ")
             return JevError(error.cause, advice, error.file, error.line, fatal=True)
+    own = _own_options(cells)
+    if own:  # a worked solution gives the answer away
+        left_out = [own[0], *own[2], *filter(_SOLUTION.search, cells)]
+        cells = defaultdict(list, {path: texts for path, texts in cells.items() if path not in left_out})
     filled = [path for path in cells if len(cells[path]) >= 0.9 * max(map(len, cells.values()))]
     longest = max(filled, key=lambda path: sum(map(len, set(cells[path]))), default="COLUMN")
     state = [path for path in filled if path == longest or _is_prose(cells[path])] or [longest]
     others = [path for path in cells if path not in state and (path in filled or not _is_prose(cells[path]))]
     repeating = [path for path in others if 1 < len(set(cells[path])) <= len(cells[path]) / 2]
-    questions = {path: f"What is the {path}?" for path in (repeating or others[-1:] or ["COLUMN"])[:_QUESTIONS]}
+    questions: dict[str, Any] = {
+        path: f"What is the {path}?" for path in (repeating or others[-1:] or ["COLUMN"])[:_QUESTIONS]
+    }
+    if own:
+        questions = {own[0]: {"instructions": "Which answer is right?", **own[1]}}
     style: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "width": 1000}
     starter = yaml.safe_dump({"state": state}, default_flow_style=None, **style) if len(state) > 1 else ""
-    starter += yaml.safe_dump({**({} if starter else {"state": longest}), "questions": questions}, **style)
+    starter += yaml.dump({**({} if starter else {"state": longest}), "questions": questions}, None, _Dumper, **style)
     names = ", ".join(map(show, list(table.columns)[:_COLUMNS]))
     advice = f"Say what they mean in a file like this one, and give it as {setting('questions', 'questions.yaml')}:"
     return JevError(

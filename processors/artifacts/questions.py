@@ -20,7 +20,7 @@ from ..encoding.columns import Columns, distinct, extremes, unspelled
 from ..policy.policy import question_key
 from .repeats import Repeats
 
-QUESTIONS_VERSION = 2
+QUESTIONS_VERSION = 3
 _RECORDS = 1000
 _FEW = 1024
 _SEQUENCES = 250
@@ -96,7 +96,7 @@ class QuestionSet:
                 return cls(DefaultQuestions(None, table))
         if not asked or (table is None and not known and asked < 2 * len(wordings)):
             return cls(DefaultQuestions(None, table))
-        is_fixed = table is not None and not any(column.row_columns for column in columns_of(table.questions))
+        is_fixed = table is not None and not any(column.varies for column in columns_of(table.questions))
         kept = {name: by_name[name] for name in by_name if is_fixed or name in known or name in repeats}
         wordings = {wording for wording in wordings if wording in repeats} | set(
             map(wording_of, kept.values()) if is_stable else ()

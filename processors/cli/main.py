@@ -21,6 +21,7 @@ COMMANDS = {
     "show": (records.show, "processors.show"),
     "convert": (records.convert, "jev_dataset.save"),
     "split": (records.split, "jev_dataset.split"),
+    "mix": (records.mix, "jev_dataset.mix"),
     "push": (records.push, "jev_dataset.push"),
     "encode": (records.encode, "processors.encode"),
     "check-backbone": (models.check_backbone, "processors.check_backbone"),

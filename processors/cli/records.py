@@ -80,6 +80,26 @@ def split(parser: ArgumentParser) -> None:
     flags.add_reading(parser, "train")
 
 
+def mix(parser: ArgumentParser) -> None:
+    """Build one corpus from many sources, as Parquet.
+
+    It drops repeated records and near copies of evaluation sets, balances the sources, and reports on each. A flag
+    overrides the file's setting of the same name.
+    """
+    add = parser.add_argument
+    add("sources", metavar="CORPUS", help="a YAML file that lists the sources")
+    add("-o", "--output", required=True, metavar="DIR", help="a new or empty folder")
+    add("--max-records", type=flags.positive, metavar="N", help="the cap of each source that has none of its own")
+    add("--balance", choices=("sqrt",), help="give each source a share by the square root of its size")
+    add("--size", type=flags.positive, metavar="N", help="the most training records in all")
+    add("--exclude", action="append", metavar="DATA", help="an evaluation set, whose near copies go; repeatable")
+    add("--hold-out", action="append", metavar="SOURCE", help="put a whole source in validation; repeatable")
+    add("--derive-nouls", type=flags.share, metavar="SHARE", help="of labelled choices that also give a noul")
+    add("--seed", type=int, help="default: 0")
+    add("--num-proc", type=flags.positive, metavar="N", help="processes for loading")
+    flags.add_json(parser)
+
+
 def push(parser: ArgumentParser) -> None:
     """Publish records on the Hub, as Parquet shards and a card.
 

@@ -1,19 +1,34 @@
 """The flags of `train`, beside those of `TrainingArguments`."""
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 
 from . import flags
 
 
+def _weight(text: str) -> float:
+    if not 0 < float(text) < float("inf"):
+        raise argparse.ArgumentTypeError(f"a weight must be above 0, not {text}")
+    return float(text)
+
+
+_OF_SOURCE: dict[str, Callable[[str], str | float]] = {
+    "weight": _weight,
+    "teacher_mix": flags.share,
+    "max_records": flags.positive,
+    **dict.fromkeys(("name", "licence", "split", "questions", "config"), str),
+}
+
+
 def _source(text: str) -> dict[str, str | float]:
-    source: dict[str, float] = {}
+    source = {}
     while (parts := text.rpartition(",")) and (pair := parts[2].partition("="))[1] and parts[1]:
         key = pair[0].replace("-", "_")
         text = parts[0]
-        if key not in ("weight", "teacher_mix") or (key == "weight" and not 0 < float(pair[2]) < float("inf")):
-            raise argparse.ArgumentTypeError(f"{parts[2]!r} is neither weight=W with W above 0, nor teacher-mix=A")
-        source[key] = float(pair[2]) if key == "weight" else flags.share(pair[2])
+        if key not in _OF_SOURCE:
+            raise argparse.ArgumentTypeError(f"{parts[2]!r} is none of {', '.join(_OF_SOURCE).replace('_', '-')}")
+        source[key] = _OF_SOURCE[key](pair[2])
     return {"data": text, **source}
 
 
@@ -30,8 +45,8 @@ def train(parser: argparse.ArgumentParser) -> None:
         "--source",
         type=_source,
         action="append",
-        metavar="DATA[,weight=W][,teacher-mix=A]",
-        help="one more source; repeat it",
+        metavar="DATA[,KEY=VALUE]",
+        help="one more source, with any of weight, teacher-mix, max-records, name, split, questions, config; repeat it",
     )
     add("--example", action="store_true", help="train on the small synthetic data set that ships with the package")
     add("--backbone", metavar="NAME", help="a Hub id or a folder, or `tiny` for a small decoder from scratch")

@@ -8,10 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jev_dataset import JevError
+from jev_dataset.io.edited import CORE_COLUMNS, conformed
 from jev_dataset.records.questions import KINDS, Question
-from jev_dataset.records.record import check_version, copy_digest
-from jev_dataset.records.schema import SCHEMA
+from jev_dataset.records.record import check_version, copy_digest, damaged
 from jev_dataset.records.values import Json, loads
 
 from .. import ragged
@@ -24,16 +23,16 @@ _MARK = b"\xff"  # no UTF-8 text holds it
 
 def as_table(batch: RecordBatch) -> pa.Table:
     """Return the records in whatever `map` hands over: a table, a lazy view of one, or a dict of lists."""
-    if set(SCHEMA.names) <= getattr(batch, "keys_to_format", set()):  # lazy, and no column was touched since
+    if set(CORE_COLUMNS) <= getattr(batch, "keys_to_format", set()):  # lazy, and no column was touched since
         batch = getattr(batch, "pa_table", batch)
-    names = batch.column_names if isinstance(batch, pa.Table) else list(batch)
-    if not set(SCHEMA.names) <= set(names):
-        raise JevError("not a jev data set", f"its columns are {names}; read the records with jev_dataset.load")
     if isinstance(batch, pa.Table):
-        return batch.select(SCHEMA.names)
-    if not isinstance(batch["state"], list):
+        return conformed(batch)
+    if not isinstance(batch.get("state", []), list):
         raise ValueError("the processor takes batches: pass batched=True to map")
-    return pa.Table.from_pydict({name: list(batch[name]) for name in SCHEMA.names}, SCHEMA)
+    try:
+        return conformed(pa.table({name: batch[name] for name in batch if name in CORE_COLUMNS} or dict(batch)))
+    except pa.ArrowException as error:
+        raise damaged(f"a column is not in the stored form ({error})") from None
 
 
 def distinct(values: pa.Array) -> tuple[np.ndarray, list[Any]]:
@@ -72,7 +71,7 @@ class Columns:
         kinds = pc.index_in(self.questions.field("type"), pa.array(KINDS))
         described = ragged.lengths_of(self.questions.field("descriptions"))
         if kinds.null_count or not self.option_counts.all() or (described != self.option_counts).any():
-            raise JevError("damaged rows", "a question has an unknown type or no options; run `jev-dataset validate`")
+            raise damaged("a question has an unknown type, or its options do not fit their descriptions")
         self.kinds = kinds.to_numpy().astype(np.int8)
 
     @property
@@ -124,7 +123,7 @@ class Columns:
         lengths = ragged.lengths_of(column)
         given = column.flatten().to_numpy(zero_copy_only=False)
         if ((lengths != self.option_counts) & (lengths > 0)).any() or not (np.isfinite(given) & (given >= 0)).all():
-            raise JevError("damaged rows", f"a {field} does not fit its options; run `jev-dataset validate`")
+            raise damaged(f"a {field} does not fit its options")
         weights = np.zeros(self.option_counts.sum())
         if len(given):
             totals = np.repeat(ragged.sums(given, lengths), lengths)
@@ -137,7 +136,7 @@ class Columns:
         weights = self._weights("soft")
         labels = self.questions.field("label").fill_null(-1).to_numpy()
         if (labels >= self.option_counts).any():
-            raise JevError("damaged rows", "a label names no option; run `jev-dataset validate`")
+            raise damaged("a label names no option")
         hard = (labels >= 0) & (ragged.lengths_of(self.questions.field("soft")) == 0)
         weights[(ragged.offsets_of(self.option_counts)[:-1] + labels)[hard]] = 1
         return weights

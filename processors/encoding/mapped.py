@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import datasets
 import pyarrow as pa
@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBas
 from typing_extensions import Unpack
 
 from jev_dataset import JevError
+from jev_dataset.corpus.editing import MapOptions
 from jev_dataset.errors import warn
 from jev_dataset.io.outputs import writing
 from jev_dataset.keywords import checks_keywords
@@ -29,19 +30,6 @@ from .settings import ENCODING_VERSION, PROCESSOR_VERSION
 from .stats import TokenStats
 
 _BATCH_BYTES = 16 << 20
-
-
-class MapOptions(TypedDict, total=False):
-    """The keywords of `Dataset.map` that may be chosen. A stream has no use for them."""
-
-    num_proc: int | None
-    keep_in_memory: bool
-    load_from_cache_file: bool | None
-    cache_file_name: str | None
-    writer_batch_size: int | None
-    new_fingerprint: str | None
-    suffix_template: str
-    desc: str | None
 
 
 def load_tokenizer(
@@ -110,6 +98,8 @@ class MappedProcessor:
         fixed = {"batched": True, "with_indices": True, "features": self.features}
         if isinstance(data, datasets.IterableDataset):
             return data.map(self._encode_and_warn, batch_size=batch_size or 1000, **fixed).with_format(None)
+        if not len(data):  # `map` would call nothing, and leave the columns as they are
+            return datasets.Dataset(self.features.arrow_schema.empty_table())
         batch_size = batch_size or max(1, min(1000, _BATCH_BYTES * data.data.num_rows // (data.data.nbytes + 1)))
         options = {"desc": "Encoding", "remove_columns": data.column_names, **options}
         options = {"new_fingerprint": self._fingerprint(data, batch_size, options), **options}

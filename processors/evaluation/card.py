@@ -15,7 +15,7 @@ from ..backbones.files import public_name
 from ..policy.policy import Policy
 from ..predictor import Predictor
 from .metrics import Metrics
-from .summary import Summary
+from .summary import SourceMean, Summary
 from .wording import beside_baseline
 
 _USE = """```python
@@ -32,6 +32,14 @@ class BesideFrozen(TypedDict):
     kept: bool
     frozen: Metrics | None
     tuned: Metrics | None
+
+
+class HeldOut(TypedDict):
+    """The figures on the sources that training never saw. With `kept_untrained`, the backbone was the better one."""
+
+    untrained: SourceMean
+    trained: SourceMean
+    kept_untrained: bool
 
 
 class RunRecord(TypedDict):
@@ -52,6 +60,7 @@ class RunRecord(TypedDict):
     frozen: BesideFrozen | None
     questions: list[str] | None
     untrained: Metrics | None  # the backbone's own, on the same split, where it can answer
+    held_out: HeldOut | None
 
 
 def _use(run: RunRecord) -> str:
@@ -77,10 +86,14 @@ def _card(run: RunRecord) -> str:
     temperatures = ", ".join(f"{kind} {value:.3f}" for kind, value in run["temperatures"].items())
     is_frozen = not run["steps"] or ((beside := run.get("frozen")) and beside["kept"])
     steps = f"{run['steps']:,} at a learning rate of {run['learning_rate']:.2g}"
+    if is_frozen:
+        steps = "none: the head was fitted on the frozen encoder"
+    if (held_out := run.get("held_out")) and held_out["kept_untrained"]:
+        steps = "none: the untrained backbone did better on the held-out sources"
     facts: list[list[str]] = [
         ["backbone", code(run["backbone"])],
         ["data", ", ".join(map(code, run["data"]))],
-        ["steps", "none: the head was fitted on the frozen encoder" if is_frozen else steps],
+        ["steps", steps],
         ["options", str(run["processor"]["option_layout"])],
         ["longest state", f"{run['processor']['max_state']:,} tokens"],
         ["temperature", temperatures or "1 (not calibrated)"],

@@ -128,6 +128,9 @@ class Evaluation(Result):
             weakest = sorted(sources, key=lambda name: sources[name]["accuracy"])[:_SHOWN]
             cells = wording.beside_baseline("source", {name: sources[name] for name in weakest}, ("accuracy", "nll"))
             yield Table("By source, weakest first (baseline in brackets)", *cells)
+            if mean := self.summary["mean_over_sources"]:
+                figures = f"accuracy {mean['accuracy']:.3f}, NLL {mean['nll']:.3f}"
+                yield Line(f"The mean over the {mean['sources']:,} sources: {figures}.")
 
     def _blocks(self) -> Iterator[Block]:
         summary = self.summary

@@ -54,7 +54,16 @@ class Group(Metrics, _OfQuestion):
     baseline: Metrics
 
 
+class SourceMean(TypedDict):
+    """The mean of the sources' own figures, in which a small source counts as much as a large one."""
+
+    sources: int
+    accuracy: float
+    nll: float
+
+
 class Summary(Group):
+    mean_over_sources: SourceMean | None
     unoffered: dict[str, dict[str, int]]  # by question, the labels that are none of its options
     records: int
     error_rate: float
@@ -109,6 +118,15 @@ def groups_of(values: np.ndarray) -> dict[Any, np.ndarray]:
     return groups
 
 
+def mean_over_sources(scored: Scored) -> SourceMean:
+    by_source = [Outcomes(scored.select(members)).summary() for members in members_of(scored.tags["source"]).values()]
+    return SourceMean(
+        sources=len(by_source),
+        accuracy=float(np.mean([metrics["accuracy"] for metrics in by_source])),
+        nll=float(np.mean([metrics["nll"] for metrics in by_source])),
+    )
+
+
 def summarise(scored: Scored, baseline: Scored, options: SummaryOptions) -> Summary:
     groupings = {
         "type": {KINDS[kind]: members for kind, members in groups_of(scored.kinds).items()},
@@ -145,6 +163,7 @@ def summarise(scored: Scored, baseline: Scored, options: SummaryOptions) -> Summ
             unoffered.setdefault(name, {})[label] = count
     return {
         **group(np.arange(len(scored))),
+        "mean_over_sources": mean_over_sources(scored) if groupings["source"] else None,
         "unoffered": unoffered,
         "records": records,
         "error_rate": options.error_rate,

@@ -64,6 +64,10 @@ class Logits(NamedTuple):
         return self._replace(columns=self.columns.asked, values=values, untrained=None)
 
 
+class HasNoModel(AttributeError, ValueError):
+    """It is raised for a job that needs the torch model of an export."""
+
+
 class Scorer(ABC):
     """A scorer is a model that is ready to run.
 

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,7 @@ from jev_dataset.records.values import Json
 from ..artifacts.folder import Artifacts, Files, ensemble_files, member_folder, write_files
 from ..artifacts.questions import QuestionSet
 from ..policy.policy import Policy, State
-from .base import Logits, Scorer
+from .base import HasNoModel, Logits, Scorer
 
 if TYPE_CHECKING:
     from ..predictor import Predictor
@@ -38,6 +38,11 @@ class Ensemble(Scorer):
         self.budget = None
         self.place = place or "+".join(member.name for member in members)
         self._stored = stored
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in ("model", "processor"):
+            raise HasNoModel(f"{Path(self.place).name} is several models as one, and this needs a single model")
+        raise AttributeError(name)
 
     @property
     def artifacts(self) -> Artifacts:

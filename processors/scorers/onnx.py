@@ -30,17 +30,13 @@ from ..layouts.prompts import KevPrompt
 from ..layouts.rendering import render, render_as_kev
 from ..options import Opening
 from ..policy.policy import Policy, State, question_key
-from .base import Logits, Scorer
+from .base import HasNoModel, Logits, Scorer
 
 _BUDGET = 1024  # tokens in one run
 _PADDING = 32  # the most tokens of padding among them
 _REQUESTS = 64  # the sets of questions that are cached
 _END = 8 * MOST_TOKENS  # characters that are read at each end of a text
 _FILES = [f"{GRAPH}*", "*.json", "README.md"]
-
-
-class _HasNoModel(AttributeError, ValueError):
-    """It is raised for a job that needs the torch model of an export."""
 
 
 def download_export(name: PathLike, opening: Opening) -> Path:
@@ -86,7 +82,7 @@ class OnnxScorer(Scorer):
 
     def __getattr__(self, name: str) -> NoReturn:
         if name in ("model", "processor"):
-            raise _HasNoModel(f"{Path(self.place).name} is an export, and this needs the model that it was made from")
+            raise HasNoModel(f"{Path(self.place).name} is an export, and this needs the model that it was made from")
         raise AttributeError(name)
 
     @property

@@ -6,8 +6,8 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedConfig
 
 from jev_dataset import load
+from jev_dataset.io.edited import holds_rows
 from jev_dataset.reader import Data
-from jev_dataset.records.schema import FEATURES
 from jev_dataset.records.values import loads
 
 from ..layouts.prompts import DEFAULT_PROMPT
@@ -28,7 +28,7 @@ def _rows(data: Any) -> Iterator[Mapping[str, Any]]:
             yield from _rows(split)
     elif isinstance(data, str) or hasattr(data, "__fspath__"):
         yield from _rows(load(data, streaming=True))
-    elif getattr(data, "features", None) == FEATURES or "completion" in next(iter(data), {}):
+    elif holds_rows(data) or "completion" in next(iter(data), {}):
         yield from data
     else:
         yield from load(list(data), split="train")

@@ -4,7 +4,7 @@ import gc
 import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from safetensors import safe_open
@@ -40,6 +40,7 @@ from ..policy.policy import Policy
 from ..predictor import Predictor
 from .data import RunData
 from .folder import FROZEN, STAGING, move_in
+from .held_out import check_held_out, untrained_backbone
 from .plan import Fitted
 from .recipe import Recipe
 from .result import EXAMPLE_MESSAGE, Run
@@ -203,14 +204,10 @@ def _untrained(
 ) -> Metrics | None:
     """Return the backbone's own figures on the closing table's split."""
     split = next((name for name in (recipe.eval_split or "test", "validation") if data.records(name) is not None), None)
-    if split is None:
+    if split is None or (predictor := untrained_backbone(recipe, record)) is None:
         return None
-    settings: dict[str, Any] = dict(record["processor"])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", JevWarning)  # the trained model's scoring gives those that matter
-        predictor = Predictor.from_pretrained(
-            recipe.start, str(recipe.arguments.device), **recipe.loading.keywords(), **settings
-        )
         answers = _unseen(_answers(predictor, data, split, frequencies), read_trained_on(folder), split)
     return Outcomes(answers[0]).summary() if answers else None
 
@@ -226,11 +223,15 @@ def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord, fitte
         record["frozen"] = {"kept": True, "frozen": None, "tuned": None}
     plan = method_of(str(record["processor"]["option_layout"])).plan_class()
     plan.after_trainer(staged, recipe)
-    questions = data.question_set()
-    record["questions"] = list(questions.defaults.questions or ()) or None
-    _place(staged, folder, record, frequencies)
+    record["questions"] = list(data.question_set().defaults.questions or ()) or None
     try:
-        if plan.shows_untrained and not recipe.init_from:
+        try:
+            check_held_out(staged, recipe, data, record)
+        finally:
+            _place(staged, folder, record, frequencies)
+        if (held_out := record["held_out"]) and held_out["kept_untrained"]:
+            fitted = Fitted(has_all_states=False)
+        if plan.shows_untrained and not held_out:
             record["untrained"] = _untrained(folder, recipe, data, record, frequencies)
         predictor, scores = _choose(folder, recipe, data, record, frequencies, fitted)
     except Exception:

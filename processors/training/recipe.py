@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
+from jev_dataset.corpus import sources as corpus
 from jev_dataset.errors import setting
 from jev_dataset.example import example_records
 from jev_dataset.keywords import pick, refuse_unknown
-from jev_dataset.reader import Data, ReadingOptions
+from jev_dataset.reader import Data, ReadingOptions, rereadable
 
 from ..modeling.trainer import (
     HIGHER_IS_BETTER,
@@ -40,12 +41,18 @@ _ARGUMENTS = {
 
 
 @dataclass(frozen=True)
-class Source:
+class Source(corpus.Source):
     """`weight` is the source's share of the training data; without weights, every record is seen once an epoch."""
 
-    data: Data
     weight: float | None = None
     teacher_mix: float | None = None
+
+
+def _source(described: Any) -> Source:
+    source = corpus.Source.of(described, ("weight", "teacher_mix"))
+    is_described = isinstance(described, Mapping) and "data" in described
+    shares = {key: described.get(key) for key in ("weight", "teacher_mix")} if is_described else {}
+    return Source(**vars(source), **shares)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,7 +180,7 @@ def _for_early_stopping(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def make_recipe(
     data: Data | None,
-    source: Sequence[Data | Mapping[str, Data | float]],
+    source: Sequence[corpus.Described],
     args: TrainingArguments | None,
     keywords: Mapping[str, Any],
 ) -> Recipe:
@@ -182,14 +189,7 @@ def make_recipe(
         for name, value in keywords.items()
         if value is not None
     }
-    described: list[Any] = list(source)
-    sources = [] if data is None else [Source(data)]
-    sources += [
-        Source(**described_source)
-        if isinstance(described_source, Mapping) and "data" in described_source
-        else Source(described_source)
-        for described_source in described
-    ]
+    sources = ([] if data is None else [Source(rereadable(data))]) + list(map(_source, source))
     if settings.get("example"):
         if sources:
             raise ValueError(f"give data to train on or {setting('example')}, and not both")

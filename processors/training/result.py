@@ -1,19 +1,21 @@
 """`Run`: what `train` returns."""
 
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from jev_dataset.display.results import Block, Cell, Line, Result, Table, paragraph
 
-from ..evaluation.card import BesideFrozen, RunRecord
+from ..evaluation.card import BesideFrozen, HeldOut, RunRecord
 from ..evaluation.evaluate import Evaluation
 from ..evaluation.metrics import HEADINGS, Metrics, headline
 from ..evaluation.wording import beside_baseline, stored_thresholds
 from ..policy.answers import Response
 from ..policy.thresholds import Safe
 from ..predictor import Predictor
+from .held_out import FINE_TUNED
 
 EXAMPLE_MESSAGE = "I am really annoyed! You billed me twice. Please fix this right now."
 _QUESTIONS_SHOWN = 12
@@ -34,6 +36,15 @@ def _beside_frozen(beside: BesideFrozen) -> Iterator[Block]:
         )
     if beside["kept"] and beside["tuned"]:
         yield Line("Fine-tuning did harm on the validation split, so the frozen head was kept.")
+
+
+def _held_out(held_out: HeldOut, folder: str) -> Iterator[Block]:
+    stages = {"untrained backbone": held_out["untrained"], "trained": held_out["trained"]}
+    rows: list[list[Cell]] = [[stage, mean["accuracy"], mean["nll"]] for stage, mean in stages.items()]
+    yield Table(f"The mean over {held_out['trained']['sources']:,} held-out sources", ["", "accuracy", "NLL"], rows)
+    if held_out["kept_untrained"]:
+        place = os.path.join(folder, FINE_TUNED)
+        yield Line(f"Training did harm there, so the untrained backbone was kept. The trained model is in {place}")
 
 
 @dataclass(repr=False)
@@ -79,6 +90,8 @@ class Run(Result):
             yield Line("The model was not scored, for want of a labelled validation or test split; `split` makes them.")
         if metrics and (untrained := self.record["untrained"]):
             yield _stages("Before and after training", untrained_backbone=untrained, trained=metrics)
+        if held_out := self.record["held_out"]:
+            yield from _held_out(held_out, self.output_dir)
         if beside := self.record["frozen"]:
             yield from _beside_frozen(beside)
         if set((temperatures := self.predictor.policy.temperatures).values()) - {1}:

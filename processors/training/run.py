@@ -3,7 +3,7 @@
 import gc
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import torch
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 from typing_extensions import Unpack
 
+from jev_dataset.corpus.sources import Described
 from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting, warn
 from jev_dataset.io.outputs import PathLike, writing
@@ -50,6 +51,7 @@ def _record(plan: Plan) -> RunRecord:
         frozen=None,
         questions=None,
         untrained=None,
+        held_out=None,
     )
 
 
@@ -131,7 +133,7 @@ def train(
     backbone: PathLike | None = None,
     output_dir: PathLike | None = None,
     *,
-    source: Sequence[Data | Mapping[str, Data | float]] = (),
+    source: Sequence[Described] = (),
     args: TrainingArguments | None = None,
     callbacks: Sequence[TrainerCallback] = (),
     **settings: Unpack[TrainOptions],
@@ -142,7 +144,7 @@ def train(
         data: Records with a train split, a table with `questions=`, or the folder that `encode` wrote. Of a single
             table, a part is held out to calibrate and score on.
         backbone: A Hub id, a folder, or "tiny". To go on from a trained model, give `init_from` in its place.
-        source: More sources. Each is data, or a dict with `data`, and optionally `weight` and `teacher_mix`.
+        source: More sources. Each is as for `jev_dataset.mix`, and may also have `weight` and `teacher_mix`.
         args: Used as they are, so none of our defaults for the rate, the epochs or the batch size applies.
         callbacks: For `Trainer`.
         settings: The flags of `jev-dataset train` as keywords, and any field of `TrainingArguments`.

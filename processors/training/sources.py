@@ -10,10 +10,11 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset, IterableDataset
 
-from jev_dataset import JevError
+from jev_dataset import JevError, mix
 from jev_dataset.analysis.splits import hold_out_rows
 from jev_dataset.display.terminal import note
-from jev_dataset.reader import Reader, rereadable
+from jev_dataset.io.names import kind_of_split
+from jev_dataset.reader import Reader
 from jev_dataset.records.schema import Split, in_parts
 from jev_dataset.tables.asking import DefaultQuestions
 
@@ -38,10 +39,15 @@ class LoadedSource:
     def __init__(self, source: Source, recipe: Recipe, defaults: DefaultQuestions) -> None:
         self.source = source
         self.recipe = recipe
-        self.reader = Reader(rereadable(source.data), **recipe.reading)
+        self.reader = source.reader(recipe.reading)
+        place = self.reader.name
+        if source.max_records or source.wordings or source.split or source.name:
+            if is_encoded(source.data):
+                raise ValueError(f"{place} is encoded already, so it takes only `weight` and `teacher_mix`")
+            self.reader = Reader(mix([source], seed=recipe.arguments.seed, **recipe.reading))
         self.reader.defaults = defaults
         self.reader.unknown_labels = "add"
-        self.name = "the synthetic example" if recipe.example else self.reader.name
+        self.name = "the synthetic example" if recipe.example else source.name or place
         self.stored = EncodedFolder(self.reader.name) if is_encoded(source.data) else None
         self.holds_out = True
         if "train" not in (names := self.stored.manifest["records"] if self.stored else self.reader.splits):
@@ -53,7 +59,12 @@ class LoadedSource:
 
     @cached_property
     def _loaded(self) -> Mapping[str, Split]:
-        return {} if self.stored else self.reader.load(streaming=self.recipe.streaming)
+        """Return the splits. Those such as `validation_matched` together stand in for one that is missing."""
+        loaded = {} if self.stored else dict(self.reader.load(streaming=self.recipe.streaming))
+        for kind in {"validation", "test"} - loaded.keys():
+            if names := [name for name in loaded if kind_of_split(name) == kind]:
+                loaded[kind] = datasets.concatenate_datasets(list(map(self.reader.stored, names)))
+        return loaded
 
     @cached_property
     def has_target(self) -> np.ndarray:

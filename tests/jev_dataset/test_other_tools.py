@@ -18,7 +18,11 @@ from jev_dataset.tables.sources import Table
 
 from ..support.records import FIXTURES, TICKET, exactly, make_records, read
 
-CASES = json.loads((FIXTURES / "more-inputs.json").read_text())["cases"]
+CASES = [
+    case
+    for name in ("more-inputs", "corpus-inputs")
+    for case in json.loads((FIXTURES / f"{name}.json").read_text())["cases"]
+]
 
 
 def save(files):
@@ -37,6 +41,13 @@ def labels(data, name=None):
     ]
 
 
+def gold_of(question):
+    if question["soft"]:
+        return [weight / sum(question["soft"]) for weight in question["soft"]]
+    places = range(len(question["options"]))
+    return None if question["label"] is None else [float(place == question["label"]) for place in places]
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_cases(case, cli):
     save(case["files"])
@@ -44,13 +55,15 @@ def test_cases(case, cli):
     assert [word for word in case.get("says", case.get("error", [])) if word not in done.out + done.err] == []
     rows = list(jev_dataset.load("out.jsonl", split="train")) if "records" in case else []
     for row, wanted in zip(rows, case.get("records", []), strict=True):
-        found = {each["name"]: (each["options"], each["label"]) for each in row["questions"]}
         assert json.loads(row["state"]) == wanted["state"]
-        assert found == {
-            name: (each["options"], each["gold"] and each["gold"].index(1))
-            for name, each in wanted["questions"].items()
-        }
-    assert all(text in Path("out.jsonl").read_text() for text in case.get("holds", []))
+        assert [question["name"] for question in row["questions"]] == list(wanted["questions"])
+        for question, asked in zip(row["questions"], wanted["questions"].values()):
+            is_score = question["type"] == "score"
+            options = list(map(json.loads, question["descriptions"])) if is_score else question["options"]
+            assert asked["options"] in (options, question["options"])
+            assert gold_of(question) == (asked["gold"] and pytest.approx(asked["gold"]))
+    asked = json.dumps([jev_dataset.to_record(row)["questions"] for row in rows], ensure_ascii=False)
+    assert all(text in asked or text in Path("out.jsonl").read_text() for text in case.get("holds", []))
 
 
 def test_fasttext_and_folders_have_class_names(cli):

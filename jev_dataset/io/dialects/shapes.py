@@ -26,6 +26,23 @@ def _from_log(line: JsonObject) -> JsonObject:
     return record | ({"request": clashing} if clashing else {})
 
 
+def with_request(line: JsonObject) -> JsonObject:
+    """Read a request under `input`. The `target` and the `distribution` under `reference` answer its one question."""
+    request = line.get("input")
+    if line.get("state") is not None or not (isinstance(request, dict) and {"state", "questions"} <= request.keys()):
+        return line
+    record = {**{key: value for key, value in line.items() if key != "input"}, "request": request}
+    reference = line.get("reference")
+    asked = request["questions"]
+    if isinstance(reference, dict) and isinstance(asked, dict) and reference.keys() & {"target", "distribution"}:
+        if len(asked) != 1:
+            raise JevError("one reference for several questions", show(list(asked)))
+        gold = {"label": reference.get("target"), "probabilities": reference.get("distribution")}
+        record["gold"] = dict.fromkeys(asked, gold)
+        record["reference"] = {key: reference[key] for key in reference if key not in ("target", "distribution")}
+    return record
+
+
 def _named(question: JsonObject, fallback: str) -> tuple[str, JsonObject]:
     field = next((field for field in _NAMES if question.get(field) is not None), None)
     rest = {key: value for key, value in question.items() if key != field}
@@ -54,6 +71,16 @@ def _from_flat(row: JsonObject) -> JsonObject:
     return {**{key: value for key, value in row.items() if key not in sources.values()}, "question": question}
 
 
+def _option_at(place: int, options: list[Json]) -> Json:
+    """Return the option at a place. A number that is also the name of another option could mean either."""
+    names = list(map(as_text, options))
+    if not 0 <= place < len(options):
+        return place
+    if str(place) in names and names[place] != str(place):
+        raise JevError("ambiguous label", f"{place} could be that option, or the place of {show(names[place])}")
+    return names[place]
+
+
 def _from_single(line: JsonObject) -> JsonObject:
     """Read one `question` a line, with its label beside it."""
     given = line.get("question")
@@ -61,6 +88,10 @@ def _from_single(line: JsonObject) -> JsonObject:
         return line
     name, question = _named(given, as_text(line.get("question_id") or "question"))
     record = {key: value for key, value in line.items() if key != "question"}
+    if not question.get("criteria") and isinstance(options := question.get("options"), list):
+        question["criteria"] = question.pop("options")
+        if type(place := record.get("expected")) is int and str(question.get("type")).strip().lower() == "choice":
+            record["expected"] = _option_at(place, options)
     for field in _TARGETS:
         if (value := record.pop(field, None)) is not None and question.setdefault(field, value) != value:
             raise JevError(f"two different values for {field}", show([question[field], value]), question=name)
@@ -75,7 +106,7 @@ def _from_single(line: JsonObject) -> JsonObject:
 
 
 def read(record: JsonObject) -> JsonObject:
-    record = _from_log(record)
+    record = _from_log(with_request(record))
     if record.get("questions") is None:
         return _from_single(_from_flat(record))
     return {**record, "questions": by_name(record["questions"])}
@@ -94,6 +125,10 @@ def with_questions(record: JsonObject, shared: JsonObject, labelled: bool = True
         for name in shared
         if labelled and name != "state" and isinstance(record.get(name), str | int | float)
     }
+    criteria = record.get("criteria")
+    if isinstance(criteria, dict) and criteria and criteria.keys() <= shared.keys():  # this record's own options
+        asked = {**{name: {"criteria": options} for name, options in criteria.items() if options}, **asked}
+        record = {key: value for key, value in record.items() if key != "criteria"}
     questions = {**shared, **asked}
     for name, question in shared.items():
         if isinstance(question, dict) and isinstance(added := asked.get(name, {}), dict) and (added or name in labels):

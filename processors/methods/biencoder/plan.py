@@ -16,6 +16,7 @@ from ... import ragged
 from ...artifacts.frequencies import count_labels
 from ...backbones.config import describe
 from ...backbones.errors import UnsupportedBackbone
+from ...backbones.kinds import Kind, kind_of
 from ...collator import JevCollator
 from ...encoding.columns import Columns
 from ...layouts.prompts import DEFAULT_PROMPT
@@ -45,15 +46,24 @@ _FEWEST_RECORDS = 16
 _STEPS = 850
 _FEWEST_FOLDED = 50
 _MOST_FOLDED = 5000
+_MANY_SOURCES = 8
 _MOST_ADDED = 5000
 
 
 def _options_repeat(sample: pa.Table) -> bool:
     """Tell whether most options come again and again, under the same instructions."""
-    columns = Columns(sample.set_column(0, "state", pa.nulls(len(sample), pa.string())))
+    columns = Columns(
+        sample.set_column(sample.column_names.index("state"), "state", pa.nulls(len(sample), pa.string()))
+    )
     texts, _, instructions, options = columns.texts(DEFAULT_PROMPT)
     counts = np.unique(np.repeat(instructions, columns.option_counts) * len(texts) + options, return_counts=True)[1]
     return counts[counts >= max(2, min(_OFTEN, _OFTEN_SHARE * len(sample)))].sum() / counts.sum() >= _MOST_OPTIONS
+
+
+def _is_general(recipe: Recipe, samples: Sequence[pa.Table]) -> bool:
+    """Tell whether a sentence encoder is trained on many tasks. A new head would lose what it can do on other ones."""
+    sources = sum(len(sample["source"].unique()) for sample in samples)
+    return sources >= _MANY_SOURCES and kind_of(recipe.start, recipe.hub) is Kind.SENTENCE_ENCODER
 
 
 def why_not_apart(recipe: Recipe, samples: Sequence[pa.Table]) -> str | None:
@@ -64,7 +74,7 @@ def why_not_apart(recipe: Recipe, samples: Sequence[pa.Table]) -> str | None:
         return "the example shows a shared state; the bi-encoder would be quicker"
     if recipe.loading.weights.get("attn_implementation") == "flex_attention" or recipe.arguments.torch_compile:
         return "a bi-encoder's batches have no static shape to compile for"
-    if not all(map(_options_repeat, samples)):
+    if not all(map(_options_repeat, samples)) and not _is_general(recipe, samples):
         return "the records have questions of their own. On those, a language model as the backbone does far better"
     try:
         read_sentence_encoder(recipe.start, recipe.hub)
@@ -114,6 +124,8 @@ class BiEncoderPlan(Plan):
     @classmethod
     def suggest(cls, recipe: Recipe, samples: Sequence[pa.Table]) -> Choice | None:
         reason = "the backbone is an encoder and the options repeat, so each text is read only once"
+        if not all(map(_options_repeat, samples)):
+            reason = "there are many tasks, and the encoder's own similarity carries over to new ones"
         return None if why_not_apart(recipe, samples) else Choice("bi-encoder", reason)
 
     @classmethod

@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from jev_dataset.records.questions import KINDS
-
 from ...layouts.layout import Layout
 from ...layouts.prompts import Prompt
 from ...layouts.spans import Spans
@@ -28,7 +26,6 @@ class LanguagePrompt(Prompt):
 
 class LanguageLayout(Layout):
     reads_markers = False
-    biased_types = KINDS
     zero_shot = "its probabilities are uncalibrated"
 
     @classmethod

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from jev_dataset.records.questions import Question
+from jev_dataset.records.questions import KINDS, Question
 from jev_dataset.records.values import loads
 
 from ... import ragged
@@ -82,6 +82,7 @@ class Likelihood(LanguageLayout):
 
     isolates_options = True
     keeps_long_questions = True
+    biased_types = KINDS
     padding = {"next_ids": IGNORE}
     too_long_advice = "shorten the instructions"
     poor_advice = "another learning rate, or a larger backbone"

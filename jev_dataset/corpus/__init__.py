@@ -1,0 +1,1 @@
+"""Edits records as plain data, and builds one corpus from many sources."""
