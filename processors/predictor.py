@@ -17,7 +17,7 @@ from datasets import Dataset, IterableDataset
 from typing_extensions import Unpack
 
 from jev_dataset.errors import JevError, setting, show, warn
-from jev_dataset.io.edited import holds_rows, settled
+from jev_dataset.io.edited import holds_rows, in_arrow, settled
 from jev_dataset.io.outputs import PathLike
 from jev_dataset.io.reading import Entry, parse_objects
 from jev_dataset.keywords import pick
@@ -332,7 +332,7 @@ class Predictor:
     def _tables(self, records: Records) -> Iterator[pa.Table]:
         """Return small tables, from a loaded data set or stream, from records in any dialect, or from texts."""
         if isinstance(records, Dataset | IterableDataset) and holds_rows(records):
-            return map(settled, in_parts(records.with_format("arrow").iter(_RECORDS)))
+            return map(settled, in_parts(in_arrow(records).iter(_RECORDS)))
         requests = ({"state": record} if isinstance(record, str) else record for record in records)
         return to_tables(parse_objects(requests, asking=self._ask))
 

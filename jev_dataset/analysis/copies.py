@@ -12,8 +12,8 @@ from .words import Words
 RUN = 13  # words; a shared run of this length makes a near copy, unless it touches boilerplate
 _FEWEST_WORDS = 3  # a shorter state has only exact copies
 _MOST_ADDED = 12
-_ANCHORS = 8  # pairs of words by which a state is found, before the two are compared
-_COMMON = 16  # a pair that more states have is no anchor
+_ANCHORS = 8  # words or pairs of them by which a state is found, before the two are compared
+_COMMON = 16  # one that more states have is no anchor
 _BOILERPLATE_SHARE = 0.01  # of the states; a run that more of them share is boilerplate
 _BOILERPLATE_LIMITS = (3, 100)
 _SURELY_BOILERPLATE = 1000
@@ -36,6 +36,17 @@ class _Lookup:
         slots = np.minimum(np.searchsorted(self.keys, hashes[tried]), len(self.keys) - 1)
         is_known = self.keys[slots] == hashes[tried]
         return tried[is_known], slots[is_known]
+
+
+def _anchors_of(words: Words) -> tuple[np.ndarray, np.ndarray]:
+    """Return each word joined with the next, and its place. A short state also has its words alone, since added ones
+    may part all its pairs.
+    """
+    pairs, starts = words.runs(2)
+    alone = np.flatnonzero(np.repeat(words.counts <= 2 * _ANCHORS, words.counts))
+    places = np.concatenate([starts, alone])
+    order = np.argsort(places, kind="stable")
+    return np.concatenate([pairs, words.hashes[alone]])[order], places[order]
 
 
 def _signatures(words: Words) -> np.ndarray:
@@ -80,13 +91,13 @@ class CopyIndex:
         self._run_owners = owners[self._run_starts]
         self._run_counts = _distinct_counts(self._run_slots, self._run_owners, len(keys))
 
-        hashes, starts = words.runs(2)
+        hashes, starts = _anchors_of(words)
         hashes = hashes[is_first[starts]]
         holders = owners[starts[is_first[starts]]]
         _, slots, counts = np.unique(hashes, return_inverse=True, return_counts=True)
         hashes = hashes[counts[slots] <= _COMMON]
         holders = holders[counts[slots] <= _COMMON]
-        strides = -(-np.bincount(holders)[holders] // _ANCHORS)
+        strides = np.where(words.counts[holders] <= 2 * _ANCHORS, 1, -(-np.bincount(holders)[holders] // _ANCHORS))
         is_anchor = (np.arange(len(holders)) - np.searchsorted(holders, holders)) % strides == 0
         order = np.argsort(hashes[is_anchor], kind="stable")
         self._anchors = _Lookup(hashes[is_anchor][order])
@@ -94,7 +105,7 @@ class CopyIndex:
 
     def _candidates(self, words: Words, owners: np.ndarray) -> np.ndarray:
         """Return the pairs of a state and an indexed one that share an anchor, and whose sizes and bits fit."""
-        hashes, starts = words.runs(2)
+        hashes, starts = _anchors_of(words)
         places, slots = self._anchors.find(hashes)
         sizes = np.searchsorted(self._anchors.keys, hashes[places], "right") - slots
         states = np.repeat(owners[starts[places]], sizes)

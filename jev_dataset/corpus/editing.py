@@ -9,7 +9,7 @@ from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 from typing_extensions import Unpack
 
 from ..errors import JevError, show
-from ..io.edited import holds_rows, settled
+from ..io.edited import holds_rows, in_arrow, settled
 from ..io.files import from_objects
 from ..io.reading import read_entries
 from ..keywords import checks_keywords
@@ -99,7 +99,7 @@ def map_records(data: Data, function: Edit, *, batch_size: int = 1000, **options
         return map_records(loaded["train"] if is_one else loaded, function, batch_size=batch_size, **options)
     fixed = {"batched": True, "batch_size": batch_size, "with_indices": True, "features": FEATURES}
     fixed["fn_kwargs"] = {"function": function, "version": FORMAT_VERSION}
-    rows = data.with_format("arrow")
+    rows = in_arrow(data)
     if isinstance(rows, IterableDataset):
         return rows.map(_edit_batch, **fixed).with_format(None)
     if not len(rows):
@@ -135,7 +135,7 @@ def to_pandas(data: Data, *, split: str | None = None, **reading: Unpack[Reading
     splits = Reader(data, split, **reading).load(streaming=True)
     frames = {}
     for name, records in splits.items():
-        rows = []
+        rows: list[list[Any]] = []
         for table in map(settled, records.with_format("arrow").iter(1000)):
             for row in table.to_pylist():
                 questions = [Question(**question) for question in row["questions"]]

@@ -79,7 +79,7 @@ def _sources(described: "Described | Sequence[Described]") -> list[Source]:
 
 
 def _index(sources: Sequence[Source], reading: ReadingOptions) -> CopyIndex | None:
-    parts = []
+    parts: list[Words] = []
     for source in sources:
         reader = source.reader(reading)
         reader.labels = "optional"

@@ -47,7 +47,8 @@ def _record_digests(rows: pa.Table) -> np.ndarray:
     by_record: Any = pc.binary_join(pa.ListArray.from_arrays(offsets, spelled), pa.scalar(b"\xfd"))
     distinct = by_record.dictionary_encode()
     of_questions = np.fromiter(map(digest, distinct.dictionary.to_pylist()), np.int64)[distinct.indices.to_numpy()]
-    return np.fromiter(map(state_digest, rows["state"].to_pylist()), np.int64) ^ of_questions
+    states: list[Any] = rows["state"].to_pylist()
+    return np.fromiter(map(state_digest, states), np.int64) ^ of_questions
 
 
 @dataclass

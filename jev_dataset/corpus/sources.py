@@ -66,7 +66,7 @@ class Source:
         return cls(rereadable(given["data"]), **settings, reading=pick(ReadingOptions, given))
 
     def reader(self, shared: ReadingOptions) -> Reader:
-        return Reader(self.data, self.split, **{**shared, **self.reading})
+        return Reader.of(self.data, self.split, {**shared, **self.reading})
 
     def default_name(self, number: int) -> str:
         """Return the name of a source that was given none: its Hub id, or its file's without the extensions."""

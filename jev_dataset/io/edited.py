@@ -1,5 +1,6 @@
 """Takes rows back from `datasets`, whose stock methods may have edited them, added columns or lost their types."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from datasets import Dataset, IterableDataset
 from ..errors import JevError, show
 from ..migrations import with_key_columns
 from ..records.record import FORMAT_VERSION, KEY_COLUMNS, check_version, damaged, edited_extra, keys_of
-from ..records.schema import FEATURES, SCHEMA
+from ..records.schema import FEATURES, SCHEMA, Split
 from ..records.values import loads
 
+_SERIALISED = "serialised jev rows"
 CORE_COLUMNS = [name for name in SCHEMA.names if name not in KEY_COLUMNS]
 
 
@@ -69,6 +71,9 @@ def settled(rows: pa.Table) -> pa.Table:
     table = conformed(rows)
     if not len(table):
         return table
+    questions: Any = pc.list_flatten(table["questions"].combine_chunks())
+    if any(questions.field(name).null_count for name in ("name", "type", "options", "descriptions")):
+        raise damaged("a question lacks its name, its type or its options")
     added = rows.drop_columns([name for name in SCHEMA.names if name in rows.column_names])
     extras: list[Any] = table["extra"].to_pylist()
     firsts = first_extras(table)
@@ -88,5 +93,35 @@ def settled(rows: pa.Table) -> pa.Table:
     return conformed(table.drop_columns(list(KEY_COLUMNS)))
 
 
+def as_arrow(batch: Mapping[str, Any]) -> pa.Table:
+    try:
+        return pa.table(dict(batch))
+    except pa.ArrowException as error:
+        raise damaged(f"a column's values are not all of one type ({error})") from None
+
+
+def _serialised(batch: Mapping[str, Any]) -> dict[str, list[bytes]]:
+    (rows,) = settled(as_arrow(batch)).combine_chunks().to_batches()
+    return {_SERIALISED: [rows.serialize().to_pybytes()]}
+
+
+def _restored(batch: pa.Table) -> pa.Table:
+    return pa.table(pa.ipc.read_record_batch(pa.py_buffer(batch[_SERIALISED][0].as_py()), SCHEMA))
+
+
+def in_arrow(data: Split) -> Split:
+    """Return rows in the Arrow format.
+
+    A stream that went through `map` or `filter` yields Python's values, and `datasets` would guess other types for each
+    of its rows. So each batch of those is typed here, and crosses over as bytes.
+    """
+    if isinstance(data, IterableDataset) and data._ex_iterable.iter_arrow is None and holds_rows(data):
+        rows = data.with_format(None)
+        names = rows.column_names or list(next(iter(rows)))
+        batches = rows.map(_serialised, batched=True, remove_columns=names).with_format("arrow")
+        return batches.map(_restored, batched=True, batch_size=1, features=FEATURES)
+    return data.with_format("arrow")
+
+
 def settled_stream(stream: IterableDataset) -> IterableDataset:
-    return stream.with_format("arrow").map(settled, batched=True, features=FEATURES).with_format(None)
+    return in_arrow(stream).map(settled, batched=True, features=FEATURES).with_format(None)

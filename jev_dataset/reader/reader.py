@@ -22,7 +22,7 @@ from ..io.columnar import is_stored, stored_entries
 from ..io.dialects import shapes
 from ..io.digests import digest_of, files_digest
 from ..io.doubts import Doubts
-from ..io.edited import holds_rows, settled, settled_stream
+from ..io.edited import holds_rows, in_arrow, settled, settled_stream
 from ..io.files import Item, from_batches, from_objects, read_items
 from ..io.names import is_sheet, kind_of_split
 from ..io.outputs import PathLike, check_file, refuse_overwrite
@@ -234,6 +234,8 @@ class Reader:
         files, rows, _ = self.parts[split]
         if isinstance(rows, Dataset):
             yield f"{split} records", from_batches(rows.features.arrow_schema, rows.with_format("arrow").iter(256))
+        elif isinstance(rows, IterableDataset) and holds_rows(rows):
+            yield f"{split} records", from_batches(SCHEMA, in_arrow(rows).iter(256))
         elif isinstance(rows, pd.DataFrame | pa.Table):
             yield f"{split} records", from_objects(row for _, row in Table(rows, Wanted()))
         elif not files:

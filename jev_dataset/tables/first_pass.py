@@ -18,6 +18,7 @@ class ColumnSurvey:
         self._may_hide = not has_own
         self._has_labels = has_own
         self._held: list[tuple[JsonObject, str, int]] = []
+        self._first_error: JevError | None = None
         self._missing = [*column.columns, *column.inputs] if column.each else []
 
     def add(self, row: JsonObject, file: str, line: int) -> None:
@@ -25,8 +26,7 @@ class ColumnSurvey:
         try:
             scopes = scopes_of(row, column.each)
         except JevError as error:
-            if error.cause == "no such column" and self._missing:
-                raise error.at(file, line, column.name) from None
+            self._first_error = self._first_error or error.at(file, line, column.name)
             return  # the row is refused when it is read
         for scope in scopes:
             column.find_placeholders(scope)
@@ -57,5 +57,7 @@ class ColumnSurvey:
     def check_found(self, needs_labels: bool, file: str) -> None:
         """Refuse a column of `each` that no item has."""
         missing = [path for path in self._missing if needs_labels or path not in self.column.columns]
+        if missing and self._first_error:
+            raise self._first_error
         if missing:
             raise JevError("no such column", f"no item of `each` has {show(missing)}", file, question=self.column.name)

@@ -143,7 +143,7 @@ def rows_under_key(document: Json, wanted: Wanted, path: str) -> list[Json] | No
     if fits(document) and (wanted.needed or ".json" not in Path(path.lower()).suffixes):
         return None
     lists = {key: rows for key, rows in _lists(document) if fits(rows[0])}
-    rows = document.items() if isinstance(document, Mapping) else ()
+    rows: Any = document.items() if isinstance(document, Mapping) else ()
     is_keyed = bool(rows) and all(isinstance(row, Mapping) and fits(row) for _, row in rows)
     if is_keyed and (wanted.needed or (len(rows) > 1 and len(lists) != 1)):
         return [{"key" if "id" in row else "id": key, **row} for key, row in rows]

@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jev_dataset.io.edited import CORE_COLUMNS, conformed
+from jev_dataset.io.edited import CORE_COLUMNS, as_arrow, conformed
 from jev_dataset.records.questions import KINDS, Question
 from jev_dataset.records.record import check_version, copy_digest, damaged
+from jev_dataset.records.schema import SCHEMA
 from jev_dataset.records.values import Json, loads
 
 from .. import ragged
@@ -29,10 +30,7 @@ def as_table(batch: RecordBatch) -> pa.Table:
         return conformed(batch)
     if not isinstance(batch.get("state", []), list):
         raise ValueError("the processor takes batches: pass batched=True to map")
-    try:
-        return conformed(pa.table({name: batch[name] for name in batch if name in CORE_COLUMNS} or dict(batch)))
-    except pa.ArrowException as error:
-        raise damaged(f"a column is not in the stored form ({error})") from None
+    return conformed(as_arrow({name: batch[name] for name in batch if name in SCHEMA.names} or batch))
 
 
 def distinct(values: pa.Array) -> tuple[np.ndarray, list[Any]]:

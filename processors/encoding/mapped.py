@@ -15,6 +15,7 @@ from typing_extensions import Unpack
 from jev_dataset import JevError
 from jev_dataset.corpus.editing import MapOptions
 from jev_dataset.errors import warn
+from jev_dataset.io.edited import in_arrow
 from jev_dataset.io.outputs import writing
 from jev_dataset.keywords import checks_keywords
 from jev_dataset.records.schema import Splits
@@ -94,7 +95,7 @@ class MappedProcessor:
                     error.split = name
                     raise
             return encoded
-        data = data.with_format("arrow")
+        data = in_arrow(data)
         fixed = {"batched": True, "with_indices": True, "features": self.features}
         if isinstance(data, datasets.IterableDataset):
             return data.map(self._encode_and_warn, batch_size=batch_size or 1000, **fixed).with_format(None)

@@ -128,9 +128,6 @@ class Evaluation(Result):
             weakest = sorted(sources, key=lambda name: sources[name]["accuracy"])[:_SHOWN]
             cells = wording.beside_baseline("source", {name: sources[name] for name in weakest}, ("accuracy", "nll"))
             yield Table("By source, weakest first (baseline in brackets)", *cells)
-            if mean := self.summary["mean_over_sources"]:
-                figures = f"accuracy {mean['accuracy']:.3f}, NLL {mean['nll']:.3f}"
-                yield Line(f"The mean over the {mean['sources']:,} sources: {figures}.")
 
     def _blocks(self) -> Iterator[Block]:
         summary = self.summary
@@ -143,6 +140,9 @@ class Evaluation(Result):
         yield Line("")
         yield Table(f"{summary['questions']:,} questions in {summary['records']:,} records", *wording.overall(summary))
         yield from self._details()
+        if (mean := summary["mean_over_sources"]) and mean["sources"] > 1:
+            figures = f"accuracy {mean['accuracy']:.3f}, NLL {mean['nll']:.3f}"
+            yield Line(f"The mean over the {mean['sources']:,} sources: {figures}.")
         yield from self._compared(_SHOWN)
         notes = [f"The baseline's label frequencies are from {self.baseline_from}."]
         if self.reordered and self.reordered["changed"]:

@@ -35,6 +35,7 @@ class Layout:
         isolates_options: Whether a question's options see neither each other nor their order.
         padding: What fills the arrays that the layout adds to a batch, where that is not 0.
         reads_markers: Whether the markers reach the backbone, which then needs embeddings for them.
+        has_state_vectors: Whether a state is read on its own, so that it has a vector to tell its familiarity by.
         most_options, keeps_long_questions: A wider question does not fit; one that passes `max_len` alone may.
         zero_shot: What to know of an untrained backbone's answers; empty if it can give none.
         biased_types: The types of question whose scores on neutral states are subtracted, until they are learnt.
@@ -43,6 +44,7 @@ class Layout:
 
     isolates_options = False
     reads_markers = True
+    has_state_vectors = True
     frame = Frame()
     padding: Mapping[str, int] = {}
     most_options = MAX_OPTIONS

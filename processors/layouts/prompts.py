@@ -96,7 +96,7 @@ DEFAULT_PROMPT = Prompt()
 
 def prompt_of(described: Mapping[str, Any]) -> Prompt:
     """Return the prompt that a saved processor describes."""
-    settings = dict(described)
+    settings = {**described}
     name = settings.pop("name")
     for method in METHODS:
         if name in method.prompts:

@@ -102,7 +102,7 @@ def _familiarity(predictor: Predictor, data: RunData, fitted: Fitted) -> Familia
 
     Unless a plan had the vectors of the training states at hand, a sample of them is read once more.
     """
-    if fitted.familiarity or not fitted.has_all_states:
+    if fitted.familiarity or not (fitted.has_all_states and predictor.processor.layout.has_state_vectors):
         return fitted.familiarity
     states = data.some_states(predictor.processor.method.plan_class().familiar_characters)
     return Familiarity.fit(predictor.scorer.state_vectors(states)) if states else None

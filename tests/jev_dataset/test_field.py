@@ -170,7 +170,7 @@ ROWS = load(
 DAMAGE = {
     "state": ["null", "{", " 1", "1e-400", None, '{"a":1,"a":2}'],
     "extra": ["[]", "{}", '{"assets":[1],"state":null,"questions":null}', '{"id":1}'],
-    "jev_format": [2, None],
+    "jev_format": [1, 3, None],
     "questions": [[], None, [None], ROWS[1]["questions"] * 2],
     "name": [None, "other"],
     "type": ["essay", "Choice", "noul", None],

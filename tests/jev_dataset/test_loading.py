@@ -214,7 +214,7 @@ def test_parquet_in_another_dialect_or_version(tmp_path):
     pq.write_table(pa.Table.from_pylist([noul()]), tmp_path / "struct.parquet")
     with pytest.warns(JevWarning, match="struct column"):
         assert read(tmp_path / "struct.parquet") == [noul()]
-    future = {**jev_dataset.load([noul()])["train"][0], "jev_format": 2}
+    future = {**jev_dataset.load([noul()])["train"][0], "jev_format": 3}
     with pytest.raises(JevError, match="unknown format version: 2"):
         jev_dataset.to_record(future)
 

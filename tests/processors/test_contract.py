@@ -5,13 +5,14 @@ import json
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModel, AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer, TrainingArguments
 
 import jev_dataset
 import processors
 from jev_dataset.example import example_records
 from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone, methods
 
+from ..support.classifiers import save_classifier
 from ..support.oracle import assert_close, encode, logits_of, option_logits
 from ..support.records import make_records
 from ..support.sentences import save_encoder
@@ -26,7 +27,8 @@ ASKED = [*make_records(5), {**LONG, "state": ""}, *RECORDS[-2:]]
 def backbones(tmp_path_factory, language_model):
     """A tiny backbone for each class that a readout may load it with."""
     encoder = save_encoder("bert", tmp_path_factory.mktemp("encoder"), max_position_embeddings=200)
-    return {AutoModel: encoder, AutoModelForCausalLM: language_model}
+    classifier = save_classifier("bert", tmp_path_factory.mktemp("classifier"))
+    return {AutoModel: encoder, AutoModelForCausalLM: language_model, AutoModelForSequenceClassification: classifier}
 
 
 @pytest.fixture(scope="module", params=methods.layout_names())
@@ -80,6 +82,9 @@ def test_each_question_gets_the_logits_that_it_gets_alone(run):
 def test_a_states_vector_does_not_depend_on_its_company(run):
     predictor = run[0].predictor
     together = predictor.logits(jev_dataset.load(RECORDS[:3], split="train").with_format("arrow")[:]).vectors
+    if not predictor.processor.layout.has_state_vectors:
+        assert together is None and predictor.policy.familiarity is None
+        return
     alone = predictor.scorer.state_vectors([json.dumps(RECORDS[1]["state"])])[0]
     assert np.abs(together[1] - alone).max() < 1e-4 < np.abs(together[0] - alone).max()
 

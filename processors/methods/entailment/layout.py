@@ -27,7 +27,7 @@ from ...options import Hub
 from .checkpoints import scores_pairs
 
 _UNLIMITED = 1 << 20  # a pair is read on its own, so a long sequence costs no attention
-_NO_TEXT = (None, "", [], {})
+_NO_TEXT: tuple[object, ...] = (None, "", [], {})
 
 
 class Role(IntEnum):
@@ -88,6 +88,7 @@ class Pairs(Layout):
     keeps_long_questions = True
     biased_types = KINDS
     has_branches = False
+    has_state_vectors = False
     zero_shot = "its probabilities are uncalibrated"
     too_long_advice = "shorten the instructions"
     poor_advice = "another learning rate, or a larger backbone"
@@ -159,4 +160,5 @@ class Tree(Pairs):
     """The state sees itself, the instructions see the state, and each option is a branch that sees both."""
 
     has_branches = True
+    has_state_vectors = True
     zero_shot = "its probabilities are uncalibrated, and it loses accuracy under this mask until it is trained with it"

@@ -1,0 +1,127 @@
+"""More of the shapes that public data sets come in. `test_other_tools.py` runs the cases of corpus-inputs.json."""
+
+import json
+from pathlib import Path
+
+import datasets
+import pytest
+
+import jev_dataset
+from jev_dataset import JevError, from_table
+from jev_dataset.reader import Reader
+
+from ..support.records import noul, write
+
+pytestmark = pytest.mark.filterwarnings("ignore::jev_dataset.JevWarning")
+
+
+def asked(rows, settings, state="text"):
+    return [jev_dataset.to_record(row)["questions"] for row in from_table(rows, state, {"q": settings})]
+
+
+def rows_of(**columns):
+    return [{"text": f"row {n}", **dict(zip(columns, cells))} for n, cells in enumerate(zip(*columns.values()))]
+
+
+def test_classes_are_renamed_however_they_are_stored():
+    renames = {"neg": "negative", "pos": "positive"}
+    typed = datasets.Dataset.from_list(rows_of(q=[1, 0])).cast_column("q", datasets.ClassLabel(names=list(renames)))
+    for rows, settings in [
+        (rows_of(q=["pos", "neg"]), {"rename": renames}),
+        (typed, {"rename": renames}),
+        (rows_of(q=[1, 0]), {"rename": renames, "type": "choice", "criteria": list(renames)}),
+        (rows_of(q=[1, 0]), {"rename": {0: "negative", 1: "positive"}}),
+        (rows_of(neg=[0, 1], pos=[1, 0]), {"rename": renames, "type": "choice", "columns": list(renames)}),
+    ]:
+        shown = [(list(questions["q"]["criteria"]), questions["q"]["label"]) for questions in asked(rows, settings)]
+        assert shown == [(["negative", "positive"], "positive"), (["negative", "positive"], "negative")]
+
+
+@pytest.mark.parametrize(
+    "rows, settings",
+    [
+        (rows_of(a=[2, 0], b=[1, 3]), {"votes": ["a", "b"]}),
+        (rows_of(v=[{"x": 1, "y": 0}, {"z": 2, "w": 2}]), {"votes": "v"}),
+        (rows_of(good=["x", "z"], bad=["y", "a"]), {"criteria_columns": ["good", "bad"], "best": "good"}),
+        (rows_of(good=["x", "z"], bad=["y", "a"], q=[0, 0]), {"criteria_columns": ["good", "bad"]}),
+        (rows_of(items=[[{"t": "x", "q": 1}], [{"t": "y", "q": 0}]]), {"each": "items", "instructions": "Is {t}?"}),
+        (rows_of(q=["pos", "neg"]), {"rename": {"neg": "negative"}}),
+    ],
+)
+def test_what_was_settled_reads_the_table_in_the_same_way(rows, settings):
+    reader = Reader(rows, questions={"q": settings}, state="text")
+    remembered = json.loads(json.dumps(reader.settled.to_dict()))
+    assert list(jev_dataset.load(rows, questions=remembered)["train"]) == list(reader.stored("train"))
+
+
+def test_swapping_the_columns_of_a_preference_pair_changes_only_the_label():
+    settings = {"criteria_columns": ["chosen", "rejected"]}
+    one = asked(rows_of(chosen=["b", "c"], rejected=["a", "d"], q=["chosen"] * 2), settings)
+    other = asked(rows_of(chosen=["a", "d"], rejected=["b", "c"], q=["rejected"] * 2), settings)
+    assert json.dumps(one) == json.dumps(other) and "chosen" not in json.dumps(one)
+    lettered = asked(
+        rows_of(reply_a=["b", "c"], reply_b=["a", "d"], q=["A"] * 2), {"criteria_columns": ["reply_a", "reply_b"]}
+    )
+    assert lettered[0]["q"]["label"] == "reply_a"
+
+
+def test_votes_of_scores_and_nouls():
+    rows = rows_of(yes=[3, 0], no=[1, None])
+    assert [questions["q"].get("soft") for questions in asked(rows, {"votes": ["yes", "no"], "type": "noul"})] == [
+        0.75,
+        None,
+    ]
+    levels = {"votes": ["no", "yes"], "type": "score", "criteria": ["low", "high"]}
+    assert asked(rows, levels)[0]["q"]["soft"] == [1, 3]
+
+
+def test_counts_are_refused_unless_they_are_called_raters():
+    rows = rows_of(a=[1, 2, 3], b=[3, 2, 1])
+    with pytest.raises(JevError, match="add up to 4.*votes: \\[a, b\\]"):
+        asked(rows, {"columns": ["a", "b"]})
+    assert asked(rows, {"columns": ["a", "b"], "raters": True})[0]["q"]["soft"] == [0.5, 0, 0.5]
+
+
+def test_minus_one_is_a_level_beside_other_labels_and_ambiguous_beside_only_one():
+    assert [questions["q"]["label"] for questions in asked(rows_of(q=[-1, 0, 1]), {})] == [0, 1, 2]
+    with pytest.raises(JevError, match="not yes or no"):
+        asked(rows_of(q=[-1, 1]), {"type": "noul"})
+
+
+@pytest.mark.parametrize(
+    "rows, settings, cause",
+    [
+        (rows_of(q=["yes", "no"]), {"instructions": "Is it {q}?"}, "both a label and part of the instructions"),
+        (rows_of(items=[[{"right": 1}]]), {"each": "items", "type": "noul"}, "no item of `each` has"),
+        (rows_of(a=[["x"]], q=[[1, 0]]), {"each": ["a", "q"], "type": "noul"}, "different lengths"),
+        (rows_of(v=[[1, 2]]), {"votes": "v"}, "votes without names"),
+        (rows_of(a=["x"], b=[-2]), {"votes": ["a", "b"]}, "not a count"),
+        (rows_of(a=["x"], b=["y"]), {"criteria_columns": ["a", "b"], "best": "c"}, "no such column"),
+        (rows_of(q=["a", "b"]), {"rename": {"a": "b", "b": "a"}}, "both sides"),
+    ],
+)
+def test_mistakes_are_refused(rows, settings, cause):
+    with pytest.raises(JevError, match=cause):
+        asked(rows, settings)
+
+
+def test_the_labels_of_each_may_not_be_in_the_state():
+    with pytest.raises(ValueError, match="both a label and part of the state"):
+        asked([{"passage": {"items": [{"q": 1}]}}], {"each": "passage.items", "type": "noul"}, state="passage")
+
+
+def test_splits_with_names_of_their_own(tmp_path):
+    names = ["train", "dev_matched", "validation_mismatched-00000-of-00001", "test_r1", "test_r2"]
+    for name in names:
+        write(tmp_path / f"{name}.jsonl", [noul(name)])
+    sizes = {"train": 1, "test": 2, "validation_matched": 1, "validation_mismatched": 1}
+    assert jev_dataset.load(tmp_path).num_rows == sizes
+    assert jev_dataset.load(tmp_path, split="test_r2")["state"] == ['"test_r2"']
+
+
+def test_a_file_beside_the_table_is_no_output(cli):
+    write("train.jsonl", [{"text": "a"}, {"text": "b"}])
+    Path("labels.jsonl").write_text("1\r\n0\r\n\r\n")
+    Path("q.yaml").write_text("state: text\nbeside: {q: labels.jsonl}\nquestions: [q]\n")
+    assert "also an input" in cli("convert", "train.jsonl", "--questions", "q.yaml", "-o", "labels.jsonl", status=1).err
+    assert jev_dataset.to_pandas("train.jsonl", questions="q.yaml")["label"].tolist() == [True, False]

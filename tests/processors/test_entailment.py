@@ -1,0 +1,142 @@
+"""An NLI model or a reranker answers through its own head, in pairs or with the state read once."""
+
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+import processors
+from jev_dataset import JevWarning
+from jev_dataset.example import example_records
+from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone
+
+from ..support.classifiers import NLI, save_classifier
+from ..support.oracle import assert_close, encode, gradients, logits_of, option_logits
+
+pytestmark = pytest.mark.filterwarnings("ignore::jev_dataset.JevWarning")
+QUESTIONS = {
+    "team": {"type": "choice", "instructions": "Which team?", "criteria": {"billing": "a refund", "shipping": None}},
+    "angry": {"type": "noul", "instructions": "The customer is angry."},
+    "urgency": {"type": "score", "instructions": "How urgent?", "criteria": ["can wait", "right now"]},
+    "bare": {"type": "choice", "criteria": ["late parcel", "lost card"]},
+    "described": {"type": "noul", "instructions": "Late?", "criteria": {"true": "It is.", "false": "It is not."}},
+}
+# Each option's instructions, and what follows them. None is a noul's "false", which is 0.
+HYPOTHESES = [
+    ("Which team?", " billing: a refund"),
+    ("Which team?", " shipping"),
+    None,
+    ("The customer is angry.", ""),
+    ("How urgent?", " can wait"),
+    ("How urgent?", " right now"),
+    ("", "late parcel"),
+    ("", "lost card"),
+    ("Late?", " It is not."),
+    ("Late?", " It is."),
+]
+STATES = ["You billed me twice!", "Where is my parcel? " * 12]
+RECORDS = [{"state": state, "questions": QUESTIONS} for state in STATES]
+TREES = ["bert", "roberta", "distilbert", "electra", "albert"]
+
+
+def start(folder, layout=None):
+    processor = JevProcessor.from_backbone(folder, option_layout=layout)
+    return PackedDecisionModel.from_backbone(folder, processor), processor
+
+
+def log_odds(logits):
+    return logits[0] if len(logits) == 1 else torch.logit(logits.double().softmax(0)[1]).float()
+
+
+def stock_logits(folder, classify):
+    model = AutoModelForSequenceClassification.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    return torch.stack(
+        [
+            log_odds(classify(model, tokenizer, state, *hypothesis)) if hypothesis else torch.tensor(0.0)
+            for state in STATES
+            for hypothesis in HYPOTHESES
+        ]
+    )
+
+
+def as_pair(model, tokenizer, state, instructions, option):
+    return model(**tokenizer(state, instructions + option, return_tensors="pt")).logits[0]
+
+
+def as_branch(model, tokenizer, state, instructions, option):
+    """Run the stock model on one option, with the branch's [CLS] moved to the front, where the head looks for it."""
+    asked, offered = (tokenizer.encode(text, add_special_tokens=False) for text in (instructions, option))
+    premise = tokenizer(state, "x")["input_ids"][:-2]
+    ids = [0, *premise, *asked, *offered, 2]
+    depth = torch.tensor([2, *[0] * len(premise), *[1] * len(asked), *[2] * (len(offered) + 1)])
+    known = len(premise) + len(asked)
+    positions = torch.tensor([0, *range(known), *range(known + 1, len(ids))]) + 2 * (
+        model.config.model_type == "roberta"
+    )
+    mask = torch.where(depth[:, None] >= depth, 0.0, torch.finfo(torch.float32).min)[None, None]
+    typed = {"token_type_ids": (depth > 0).long()[None]} if "token_type_ids" in tokenizer.model_input_names else {}
+    return model(torch.tensor([ids]), attention_mask=mask, position_ids=positions[None], **typed).logits[0]
+
+
+@pytest.mark.parametrize("name", [*TREES[:3], "modernbert", "deberta-v2", "bart", "qwen3"])
+@pytest.mark.parametrize("labels", [NLI, ["LABEL_0"]], ids=["nli", "reranker"])
+def test_pairs_are_the_models_own_forward_pass(name, labels, tmp_path):
+    folder = save_classifier(name, tmp_path, labels)
+    model, processor = start(folder)
+    assert processor.option_layout == "entailment"
+    wanted = stock_logits(folder, as_pair)
+    assert_close(logits_of(model, processor, RECORDS), wanted)
+    (pack,) = processors.pack(encode(processor, RECORDS[::-1]), processor, 1 << 20)
+    assert_close(option_logits(model, JevCollator(processor)([pack])).sort()[0], wanted.sort()[0])
+
+
+@pytest.mark.parametrize("name", TREES)
+def test_the_tree_is_each_option_alone_behind_its_state(name, tmp_path):
+    folder = save_classifier(name, tmp_path)
+    assert_close(logits_of(*start(folder, "entailment-tree"), RECORDS), stock_logits(folder, as_branch))
+
+
+def test_a_tree_with_a_window_keeps_its_questions_apart(tmp_path):
+    model, processor = start(save_classifier("modernbert", tmp_path), "entailment-tree")
+    singles = [{"state": state, "questions": {name: QUESTIONS[name]}} for state in STATES for name in QUESTIONS]
+    assert_close(logits_of(model, processor, RECORDS), logits_of(model, processor, singles))
+
+
+def test_many_pairs_are_computed_again_with_the_same_gradients(tmp_path, monkeypatch):
+    model, processor = start(save_classifier("bert", tmp_path))
+    batch = JevCollator(processor)(list(encode(processor, example_records()["train"][:4])))
+    found = []
+    for limit in (1 << 20, 1):
+        monkeypatch.setattr("processors.methods.entailment.pairs.CHUNK_TOKENS", limit)
+        torch.manual_seed(0)
+        found.append(gradients(model.train()(**batch).loss, model))
+    assert_close(*found)
+
+
+@pytest.mark.parametrize("name, layout", [("bert", "entailment-tree"), ("deberta-v2", "entailment")])
+def test_train_picks_the_layout_and_saves_a_plain_classifier(name, layout, tmp_path):
+    folder = save_classifier(name, tmp_path / "nli")
+    run = processors.train(example_records()["train"][:16], folder, tmp_path / "out", max_steps=2, learning_rate=1e-2)
+    assert run.predictor.processor.option_layout == layout
+    in_pairs = logits_of(run.predictor.model, JevProcessor.from_backbone(folder), RECORDS)
+    assert_close(in_pairs, stock_logits(tmp_path / "out", as_pair))
+    assert (in_pairs - stock_logits(folder, as_pair)).abs().max() > 1e-2
+
+
+def test_a_long_state_is_cut_and_counted(tmp_path):
+    predictor = Predictor.from_pretrained(save_classifier("bert", tmp_path))
+    with pytest.warns(JevWarning, match="cut"):
+        assert predictor({"state": "late " * 900, "questions": QUESTIONS})["cut"]
+
+
+def test_a_reranker_from_sentence_transformers_is_no_bi_encoder(tmp_path):
+    save_classifier("bert", tmp_path, ["LABEL_0"])
+    (tmp_path / "modules.json").write_text("[]")
+    assert Predictor.from_pretrained(tmp_path).processor.option_layout == "entailment"
+
+
+def test_what_cannot_work_is_refused(tmp_path):
+    with pytest.raises(UnsupportedBackbone, match="sad, glad"):
+        start(save_classifier("bert", tmp_path / "mood", ["sad", "glad"]), "entailment")
+    with pytest.raises(UnsupportedBackbone, match="relative_attention.*option_layout='entailment'"):
+        start(save_classifier("deberta-v2", tmp_path / "nli"), "entailment-tree")

@@ -1,0 +1,114 @@
+"""New questions: the bias comes out, several models answer as one, and training may not do harm unnoticed."""
+
+import numpy as np
+import pytest
+
+import jev_dataset
+import processors
+from jev_dataset import JevWarning
+from jev_dataset.example import example_records
+from processors import Predictor
+from processors.scorers.neutral import NEUTRAL_STATES
+
+from ..support.classifiers import save_classifier
+from ..support.records import read, write
+from ..support.sentences import save_sentence_encoder
+
+pytestmark = pytest.mark.filterwarnings("ignore::jev_dataset.JevWarning")
+RECORDS = example_records()["train"][:12]
+NEW = {"state": "It came broken.", "questions": {"new": {"type": "choice", "criteria": ["torn", "late", "fine"]}}}
+
+
+@pytest.fixture(scope="module")
+def nli(tmp_path_factory):
+    return save_classifier("bert", tmp_path_factory.mktemp("models") / "nli")
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return save_sentence_encoder(tmp_path_factory.mktemp("models"))[0]
+
+
+def logits(predictor, records):
+    return predictor.logits(jev_dataset.load(records, split="train").with_format("arrow")[:]).values
+
+
+def shares(predictor, record=NEW):
+    return np.array(list(predictor(record)["answers"]["new"]["probabilities"].values()))
+
+
+@pytest.mark.parametrize("layout", ["entailment", "likelihood"])
+def test_the_scores_on_neutral_states_are_subtracted_once(layout, nli, language_model, monkeypatch):
+    predictor = Predictor.from_pretrained(nli if layout == "entailment" else language_model, option_layout=layout)
+    raw = predictor.with_debias(False)
+    records = [*RECORDS[:2], NEW]
+    neutral = [logits(raw, [{**record, "state": state} for record in records]) for state in NEUTRAL_STATES]
+    wanted = logits(raw, records) - np.mean(neutral, 0)
+    assert np.abs(np.mean(neutral, 0)).max() > 0.1
+    assert logits(predictor, records) == pytest.approx(wanted, abs=1e-4)
+    calls = []
+    score = predictor.scorer.score
+    monkeypatch.setattr(predictor.scorer, "score", lambda table, *rest: calls.append(len(table)) or score(table, *rest))
+    assert logits(predictor, [NEW]) == pytest.approx(wanted[-3:], abs=1e-4) and calls == [1]
+
+
+def test_only_a_question_that_was_not_learnt_is_debiased(nli, tmp_path):
+    predictor = processors.train(RECORDS, nli, tmp_path, max_steps=1).predictor
+    raw = Predictor.from_pretrained(tmp_path, debias=False)
+    assert logits(predictor, RECORDS) == pytest.approx(logits(raw, RECORDS), abs=1e-5)
+    assert np.abs(logits(predictor, [NEW]) - logits(raw, [NEW])).max() > 0.01
+
+
+@pytest.mark.parametrize("several", [False, True])
+def test_thresholds_hold_only_as_they_were_measured(several, nli, encoder, tmp_path):
+    model = [nli, encoder] if several else nli
+    processors.calibrate(model, example_records()["validation"], error_rate=0.9, output=tmp_path / "out", debias=False)
+    stored = Predictor.from_pretrained(tmp_path / "out")
+    assert logits(stored, [NEW]) == pytest.approx(logits(Predictor.from_pretrained(model, debias=False), [NEW]))
+    assert not all(answer["needs_review"] for response in stored(RECORDS) for answer in response["answers"].values())
+    with pytest.warns(JevWarning, match="thresholds were measured with"):
+        other = Predictor.from_pretrained(tmp_path / "out", debias=True)
+    assert all(answer["needs_review"] for response in other(RECORDS) for answer in response["answers"].values())
+
+
+def test_a_list_of_models_multiplies_their_probabilities(nli, encoder, language_model, trained, cli):
+    members = [Predictor.from_pretrained(name) for name in (nli, encoder, trained)]
+    members.append(Predictor.from_pretrained(language_model, option_layout="likelihood"))
+    product = np.prod(list(map(shares, members)), 0)
+    together = Predictor.from_pretrained([nli, encoder, trained, language_model], option_layout="likelihood")
+    assert shares(together) == pytest.approx(product / product.sum(), abs=1e-5)
+    assert len(together.trained_on) == len(members[2].trained_on) > 0
+
+    write("new.jsonl", [NEW])
+    cli("label", f"{nli}+{encoder}", "new.jsonl", "-o", "taught.jsonl")
+    taught = read("taught.jsonl")[0]["questions"]["new"]["teacher"]
+    assert list(taught.values()) == pytest.approx(shares(Predictor.from_pretrained(members[:2])), abs=1e-4)
+    by_name, loaded = (processors.evaluate(pair, RECORDS, resamples=0).nll for pair in ([nli, encoder], members[:2]))
+    assert by_name == pytest.approx(loaded)
+    with pytest.raises(ValueError, match="single model"):
+        processors.rename([trained, nli], {"team": {"billing": "money"}}, "renamed")
+
+
+def test_evaluate_gives_the_mean_over_sources(trained):
+    records = [{**record, "source": "a" if number else "b"} for number, record in enumerate(RECORDS)]
+    summary = processors.evaluate(trained, records, resamples=0).to_dict()
+    wanted = np.mean([group["nll"] for group in summary["by"]["source"].values()])
+    assert summary["mean_over_sources"]["nll"] == pytest.approx(wanted) != summary["nll"]
+
+
+@pytest.mark.parametrize("backbone_is_right", [True, False])
+@pytest.mark.parametrize("kind", ["nli", "encoder"])
+def test_the_better_model_on_held_out_sources_is_kept(kind, backbone_is_right, request, tmp_path):
+    backbone = request.getfixturevalue(kind)
+    untrained = Predictor.from_pretrained(backbone)
+    held_out = []
+    for record in example_records()["test"][:20]:
+        probabilities = untrained({**NEW, "state": record["state"]})["answers"]["new"]["probabilities"]
+        label = (max if backbone_is_right else min)(probabilities, key=probabilities.get)
+        held_out.append({"state": record["state"], "questions": {"new": {**NEW["questions"]["new"], "label": label}}})
+    corpus = jev_dataset.mix([{"data": RECORDS, "name": "seen"}, {"data": held_out, "name": "new"}], hold_out="new")
+    run = processors.train(corpus, backbone, tmp_path, max_steps=4, learning_rate=3e-2)
+    figures = run.record["held_out"]
+    assert figures["untrained"]["accuracy"] == backbone_is_right and "held-out sources" in repr(run)
+    assert figures["kept_untrained"] == backbone_is_right == (tmp_path / "fine-tuned").exists()
+    assert processors.evaluate(tmp_path, held_out, resamples=0).accuracy >= backbone_is_right
