@@ -18,18 +18,17 @@ from pathlib import Path
 
 import numpy as np
 
-from processors.policy.policy import Policy
 from tests.support.processes import free_port
 
 from . import inputs
 
 
 @contextlib.contextmanager
-def server(model, checkout=None):
+def server(model):
     """Its port, its process, and the seconds until it was ready."""
     port, began = free_port(), time.perf_counter()
     command = [sys.executable, "-m", "processors.cli", "serve", model, "--host", "127.0.0.1", "--port", str(port)]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": checkout}
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, preexec_fn=lambda: os.sched_setaffinity(0, {0}), **quiet) as process:
         try:
             while process.poll() is None:
@@ -76,9 +75,9 @@ def percentiles(name, times):
     return dict(zip((f"{name}_p50_ms", f"{name}_p99_ms"), (1000 * np.quantile(times, [0.5, 0.99])).tolist()))
 
 
-def compare(name, model, texts, bare, batch, checkout=None, /, **request):
-    bodies = [json.dumps({"state": text, **request}).encode() for text in texts]
-    with server(model, checkout) as (port, _, ready):
+def compare(name, model, texts, bare, batch):
+    bodies = [json.dumps({"state": text}).encode() for text in texts]
+    with server(model) as (port, _, ready):
         ask = client(port)
         alone = np.array(
             [(seconds_of(ask, body=body), seconds_of(bare, text)) for body, text in zip(bodies[:320], texts)]
@@ -109,7 +108,6 @@ def soak(folder, count):
 
 def main():
     parser = inputs.parser(__doc__, reference=None)
-    parser.add_argument("--earlier", help="a checkout whose `serve` is `transformers serve`, to stand beside ours")
     parser.add_argument("--soak", type=int, default=100_000, help="requests for the test of memory")
     args = parser.parse_args()
     inputs.one_core()
@@ -137,12 +135,6 @@ def main():
                 scorer.session.run(None, {"input_ids": ids, "attention_mask": np.ones_like(ids)})
 
             compare(name, f"{folder}/{name}", texts, bare, own)
-        if args.earlier:
-            predict.policy = Policy()
-            predict.save_pretrained(plain := f"{folder}/plain")
-            compare(
-                "earlier", plain, texts[:320], predict, predict, args.earlier, model=plain, questions=predict.questions
-            )
         if args.soak:
             soak(folder, args.soak)
 

@@ -120,3 +120,11 @@ def language_model(tmp_path_factory):
     from .support.zoo import save_language_model
 
     return save_language_model("llama", tmp_path_factory.mktemp("language-model"), tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="session")
+def classifier(tmp_path_factory):
+    """The folder of a tiny random NLI model."""
+    from .support.classifiers import save_classifier
+
+    return save_classifier("bert", tmp_path_factory.mktemp("classifier"))

@@ -16,11 +16,13 @@ from .support.sentences import save_sentence_encoder
 from .support.tickets import tickets
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ON_THE_HUB = "corpus.md"  # `test_hub.py` runs its Python
 BLOCK = re.compile(r"^ *```(python|sh|bash|yaml|json)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 ENCODER, LANGUAGE_MODEL = (
     "sentence-transformers/all-MiniLM-L6-v2",
     r"HuggingFaceTB/SmolLM2-135M[-\w]*|openai-community/gpt2",
 )
+CLASSIFIER = r"MoritzLaurer/deberta-v3-base-zeroshot-v2\.0|cross-encoder/ms-marco-MiniLM-L6-v2"
 # A line that needs a download, a server, several devices or the benchmarks' data; or a comment.
 NEEDS_MORE = re.compile(r"^(pip|curl|torchrun|accelerate|python -m benchmarks|#)|^jev-dataset serve|\bkev\b")
 
@@ -61,23 +63,23 @@ def run_line(cli, line):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
-def test_the_code_runs(page, cli, encoder, language_model, monkeypatch):
+def test_the_code_runs(page, cli, encoder, language_model, classifier, monkeypatch):
     if "jev-dataset export" in page.read_text():
         pytest.importorskip("onnxruntime")
     monkeypatch.setattr(processors, "train", functools.partial(processors.train, max_steps=2), raising=False)
     write_the_readers_files()
     names, text = {}, re.sub(LANGUAGE_MODEL, str(language_model), page.read_text().replace(ENCODER, encoder))
-    for language, code in BLOCK.findall(text):
+    for language, code in BLOCK.findall(re.sub(CLASSIFIER, classifier, text)):
         code = textwrap.dedent(code)
         if language == "python":
-            exec(compile(code, str(page), "exec"), names)
+            exec(compile(code * (page.name != ON_THE_HUB), str(page), "exec"), names)
         elif language == "yaml":
-            Path("questions.yaml").write_text(code)
+            Path("corpus.yaml" if code.startswith("# corpus.yaml") else "questions.yaml").write_text(code)
         elif language == "json":
             Path("record.json").write_text(code)
             assert len(read("record.json")) == 1
         else:
-            for line in code.splitlines():
+            for line in code.replace(" && ", "\n").splitlines():
                 if not NEEDS_MORE.search(line):
                     run_line(cli, line)
 

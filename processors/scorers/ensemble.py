@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -14,11 +14,27 @@ from jev_dataset.records.values import Json
 
 from ..artifacts.folder import Artifacts, Files, ensemble_files, member_folder, write_files
 from ..artifacts.questions import QuestionSet
+from ..artifacts.trained_on import TrainedOn
 from ..policy.policy import Policy, State
 from .base import HasNoModel, Logits, Scorer
 
-if TYPE_CHECKING:
-    from ..predictor import Predictor
+
+class Member(Protocol):
+    """What an ensemble needs of a `Predictor`."""
+
+    name: str
+    scorer: Scorer
+    question_set: QuestionSet
+
+    @property
+    def policy(self) -> Policy: ...
+    @property
+    def trained_on(self) -> TrainedOn: ...
+    def copy(self) -> "Member": ...
+    def with_budget(self, budget: int) -> "Member": ...
+    def with_debias(self, debias: bool) -> "Member": ...
+    def save_pretrained(self, directory: Path) -> None: ...
+    def logits(self, table: pa.Table, first_record: int, reverse: bool) -> Logits: ...
 
 
 def _joined(states: Sequence[State]) -> State:
@@ -31,7 +47,7 @@ class Ensemble(Scorer):
 
     poor_advice = "other models, or each of them alone"
 
-    def __init__(self, members: Sequence["Predictor"], stored: Artifacts | None = None, place: str = "") -> None:
+    def __init__(self, members: Sequence[Member], stored: Artifacts | None = None, place: str = "") -> None:
         if not members:
             raise ValueError("the list of models is empty")
         self.members = [member.copy() for member in members]
@@ -49,7 +65,8 @@ class Ensemble(Scorer):
         trained_on = functools.reduce(operator.or_, (member.trained_on for member in self.members))
         if self._stored:
             return Artifacts(self._stored.policy, self._stored.questions, trained_on)
-        asked = (member.question_set.defaults for member in self.members if member.questions)
+        defaults = (member.question_set.defaults for member in self.members)
+        asked = (of_member for of_member in defaults if of_member.questions)
         return Artifacts(questions=QuestionSet(next(asked, QuestionSet().defaults)), trained_on=trained_on)
 
     @property

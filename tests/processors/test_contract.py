@@ -12,7 +12,6 @@ import processors
 from jev_dataset.example import example_records
 from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone, methods
 
-from ..support.classifiers import save_classifier
 from ..support.oracle import assert_close, encode, logits_of, option_logits
 from ..support.records import make_records
 from ..support.sentences import save_encoder
@@ -24,10 +23,9 @@ ASKED = [*make_records(5), {**LONG, "state": ""}, *RECORDS[-2:]]
 
 
 @pytest.fixture(scope="module")
-def backbones(tmp_path_factory, language_model):
+def backbones(tmp_path_factory, language_model, classifier):
     """A tiny backbone for each class that a readout may load it with."""
     encoder = save_encoder("bert", tmp_path_factory.mktemp("encoder"), max_position_embeddings=200)
-    classifier = save_classifier("bert", tmp_path_factory.mktemp("classifier"))
     return {AutoModel: encoder, AutoModelForCausalLM: language_model, AutoModelForSequenceClassification: classifier}
 
 

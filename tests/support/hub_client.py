@@ -13,6 +13,7 @@ import jev_dataset
 from processors import JevProcessor, Predictor
 from processors.cli.main import main
 
+from . import corpus_guide
 from .records import TICKET, exactly, make_records, noul, read, write
 from .zoo import make_tokenizer, save_backbone
 
@@ -27,6 +28,7 @@ class Model(LlamaModel):
 """
 
 datasets.config.USE_PARQUET_EXPORT = False
+corpus_guide.run()
 api, first, second = HfApi(), [TICKET, *make_records(30)], make_records(5, seed=1)
 
 Path("data").mkdir()
