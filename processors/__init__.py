@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .labelling.label import label as label
     from .methods.pointer.importing import import_checkpoint as import_checkpoint
     from .model import PackedDecisionModel as PackedDecisionModel
+    from .modeling.views import by_question as by_question
     from .monitoring.drift import drift as drift
     from .monitoring.renaming import rename as rename
     from .monitoring.review import review as review
@@ -46,6 +47,7 @@ _HOMES = {
     "TokenStats": "encoding.stats",
     "UnsupportedBackbone": "backbones.errors",
     "add_lora": "tuning.adapters",
+    "by_question": "modeling.views",
     "calibrate": "evaluation.calibration",
     "check_backbone": "inspection.backbone",
     "compute_metrics": "evaluation.metrics",

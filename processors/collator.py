@@ -16,12 +16,14 @@ from .artifacts.trained_on import UNKNOWN
 from .attention.structure import dense_mask, structure_of
 from .batching import options
 from .batching.call_stack import is_evaluating
+from .batching.tags import question_digests, spelled_sources
 from .layouts.markers import IGNORE
 from .layouts.spans import Spans, find_spans
 from .processor import JevProcessor
 
 Batch = dict[str, torch.Tensor]
-EncodedRow = Mapping[str, Sequence[float] | np.ndarray]
+EncodedRow = Mapping[str, Any]
+_DTYPES = {"source_names": np.int16, "targets": np.float32, "weights": np.float32, "class_weights": np.float32}
 _OWN_INDEX = ("part_start", "last_viewer", "decide_index")
 
 
@@ -37,11 +39,14 @@ class JevCollator(TrainerCallback):
         option_index   .  .  .  .  .  .  0  .  .  1  .    at each </opt>, the option's place in the sequence
         question_types .  .  .  .  .  .  .  .  .  .  0    at each <decide>, the question's type
         state_digests  0  0  0  0  0  0  0  0  0  0  h    at a labelled question's <decide>, its state's hash
+        weights        0  0  0  0  0  0  0  0  0  0  1    at each <decide>, the question's weight
         part_start     0  0  2  2  2  2  2  2  2  2  2    these three say who sees whom; see `layouts.rule`
         last_viewer    10 10 10 10 10 10 10 10 10 10 10
         decide_index   0  1  10 10 10 10 10 10 10 10 10   (a dot is -100)
 
     A layout whose backbone reads no markers puts other tokens in their place, and may add tensors of its own.
+    `question_digests`, and `source` with `source_names` where that column was kept, tie the outputs to the records.
+    While a `Trainer` evaluates, `labels` has only an entry for each question, since it keeps them all.
 
     It shuffles, samples and mixes unless a `Trainer` is evaluating. Pass it in `callbacks` too, and it learns the
     epoch, so that a batch which comes again is drawn anew.
@@ -170,6 +175,7 @@ class JevCollator(TrainerCallback):
         kinds = np.asarray(row["question_types"], np.int8)
         targets = self._targets(row, spans.option_counts, is_training)
         entropy = [self.seed, salt, zlib.crc32(ids.tobytes())]
+        digests = question_digests(ids, spans, kinds)
         if self.drop_tokens and is_training:
             ids = self._thinned(ids, spans, entropy)
             spans = find_spans(ids, markers, has_bos)
@@ -190,9 +196,18 @@ class JevCollator(TrainerCallback):
         arrays["question_types"][spans.decides] = kinds
         labelled = ragged.sums(targets, spans.option_counts) > 0
         arrays["labels"][spans.decides[labelled]] = ragged.argmaxima(targets, spans.option_counts)[labelled]
-        digests = row.get("state_digests")
+        states = row.get("state_digests")
         arrays["state_digests"] = np.zeros(len(ids), np.int64)
-        arrays["state_digests"][spans.decides[labelled]] = UNKNOWN if digests is None else np.asarray(digests)[labelled]
+        arrays["state_digests"][spans.decides[labelled]] = UNKNOWN if states is None else np.asarray(states)[labelled]
+        tags = {"weights": row.get("weights", 1), "question_digests": digests}
+        if "source" in row:
+            arrays["source_names"], tags["source"] = spelled_sources(row["source"], len(kinds))
+        for name, values in tags.items():
+            arrays[name] = np.zeros(len(ids), _DTYPES.get(name, np.int64))
+            arrays[name][spans.decides] = values
+        if "class_weights" in row:
+            arrays["class_weights"] = np.zeros(len(ids))
+            arrays["class_weights"][spans.option_ends] = np.asarray(row["class_weights"])[order]
         return arrays
 
     def __call__(self, rows: Sequence[EncodedRow]) -> Batch:
@@ -214,10 +229,17 @@ class JevCollator(TrainerCallback):
             **self.processor.layout.padding,
             "option_index": IGNORE,
             "question_types": IGNORE,
+            "source_names": IGNORE,
         }
+        not_by_token = {"source_names"}
+        if is_evaluating():
+            not_by_token.add("labels")
+            for row in arrays:
+                row["labels"] = row["labels"][row["question_types"] != IGNORE]
         batch = {}
         for name in arrays[0]:
-            padded = np.empty((len(rows), width), np.float32 if name == "targets" else np.int64)
+            size = max(1, *(len(row[name]) for row in arrays)) if name in not_by_token else width
+            padded = np.empty((len(rows), size), _DTYPES.get(name, np.int64))
             padded[:] = np.arange(width) if name in _OWN_INDEX else padding.get(name, 0)
             for target, row in zip(padded, arrays):
                 target[: len(row[name])] = row[name]

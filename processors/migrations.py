@@ -110,6 +110,7 @@ def upgrade_sequences(sequences: pa.Table, schema: pa.Schema) -> pa.Table:
     counts = ragged.lengths_of(sequences["question_types"])
     columns: dict[str, Any] = {
         "state_digests": ragged.as_lists(np.full(counts.sum(), -1), counts),
+        "weights": ragged.as_lists(np.ones(counts.sum(), np.float32), counts),
         "asked": ragged.as_lists(pa.nulls(counts.sum(), pa.binary()), counts),
         **dict(zip(sequences.column_names, sequences.columns)),
     }

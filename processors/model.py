@@ -32,11 +32,13 @@ from .modeling.loading import (
     share_weights_like,
     unmap,
 )
-from .modeling.loss import question_keys, state_vectors, summed_loss
+from .modeling.loss import question_keys, state_vectors, summed_loss, weighted_targets
+from .modeling.numbers import number_of
 from .modeling.output import DecisionOutput
 from .modeling.readout import Batch, Readout
 from .modeling.recording import Recorder
 from .modeling.trainer import refuse_label_smoothing
+from .modeling.views import Places, gathered
 from .options import Hub, Loading
 from .processor import JevProcessor
 
@@ -224,7 +226,7 @@ class PackedDecisionModel(PreTrainedModel):
 
     def _note_training(self, labels: torch.Tensor | None, state_digests: torch.Tensor | None) -> None:
         if labels is None and not torch.compiler.is_compiling() and (trainer := calling_trainer()):
-            refuse_label_smoothing(trainer.args)  # for which Trainer takes the labels away
+            refuse_label_smoothing(trainer.args)  # Trainer takes the labels away for that, and for a loss of one's own
         if self.training and labels is not None and self._unlabelled_batches is not None:
             self._check_labels(labels)
         if self.training and torch.is_grad_enabled():
@@ -278,13 +280,17 @@ class PackedDecisionModel(PreTrainedModel):
         teacher: None = None,
         teacher_mix: None = None,
         output_hidden_states: bool | None = None,
+        *,
+        weights: torch.Tensor | None = None,
+        class_weights: torch.Tensor | None = None,
+        source: torch.Tensor | None = None,
         **kwargs: Any,
     ) -> DecisionOutput:
         """Score the options in a batch from `JevCollator`.
 
         `attention_mask` is optional and 4D: boolean, ones and zeros, or additive.
 
-        The three arguments that must be None are the collator's inputs. `Trainer` drops columns that are not named.
+        The three arguments that must be None are for the collator. `Trainer` drops columns that are not named here.
         """
         if "mask" in kwargs:
             raise TypeError("the mask goes in `attention_mask`")
@@ -313,19 +319,31 @@ class PackedDecisionModel(PreTrainedModel):
         budget = None if hasattr(self, "unshard") else self.default_budget  # every rank makes as many calls
         given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
         scores = self.head(self.backbone, path, Batch(given, structure, attention_mask, every_layer, budget))
-        loss = None
+        output = {"logits": scores.logits, "targets": targets, "question_types": question_types, "weights": weights}
+        output |= {"option_question": decide_index.masked_fill(~is_option, IGNORE), "option_index": option_index}
         if labels is not None and targets is not None:
             count = (labels != IGNORE).sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch)
-            counted = targets * (labels.gather(1, decide_index) != IGNORE)
-            loss = summed_loss(scores.logits, counted, is_option, decide_index) / count.clamp(min=1)
-        option_question = decide_index.masked_fill(~is_option, IGNORE)
-        hidden = scores.hidden_states if every_layer else None
-        keys = None if self.training or loss is None else question_keys(input_ids, decide_index)
-        vectors = None
+            weighted = weighted_targets(targets, labels, weights, decide_index)
+            total = summed_loss(scores.logits, weighted, is_option, decide_index, class_weights)
+            output["loss"] = total / count.clamp(min=1)
         if kwargs.get("output_state_vectors") and scores.hidden_states:
-            vectors = state_vectors(scores.hidden_states[-1], position_ids, part_start)
-        outputs = option_question, targets, hidden, question_types, keys, vectors
-        return DecisionOutput(loss, scores.logits, *outputs)
+            output["state_vectors"] = state_vectors(scores.hidden_states[-1], position_ids, part_start)
+        answers = None
+        if not self.training and targets is not None and not targets.is_meta:
+            answers = self._answers({**given, **output, "source": source})
+        return DecisionOutput(**output, hidden_states=scores.hidden_states if every_layer else None, answers=answers)
+
+    @torch.compiler.disable
+    def _answers(self, tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """Return what metrics and `JevProcessor.decode` need of a batch."""
+        ids = tensors["input_ids"]
+        names = {"types": "question_types", "weights": "weights", "digests": "question_digests", "sources": "source"}
+        of_questions = {name: tensors[key] for name, key in names.items() if tensors.get(key) is not None}
+        of_questions["keys"] = question_keys(ids, tensors["decide_index"])
+        of_options = {name: tensors[name].detach() for name in ("logits", "targets")}
+        answers = gathered(Places.of(tensors["option_question"], tensors["option_index"]), of_options, of_questions)
+        spelled = {"source_names": tensors["source_names"]} if "source_names" in tensors else {}
+        return {**answers, **spelled, "model": ids.new_full((len(ids), 1), number_of(self))}
 
 
 AutoConfig.register(PackedDecisionConfig.model_type, PackedDecisionConfig, exist_ok=True)

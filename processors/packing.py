@@ -13,8 +13,9 @@ from .layouts.markers import CHOICE, Markers
 from .layouts.spans import find_spans
 from .processor import JevProcessor
 
-PACKED_COLUMNS = ("input_ids", "question_types", "gold", "teacher", "teacher_mix", "state_digests")
-_CARRIED_COLUMNS = (*PACKED_COLUMNS, "asked")  # the collator does not read the last
+_TARGETS = ("gold", "teacher", "teacher_mix", "weights", "class_weights")
+PACKED_COLUMNS = ("input_ids", "question_types", "state_digests", *_TARGETS)
+_CARRIED_COLUMNS = (*PACKED_COLUMNS, "asked", "source")
 _WINDOW = 8192
 
 
@@ -35,6 +36,10 @@ def join_sequences(table: pa.Table, bins: list[list[int]]) -> pa.Table:
     order = np.concatenate(bins)
     members = np.array([len(bin) for bin in bins])
     joined = {}
+    if "source" in table.column_names and not pa.types.is_list(table["source"].type):
+        counts = ragged.lengths_of(table["question_types"])
+        sources = table["source"].combine_chunks().take(ragged.owners(counts)).cast(pa.string())
+        table = table.drop_columns("source").append_column("source", ragged.as_lists(sources, counts))
     for name in _CARRIED_COLUMNS:
         if name in table.column_names:
             lists = table[name].take(order)
@@ -57,6 +62,7 @@ def pack(encoded: Splits, processor: JevProcessor, budget: int, max_options: int
     """Join sequences into packs of at most `budget` tokens. Records in one pack never see each other.
 
     Shuffle first: sequences are joined with their neighbours. One that is longer than the budget stays whole and alone.
+    Of the columns that `encode_dataset` kept, a pack has only `source`, with one entry for each question.
 
     Args:
         encoded: A `Dataset`, a stream, or a dict of either, from `processor.encode_dataset`.
@@ -71,7 +77,8 @@ def pack(encoded: Splits, processor: JevProcessor, budget: int, max_options: int
         return type(encoded)({name: pack(split, processor, budget, max_options) for name, split in encoded.items()})
     if budget < 1:
         raise ValueError(f"the token budget must be positive, not {budget}")
-    known = encoded.features or processor.features
+    known = dict(encoded.features or processor.features)
+    known |= {"source": datasets.List(datasets.Value("string"))} if "source" in known else {}
     # A stream would remove these columns from the result, where they have the same names.
     stored_only = {"desc": "Packing", "remove_columns": encoded.column_names}
     packed = encoded.with_format("arrow").map(

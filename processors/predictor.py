@@ -259,7 +259,7 @@ class Predictor:
         if self.scorer.biased_types and self.policy.debias:
 
             def score(table: pa.Table) -> Logits:
-                return self.scorer.score(table, 0, reverse).as_asked()
+                return self.scorer.for_new_states().score(table, 0, reverse).as_asked()
 
             bias = self._neutral.bias(logits, self._is_biased, score, (self.scorer.updates, reverse))
             logits = logits._replace(values=logits.values - bias)

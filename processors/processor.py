@@ -3,7 +3,7 @@
 import copy
 import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from operator import index
 from typing import Any
@@ -18,8 +18,8 @@ from jev_dataset.corpus.editing import MapOptions
 from jev_dataset.errors import setting
 from jev_dataset.keywords import checks_keywords
 from jev_dataset.records.record import damaged
-from jev_dataset.records.schema import Splits, in_parts
-from jev_dataset.records.values import JsonObject
+from jev_dataset.records.schema import Split, Splits, in_parts
+from jev_dataset.records.values import Json, JsonObject
 
 from . import methods
 from .backbones.config import describe
@@ -27,7 +27,7 @@ from .backbones.files import check_config, find_file, reading, refuse_static_emb
 from .backbones.kinds import PROCESSOR_FILE
 from .encoding.assembly import Assembly, sequence_features
 from .encoding.columns import RecordBatch, as_table
-from .encoding.mapped import MappedProcessor, load_tokenizer
+from .encoding.mapped import MappedProcessor, load_tokenizer, warning_of_losses
 from .encoding.renames import Rename, as_trained
 from .encoding.settings import Settings
 from .encoding.twins import warn_of_twins
@@ -35,6 +35,7 @@ from .layouts.layout import MAX_OPTION, MAX_STATE
 from .layouts.markers import Markers
 from .layouts.prompts import Prompt, prompt_of
 from .options import EncodingOptions, Hub, HubOptions
+from .policy.answers import Response
 from .tokenization.plain import PlainText
 
 _PREFIXES = {"query_prompt": "state_prefix", "document_prompt": "option_prefix"}
@@ -80,6 +81,7 @@ class JevProcessor(MappedProcessor):
         input_ids: The tokens above. The markers in them give the sequence's whole structure.
         question_types: 0 for a choice, 1 for a score, 2 for a noul: `[0, 2]`.
         gold, teacher: Each option's probability, question after question: `[0, 1, 0, 0.8, 0.2]`. All zero for none.
+        weights: Each question's `weight`: `[1, 1]`.
         question_ids: Each question's place in its record: `[0, 1]`.
         stats: Its `TokenStats`. `processed` is 1 in a record's first sequence, and 0 in those that continue it.
         jev_encoding: The format version.
@@ -175,17 +177,38 @@ class JevProcessor(MappedProcessor):
         processor.new_markers = new_markers
         return processor
 
-    def encode_dataset(self, data: Splits, batch_size: int | None = None, **map_options: Unpack[MapOptions]) -> Splits:
+    @checks_keywords
+    def encode_dataset(
+        self,
+        data: Splits,
+        batch_size: int | None = None,
+        *,
+        keep: Sequence[str] = (),
+        **map_options: Unpack[MapOptions],
+    ) -> Splits:
         """Encode a `Dataset`, a stream, or a dict of either, and warn once with the totals of what did not fit.
 
-        `map_options` are those of `Dataset.map`.
+        Args:
+            keep: Columns of the records to carry along. With "source", `compute_metrics` gives figures by source.
+            map_options: Those of `Dataset.map`.
         """
-        encoded = super().encode_dataset(data, batch_size, **map_options)
+        keep = list(dict.fromkeys([keep] if isinstance(keep, str) else keep))
+        encoded = warning_of_losses(self._map(data, batch_size, map_options, keep))
         records = data.get("train") if isinstance(data, dict) else data
         if isinstance(records, Dataset) and len(records):
             first = self.assemble(records.with_format("arrow")[:1])
             warn_of_twins(first.columns.questions.field("name").to_pylist(), first.question_tokens())
         return encoded
+
+    def decode(self, prediction: object, records: Split | Iterable[Json], model: Any = None) -> list[Response]:
+        """Return the responses that `Predictor` gives for `records`, from what `trainer.predict` returned for them.
+
+        The records may have been packed, shuffled or shared among ranks. The answers follow the calibration of the
+        model that made the predictions; give `model` only if that is no longer in memory.
+        """
+        from .inference.decoding import decode  # the one import against the flow, since this name belongs here
+
+        return decode(prediction, records, self, model)
 
     def _saved_settings(self) -> dict[str, Any]:
         return {

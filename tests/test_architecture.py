@@ -50,6 +50,7 @@ def test_imports_flow_one_way(package):
         own = path.relative_to(ROOT / package).parts[0].removesuffix(".py")
         for top, *rest in imports(path):
             is_method = METHODS in path.parents and path.name != "__init__.py"
+            is_method |= (own, rest[:2]) == ("processor", ["inference", "decoding"])  # for `JevProcessor.decode`
             if top == package and own not in (rest[0], "__init__", "cli") and not is_method:
                 assert level[rest[0]] < level[own], f"{path} imports {rest[0]}"
             is_heavy = top in ("processors", "torch", "transformers")

@@ -10,7 +10,7 @@ from processors import ByteTokenizer, CompletionProcessor, JevProcessor, Predict
 from processors.preparing.folders import EncodedFolder
 
 from .support.oracle import encode
-from .support.records import FIXTURES, TICKET, exactly, read
+from .support.records import FIXTURES, TICKET, exactly, flat, read
 
 V1 = FIXTURES / "v1"
 
@@ -19,7 +19,7 @@ def test_records_and_encoded_rows():
     assert exactly(read(V1 / "records.parquet")) == exactly([TICKET])
     stored, processor = EncodedFolder(V1 / "encoded"), JevProcessor(ByteTokenizer(), option_layout="isolated")
     stored.check(processor)
-    added = ["state_digests", "asked", "jev_encoding"]
+    added = ["state_digests", "asked", "weights", "jev_encoding"]
     assert list(stored.sequences("train").remove_columns(added)) == list(
         encode(processor, [TICKET]).remove_columns(added)
     )
@@ -55,13 +55,6 @@ def test_a_bi_encoder_of_version_2():
         found = predictor(TICKET)["answers"]
     assert found["angry"]["noul"] == pytest.approx(wanted["angry"]["noul"], abs=1e-5)
     assert found["team"]["probabilities"] == pytest.approx(wanted["team"]["probabilities"], abs=1e-5)
-
-
-def flat(value, path=""):
-    if isinstance(value, dict | list):
-        parts = value.items() if isinstance(value, dict) else enumerate(value)
-        return {key: leaf for name, each in parts for key, leaf in flat(each, f"{path}/{name}").items()}
-    return {path: value}
 
 
 @pytest.mark.parametrize("name", ["likelihood", "letters", "passages", "renamed", "export"])

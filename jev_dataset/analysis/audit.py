@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import math
 import sqlite3
 import struct
 import tempfile
@@ -22,7 +23,7 @@ from ..io.outputs import PathLike, staged_file
 from ..io.reading import Entry
 from ..keywords import checks_keywords
 from ..reader import Data, Reader, ReadingOptions
-from ..records.questions import Question
+from ..records.questions import Question, bad_weight, weight_of
 from ..records.record import Record, digest, state_digest
 from ..records.values import encode, loads, rounding
 from .leaks import SplitCopies
@@ -64,9 +65,10 @@ class Audit:
         self._db.execute("CREATE TABLE records (state, id, split, file, line, answers)")
         self._db.execute("CREATE TABLE names (question PRIMARY KEY, name)")
         self._positions: dict[str | None, Counter[int]] = defaultdict(Counter)
-        self._questions: dict[int, tuple[Question, int | None]] = {}  # by identity, as the next three are
+        self._questions: dict[int, tuple[Question, int | None]] = {}  # by identity, as the next four are
         self._answer_of: dict[int, bytes] = {}
         self._disagreeing: set[int] = set()
+        self._misweighted: set[int] = set()
         self._asked: list[int] = []
         self._rows: list[tuple[object, ...]] = []
         self._places: dict[str, int] = {}
@@ -120,6 +122,7 @@ class Audit:
             self._questions = {}
             self._answer_of = {}
             self._disagreeing = set()
+            self._misweighted = set()
 
     def _meet(self, question: Question) -> None:
         right = question.right_option
@@ -127,6 +130,8 @@ class Audit:
         self._answer_of[id(question)] = answer = b"" if right is None else _answer(question, right)
         if answer:
             self._db.execute("INSERT OR IGNORE INTO names VALUES (?, ?)", (_ANSWER.unpack(answer)[0], question.name))
+        if math.isnan(weight_of(question.extra)):
+            self._misweighted.add(id(question))
         if question.label not in (None, right):
             self._disagreeing.add(id(question))
 
@@ -145,6 +150,10 @@ class Audit:
                     entry.file, entry.line, question.name, f"the label is {label}, but soft favours {right}"
                 )
                 self._note(self.warnings, "label disagrees with soft", finding)
+        for question in record.questions if self._misweighted else ():
+            if id(question) in self._misweighted:
+                error = bad_weight(loads(question.extra or "{}")["weight"])
+                self._note(self.warnings, error.cause, Finding(entry.file, entry.line, question.name, error.detail))
         return b"".join(cast(list[bytes], answers))
 
     def _repeats(self, column: str) -> Iterator[Iterator[_Repeat]]:

@@ -1,12 +1,12 @@
 """Takes rows back from `datasets`, whose stock methods may have edited them, added columns or lost their types."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from datasets import Dataset, IterableDataset
+from datasets import Dataset, Features, IterableDataset
 
 from ..errors import JevError, show
 from ..migrations import with_key_columns
@@ -100,17 +100,19 @@ def as_arrow(batch: Mapping[str, Any]) -> pa.Table:
         raise damaged(f"a column's values are not all of one type ({error})") from None
 
 
-def _serialised(batch: Mapping[str, Any]) -> dict[str, list[bytes]]:
-    (rows,) = settled(as_arrow(batch)).combine_chunks().to_batches()
-    return {_SERIALISED: [rows.serialize().to_pybytes()]}
+def _serialised(batch: Mapping[str, Any], schema: pa.Schema) -> dict[str, list[bytes]]:
+    rows = settled(as_arrow(batch))
+    for field in list(schema)[len(SCHEMA) :]:
+        rows = rows.append_column(field, pa.array(batch[field.name], field.type))
+    return {_SERIALISED: [rows.combine_chunks().to_batches()[0].serialize().to_pybytes()]}
 
 
-def _restored(batch: pa.Table) -> pa.Table:
-    return pa.table(pa.ipc.read_record_batch(pa.py_buffer(batch[_SERIALISED][0].as_py()), SCHEMA))
+def _restored(batch: pa.Table, schema: pa.Schema) -> pa.Table:
+    return pa.table(pa.ipc.read_record_batch(pa.py_buffer(batch[_SERIALISED][0].as_py()), schema))
 
 
-def in_arrow(data: Split) -> Split:
-    """Return rows in the Arrow format.
+def in_arrow(data: Split, keep: Sequence[str] = ()) -> Split:
+    """Return rows in the Arrow format. A stream's added columns may become fields, but those in `keep` also stay.
 
     A stream that went through `map` or `filter` yields Python's values, and `datasets` would guess other types for each
     of its rows. So each batch of those is typed here, and crosses over as bytes.
@@ -118,8 +120,13 @@ def in_arrow(data: Split) -> Split:
     if isinstance(data, IterableDataset) and data._ex_iterable.iter_arrow is None and holds_rows(data):
         rows = data.with_format(None)
         names = rows.column_names or list(next(iter(rows)))
-        batches = rows.map(_serialised, batched=True, remove_columns=names).with_format("arrow")
-        return batches.map(_restored, batched=True, batch_size=1, features=FEATURES)
+        features = Features(FEATURES)
+        if added := [name for name in keep if name in names and name not in FEATURES]:
+            first = as_arrow(next(rows.select_columns(added).iter(1000)))
+            features.update(Features.from_arrow_schema(first.schema))
+        shared = {"batched": True, "fn_kwargs": {"schema": features.arrow_schema}}
+        batches = rows.map(_serialised, remove_columns=names, **shared).with_format("arrow")
+        return batches.map(_restored, batch_size=1, features=features, **shared)
     return data.with_format("arrow")
 
 

@@ -1,5 +1,6 @@
 """One question: from any spelling to the stored form, and back to the canonical one."""
 
+import math
 from typing import NamedTuple
 
 from ..errors import JevError, show
@@ -7,6 +8,7 @@ from .labels import NOUL_OPTIONS, as_text, distribution, position, spread, truth
 from .values import MAX_OPTIONS, Json, JsonObject, checked_dumps, dumps, encode, loads
 
 KINDS = ("choice", "score", "noul")
+MAX_WEIGHT = 1_000_000
 FIELDS = ("type", "instructions", "criteria", "label", "soft", "teacher")
 
 
@@ -179,3 +181,15 @@ def canonical_question(stored: Question) -> JsonObject:
 def bare_question(stored: Question) -> JsonObject:
     """Return only what is asked: the canonical question with no label, teacher or other field."""
     return canonical_question(stored._replace(label=None, soft=None, teacher=None, extra=None))
+
+
+def weight_of(extra: str | None) -> float:
+    """Return the `weight` in a question's `extra`. It is 1 if there is none, and NaN if it is no fit number."""
+    weight = loads(extra).get("weight") if extra and '"weight"' in extra else None
+    if weight is None:
+        return 1.0
+    return float(weight) if type(weight) in (int, float) and 0 <= weight <= MAX_WEIGHT else math.nan
+
+
+def bad_weight(weight: Json) -> JevError:
+    return JevError("weight is not a fit number", f"{show(weight)}; it multiplies the loss, from 0 to {MAX_WEIGHT:,}")

@@ -12,7 +12,7 @@ from .cells import (
 )
 
 _KEYS = ("column", "columns", "type", "instructions", "criteria", "start", "separator", "one_hot")
-_SHAPE_KEYS = ("votes", "raters", "best", "each", "rename", "placeholders")
+_SHAPE_KEYS = ("votes", "raters", "best", "each", "rename", "weight_column", "placeholders")
 OWN_KEYS = ("instructions_column", "criteria_column", "criteria_columns")  # of a question that each row words itself
 _TYPES = ("choice", "score", "noul", "multi")
 
@@ -37,6 +37,7 @@ class ColumnSettings:
         self.instructions = name if spec.get("instructions") is None else spec["instructions"]
         self.votes = _names_in(spec.get("votes"))
         self.best = None if spec.get("best") is None else str(spec["best"])
+        self.weight_column = None if spec.get("weight_column") is None else str(spec["weight_column"])
         self.each = _names_in(spec.get("each"))
         self.placeholders = _names_in(spec.get("placeholders"))  # the columns that the instructions name
         self.has_raters = bool(truth(spec.get("raters")))
@@ -101,5 +102,6 @@ class ColumnSettings:
         optional = {"criteria": self.criteria, "start": self.start, "separator": self.separator}
         shapes = {"one_hot": self.one_hot, "votes": self.votes, "raters": self.has_raters, "best": self.best}
         shapes |= {"each": self.each, "rename": self.renames, "placeholders": self.placeholders}
+        shapes |= {"weight_column": self.weight_column}
         optional |= {key: value or None for key, value in shapes.items()}
         return {**settled, **self.row_columns, **{key: value for key, value in optional.items() if value is not None}}

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from ..errors import JevError, show
 from ..records.labels import as_text, position, spread
+from ..records.questions import MAX_WEIGHT, bad_weight
 from ..records.record import is_blank
 from ..records.values import Json, JsonObject
 from .cells import (
@@ -125,6 +126,15 @@ class Column(Settling):
             return "" if (value := cell_at(row, match[1])) is None else label_text(value)
 
         return _PLACEHOLDER.sub(fill, self.instructions)
+
+    def weight(self, row: JsonObject) -> JsonObject:
+        """Return the field that gives a question the row's weight. An empty cell gives none."""
+        if self.weight_column is None or is_blank(cell := cell_at(row, self.weight_column)):
+            return {}
+        number = cell if isinstance(cell, float) else number_in(label_text(cell))
+        if number is None or not 0 <= number <= MAX_WEIGHT:
+            raise bad_weight(cell)
+        return {"weight": number}
 
     def find_placeholders(self, row: JsonObject) -> None:
         """Note the columns that the instructions name in braces. Other text in braces stays as it is."""

@@ -69,7 +69,8 @@ def _asked(column: Column, row: JsonObject, labelled: bool) -> Iterator[tuple[st
     """Yield a row's questions. Those of `each` have their item's number behind the column's name."""
     for number, scope in enumerate(scopes_of(row, column.each), 1):
         for name, question in column.questions(scope, labelled):
-            yield f"{column.name}.{number}{name.removeprefix(column.name)}" if column.each else name, question
+            numbered = f"{column.name}.{number}{name.removeprefix(column.name)}" if column.each else name
+            yield numbered, question | column.weight(scope) if labelled and column.weight_column else question
 
 
 def _own(sources: Sequence[TableSource], settings: TableSettings) -> list[TableSource]:
@@ -99,6 +100,8 @@ class Conversion:
             raise ValueError("name the column or columns of the state, and at least one question")
         self.state = settings.state
         self.columns = columns_of(settings.questions)
+        for column in self.columns:
+            column.weight_column = column.weight_column or settings.weight_column
         self._reads_labels = labels != "ignored"
         self._keys = {field: name for field, name in (("id", settings.id), ("group_id", settings.group)) if name}
         self._hidden: set[tuple[str, str]] = set()  # the splits and questions whose labels are all -1
@@ -107,7 +110,8 @@ class Conversion:
         labelled = [name for column in of_row for name in column.columns]
         lists = [path for column in self.columns for path in column.each]
         inputs = [name for column in of_row for name in column.inputs]
-        optional = [*labelled, *self._keys.values()]
+        weights = [column.weight_column for column in of_row if column.weight_column]
+        optional = [*labelled, *weights, *self._keys.values()]
         wanted = Wanted(shown + inputs + optional * (labels == "needed"), optional + lists, settings.format)
         self.tables = {
             split: [Table(source, wanted, f"{split} table", settings.beside) for source in _own(parts, settings)]
@@ -120,7 +124,7 @@ class Conversion:
             inside = [name for name in paths for root, _ in roots_of(name) if root in shown]
             if leaked := {*inside, *set(shown) & set(labelled + lists)}:
                 raise ValueError(f"{sorted(leaked)} would be both a label and part of the state")
-        self._used = {*shown, *labelled, *lists, *inputs}
+        self._used = {*shown, *labelled, *lists, *inputs, *weights}
         for column in self.columns:
             try:
                 if labels == "needed":
@@ -241,6 +245,7 @@ def from_table(
     id: str | None = None,
     group: str | None = None,
     beside: Mapping[str, str] | None = None,
+    weight_column: str | None = None,
 ) -> datasets.Dataset | datasets.DatasetDict:
     """Make a jev data set from ordinary data. docs/tables.md has every setting.
 
@@ -252,6 +257,7 @@ def from_table(
         header, quoting, encoding, sheet, quote, rows: How the file was saved.
         id, group: The columns that name each row, and the rows that a split keeps together.
         beside: Column → a file in the table's folder that has a line for each row.
+        weight_column: The column with the `weight` of each row's questions.
 
     Returns:
         A `Dataset`, or a `DatasetDict` for a dict of splits. Other columns are kept as extra fields.
@@ -264,7 +270,7 @@ def from_table(
     check_on_error(on_error)
     sources = table if isinstance(table, Mapping) else {"the": table}
     saved_as = Format(header, quoting, encoding, sheet, quote, rows)
-    settings = TableSettings(state, questions, saved_as, id, group, beside or {})
+    settings = TableSettings(state, questions, saved_as, id, group, beside or {}, weight_column)
     conversion = Conversion({split: [source] for split, source in sources.items()}, settings)
     made = {}
     for split in sources:

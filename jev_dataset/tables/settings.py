@@ -54,6 +54,7 @@ class TableSettings:
     id: str | None = None
     group: str | None = None
     beside: Mapping[str, str] = field(default_factory=dict)
+    weight_column: str | None = None
 
     @property
     def state_columns(self) -> list[str]:
@@ -61,6 +62,7 @@ class TableSettings:
 
     def to_dict(self) -> dict[str, Json]:
         given = {**vars(self.format), "id": self.id, "group": self.group, "beside": dict(self.beside) or None}
+        given["weight_column"] = self.weight_column
         given = {name: value for name, value in given.items() if value is not None}
         return {**given, "state": self.state, "questions": self.questions}
 
@@ -114,7 +116,7 @@ def _from_content(content: Any) -> TableSettings:
     if not isinstance(content, Mapping) or "questions" not in content:
         content = {"questions": content}
     of_format = [setting.name for setting in fields(Format)]
-    known = ["state", "questions", "id", "group", "beside", *of_format]
+    known = ["state", "questions", "id", "group", "beside", "weight_column", *of_format]
     unknown = set(content) - set(known)
     if unknown and not _is_task(content, unknown, known):
         raise JevError("unknown setting", f"{show(sorted(unknown))}; the settings are {', '.join(known)}")
@@ -124,14 +126,16 @@ def _from_content(content: Any) -> TableSettings:
         raise JevError("no questions", "name at least one under `questions`")
     if not all(isinstance(name, str) for name in (state if isinstance(state, list | tuple) else [state or ""])):
         raise JevError("wrong setting", f"`state` is a column or a list of columns, not {show(state)}")
-    if wrong := [name for name in ("id", "group") if not isinstance(content.get(name), str | None)]:
+    if wrong := [name for name in ("id", "group", "weight_column") if not isinstance(content.get(name), str | None)]:
         raise JevError("wrong setting", f"`{wrong[0]}` is one column, not {show(content[wrong[0]])}")
     beside = content.get("beside") or {}
     names = beside.values() if isinstance(beside, Mapping) else [None]
     if not all(isinstance(name, str) and name and os.path.basename(name) == name for name in names):
         raise JevError("wrong setting", f"`beside` names a file in the table's folder for a column, not {show(beside)}")
     saved_as = Format(**{name: content.get(name) for name in of_format})
-    return TableSettings(state, questions, saved_as, content.get("id"), content.get("group"), beside)
+    return TableSettings(
+        state, questions, saved_as, content.get("id"), content.get("group"), beside, content.get("weight_column")
+    )
 
 
 def settings_of(questions: PathLike | Questions, state: State | None = None) -> TableSettings:

@@ -29,3 +29,9 @@ def resumed_checkpoint() -> str | None:
     """Return the folder that the running `Trainer` has resumed from, if it has."""
     given = (frame.f_locals.get("resume_from_checkpoint") for frame in _trainer_frames())
     return next((str(folder) for folder in given if folder), None)
+
+
+def search_direction() -> str | None:
+    """Return the `direction` of the search for hyperparameters that is running, if one is."""
+    searches = (frame for frame in _trainer_frames() if frame.f_code.co_name == "hyperparameter_search")
+    return next((frame.f_locals["direction"] for frame in searches), None)

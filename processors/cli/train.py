@@ -66,6 +66,7 @@ def train(parser: argparse.ArgumentParser) -> None:
     add("--drop-tokens", type=flags.share, metavar="P", help="leave out this share of each state's tokens in training")
     add("--dropout", type=flags.share, metavar="P", help="the backbone's dropout in this run (default: 0)")
     add("--teacher-mix", type=flags.share, metavar="A", help="train on A*gold + (1-A)*teacher")
+    add("--class-weight", choices=("balanced",), help="let each class count alike in the loss, however rare it is")
     add("--max-options", type=flags.positive, metavar="N", help="train each choice on a fresh sample of N options")
     add("--no-shuffle-options", dest="shuffle_options", action="store_false", help="keep the options' order")
     add("--token-budget", type=flags.positive, metavar="N", help="tokens in a pack (default: by data and device)")

@@ -9,6 +9,7 @@ from datasets import Features, List, Value
 
 from jev_dataset import JevError
 from jev_dataset.errors import setting, show
+from jev_dataset.records.questions import bad_weight, weight_of
 from jev_dataset.records.record import is_blank
 from jev_dataset.records.values import loads
 
@@ -18,7 +19,7 @@ from ..layouts.markers import Markers
 from ..layouts.prompts import Context, Prompt
 from ..policy.policy import State
 from ..tokenization.plain import PlainText
-from .columns import Columns
+from .columns import Columns, distinct
 from .settings import ENCODING_VERSION, Settings
 from .stats import STATS_FEATURE, stats_column
 
@@ -30,6 +31,7 @@ def sequence_features(vocabulary: int) -> Features:
             "question_types": List(Value("int8")),
             "gold": List(Value("float32")),
             "teacher": List(Value("float32")),
+            "weights": List(Value("float32")),
             "question_ids": List(Value("int16")),
             "state_digests": List(Value("int64")),
             "asked": List(Value("binary")),
@@ -155,6 +157,21 @@ class Assembly:
         )
         error.record = None if first_record is None else first_record + record
         return error
+
+    def _weights(self, first_record: int | None) -> np.ndarray:
+        """Return each question's `weight`. That of a question with nothing to learn is not read."""
+        columns = self.columns
+        which, extras = distinct(columns.questions.field("extra"))
+        weights = np.array(list(map(weight_of, extras)), np.float32)[which]
+        if (is_bad := np.isnan(weights)).any():
+            is_bad &= ragged.sums(columns.gold + columns.teacher, columns.option_counts) > 0
+        if is_bad.any():
+            question = int(is_bad.argmax())
+            error = bad_weight(loads(extras[which[question]])["weight"])
+            error.record = None if first_record is None else first_record + int(self.record_of[question])
+            place = None if error.record is None else f"record {error.record + 1}"
+            raise error.at(place, question=columns.questions.field("name")[question].as_py())
+        return np.nan_to_num(weights, nan=1)
 
     def _sequences(self, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each sequence's record and number of questions. A record that overflows goes on in a new sequence."""
@@ -305,6 +322,7 @@ class Assembly:
             ragged.as_lists(columns.kinds[kept], counts),
             ragged.as_lists(columns.gold[shown].astype(np.float32), options),
             ragged.as_lists(columns.teacher[shown].astype(np.float32), options),
+            ragged.as_lists(self._weights(first_record)[kept], counts),
             ragged.as_lists(numbers[kept].astype(np.int16), counts),
             ragged.as_lists(np.repeat(columns.state_digests[records], counts), counts),
             ragged.as_lists((columns.asked or columns).spelled_questions.filter(kept), counts),

@@ -1,7 +1,7 @@
 """`CompletionProcessor`: context/completion pairs for a causal language model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import datasets
 import numpy as np
@@ -195,7 +195,9 @@ class CompletionProcessor(MappedProcessor):
             sequences.append({**sequence, "stats": vars(stats), "jev_encoding": ENCODING_VERSION})
         return pa.Table.from_pylist(sequences, self.features.arrow_schema)
 
-    def _map(self, data: Splits, batch_size: int | None, options: Mapping[str, object]) -> Splits:
+    def _map(
+        self, data: Splits, batch_size: int | None, options: Mapping[str, object], keep: Sequence[str] = ()
+    ) -> Splits:
         """Encode a data set.
 
         Stored sequences lose the ones that only hold counts; the first real sequence takes those over.

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from ..options import LOCAL, Hub
 from ..tokenization import byte, restricted  # noqa: F401  (they register with AutoTokenizer)
 from ..tokenization.plain import PlainText
 from .columns import RecordBatch
+from .keeping import column_of, kept_features, records_of
 from .settings import ENCODING_VERSION, PROCESSOR_VERSION
 from .stats import TokenStats
 
@@ -37,6 +38,13 @@ def load_tokenizer(
     name: str | os.PathLike[str], hub: Hub, config: PreTrainedConfig | None = None
 ) -> PreTrainedTokenizerBase:
     return AutoTokenizer.from_pretrained(name, config=config, **hub.keywords())
+
+
+def warning_of_losses(encoded: Splits) -> Splits:
+    is_stored = isinstance(encoded, datasets.Dataset | datasets.DatasetDict)
+    if is_stored and (losses := TokenStats.of(encoded).losses()):
+        warn(losses)
+    return encoded
 
 
 class MappedProcessor:
@@ -84,28 +92,40 @@ class MappedProcessor:
         table = self._encode_and_warn(batch, indices)
         return table.to_pydict() if isinstance(batch, dict) else table
 
-    def _map(self, data: Splits, batch_size: int | None, options: Mapping[str, object]) -> Splits:
+    def _carrying(self, batch: pa.Table, indices: list[int], features: datasets.Features, warns: bool) -> pa.Table:
+        """Encode a batch, and give each sequence its record's cell of every further column in `features`."""
+        table = (self._encode_and_warn if warns else self.encode_batch)(batch, indices)
+        for name in list(features)[len(self.features) :]:
+            table = table.append_column(name, column_of(batch, name).take(records_of(table)))
+        return table
+
+    def _map(
+        self, data: Splits, batch_size: int | None, options: Mapping[str, object], keep: Sequence[str] = ()
+    ) -> Splits:
         if isinstance(data, Mapping):
             encoded: Any = type(data)()
             for name, split in data.items():
                 try:
-                    encoded[name] = self._map(split, batch_size, options)
+                    encoded[name] = self._map(split, batch_size, options, keep)
                 except JevError as error:
                     error.file = ", ".join(filter(None, [f"the {name} split", error.file]))
                     error.split = name
                     raise
             return encoded
-        data = in_arrow(data)
-        fixed = {"batched": True, "with_indices": True, "features": self.features}
-        if isinstance(data, datasets.IterableDataset):
-            return data.map(self._encode_and_warn, batch_size=batch_size or 1000, **fixed).with_format(None)
+        data = in_arrow(data, keep)
+        features = datasets.Features({**self.features, **kept_features(data, keep, self.features)})
+        is_stream = isinstance(data, datasets.IterableDataset)
+        fixed = {"batched": True, "with_indices": True, "features": features}
+        fixed["fn_kwargs"] = {"features": features, "warns": is_stream}
+        if is_stream:
+            return data.map(self._carrying, batch_size=batch_size or 1000, **fixed).with_format(None)
         if not len(data):  # `map` would call nothing, and leave the columns as they are
-            return datasets.Dataset(self.features.arrow_schema.empty_table())
+            return datasets.Dataset(features.arrow_schema.empty_table())
         batch_size = batch_size or max(1, min(1000, _BATCH_BYTES * data.data.num_rows // (data.data.nbytes + 1)))
         options = {"desc": "Encoding", "remove_columns": data.column_names, **options}
-        options = {"new_fingerprint": self._fingerprint(data, batch_size, options), **options}
+        options = {"new_fingerprint": self._fingerprint(data, batch_size, options, list(keep)), **options}
         with writing(os.path.dirname(data.cache_files[0]["filename"]) if data.cache_files else "the encoded data"):
-            return data.map(self.encode_batch, batch_size=batch_size, **fixed, **options).with_format(None)
+            return data.map(self._carrying, batch_size=batch_size, **fixed, **options).with_format(None)
 
     @checks_keywords
     def encode_dataset(self, data: Splits, batch_size: int | None = None, **map_options: Unpack[MapOptions]) -> Splits:
@@ -113,11 +133,7 @@ class MappedProcessor:
 
         `map_options` are those of `Dataset.map`.
         """
-        encoded = self._map(data, batch_size, map_options)
-        stored = isinstance(encoded, datasets.Dataset | datasets.DatasetDict)
-        if stored and (losses := TokenStats.of(encoded).losses()):
-            warn(losses)
-        return encoded
+        return warning_of_losses(self._map(data, batch_size, map_options))
 
     def save_pretrained(self, directory: str | os.PathLike[str], **_: object) -> None:
         Path(directory).mkdir(parents=True, exist_ok=True)

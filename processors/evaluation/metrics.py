@@ -12,8 +12,10 @@ from jev_dataset.errors import setting
 
 from .. import ragged
 from ..batching.call_stack import calling_trainer
+from ..batching.tags import read_sources
 from ..layouts.markers import NOUL, SCORE
-from ..modeling.trainer import best_metric, set_metric_direction
+from ..modeling.trainer import best_metric, set_metric_direction, set_objective
+from ..modeling.views import Answers
 from .options import confusions, macro_f1
 from .scored import Scored
 
@@ -113,6 +115,9 @@ def compute_metrics(prediction: EvalPrediction) -> dict[str, float]:
     With nouls there is also `f1`, and with scores `mae` and `rps`. If `metric_for_best_model` is one where lower is
     better, `greater_is_better` is put right, with a warning.
 
+    Where `encode_dataset` kept `source`, there are also `source_NAME_accuracy` and `source_NAME_nll`, and their means
+    `mean_source_accuracy` and `mean_source_nll`. No metric is weighted.
+
     Prefer `nll` to `eval_loss`, which is a mean of batch means and so moves with the batch size.
 
     >>> from transformers import Trainer, TrainingArguments
@@ -126,35 +131,42 @@ def compute_metrics(prediction: EvalPrediction) -> dict[str, float]:
     >>> trainer.predict(predict.processor.encode_dataset(jev_dataset.load("data"))["test"]).metrics["test_questions"]
     48
     """
-    outputs = prediction.predictions
-    batches = outputs if isinstance(outputs, list) else [outputs]  # a list under eval_do_concat_batches=False
-    scored = Scored.join([_from_outputs(batch) for batch in batches]).labelled()
+    scored = _scored(Answers(prediction)).labelled()
     if not len(scored):
         return {"questions": 0}
     metrics = headline((outcomes := Outcomes(scored)).summary())
     del metrics["coverage"]
-    if scored.names is not None:
-        metrics["macro_f1"] = macro_f1(confusions(scored, outcomes.expected, outcomes.predicted))
+    metrics["macro_f1"] = macro_f1(confusions(scored, outcomes.expected, outcomes.predicted))
     if trainer := calling_trainer():
         set_metric_direction(trainer.args)
+        set_objective(trainer)
         if (wanted := best_metric(trainer.args)) in METRICS and wanted not in metrics:
             name = setting("metric_for_best_model")
             raise ValueError(f"{name} cannot be {wanted}: these questions give only {', '.join(metrics)}")
-    return {**metrics, "questions": len(scored)}
+    return {**metrics, **_by_source(scored), "questions": len(scored)}
 
 
-def _from_outputs(outputs: tuple[np.ndarray, ...]) -> Scored:
-    logits, option_question, targets, *others = outputs
-    types, *keys = [other for other in others if other.dtype.kind == "i"][-2:] or [np.zeros_like(option_question)]
-    rows, places = np.nonzero(option_question >= 0)
-    questions, counts = np.unique(rows * logits.shape[1] + option_question[rows, places], return_counts=True)
-    log_probs = ragged.log_softmax(logits[rows, places], counts)
-    return Scored(
-        log_probs,
-        targets[rows, places].astype(np.float64),
-        counts,
-        types.ravel()[questions],
-        questions // logits.shape[1],
-        {"question": keys[0].ravel()[questions]} if keys else {},
-        ragged.ranges(counts * 0, counts) if keys else None,
-    )
+def _by_source(scored: Scored) -> dict[str, float]:
+    """Return each source's accuracy and NLL, and their means. Questions that name no source count as one."""
+    if "source" not in scored.tags or (scored.tags["source"] == "").all():
+        return {}
+    by_source = {name: Outcomes(scored.select(at)).summary() for name, at in scored.by("source").items()}
+    metrics = {}
+    for name, values in {
+        "accuracy": {source: summary["accuracy"] for source, summary in by_source.items()},
+        "nll": {source: summary["nll"] for source, summary in by_source.items()},
+    }.items():
+        metrics |= {f"source_{source}_{name}": value for source, value in values.items()}
+        metrics[f"mean_source_{name}"] = float(np.mean(list(values.values())))
+    return metrics
+
+
+def _scored(answers: Answers) -> Scored:
+    counts = answers.counts
+    tags = {"question": answers.of_questions("keys")}
+    if "sources" in answers:
+        tags["source"] = read_sources(answers.of_rows("source_names"), answers.rows, answers.of_questions("sources"))
+    log_probs = ragged.log_softmax(answers.of_options("logits"), counts)
+    targets = answers.of_options("targets").astype(np.float64)
+    kinds = answers.of_questions("types") if "types" in answers else counts * 0
+    return Scored(log_probs, targets, counts, kinds, answers.rows, tags, ragged.ranges(counts * 0, counts))

@@ -14,6 +14,7 @@ from ..backbones.files import find_file, public_name, reading
 from ..methods import METHODS
 from ..migrations import upgrade_config
 from ..options import Hub
+from .output import NOT_GATHERED
 
 MODEL_VERSION = 4
 
@@ -38,7 +39,7 @@ class PackedDecisionConfig(PreTrainedConfig):
 
     model_type = "jev_packed"
     sub_configs = {"text_config": AutoConfig}
-    keys_to_ignore_at_inference = ["hidden_states"]
+    keys_to_ignore_at_inference = NOT_GATHERED
 
     def __init__(
         self,

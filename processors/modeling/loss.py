@@ -2,11 +2,33 @@
 
 import torch
 
+from ..layouts.markers import IGNORE
+
+
+def weighted_targets(
+    targets: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor | None, decide_index: torch.Tensor
+) -> torch.Tensor:
+    """Return the targets times their question's weight. They are 0 where `[B, L]` labels leave the question out."""
+    if labels.shape == targets.shape:
+        targets = targets * (labels.gather(1, decide_index) != IGNORE)
+    return targets if weights is None else targets * weights.gather(1, decide_index)
+
 
 def summed_loss(
-    logits: torch.Tensor, targets: torch.Tensor, is_option: torch.Tensor, decide_index: torch.Tensor
+    logits: torch.Tensor,
+    targets: torch.Tensor,
+    is_option: torch.Tensor,
+    decide_index: torch.Tensor,
+    class_weights: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Return soft cross-entropy over each question's options, summed over questions. Unlabelled ones add exactly 0."""
+    """Return soft cross-entropy over each question's options, summed over questions. Unlabelled ones add exactly 0.
+
+    Class weights would raise each probability by its weight. So the loss does that itself, and the logits stay true to
+    the real frequencies.
+    """
+    if class_weights is not None:
+        logits = logits + torch.where(is_option, class_weights, 1).log()
+        targets = targets * class_weights
     scores = logits.masked_fill(~is_option, torch.finfo(logits.dtype).min)
     peaks = torch.zeros_like(logits).scatter_reduce(1, decide_index, scores.detach(), "amax", include_self=False)
     shifted = torch.where(is_option, logits - peaks.gather(1, decide_index), 0)

@@ -1,8 +1,13 @@
 """What the stock `Trainer` would get wrong without a word: it would smooth labels, or keep the worst checkpoint."""
 
-from transformers import TrainingArguments
+from operator import itemgetter
+
+from transformers import Trainer, TrainingArguments
+from transformers.trainer_utils import default_compute_objective
 
 from jev_dataset.errors import setting, warn
+
+from ..batching.call_stack import search_direction
 
 LOWER_IS_BETTER = ("nll", "brier", "ece", "mae", "rps")
 HIGHER_IS_BETTER = ("accuracy", "macro_f1", "f1")
@@ -29,3 +34,9 @@ def set_metric_direction(arguments: TrainingArguments, quietly: bool = False) ->
         arguments.greater_is_better = False
         if not quietly:
             warn(f"A lower {best_metric(arguments)} is better, so {setting('greater_is_better')} was set to false.")
+
+
+def set_objective(trainer: Trainer) -> None:
+    """Give a search for hyperparameters the NLL to lower, or the accuracy to raise. Its default adds up all metrics."""
+    if getattr(trainer, "compute_objective", None) is default_compute_objective:
+        trainer.compute_objective = itemgetter("eval_accuracy" if search_direction() == "maximize" else "eval_nll")

@@ -120,6 +120,10 @@ class Scorer(ABC):
         """Return a scorer whose parts, if it has any with a policy of their own, take their bias out or leave it in."""
         return self
 
+    def for_new_states(self) -> "Scorer":
+        """Return a scorer of the same model that takes any state. Only one that looks logits up has another."""
+        return self
+
     def explaining(self) -> "Scorer":
         """Return a scorer that also finds each answer's evidence."""
         advice = f"one that is trained with {setting('option_layout', methods.EVIDENCE)} can"

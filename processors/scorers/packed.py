@@ -15,6 +15,7 @@ from ..artifacts.folder import Artifacts, Files
 from ..batching import options as option_orders
 from ..batching.bins import fill_bins
 from ..collator import JevCollator
+from ..encoding.keeping import records_of
 from ..encoding.stats import TokenStats
 from ..model import PackedDecisionModel
 from ..packing import as_one_pack, join_sequences
@@ -27,10 +28,6 @@ from .modes import answering
 class _Reversing(JevCollator):
     def _order(self, counts: np.ndarray, kinds: np.ndarray, targets: np.ndarray, entropy: list[int]) -> np.ndarray:
         return option_orders.reversed_order(counts, self.processor.layout.reorders(kinds))
-
-
-def _records_of(sequences: pa.Table) -> np.ndarray:
-    return np.cumsum(sequences.flatten()["stats.processed"].to_numpy()) - 1
 
 
 class PackedScorer(Scorer):
@@ -81,7 +78,7 @@ class PackedScorer(Scorer):
         columns = assembly.columns
         stats = sequences.flatten()
         numbers = sequences["question_ids"]
-        record_of = _records_of(sequences)
+        record_of = records_of(sequences)
         first_questions = ragged.offsets_of(columns.question_counts)[record_of]
         answered = np.zeros(len(columns.kinds), bool)
         answered[np.repeat(first_questions, ragged.lengths_of(numbers)) + ragged.values_of(numbers)] = True
@@ -100,7 +97,7 @@ class PackedScorer(Scorer):
         scored = np.flatnonzero(result.scored)
         bins = fill_bins(ragged.lengths_of(sequences["input_ids"]).tolist(), budget)
         packed = join_sequences(sequences, bins)
-        records = _records_of(sequences)
+        records = records_of(sequences)
         vectors = dict[int, np.ndarray]()
         for index, members in enumerate(bins):
             batch = collator([as_one_pack(packed.slice(index, 1))])

@@ -25,11 +25,13 @@ from ..artifacts.questions import QuestionSet
 from ..artifacts.trained_on import TrainedOn
 from ..backbones.files import public_name
 from ..encoding.columns import Columns
+from ..encoding.keeping import records_of
 from ..encoding.stats import TokenStats
 from ..layouts.markers import CHOICE
 from ..packing import pack, shown_lengths
 from ..policy.familiarity import MOST_STATES
 from ..processor import JevProcessor
+from .balancing import with_class_weights
 from .recipe import Recipe
 from .sources import SAMPLE, STREAM_LABELS, LoadedSource
 from .streams import by_reader, endless
@@ -180,7 +182,7 @@ class RunData:
     def unlabelled_sequences(self, processor: JevProcessor, most: int) -> pa.Table:
         """Return a sample of the training records that have no label, encoded."""
         parts = [source.unlabelled(most // len(self.unlabelled)) for source in self.unlabelled]
-        encoded = processor.encode_dataset(datasets.concatenate_datasets(parts))
+        encoded = self.balanced(processor.encode_dataset(datasets.concatenate_datasets(parts)))
         if any(source.source.teacher_mix is not None for source in self.sources):
             encoded = _with_teacher_mix(encoded, None)
         return encoded.with_format("arrow")[:]
@@ -205,7 +207,16 @@ class RunData:
                 hint = f" {setting('teacher_mix', '1')} trains on their teachers." * has("teacher")
                 note(f"{bare:,} of the {stats.questions:,} training questions in {loaded.name} have no label.{hint}")
 
+    @cached_property
+    def _class_counts(self) -> Frequencies:
+        return self.frequencies()
+
+    def balanced(self, sequences: Split) -> Split:
+        """Return training sequences with their classes' weights, if the run has any."""
+        return with_class_weights(sequences, self._class_counts) if self.recipe.class_weight else sequences
+
     def _taught(self, parts: list[Split]) -> list[Split]:
+        parts = list(map(self.balanced, parts))
         if all(source.source.teacher_mix is None for source in self.sources):
             return parts
         return [_with_teacher_mix(part, source.source.teacher_mix) for part, source in zip(parts, self.sources)]
@@ -280,4 +291,8 @@ class RunData:
         if not parts:
             raise JevError("no validation split", "evaluating during training needs one; `split` makes it")
         joined = datasets.concatenate_datasets(parts)
+        if (records := self.records("validation")) is not None:
+            sources = np.array(records.with_format("arrow")["source"][:].to_pylist(), "O")
+            sources = np.where(sources.astype(bool), sources, self.source_names("validation"))
+            joined = joined.add_column("source", sources[records_of(joined.with_format("arrow")[:])].tolist())
         return pack(joined, processor, self.budget) if self.recipe.packing and self.budget else joined

@@ -54,6 +54,7 @@ class TrainOptions(TokenizingOptions, LoadingOptions, TrainerOptions, total=Fals
     token_budget: int | None
     shuffle_options: bool
     teacher_mix: float | None
+    class_weight: str | None
     max_options: int | None
     lora_rank: int | None
     freeze_backbone: bool

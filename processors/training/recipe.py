@@ -68,6 +68,7 @@ class RunOptions:
     token_budget: int | None = None
     shuffle_options: bool = True
     teacher_mix: float | None = None
+    class_weight: str | None = None
     max_options: int | None = None
     lora_rank: int | None = None
     freeze_backbone: bool = False
@@ -127,6 +128,8 @@ class Recipe(RunOptions):
             raise ValueError(f"{setting('init_from')} brings its own tokenizer, so it takes no {setting('tokenizer')}")
         if self.early_stopping is not None and self.early_stopping < 1:
             raise ValueError(f"{setting('early_stopping')} must be at least 1, not {self.early_stopping}")
+        if self.class_weight not in (None, "balanced"):
+            raise ValueError(f"{setting('class_weight')} can only be 'balanced', not {self.class_weight!r}")
         check_error_rate(self.error_rate or 0)
         check_error_rate(self.unfamiliar_rate or 0, "unfamiliar_rate")
         self._check_arguments()

@@ -13,7 +13,7 @@ from jev_dataset.example import example_records
 from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone, methods
 
 from ..support.oracle import assert_close, encode, logits_of, option_logits
-from ..support.records import make_records
+from ..support.records import flat, make_records
 from ..support.sentences import save_encoder
 
 pytestmark = pytest.mark.filterwarnings("ignore::jev_dataset.JevWarning")
@@ -95,6 +95,19 @@ def test_it_trains_under_the_stock_trainer_and_loads_again(layout, backbone, tmp
     after = trainer.evaluate()["eval_nll"]
     assert after < before - 1e-4
     assert processors.evaluate(tmp_path, RECORDS, resamples=0, reorder=0).nll == pytest.approx(after, abs=1e-4)
+
+
+def test_predictions_decode_to_the_predictors_responses(layout, backbone, tmp_path):
+    model, processor = start(backbone, layout)
+    packs = processors.pack(encode(processor, ASKED).shuffle(seed=0), processor, 400)
+    prediction = stock_trainer(model, processor, tmp_path).predict(packs)
+    wanted = flat(Predictor(model, processor)(ASKED))
+    assert flat(processor.decode(prediction, ASKED)) == pytest.approx(wanted, abs=1e-4)
+    outputs = model(**JevCollator(processor)(list(packs)))
+    for gathered, direct in zip(processors.by_question(prediction), asked := outputs.by_question()):
+        np.testing.assert_allclose(gathered, direct.detach(), atol=1e-4)
+    own_loss = torch.nn.functional.cross_entropy(asked.logits, asked.targets)
+    assert own_loss.item() == pytest.approx(outputs.loss.item(), abs=1e-5)
 
 
 def test_a_run_resumes_to_the_same_weights(run, backbone, tmp_path):

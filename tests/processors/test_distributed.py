@@ -7,8 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from ..support import custom
 from ..support.processes import free_port, python
-from ..support.records import make_records, noul, write
+from ..support.records import flat, make_records, noul, write
 from ..support.zoo import save_backbone
 
 # Rows hold different numbers of questions, and some batches of a stream have no labelled one.
@@ -131,6 +132,7 @@ def test_ddp_under_torchrun_and_accelerate(cli, tmp_path, train, language_model)
     assert sum(encoded) == len(LABELLED) + len(VALIDATION)
 
     again = [
+        ["custom", "-o", "custom"],
         [*train, "-o", "killed", *RESUMABLE, "--resume-from-checkpoint", "last"],
         [*stream, "-o", "stream-resumed", "--resume-from-checkpoint", "stream/checkpoint-6"],
     ]
@@ -139,6 +141,8 @@ def test_ddp_under_torchrun_and_accelerate(cli, tmp_path, train, language_model)
     assert torch.equal(weights("killed"), weights("whole"))
     assert torch.equal(weights("stream-resumed"), weights("stream"))
     assert_like_one_process(cli, train, "ddp")
+    custom.run("custom-alone", 4, 1)
+    assert flat(custom.result("custom")) == pytest.approx(flat(custom.result("custom-alone")), abs=1e-4)
     cli(*hybrid, "-o", "shared-alone", "--gradient-accumulation-steps", 2)
     torch.testing.assert_close(weights("shared"), weights("shared-alone"), atol=1e-5, rtol=0)
     cli(*apart, "-o", "apart-alone", "--gradient-accumulation-steps", 2)

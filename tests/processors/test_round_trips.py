@@ -152,7 +152,7 @@ def test_a_damaged_file_is_named(name, router, cli):
     path = shutil.copytree(router, Path("m")) / name
     whole = json.loads(path.read_text())
     keys = {
-        "config.json": ["text_config", "thresholds", "pooling"],
+        "config.json": ["text_config", "learnt_pairs", "pooling"],
         "jev_questions.json": ["questions", "table"],
         "jev_policy.json": ["measurements", "traffic"],
         "jev_processor.json": ["markers", "prompt"],

@@ -8,6 +8,8 @@ from pathlib import Path
 import datasets
 from huggingface_hub import HfApi
 
+from processors import Predictor
+
 from .classifiers import save_classifier
 from .records import ROOT, noul, write
 
@@ -41,4 +43,11 @@ def run():
     card = Path(HfApi().hf_hub_download("org/corpus", "README.md", repo_type="dataset")).read_text()
     assert "| `reviews` | train | `CC-BY-4.0` | 12 | 1 | 0 | 0 | 11 |" in card
     assert names["trainer"].state.global_step == 2
+    trainer = names["trainer"]
+    trainer.args.hub_model_id = "org/general"
+    trainer.processing_class = names["processor"]
+    trainer.push_to_hub()
+    assert not [name for name in HfApi().list_repo_files("org/general") if "trained_on" in name]
+    pushed, local = (Predictor.from_pretrained(place)(noul())["answers"] for place in ("org/general", "out"))
+    assert pushed == local
     os.chdir("..")

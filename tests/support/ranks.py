@@ -20,6 +20,8 @@ from processors.attention import recurrent
 from processors.cli.main import main
 from processors.training import setup, sharding
 
+from . import custom
+
 encode_batch, training_step = JevProcessor.encode_batch, Trainer.training_step
 
 
@@ -58,6 +60,6 @@ if __name__ == "__main__":
     recurrent.call_cost = lambda device: 0  # so that even short states are shared
     gc.freeze()
     while calls:
-        assert main(calls[0]) == 0
+        assert (custom.run(calls[0][2], 1, 2) if calls[0][0] == "custom" else main(calls[0])) in (0, None)
         calls.pop(0)
         AcceleratorState._reset_state()

@@ -155,3 +155,11 @@ def canonical_records(draw):
         **draw(_extras),
     }
     return dict(draw(st.permutations(list(record.items()))))
+
+
+def flat(value, path=""):
+    """The leaves of a JSON value by their path, for `pytest.approx`."""
+    if isinstance(value, dict | list):
+        parts = value.items() if isinstance(value, dict) else enumerate(value)
+        return {key: leaf for name, part in parts for key, leaf in flat(part, f"{path}/{name}").items()}
+    return {path: value}

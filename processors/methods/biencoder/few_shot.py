@@ -50,6 +50,9 @@ def with_options_as_states(sequences: datasets.Dataset, processor: JevProcessor)
             rows.append({**template, **row, "question_types": template["question_types"][:1], "question_ids": [0]})
             rows[-1]["state_digests"] = [0]  # no record has this state
             rows[-1]["asked"] = [None]
+            rows[-1]["weights"] = [1.0]
+            if "class_weights" in template:
+                rows[-1]["class_weights"] = [1.0] * len(gold)
             if "teacher_mix" in template:
                 rows[-1]["teacher_mix"] = [1.0]
     return datasets.concatenate_datasets([sequences, datasets.Dataset.from_list(rows, sequences.features)])

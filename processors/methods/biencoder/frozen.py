@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -52,11 +52,16 @@ class Frozen:
 
 
 def _sample(encoded: Split, collator: JevCollator) -> Iterator[tuple[QuestionBatch, np.ndarray, int]]:
-    """Yield batches of questions, with their options' targets and their number of sequences."""
+    """Yield batches of questions, with their number of sequences.
+
+    Each option has three numbers: its target, its question's weight, and its class's.
+    """
     sequences = options = passages = 0
     for table in in_parts(encoded.with_format("arrow").iter(_BATCH)):
         asked = parse_batch(batch := collator([as_one_pack(table)]))
-        yield asked, batch["targets"][batch["option_index"] >= 0].numpy(), len(table)
+        weights = batch["weights"].gather(1, batch["decide_index"])
+        numbers = torch.stack([batch["targets"], weights, batch.get("class_weights", torch.ones_like(weights))])
+        yield asked, numbers[:, batch["option_index"] >= 0].numpy(), len(table)
         sequences = sequences + len(table)
         options = options + len(asked.options)
         passages += len(asked.passages)
@@ -67,8 +72,8 @@ def _sample(encoded: Split, collator: JevCollator) -> Iterator[tuple[QuestionBat
 def _repeated_pairs(encoded: Split, collator: JevCollator, fewest: int) -> np.ndarray:
     """Return the sorted keys of the pairs that labelled questions offer so often; of too many, the commonest."""
     offered = [
-        asked.pairs[(ragged.sums(targets, asked.counts) > 0)[asked.question_of]]
-        for asked, targets, _ in _sample(encoded, collator)
+        asked.pairs[(ragged.sums(targets * weights, asked.counts) > 0)[asked.question_of]]
+        for asked, (targets, weights, _), _ in _sample(encoded, collator)
     ]
     keys, counts = np.unique(np.concatenate(offered), return_counts=True)
     return np.sort(keys[np.argsort(-counts, kind="stable")[: min(_MOST_PAIRS, (counts >= fewest).sum())]])
@@ -90,8 +95,8 @@ def read_frozen(reader: TextReader, collator: JevCollator, encoded: Split, fewes
     states = 0
     sequences = 0
     labelled = 0
-    for asked, targets, size in _sample(encoded, collator):
-        has_label = ragged.sums(targets, asked.counts) > 0
+    for asked, numbers, size in _sample(encoded, collator):
+        has_label = ragged.sums(numbers[0] * numbers[1], asked.counts) > 0
         pairs = np.searchsorted(keys, asked.pairs).clip(max=len(keys) - 1)
         kept = has_label & (ragged.sums(keys[pairs] != asked.pairs, asked.counts) == 0)
         unread = np.flatnonzero((keys[pairs] == asked.pairs) & ~is_read[pairs])
@@ -107,17 +112,20 @@ def read_frozen(reader: TextReader, collator: JevCollator, encoded: Split, fewes
         shown = kept[asked.question_of]
         groups = asked.texts.keys[asked.instructions] + asked.kinds.astype(np.uint64)
         per_question = (states + np.cumsum(opens) - 1, asked.counts[kept], groups[kept], asked.kinds[kept])
-        columns.append((*per_question, kept, pairs[shown], targets[shown], asked.passage_counts[own_states]))
+        columns.append((*per_question, kept, pairs[shown], numbers.T[shown], asked.passage_counts[own_states]))
         states = states + len(own_states)
         sequences = sequences + size
         labelled = labelled + int(has_label.sum())
-    state_of, counts, groups, kinds, kept, pairs, targets, sizes = map(np.concatenate, zip(*columns))
+    state_of, counts, groups, kinds, kept, pairs, numbers, sizes = map(np.concatenate, zip(*columns))
     if not kept.any():
         return None
     used, pairs = np.unique(pairs, return_inverse=True)
     passages = torch.cat(vectors)
     groups = np.unique(groups, return_inverse=True)[1]
+    targets, weights, class_weights = numbers.T.copy()
     problem = Problem(state_vectors(passages, sizes), state_of, counts, groups, pairs, targets)
+    if (numbers[:, 1:] != 1).any():
+        problem = replace(problem, emphasis=weights * class_weights, shifts=np.log(class_weights))
     of_pairs = (keys[used], meanings[used], instructions[used])
     problem = reader.head.as_problem(problem, passages, sizes)
     return Frozen(problem, *of_pairs, np.flatnonzero(kept), kinds, sequences, len(counts) / labelled)

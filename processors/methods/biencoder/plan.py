@@ -100,7 +100,7 @@ def _suits_folds(recipe: Recipe, data: RunData) -> bool:
 
 def _is_addition(recipe: Recipe, data: RunData) -> bool:
     """Tell whether a trained model gets so few more rows that fine-tuning on them alone would make it forget."""
-    asks_to_tune = recipe.lora_rank or "learning_rate" in recipe.given
+    asks_to_tune = recipe.lora_rank or recipe.class_weight or "learning_rate" in recipe.given
     if (
         not data.earlier.defaults.questions
         or recipe.streaming
@@ -176,7 +176,7 @@ class BiEncoderPlan(Plan):
         if self.rehearses and (fit := self._fit_further(model, collator)):
             return fit
         records = data.records("train") if _suits_folds(self.recipe, data) else None
-        sequences = self.sequences if records is None else processor.encode_dataset(records)
+        sequences = self.sequences if records is None else data.balanced(processor.encode_dataset(records))
         if (
             frozen := read_frozen(text_reader(model), RecordingCollator(model, processor, data.teacher_mix), sequences)
         ) is None:
