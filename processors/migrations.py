@@ -16,10 +16,12 @@ Stored = dict[str, Any]
 def _upgrade_wording(saved: Stored) -> None:
     """Upgrade a processor's prompt and renames.
 
-    A likelihood model keeps the texts that it learnt, and a rename did not know its question's name.
+    A language model keeps the tokens that it learnt, and a rename did not know its question's name.
     """
     if (saved.get("prompt") or {}).get("name") == "likelihood":
-        saved["prompt"]["drops_short_names"] = True
+        saved["prompt"] |= {"drops_short_names": True, "tokenizes_parts": True}
+    if (saved.get("prompt") or {}).get("name") == "letters":
+        saved["prompt"]["joins_only_spaces"] = True
     for rename in saved.get("renames", ()):
         rename |= {"question": None, "other_questions": []}
 

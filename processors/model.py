@@ -12,7 +12,7 @@ from jev_dataset.io.outputs import PathLike
 
 from . import methods
 from .artifacts.folder import Artifacts, write_files
-from .attention.paths import embedding_of
+from .attention.paths import embedding_of, is_sharded
 from .attention.probe import Verdict
 from .attention.structure import structure_of
 from .backbones import config as backbones
@@ -37,7 +37,7 @@ from .modeling.numbers import number_of
 from .modeling.output import DecisionOutput
 from .modeling.readout import Batch, Readout
 from .modeling.recording import Recorder
-from .modeling.trainer import refuse_label_smoothing
+from .modeling.trainer import data_parallel_refused, refuse_label_smoothing
 from .modeling.views import Places, gathered
 from .options import Hub, Loading
 from .processor import JevProcessor
@@ -83,6 +83,7 @@ class PackedDecisionModel(PreTrainedModel):
         self.max_positions = backbones.position_limit(text, backbones.position_offset(backbone))
         self._verdict: Verdict | None = None
         self._unlabelled_batches: int | None = 0
+        self.autocast_dtype: torch.dtype | None = None  # what a `Predictor` multiplies in
         self.revision: str | None = None  # the Hub commit that the weights came from
         for name in _PLACEMENT:
             if hasattr(backbone, name):
@@ -91,6 +92,8 @@ class PackedDecisionModel(PreTrainedModel):
         self._keep_in_fp32_modules_strict = [f"head.{name}" for name in floats]  # it would cast integers too
         self.recorder = Recorder(Artifacts())
         self.post_init()
+        # accelerate shards the word embeddings by themselves, and fails if it has sharded the module around them.
+        self._no_split_modules = {name for name in self._no_split_modules or () if not name.endswith("Embeddings")}
 
     @property
     def default_budget(self) -> int:
@@ -110,6 +113,27 @@ class PackedDecisionModel(PreTrainedModel):
 
     def get_input_embeddings(self) -> torch.nn.Embedding:
         return self.backbone.get_input_embeddings()
+
+    def get_output_embeddings(self) -> torch.nn.Module | None:
+        return self.backbone.get_output_embeddings()
+
+    @property
+    def use_kernels(self) -> bool:
+        return getattr(self.backbone, "use_kernels", False)
+
+    @use_kernels.setter
+    def use_kernels(self, value: bool) -> None:
+        if value != self.use_kernels:
+            self.backbone.use_kernels = value
+            self._verdict = self.head.probe(self.backbone)
+
+    def to(self, *args: Any, **kwargs: Any) -> "PackedDecisionModel":
+        """Move the model. Another kind of device may run other kernels, so the backbone is probed there again."""
+        before = self.device.type
+        super().to(*args, **kwargs)
+        if self.device.type not in (before, "meta") and before != "meta":
+            self._verdict = self.head.probe(self.backbone)
+        return self
 
     @classmethod
     def from_backbone(
@@ -257,7 +281,7 @@ class PackedDecisionModel(PreTrainedModel):
             return
         message = f"a question passes the backbone's {self.max_positions} positions; set the processor's max_positions"
         fits = position_ids.max() < self.max_positions
-        if position_ids.device.type == "cuda" or torch.compiler.is_compiling():
+        if position_ids.device.type not in ("cpu", "mps") or torch.compiler.is_compiling():
             torch._assert_async(fits, message)
         elif not fits:
             raise ValueError(message)
@@ -292,6 +316,8 @@ class PackedDecisionModel(PreTrainedModel):
 
         The three arguments that must be None are for the collator. `Trainer` drops columns that are not named here.
         """
+        if getattr(self, "_is_replica", False):
+            raise data_parallel_refused(torch.cuda.device_count(), "your_script.py")
         if "mask" in kwargs:
             raise TypeError("the mask goes in `attention_mask`")
         if kwargs.get("output_attentions"):
@@ -316,7 +342,7 @@ class PackedDecisionModel(PreTrainedModel):
                 f"this backbone cannot isolate options; use option_layout={methods.ANY_BACKBONE!r}"
             )
         every_layer = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
-        budget = None if hasattr(self, "unshard") else self.default_budget  # every rank makes as many calls
+        budget = None if is_sharded(self) else self.default_budget  # every rank makes as many calls
         given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
         scores = self.head(self.backbone, path, Batch(given, structure, attention_mask, every_layer, budget))
         output = {"logits": scores.logits, "targets": targets, "question_types": question_types, "weights": weights}

@@ -54,12 +54,14 @@ class ModelOptions(LoadingOptions, EncodingOptions, total=False):
     Attributes:
         device: By default it is a GPU if there is one.
         token_budget: The tokens in one forward pass. The default suits the device.
+        autocast: "bfloat16" or "float16", to multiply in 16 bits while the weights stay as they are.
         debias: With False, a question that the model has not learnt keeps its raw scores.
     """
 
     device: str | None
     token_budget: int | None
     debias: bool | None
+    autocast: str | None
 
 
 class ServerOptions(TypedDict, total=False):
@@ -148,10 +150,11 @@ class Opening:
     device: str | None = None
     token_budget: int | None = None
     debias: bool | None = None
+    autocast: str | None = None
 
     @classmethod
     def of(cls, options: ModelOptions) -> "Opening":
-        choices = (options.get("device"), options.get("token_budget"), options.get("debias"))
+        choices = (options.get("device"), options.get("token_budget"), options.get("debias"), options.get("autocast"))
         return cls(Loading.of(options), pick(EncodingOptions, options), *choices)
 
     @property
@@ -168,5 +171,6 @@ class Opening:
 
     def changes(self) -> list[str]:
         """Return the names of the options that would change a model. A token is also for the data."""
-        given = {**self.loading.keywords(), **self.encoding, "device": self.device, "token": None}
+        given = {**self.loading.keywords(), **self.encoding, "token": None}
+        given |= {"device": self.device, "autocast": self.autocast}
         return sorted(name for name, value in given.items() if value not in (None, False))

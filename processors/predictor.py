@@ -152,18 +152,19 @@ class Predictor:
         budget: int | None = None,
         *,
         debias: bool | None = None,
+        autocast: str | None = None,
         **options: Unpack[PredictorOptions],
     ) -> "Predictor":
         """Open a folder or a Hub id. An adapter is merged into its base, and an export runs without torch.
 
         An untrained backbone answers zero-shot, and a causal language model needs an `option_layout` for that.
         A list of models answers as one, by the sum of their log-probabilities. `debias` is as for `with_debias`.
+        With `autocast` set to "bfloat16" or "float16", the backbone multiplies in 16 bits.
         `max_len`, `max_state`, `max_option`, `truncate` and `on_overflow` override the processor's own.
         """
         for_weights = {key: value for key, value in options.items() if key not in EncodingOptions.__annotations__}
-        return cls.open(
-            name, Opening(Loading.of_all(for_weights), pick(EncodingOptions, options), device, budget, debias)
-        )
+        encoding = pick(EncodingOptions, options)
+        return cls.open(name, Opening(Loading.of_all(for_weights), encoding, device, budget, debias, autocast))
 
     @classmethod
     def open(cls, model: "Model", opening: Opening) -> "Predictor":

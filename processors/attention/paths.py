@@ -35,10 +35,9 @@ def embedding_of(backbone: PreTrainedModel) -> torch.Tensor:
 def run_backbone(backbone: PreTrainedModel, every_layer: bool, **inputs: Any) -> Layers:
     if getattr(backbone.config, "use_cache", False):
         inputs["use_cache"] = False
-    if not every_layer:
-        return (backbone(**inputs)[0],)
-    output = backbone(**inputs, output_hidden_states=True)
-    return (*output.hidden_states[:-1], output[0])
+    output = backbone(**inputs, **({"output_hidden_states": True} if every_layer else {}))
+    layers = (*(output.hidden_states[:-1] if every_layer else ()), output[0])
+    return tuple(layer.to(inputs["input_ids"].device) for layer in layers)  # a `device_map` spreads them
 
 
 @dataclass(frozen=True)
@@ -107,11 +106,14 @@ class Path(ABC):
             starts = np.repeat(ragged.offsets_of(parts)[:-1], parts)
             rule = [starts if self.two_way else index, starts + np.repeat(parts, parts) - 1, index, index - starts]
             packed, *structure = torch.from_numpy(np.stack([np.resize(tokens, len(index)), *rule]))[:, None]
-            seen = Structure(*(values.to(embedding_of(backbone).device) for values in structure))
-            yield (
-                members,
-                self._run(backbone, packed.to(embedding_of(backbone).device), seen, False)[-1][0, : len(tokens)],
-            )
+            hidden = self._run_from_host(backbone, packed.to(embedding_of(backbone).device), Structure(*structure))
+            yield members, hidden[0, : len(tokens)]
+
+    def _run_from_host(
+        self, backbone: PreTrainedModel, input_ids: torch.Tensor, structure: Structure[torch.Tensor]
+    ) -> torch.Tensor:
+        """Return the last hidden states, under a structure that is not on the device yet."""
+        return self._run(backbone, input_ids, Structure(*(part.to(input_ids.device) for part in structure)), False)[-1]
 
 
 class PackedPath(Path):
@@ -186,15 +188,25 @@ class Tiles(PackedPath):
     implementation = tiles.IMPLEMENTATION
     follows_any_mask = True
 
-    def _rule_inputs(self, backbone: PreTrainedModel, structure: Structure[torch.Tensor]) -> dict[str, Any]:
+    def _rule_inputs(
+        self, backbone: PreTrainedModel, structure: Structure[torch.Tensor], device: torch.device | None = None
+    ) -> dict[str, Any]:
         reaches = self._reaches(backbone.config)
         dtype = embedding_of(backbone).dtype
-        plans = {reach: tiles.make_plan(structure, self.two_way, reach, dtype) for reach in {*reaches.values()}}
+        device = device or structure.position.device
+        plans = tiles.make_plans(structure, self.two_way, {*reaches.values()}, dtype, device)
         by_layer = [reaches[kind] for kind in layer_types(backbone.config) or []] if len(plans) > 1 else list(plans)
         # Any 4D mask stops transformers from building an L×L one of its own.
-        empty = torch.zeros(len(structure.position), 1, 1, 1, dtype=dtype, device=structure.position.device)
+        empty = torch.zeros(len(structure.position), 1, 1, 1, dtype=dtype, device=device)
         inputs = self._inputs(structure, reaches, dict.fromkeys(plans, empty))
+        inputs["position_ids"] = inputs["position_ids"].to(device)
         return {**inputs, "jev_plans": [plans[reach] for reach in by_layer]}
+
+    def _run_from_host(
+        self, backbone: PreTrainedModel, input_ids: torch.Tensor, structure: Structure[torch.Tensor]
+    ) -> torch.Tensor:
+        inputs = self._rule_inputs(backbone, structure, input_ids.device)
+        return run_backbone(backbone, False, input_ids=input_ids, **inputs)[-1]
 
 
 class Flex(PackedPath):
@@ -209,7 +221,9 @@ class Flex(PackedPath):
         return self._inputs(structure, reaches, masks)
 
 
-def _is_sharded(backbone: PreTrainedModel) -> bool:
+def is_sharded(backbone: PreTrainedModel) -> bool:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
     return any(hasattr(module, "unshard") for module in backbone.modules())
 
 
@@ -231,7 +245,7 @@ class PerQuestion(Path):
             return run_backbone(backbone, every_layer, input_ids=ids, attention_mask=mask)
 
         recompute = backbone.training and torch.is_grad_enabled()
-        return run_per_question(run, input_ids, structure, questions, self.two_way, recompute, _is_sharded(backbone))
+        return run_per_question(run, input_ids, structure, questions, self.two_way, recompute, is_sharded(backbone))
 
     def _run(
         self, backbone: PreTrainedModel, input_ids: torch.Tensor, structure: Structure[torch.Tensor], every_layer: bool
@@ -259,7 +273,7 @@ class SharedCache(PerQuestion):
         questions: list[Placed],
     ) -> Iterator[Piece]:
         shared, alone = (questions, []) if self.always else worth_sharing(questions, input_ids.device)
-        if _is_sharded(backbone):
+        if is_sharded(backbone):
             shared = []
             alone = questions
         recompute = backbone.training and torch.is_grad_enabled()

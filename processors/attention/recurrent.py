@@ -155,7 +155,8 @@ class StateCache:
             inputs["chunk_size"] = math.ceil(places.shape[1] / math.ceil(places.shape[1] / 64))
         with _keeping_caches(self.backbone):
             output = self.backbone(self.ids.flatten()[places], **inputs, output_hidden_states=self.every_layer)
-        return (*(output.hidden_states[:-1] if self.every_layer else ()), output[0])
+        layers = (*(output.hidden_states[:-1] if self.every_layer else ()), output[0])
+        return tuple(layer.to(places.device) for layer in layers)
 
     def _behind(self, cache: Cache, owners: torch.Tensor, *inputs: torch.Tensor) -> Layers:
         forked = _fork(cache)
@@ -189,8 +190,9 @@ class StateCache:
             step = torch.minimum(step, lengths[:, None] - 1)
             places = firsts[:, None] + step
             mask = torch.cat([seen[owners], real], 1)
-            run = partial(self._behind, cache, owners, places, mask, sizes[owners] + step)
-            hidden = checkpoint(run, use_reentrant=False) if self.recompute else run()
+            run = partial(self._behind, cache)
+            inputs = owners, places, mask, sizes[owners] + step
+            hidden = checkpoint(run, *inputs, use_reentrant=False) if self.recompute else run(*inputs)
             yield places[real], [layer[real] for layer in hidden]
 
     def pieces(self, questions: list[Placed]) -> Iterator[Piece]:

@@ -1,10 +1,12 @@
 """The rule on plain sdpa, without the work that it forbids.
 
 Queries are cut into tiles, and each tile attends to just the keys that one of its queries sees. Tiles of like shape
-run as one batch. A long state attends to itself in one call with no mask, so memory is linear in its length.
+run as one batch. A long state attends to itself with no square mask, so memory is linear in its length. On a CPU each
+such state has a call of its own. A GPU would wait on so many launches, so there the shapes are fewer and coarser.
 """
 
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from transformers.masking_utils import sdpa_mask
 
 from ..layouts.rule import Structure, may_be_seen, sees
 from .dense import additive
+from .host import on_host
 
 IMPLEMENTATION = "jev_tiles"
 _SMALLEST_TILE = 64
@@ -27,7 +30,7 @@ _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 
 
 class Group(NamedTuple):
-    """`count` tiles of one shape. Without a mask it is a state that attends to itself."""
+    """`count` tiles of one shape. Without a mask they are states that attend to themselves."""
 
     count: int  # type: ignore[assignment]
     queries: int
@@ -47,7 +50,7 @@ class Plan(NamedTuple):
 
 def _flatten(structure: Structure[torch.Tensor]) -> Structure[np.ndarray]:
     rows, length = structure.position.shape
-    first, last, decide, position = (values.cpu().numpy() for values in structure)
+    first, last, decide, position = on_host(*structure)
     shift = np.arange(rows)[:, None] * length
     return Structure((first + shift).ravel(), (last + shift).ravel(), (decide + shift).ravel(), position.ravel())
 
@@ -102,17 +105,51 @@ def _tiles(
     return states, tiles
 
 
-def make_plan(structure: Structure[torch.Tensor], two_way: bool, reach: int | None, dtype: torch.dtype) -> Plan:
-    device = structure.position.device
+def _doubled(size: int) -> int:
+    return max(_SMALLEST_TILE, 1 << (size - 1).bit_length())
+
+
+def _state_groups(
+    states: list[tuple[int, int]], two_way: bool, dtype: torch.dtype, device: torch.device
+) -> Iterator[tuple[Group, np.ndarray]]:
+    """Yield the groups of long states, with their tokens. A shorter state repeats its last token, which none sees."""
+    by_size = defaultdict(list)
+    for start, stop in states:
+        by_size[start if device.type == "cpu" else _doubled(stop - start)].append((start, stop))
+    for members in by_size.values():
+        starts, stops = np.array(members).T[:, :, None]
+        places = starts + np.arange((stops - starts).max())
+        mask = None
+        if two_way and (places >= stops).any():
+            mask = additive(torch.from_numpy(places < stops)[:, None, None], dtype).to(device)
+        yield Group(len(members), places.shape[1], places.shape[1], mask), np.minimum(places, stops - 1).ravel()
+
+
+def make_plans(
+    structure: Structure[torch.Tensor],
+    two_way: bool,
+    reaches: Iterable[int | None],
+    dtype: torch.dtype,
+    device: torch.device | None = None,
+) -> dict[int | None, Plan]:
+    """Return a plan for each reach, on the structure's device unless another is given."""
     flat = _flatten(structure)
+    return {reach: _plan(flat, two_way, reach, dtype, device or structure.position.device) for reach in reaches}
+
+
+def _plan(
+    flat: Structure[np.ndarray], two_way: bool, reach: int | None, dtype: torch.dtype, device: torch.device
+) -> Plan:
     states, tiles = _tiles(flat, reach)
-    groups = [Group(1, stop - start, stop - start, None) for start, stop in states]
-    all_queries = [np.arange(start, stop) for start, stop in states]
+    of_states = list(_state_groups(states, two_way, dtype, device))
+    groups = [group for group, _ in of_states]
+    all_queries = [places for _, places in of_states]
     all_keys = list(all_queries)
+    rounded = _padded if device.type == "cpu" else _doubled
     by_shape = defaultdict(list)
     for tile in tiles:
-        by_shape[_padded(len(tile[0])), _padded(len(tile[1]))].append(tile)
-    on_device = Structure(*(torch.from_numpy(values).to(device) for values in flat))
+        by_shape[rounded(len(tile[0])), rounded(len(tile[1]))].append(tile)
+    placed = Structure(*torch.from_numpy(np.stack(list(flat))).to(device))
     for members in by_shape.values():
         # Short tiles repeat their last query, whose copies are ignored, and their last key, whose copies are masked.
         queries, keys = (
@@ -123,7 +160,7 @@ def make_plan(structure: Structure[torch.Tensor], two_way: bool, reach: int | No
         query = torch.from_numpy(queries).to(device)[:, :, None]
         key = torch.from_numpy(keys).to(device)[:, None]
         real = torch.from_numpy(np.diff(keys, prepend=-1) > 0).to(device)[:, None]
-        mask = sees(query, on_device.position[query], on_device.at(key), reach) & real
+        mask = sees(query, None if reach is None else placed.position[query], placed.at(key), reach) & real
         groups.append(Group(len(members), queries.shape[1], keys.shape[1], additive(mask[:, None], dtype)))
         all_queries.append(queries.ravel())
         all_keys.append(keys.ravel())

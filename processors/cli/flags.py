@@ -104,7 +104,8 @@ def add_predictor(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--debias", action=argparse.BooleanOptionalAction, help="subtract a new question's scores on neutral states"
     )
-    group.add_argument("--device", help="default: cuda if there is one, else cpu")
+    group.add_argument("--device", help="default: cuda or mps if there is one, else cpu")
+    group.add_argument("--autocast", choices=("bfloat16", "float16"), help="multiply in 16 bits, which is less exact")
     group.add_argument("--token-budget", type=positive, metavar="N", help="tokens in one forward pass")
     _add_limits(parser.add_argument_group("encoding", "A trained model's own settings take the place of the defaults."))
 

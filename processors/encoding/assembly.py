@@ -61,6 +61,7 @@ class Assembly:
         self.layout = layout
         self._tokenize = tokenize
         self._prefix = prompt.state_prefix
+        self._suffix = prompt.state_suffix
         self.texts, self.states, self.instructions, self.options = columns.texts(prompt)
         longest_question = min(settings.max_len, settings.max_positions or settings.max_len)
         if layout.keeps_long_questions:
@@ -217,6 +218,8 @@ class Assembly:
         front = {"tail": length, "head": length * 0, "middle": (length + 1) // 2}[self.settings.truncate]
         if self._prefix:
             front = np.maximum(front, np.minimum(length, self._tokenize([self._prefix.rstrip()])[1][0]))
+        if self._suffix:
+            front = np.minimum(front, np.maximum(0, length - self._tokenize([f"a{self._suffix}a"])[1][0] + 2))
         copy(text_at, self.starts[texts], front)
         copy(text_at + front, self.starts[texts] + self.lengths[texts] - (length - front), length - front)
 

@@ -25,6 +25,7 @@ class Prompt:
     starts_with_bos = True
     marker_in_limit = False  # whether `max_state` counts the state's marker
     state_prefix = ""  # survives any cut of the state
+    state_suffix = ""  # and so does this
     words_whole_questions = False  # then `join`, `question` and `options` give the texts
 
     def contexts(self) -> tuple[Context, Context, Context] | None:

@@ -8,7 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_MAPPING,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from jev_dataset.io.outputs import PathLike
 
@@ -55,6 +65,12 @@ def refuse_rounded_keys(name: PathLike, head: torch.nn.Module) -> None:
         raise ValueError(f"{name} has lost its learnt options, since it was saved in half precision; {advice}")
 
 
+def _loader(auto_class: Any, config: PreTrainedConfig) -> Any:
+    """Return the class that loads a checkpoint. A language model may be published only within a multimodal one."""
+    is_within = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForImageTextToText if auto_class is AutoModelForCausalLM and is_within else auto_class
+
+
 def load_backbone(
     source: PathLike | PreTrainedModel, auto_class: Any, loading: Loading
 ) -> tuple[PreTrainedModel, RemoteCode | None]:
@@ -68,7 +84,8 @@ def load_backbone(
         if auto_class is AutoModelForCausalLM and backbones.is_two_way(config):
             raise UnsupportedBackbone(f"{name} is an encoder, and this layout takes a causal language model")
         defaults = {"dtype": torch.float32, "trust_remote_code": False, "use_safetensors": True}
-        source, report = auto_class.from_pretrained(name, **defaults | options, output_loading_info=True)
+        loader = _loader(auto_class, AutoConfig.from_pretrained(name, **loading.hub.keywords()))
+        source, report = loader.from_pretrained(name, **defaults | options, output_loading_info=True)
         used = set(map(id, (text_model(source) if auto_class is AutoModel else source).parameters()))
         refuse_missing(
             name,
@@ -116,7 +133,8 @@ def empty_backbone(config: PackedDecisionConfig, attention: str | None, auto_cla
     remote = {}
     if config.remote_code and type(config.text_config) not in MODEL_MAPPING:
         remote = {"trust_remote_code": True, "code_revision": _code_revision(config.remote_code)}
-    return auto_class.from_config(config.text_config, attn_implementation=attention, **remote)
+    loader = _loader(auto_class, config.text_config)
+    return loader.from_config(config.text_config, attn_implementation=attention, **remote)
 
 
 def resolve_remote_config(name: str | os.PathLike[str], options: dict[str, Any]) -> None:

@@ -19,6 +19,12 @@ def refuse_label_smoothing(arguments: TrainingArguments) -> None:
         raise ValueError(f"{name} would replace the loss with one over tokens; use `soft` labels")
 
 
+def data_parallel_refused(gpus: int, program: str) -> ValueError:
+    """Return the error for `DataParallel`, whose replicas would run the first GPU's kernels."""
+    launch = f"torchrun --nproc-per-node {gpus} {program}"
+    return ValueError(f"several GPUs need a process each: run `{launch}`, or use one with CUDA_VISIBLE_DEVICES=0")
+
+
 def best_metric(arguments: TrainingArguments) -> str:
     """Return the metric that chooses the best checkpoint, without the name of its data set; or empty."""
     given = arguments.metric_for_best_model or ""

@@ -17,10 +17,13 @@ from ..tuning.adapters import load_model
 from .base import Scorer
 from .untrained import own_layout
 
+_AUTOCAST = {None: None, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
 
 def device_of(device: str | None) -> torch.device:
     try:
-        return torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        accelerator = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        return torch.empty(0, device=device or accelerator).device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"cannot use the device {device!r}: {error}") from None
 
@@ -36,6 +39,8 @@ def _untrained_layout(name: str, kind: Kind, opening: Opening) -> str:
 def load_scorer(name: PathLike, kind: Kind, opening: Opening) -> Scorer:
     """Load a trained model or an untrained backbone onto its device."""
     device = device_of(opening.device)
+    if opening.autocast not in _AUTOCAST:
+        raise ValueError(f"{setting('autocast')} must be bfloat16 or float16, not {opening.autocast!r}")
     hub = opening.hub.keywords()
     layout = opening.encoding.get("option_layout")
     if kind in (Kind.SENTENCE_ENCODER, Kind.LANGUAGE_MODEL):
@@ -51,4 +56,5 @@ def load_scorer(name: PathLike, kind: Kind, opening: Opening) -> Scorer:
             raise ValueError(f"{name} was trained in the {processor.option_layout} layout, and a model keeps that")
         model = load_model(name, processor, opening.loading)
     model.name_or_path = os.fspath(name)
+    model.autocast_dtype = _AUTOCAST[opening.autocast]
     return processor.method.scorer_class()(model.to(device), processor, opening.token_budget)

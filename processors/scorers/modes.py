@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -23,7 +23,8 @@ def answering(model: PackedDecisionModel) -> Iterator[None]:
             _were_training.add(key)
             model.eval()
     try:
-        with torch.no_grad():
+        dtype = model.autocast_dtype
+        with torch.no_grad(), torch.autocast(model.device.type, dtype) if dtype else nullcontext():
             yield
     finally:
         with _lock:

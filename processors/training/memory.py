@@ -10,6 +10,7 @@ _MOST = 16384
 _ON_CPU = 2048
 _USABLE = 0.85
 _MARGIN = 1.25
+_RESERVED = 1 << 30  # bytes for the libraries' workspaces, and for a chunk of the vocabulary's logits
 
 
 def _activations(config: PreTrainedConfig, checkpointing: bool) -> float:
@@ -33,7 +34,7 @@ def _room(model: PackedDecisionModel, arguments: TrainingArguments) -> float:
     if arguments.world_size == 1:
         total = free + sum(size for size, is_trained in weights if is_trained.device.type == "cuda")
     held = sum(size * (4 if is_trained.requires_grad else 1) for size, is_trained in weights)
-    return _USABLE * total - held / (arguments.world_size if arguments.fsdp else 1)
+    return _USABLE * total - _RESERVED - held / (arguments.world_size if arguments.fsdp else 1)
 
 
 def tokens_that_fit(model: PackedDecisionModel, arguments: TrainingArguments) -> int:

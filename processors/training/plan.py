@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import torch
 from transformers import PreTrainedConfig, TrainerCallback
 
 from jev_dataset.display.terminal import note
@@ -97,6 +98,11 @@ class Plan:
         """Print a choice that was made for the user. `name` is the setting that would choose otherwise."""
         if self.arguments.process_index == 0:
             note(f"{what} ({setting(name)})." if name else f"{what}.")
+
+    @property
+    def fitting_device(self) -> torch.device:
+        """Return where the model may be before `Trainer` has it. One that FSDP will shard may not fit one GPU."""
+        return torch.device("cpu") if self.arguments.fsdp else self.arguments.device
 
     def before_adapter(self, model: PackedDecisionModel) -> Fitted:
         """Do whatever comes before an adapter is added, such as fitting the head."""

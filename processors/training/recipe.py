@@ -21,6 +21,7 @@ from ..modeling.trainer import (
     HIGHER_IS_BETTER,
     LOWER_IS_BETTER,
     best_metric,
+    data_parallel_refused,
     refuse_label_smoothing,
     set_metric_direction,
 )
@@ -137,6 +138,8 @@ class Recipe(RunOptions):
     def _check_arguments(self) -> None:
         arguments = self.arguments
         refuse_label_smoothing(arguments)
+        if arguments.n_gpu > 1:
+            raise data_parallel_refused(arguments.n_gpu, "-m processors.cli train ...")
         if arguments.max_steps < 1 and not 0 < arguments.num_train_epochs < math.inf:
             raise ValueError(
                 f"{setting('num_train_epochs')} must be a number above 0, not {arguments.num_train_epochs}"

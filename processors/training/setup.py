@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import torch
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
@@ -214,12 +216,17 @@ def start_run(recipe: Recipe, data: RunData) -> tuple[Plan, PackedDecisionModel,
     return plan, _trainable(recipe, model, processor), fitted
 
 
+def _budget(plan: Plan, ceiling: int, sample: pa.Table, lengths: np.ndarray) -> int:
+    """Return the plan's budget. It may pass the ceiling by a half to fill its packs, so on a GPU it aims lower."""
+    return plan.budget(sample, lengths, ceiling if plan.arguments.device.type == "cpu" else ceiling * 2 // 3)
+
+
 def build_trainer(plan: Plan, model: PackedDecisionModel, callbacks: Sequence[TrainerCallback]) -> Trainer:
     arguments = plan.arguments
     recipe = plan.recipe
     data = plan.data
     processor = plan.processor
-    budget = partial(plan.budget, ceiling=tokens_that_fit(model, arguments))
+    budget = partial(_budget, plan, tokens_that_fit(model, arguments))
     with arguments.main_process_first(desc="packing"):
         packs = data.for_training(processor, plan.sequences, budget)
         validation = None if arguments.eval_strategy == "no" else data.for_validation(processor)

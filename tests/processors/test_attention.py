@@ -41,7 +41,7 @@ def test_tiles_and_blocks_equal_the_dense_mask(layout, two_way, reach):
     count, length = structure.position.shape
     torch.manual_seed(0)
     inputs = [torch.randn(count, heads, length, 8, requires_grad=True) for heads in (4, 2, 2)]
-    mask, plan = dense_mask(structure, reach), tiles.make_plan(structure, two_way, reach, torch.float32)
+    mask, plan = dense_mask(structure, reach), tiles.make_plans(structure, two_way, [reach], torch.float32)[reach]
     wanted, found = (
         scaled_dot_product_attention(*inputs, mask, enable_gqa=True).transpose(1, 2),
         tiles.attend(*inputs, plan),
@@ -75,7 +75,7 @@ def test_a_long_state_needs_memory_in_proportion():
         structure = structure_of(
             *(batch[name] for name in ("part_start", "last_viewer", "decide_index", "position_ids")), False
         )
-        plans = [tiles.make_plan(structure, False, reach, torch.float32) for reach in (None, 100)]
+        plans = list(tiles.make_plans(structure, False, (None, 100), torch.float32).values())
         return sum(
             len(plan.keys) + sum(group.mask.numel() for group in plan.groups if group.mask is not None)
             for plan in plans

@@ -1,39 +1,66 @@
-"""What accelerators need, checked with replicas and stand-ins."""
+"""What accelerators need, checked with a pretend device and stand-ins."""
 
+import json
 import threading
 from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, TrainingArguments
 
-from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone, add_lora
+from benchmarks import gpu
+from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone, add_lora, train
 from processors.attention import probe, tiles
+from processors.scorers.loading import device_of
 from processors.training.memory import tokens_that_fit
 
 from ..support.oracle import assert_close, build, encode
-from ..support.records import make_records, noul
+from ..support.processes import python
+from ..support.records import ROOT, make_records, noul
 from ..support.zoo import ZOO, make_backbone, make_tokenizer
 
 
-def replica_of(module):
-    """As `torch.nn.parallel.replicate` makes it: the weights are plain attributes."""
-    copy = module._replicate_for_data_parallel()
-    for name, child in module._modules.items():
-        copy._modules[name] = child and replica_of(child)
-    for name, parameter in module._parameters.items():
-        setattr(copy, name, parameter if parameter is None else parameter * 1)
-    return copy
+def test_data_parallel_is_refused_with_the_line_to_run(monkeypatch, tmp_path):
+    model, processor = build()
+    batch = JevCollator(processor)(list(encode(processor, make_records(3))))
+    with pytest.raises(ValueError, match="torchrun --nproc-per-node"):
+        model._replicate_for_data_parallel()(**batch)
+    monkeypatch.setattr(TrainingArguments, "n_gpu", 2)
+    with pytest.raises(ValueError, match=r"torchrun --nproc-per-node 2 -m processors\.cli train"):
+        train(make_records(3), "tiny", tmp_path)
 
 
-@pytest.mark.parametrize(
-    "name, layout", [(name, "sequential") for name in ("llama", "gemma2", "lfm2", "bert")] + [("bert", "bi-encoder")]
-)
-def test_a_data_parallel_replica_runs(name, layout):
-    model, processor = build(name, layout=layout)
-    batch, replica = JevCollator(processor)(list(encode(processor, make_records(3)))), replica_of(model)
-    assert not list(replica.parameters())
-    assert_close(replica(**batch).logits, model(**batch).logits)
+def test_switching_kernels_reaches_the_backbone_and_probes_it_again(monkeypatch):
+    model, _ = build()
+    monkeypatch.setattr(type(model.backbone), "use_kernels", True, raising=False)
+    before = model.verdict
+    assert model.use_kernels
+    model.use_kernels = False
+    assert model.backbone.use_kernels is False and model.verdict is not before
+
+
+def test_the_gpu_benchmark_runs_on_a_cpu(capsys):
+    gpu.main(["--cpu", "--paths", "mask", "tiles"])
+    lines = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    assert [line["path"] for line in lines if line.get("tokens_a_second")][::2] == ["reference", "mask", "tiles"]
+
+
+def test_a_mac_gets_its_gpu(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "empty", lambda _, device: SimpleNamespace(device=device))
+    assert (device_of(None), device_of("cpu")) == ("mps", "cpu")
+
+
+def test_prediction_can_autocast(trained):
+    exact, quick = (Predictor.from_pretrained(trained, autocast=dtype) for dtype in (None, "bfloat16"))
+    gap = abs(exact(noul())["answers"]["q"]["noul"] - quick(noul())["answers"]["q"]["noul"])
+    assert 0 < gap < 0.05 and quick.model.dtype == torch.float32
+
+
+def test_every_method_on_a_pretend_gpu():
+    if not torch.__version__.startswith("2.13."):
+        pytest.skip("the pretend device uses private parts of torch 2.13")
+    python("-m", "pytest", "-q", "tests/support/on_pretend_gpu.py", cwd=ROOT)
 
 
 def test_the_budget_follows_the_model_and_the_free_memory(monkeypatch):

@@ -6,10 +6,14 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from processors import methods
 
 from ..support import custom
 from ..support.processes import free_port, python
 from ..support.records import flat, make_records, noul, write
+from ..support.sentences import save_encoder
 from ..support.zoo import save_backbone
 
 # Rows hold different numbers of questions, and some batches of a stream have no labelled one.
@@ -106,19 +110,15 @@ def assert_like_one_process(cli, train, folder):
     assert evaluation(folder)["eval_nll"] == pytest.approx(evaluation("one")["eval_nll"], abs=1e-4)
 
 
-def test_ddp_under_torchrun_and_accelerate(cli, tmp_path, train, language_model):
+def test_ddp_under_torchrun_and_accelerate(cli, tmp_path, train, language_model, classifier):
     stream = [*train, *RESUMABLE, "--streaming"]
     apart = bi_encoder(tmp_path, "bert")
     long = write(tmp_path / "long.jsonl", make_records(6, state_words=(20, 40)))
     hybrid = ["train", long, "--backbone", save_backbone("qwen3_5_text", tmp_path / "hybrid"), *BY_RECORD]
     hybrid += ["--learning-rate", 0.01, "--head-learning-rate", 0.01]  # longer steps blow rounding errors up
-    own_head = {
-        layout: ["train", data, "--backbone", language_model, "--option-layout", layout, *BY_RECORD, "-o", layout]
-        for layout, data in [("likelihood", "apart.jsonl"), ("letters", "long.jsonl")]
-    }
-    own_head = {layout: [*call, "--learning-rate", 0.01] for layout, call in own_head.items()}
+    by_layout = every_method(tmp_path, language_model, classifier)
     first = [
-        *own_head.values(),
+        *([*call, "-o", layout] for layout, call in by_layout.items()),
         [*hybrid, "-o", "shared", "--gradient-checkpointing"],
         [*apart, "-o", "apart"],
         [*train, "-o", "ddp", *BY_RECORD, *EVALUATED],
@@ -147,16 +147,42 @@ def test_ddp_under_torchrun_and_accelerate(cli, tmp_path, train, language_model)
     torch.testing.assert_close(weights("shared"), weights("shared-alone"), atol=1e-5, rtol=0)
     cli(*apart, "-o", "apart-alone", "--gradient-accumulation-steps", 2)
     torch.testing.assert_close(weights("apart"), weights("apart-alone"), atol=1e-4, rtol=0)
-    for layout, call in own_head.items():
+    assert_each_like_one_process(cli, by_layout)
+
+
+def every_method(folder, language_model, classifier):
+    """A short run in each layout, in which the ranks get texts of unlike lengths. BERT shards its embeddings apart."""
+    encoder = save_encoder("bert", folder / "encoder", max_position_embeddings=400)
+    data = write(folder / "unlike.jsonl", [{**TRAIN[0], "state": "a " * words} for words in (300, 10, 11, 12)])
+    backbones = {
+        AutoModel: encoder,
+        AutoModelForCausalLM: language_model,
+        AutoModelForSequenceClassification: classifier,
+    }
+    calls = {}
+    for layout in methods.layout_names():
+        backbone = backbones[methods.method_of(layout).readout_class().auto_class]
+        calls[layout] = ["train", data, "--backbone", backbone, "--option-layout", layout, *BY_RECORD]
+        calls[layout] += ["--learning-rate", 0.01, "--head-learning-rate", 0.01]
+    return calls
+
+
+def assert_each_like_one_process(cli, calls):
+    for layout, call in calls.items():
         cli(*call, "-o", f"{layout}-alone", "--gradient-accumulation-steps", 2)
         torch.testing.assert_close(weights(layout), weights(f"{layout}-alone"), atol=1e-4, rtol=0)
 
 
-def test_fsdp2(cli, tmp_path, train):
+def test_fsdp2(cli, tmp_path, train, language_model, classifier):
     sharded = [*train, "--fsdp", "--fsdp-config", '{"version": 2}']
     recurrent = ["--backbone", save_backbone("lfm2", tmp_path / "lfm2"), "--max-steps", 4]
     apart = bi_encoder(tmp_path, "mpnet")
+    fsdp = ["--fsdp", "--fsdp-config", '{"version": 2}']
+    by_layout = every_method(tmp_path, language_model, classifier)
+    lora = ["--backbone", tmp_path / "mpnet", "--lora-rank", 2, "--per-device-train-batch-size", 2]
     calls = [
+        *([*call, *fsdp, "-o", layout] for layout, call in by_layout.items()),
+        [*by_layout["bi-encoder"], *fsdp, *lora, "-o", "lora"],
         [*apart, "--fsdp", "--fsdp-config", '{"version": 2}', "-o", "apart"],
         [*sharded, "-o", "fsdp", *BY_RECORD, *EVALUATED],
         [*sharded, "-o", "stream", *RESUMABLE, "--streaming"],
@@ -165,6 +191,8 @@ def test_fsdp2(cli, tmp_path, train):
         [*sharded, "-o", "mixed", *BY_RECORD, "--max-steps", 2, "--bf16"],
     ]
     launch(tmp_path, calls)
+    assert_each_like_one_process(cli, by_layout)
+    assert Path("lora/jev_run.json").exists()
     assert weights("mixed").dtype == torch.float32
     cli(*train, "-o", "rows-alone", *BY_RECORD, *recurrent, "--gradient-accumulation-steps", 2)
     torch.testing.assert_close(weights("rows"), weights("rows-alone"), atol=1e-4, rtol=0)

@@ -120,8 +120,15 @@ class SimilarityHead(nn.Module):
         every, first = np.unique(np.concatenate([keys, self.keys[1:].cpu().numpy()]), return_index=True)
         self.set_table(every, torch.cat([weights, self.table[1:].detach().float().cpu()])[first])
 
+    def _host_keys(self) -> np.ndarray:
+        """Return the table's keys. Reading them waits for the device, so that is done only when they change."""
+        version = (id(self.keys), self.keys.data_ptr(), self.keys._version)
+        if vars(self).get("_read_keys", (None,))[0] != version:
+            vars(self)["_read_keys"] = (version, self.keys, self.keys.cpu().numpy())
+        return vars(self)["_read_keys"][2]
+
     def look_up(self, asked: QuestionBatch) -> Lookup:
-        keys = self.keys.cpu().numpy()
+        keys = self._host_keys()
         slots = np.searchsorted(keys, asked.pairs, "right") - 1
         slots *= keys[slots] == asked.pairs
         return Lookup(slots, (ragged.sums(slots == 0, asked.counts) > 0)[asked.question_of])

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import torch
-from datasets import concatenate_datasets
+from accelerate.utils import broadcast_object_list
+from datasets import Dataset, concatenate_datasets
 from transformers import PreTrainedConfig, TrainerCallback
 
 from jev_dataset.errors import warn
@@ -159,7 +160,8 @@ class BiEncoderPlan(Plan):
 
     def _add_unlabelled(self, model: PackedDecisionModel, unlabelled: Unlabelled) -> None:
         count = self.data.unlabelled_count
-        more = unlabelled.sequences()
+        # Ranks must train on the same rows, and rounding may give each of them other guesses.
+        more = Dataset(broadcast_object_list([unlabelled.sequences().data.table])[0])
         if not len(more):
             self.say(f"The {count:,} rows with no label are left out, since they did not help to guess held-out labels")
             return
@@ -194,7 +196,7 @@ class BiEncoderPlan(Plan):
 
     def before_adapter(self, model: PackedDecisionModel) -> Fitted:
         recipe = self.recipe
-        device = self.arguments.device
+        device = self.fitting_device
         sequences = self.sequences
         self.say("Fitting the head on the frozen encoder, which takes one pass over the states")
         with torch.autocast(device.type, torch.bfloat16, enabled=self.arguments.bf16):

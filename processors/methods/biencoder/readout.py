@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from jev_dataset.records.schema import Split
 
 from ...attention.dense import as_boolean
+from ...attention.host import on_device, spread
 from ...attention.paths import Path
 from ...attention.probe import Verdict, choose_path
 from ...attention.structure import dense_mask
@@ -76,8 +77,9 @@ class Similarity(SimilarityHead, Readout):
         if batch.mask is not None and not torch.equal(as_boolean(batch.mask), dense_mask(batch.structure)):
             raise ValueError("a bi-encoder reads each text on its own, and cannot follow a mask of your own")
         self.training_passes += torch.is_grad_enabled()
-        logits = self.reader(backbone, path, self, batch.budget).read(parse_batch(batch.tensors)).logits
-        return Scores(logits.new_zeros(batch["input_ids"].shape).masked_scatter(batch["option_index"] >= 0, logits))
+        asked = parse_batch(batch.tensors)
+        logits = self.reader(backbone, path, self, batch.budget).read(asked).logits
+        return Scores(spread(logits, on_device(logits, asked.places)[0], batch["input_ids"].shape))
 
 
 def head_of(model: PackedDecisionModel) -> Similarity:

@@ -46,6 +46,7 @@ class QuestionBatch:
     kinds: np.ndarray
     counts: np.ndarray
     options: np.ndarray
+    places: np.ndarray  # of each option's logit, in the flattened batch
     levels: np.ndarray
 
     @cached_property
@@ -95,5 +96,6 @@ def parse_batch(batch: Mapping[str, torch.Tensor]) -> QuestionBatch:
         kinds=kinds,
         counts=counts,
         options=text_of[options],
+        places=ends[options],
         levels=levels * (kinds != CHOICE)[question_of],
     )

@@ -19,17 +19,17 @@ def classify(backbone: PreTrainedModel, ids: torch.Tensor, mask: torch.Tensor, t
     return backbone(input_ids=ids, attention_mask=mask, **typed).logits
 
 
-def find_pairs(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-    """Return where each pair's state, instructions and option start in the flattened batch, and their sizes."""
-    structure = batch.structure
-    rows, width = structure.position.shape
-    roles, positions, options, decides = (
-        tensor.flatten().cpu().numpy()
-        for tensor in (batch["pair_roles"], structure.position, batch["option_index"], batch["decide_index"])
-    )
-    index = np.arange(rows * width)
-    decides = decides + index // width * width
-    ends = np.flatnonzero((options >= 0) & (roles == Role.OPTION))
+def find_pairs(
+    roles: np.ndarray, positions: np.ndarray, decides: np.ndarray, ends: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return where each pair's state, instructions and option start in the flattened batch, and their sizes.
+
+    The first three arguments are `[B, L]`, and `ends` has each option's last place.
+    """
+    index = np.arange(roles.size)
+    decides = decides.ravel() + index - index % roles.shape[1]
+    roles = roles.ravel()
+    positions = positions.ravel()
     state_starts = np.maximum.accumulate(np.where(positions == 0, index, 0))[ends]
     state_sizes = np.maximum.accumulate(np.where(roles == Role.STATE, index, 0))[ends] - state_starts + 1
     question_starts = np.searchsorted(decides, decides[ends])
@@ -39,7 +39,7 @@ def find_pairs(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
     return starts, np.stack([state_sizes, instruction_sizes, option_sizes], 1)
 
 
-def pair_logits(backbone: PreTrainedModel, batch: Batch) -> torch.Tensor:
+def pair_logits(backbone: PreTrainedModel, batch: Batch, starts: np.ndarray, sizes: np.ndarray) -> torch.Tensor:
     """Return the classifier's logits for each option that is read, in the batch's order.
 
     Pairs of like length are padded together. Where they are many, training keeps no activations but computes them
@@ -47,7 +47,6 @@ def pair_logits(backbone: PreTrainedModel, batch: Batch) -> torch.Tensor:
     """
     ids = batch["input_ids"].flatten()
     types = batch["token_type_ids"].flatten()
-    starts, sizes = find_pairs(batch)
     count = len(starts)
     if not count:  # every rank must still call the backbone
         starts = np.zeros((1, 3), np.int64)
@@ -65,4 +64,4 @@ def pair_logits(backbone: PreTrainedModel, batch: Batch) -> torch.Tensor:
         index, mask = torch.from_numpy(np.stack([places, is_real])).to(ids.device)
         inputs = ids[index].masked_fill(mask == 0, backbone.config.pad_token_id or 0), mask, types[index] * mask
         parts.append(checkpoint(run, *inputs, use_reentrant=False) if recompute else run(*inputs))
-    return torch.cat(parts)[torch.from_numpy(np.argsort(order)).to(ids.device)][:count]
+    return torch.cat(parts).to(ids.device)[torch.from_numpy(np.argsort(order)).to(ids.device)][:count]

@@ -5,12 +5,14 @@ It has no weights of its own. So a model is saved as the plain sequence classifi
 
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
 from jev_dataset.errors import setting
 from jev_dataset.io.outputs import PathLike
 
+from ...attention.host import on_device, on_host, spread
 from ...attention.paths import PackedPath, Padded, Path
 from ...attention.probe import TOLERANCE, Verdict, choose_path
 from ...backbones.config import is_two_way, why_no_mask
@@ -20,7 +22,7 @@ from ...options import Hub
 from ...processor import JevProcessor
 from .checkpoints import entailment_class, scores_pairs
 from .layout import Role
-from .pairs import pair_logits
+from .pairs import find_pairs, pair_logits
 from .tree import branch_logits, head_logits
 
 
@@ -95,16 +97,18 @@ class EntailmentReadout(Readout):
         return {} if scores_pairs(name, hub) else None
 
     def forward(self, backbone: PreTrainedModel, path: Path, batch: Batch) -> Scores:
-        roles = batch["pair_roles"]
+        tensors = (batch["pair_roles"], batch.structure.position, batch["option_index"], batch["decide_index"])
+        roles, positions, numbers, decides = on_host(*tensors)
         layers: tuple[torch.Tensor, ...] = ()
-        if isinstance(path, PackedPath) and (roles == Role.BRANCH).any():
-            logits, layers = branch_logits(backbone, path, batch)
-        elif (roles == Role.BRANCH).any():
+        ends = np.flatnonzero((numbers >= 0) & (roles != Role.BLANK))
+        branches = np.flatnonzero(roles == Role.BRANCH)
+        if isinstance(path, PackedPath) and len(branches):
+            logits, layers = branch_logits(backbone, path, batch, branches)
+        elif len(branches):
             raise UnsupportedBackbone(f"this backbone needs {setting('option_layout', 'entailment')}")
         elif batch.every_layer or batch.mask is not None:
             raise ValueError("each pair is read on its own, so a batch has no hidden states and takes no mask")
         else:
-            logits = pair_logits(backbone, batch)
-        scores = log_odds(logits, entailment_class(backbone.config) or 0)
-        is_read = (batch["option_index"] >= 0) & (roles != Role.BLANK)
-        return Scores(scores.new_zeros(roles.shape).masked_scatter(is_read, scores), layers)
+            logits = pair_logits(backbone, batch, *find_pairs(roles, positions, decides, ends))
+        scores = log_odds(logits, entailment_class(backbone.config) or 0).to(tensors[0].device)
+        return Scores(spread(scores, on_device(scores, ends)[0], tensors[0].shape), layers)

@@ -2,10 +2,12 @@
 
 import copy
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from ...attention.host import on_device
 from ...attention.paths import PackedPath, run_backbone
 from ...attention.per_question import Layers
 from ...backbones.config import window_of
@@ -42,7 +44,9 @@ def head_logits(backbone: PreTrainedModel, hidden: torch.Tensor) -> torch.Tensor
     return type(backbone).forward(head, input_ids=ones, attention_mask=ones).logits
 
 
-def branch_logits(backbone: PreTrainedModel, path: PackedPath, batch: Batch) -> tuple[torch.Tensor, Layers]:
+def branch_logits(
+    backbone: PreTrainedModel, path: PackedPath, batch: Batch, branches: np.ndarray
+) -> tuple[torch.Tensor, Layers]:
     """Return the classifier's logits for each option that is read, and the encoder's hidden states."""
     encoder = backbone.base_model
     is_branch = batch["pair_roles"] == Role.BRANCH
@@ -52,4 +56,5 @@ def branch_logits(backbone: PreTrainedModel, path: PackedPath, batch: Batch) -> 
     if getattr(encoder.config, "type_vocab_size", 0) > 1:
         inputs["token_type_ids"] = batch["token_type_ids"]
     layers = run_backbone(encoder, batch.every_layer, input_ids=batch["input_ids"], **inputs)
-    return head_logits(backbone, layers[-1][is_branch][:, None]), layers
+    firsts = layers[-1].flatten(0, 1).index_select(0, on_device(is_branch, branches)[0])
+    return head_logits(backbone, firsts[:, None]), layers

@@ -2,10 +2,12 @@
 
 from functools import partial
 
+import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from ...attention.host import on_device
 from ...attention.probe import TOLERANCE, Verdict
 from ...backbones.errors import UnsupportedBackbone
 from ...modeling.loading import text_model
@@ -20,7 +22,7 @@ _CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
 def vocabulary_logits(backbone: PreTrainedModel, hidden: torch.Tensor) -> torch.Tensor:
     config = backbone.config.get_text_config()
-    logits = backbone.get_output_embeddings()(hidden).float()
+    logits = backbone.get_output_embeddings()(hidden).to(hidden.device).float()
     for name in (*_FACTORS, *_DIVISORS, *_CAPS):
         if value := getattr(config, name, None):
             logits = logits * value if name in _FACTORS else logits / value
@@ -34,25 +36,26 @@ def _picked(backbone: PreTrainedModel, hidden: torch.Tensor, rows: torch.Tensor,
 
 
 def token_log_probs(
-    backbone: PreTrainedModel, hidden: torch.Tensor, sources: torch.Tensor, tokens: torch.Tensor, at_once: bool
+    backbone: PreTrainedModel, hidden: torch.Tensor, sources: np.ndarray, tokens: np.ndarray, at_once: bool
 ) -> torch.Tensor:
     """Return the log-probability of each of `tokens`, behind the token at its place in `sources` of the flattened
     batch.
 
     The vocabulary's matrix is applied once at each distinct source, and in chunks whose logits are not kept.
     """
-    distinct, rows = sources.unique(return_inverse=True)
-    hidden = hidden.flatten(0, 1).index_select(0, distinct)
-    order = rows.argsort(stable=True)
-    step = max(1, len(hidden) if at_once else _CHUNK // backbone.config.get_text_config().vocab_size)
-    parts = hidden.split(step)
+    distinct, rows = np.unique(sources, return_inverse=True)
+    order = np.argsort(rows, kind="stable")
+    step = max(1, len(distinct) if at_once else _CHUNK // backbone.config.get_text_config().vocab_size)
+    places, within, wanted, restore = on_device(hidden, distinct, rows[order] % step, tokens[order], np.argsort(order))
+    parts = hidden.flatten(0, 1).index_select(0, places).split(step)
+    sizes = np.bincount(rows // step, minlength=len(parts)).tolist()
+    is_large = len(parts) > 2 and torch.is_grad_enabled()
     pick = partial(_picked, backbone)
-    log_probs = []
-    for part, chosen in zip(parts, order.split(torch.bincount(rows // step, minlength=len(parts)).tolist())):
-        inputs = part, rows[chosen] % step, tokens[chosen]
-        is_large = len(parts) > 2 and torch.is_grad_enabled()
-        log_probs.append(checkpoint(pick, *inputs, use_reentrant=False) if is_large else pick(*inputs))
-    return torch.cat(log_probs)[order.argsort()]
+    log_probs = [
+        checkpoint(pick, *inputs, use_reentrant=False) if is_large else pick(*inputs)
+        for inputs in zip(parts, within.split(sizes), wanted.split(sizes))
+    ]
+    return torch.cat(log_probs)[restore]
 
 
 class LanguageReadout(Readout):

@@ -32,6 +32,10 @@ DECISION_FILE = "decision.json"
 _LETTERS = list(string.ascii_uppercase)
 _WORDS = ["Yes", "No"]
 _LONGEST_JOIN = 256
+_LONGEST_LEAD = 8
+_SEPARATE = ("\ue000", f"{ANCHOR}\n")  # no token of a state spans their end
+_STARTS = ("Hello", " hello", "\nhello", '"Hello', "{", "1", "is")  # how a state may start
+_CLOSINGS = [*string.punctuation, " ", "  ", "\t", "\r", "\n", "\n\n", "\u3002", "\u201d"]
 _UNCUT = 2048
 _NEXT_LINE = "A"
 _BASE_TEMPLATE = "{{ bos_token or '' }}{{ messages[0].content }}\nAnswer:{{ '\\n' }}"
@@ -47,15 +51,21 @@ def _last_word_end(text: str) -> int:
 
 
 class LettersPrompt(LanguagePrompt):
-    """`labels` are those of a model's own `decision.json`. `bind` learns the rest from the chat template."""
+    """`labels` are those of a model's own `decision.json`. `bind` learns the rest from the chat template.
+
+    A model of an earlier release `joins_only_spaces`: it learnt a state's start as a whole text's, unless white space
+    comes before it.
+    """
 
     name = "letters"
 
-    def __init__(self, labels: dict[str, list[str]] | None = None) -> None:
+    def __init__(self, labels: dict[str, list[str]] | None = None, joins_only_spaces: bool = False) -> None:
         self.labels = labels or {}
+        self.joins_only_spaces = joins_only_spaces
         self._anchor = ""
         self._lead = ""
         self._strips = False
+        self._ends_whole = False  # whether a line end never joins what is before it, so that a state keeps its end
 
     def labels_of(self, kind: str) -> list[str]:
         return self.labels.get(kind) or (_WORDS if kind == "noul" else _LETTERS)
@@ -70,17 +80,30 @@ class LettersPrompt(LanguagePrompt):
         def ids(text: str) -> list[int]:
             return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False)
 
+        def as_text(text: str) -> list[int]:
+            return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+
         before, _, after = wrapped("Hello\ue000.").partition("\ue000.")
         self._strips = wrapped(" x") == wrapped("x")
+        closed = (ANCHOR + sign for sign in _CLOSINGS)
+        are_apart = all(ids(f"{text}\n\n{_NEXT_LINE}")[: len(ids(text))] == ids(text) for text in closed)
+        self._ends_whole = are_apart and not self.joins_only_spaces
         opening = before.removesuffix("Hello")
-        # A space or a line end at the close of the template's opening may share a token with the state's start.
-        for lead in (opening[len(opening.rstrip()) :], ""):
-            for anchor in (ANCHOR, "") if lead else ("",):
-                word = ids(f"{anchor}{lead}Hello")[len(ids(anchor)) :]
-                if ids(before)[-len(word) :] == word:
+        spaces = opening[len(opening.rstrip()) :]
+        plain = [(ANCHOR, spaces), ("", spaces), ("", "")][0 if spaces else 2 :]
+        signs = opening[max(_last_word_end(opening), len(opening) - _LONGEST_LEAD) :]
+        # The close of the template's opening may share a token with the state's start. And behind a special token, a
+        # state must not get the space that some tokenizers put before a whole text.
+        others = [(ANCHOR, signs[start:]) for start in range(len(signs))]
+        others += [(anchor, "") for anchor in _SEPARATE if tokenizer.unk_token_id not in ids(anchor)]
+        for starts, joins in [(_STARTS, plain + others)] * (not self.joins_only_spaces) + [(_STARTS[:1], plain)]:
+            for anchor, lead in joins:
+                words = [as_text(anchor + lead + start)[len(as_text(anchor)) :] for start in starts]
+                frame = ids(before)[: -len(words[0])]
+                if all(frame + word == ids(opening + start) for start, word in zip(starts, words)):
                     self._anchor = anchor
                     self._lead = lead
-                    return ids(before)[: -len(word)], after
+                    return frame, after
         return ids(opening), after
 
     def contexts(self) -> tuple[Context, Context, Context]:
@@ -89,7 +112,7 @@ class LettersPrompt(LanguagePrompt):
     def _split(self, state: Json) -> tuple[str, str]:
         text = _text(state).lstrip() if self._strips else _text(state)
         text = self._lead + text
-        end = _last_word_end(text)
+        end = len(text) if self._ends_whole else _last_word_end(text)
         return text[:end], text[end:] + "\n\n" * bool(text != self._lead or not self._strips)
 
     def state(self, value: Json) -> str:

@@ -7,13 +7,13 @@ import json
 from typing import Any
 
 import numpy as np
-import torch
 from transformers import PreTrainedModel
 
 from jev_dataset.errors import setting, warn
 from jev_dataset.io.outputs import PathLike
 
 from ... import ragged
+from ...attention.host import on_device, on_host, spread
 from ...attention.paths import Path
 from ...backbones.files import find_file, reading
 from ...modeling.configuration import PackedDecisionConfig
@@ -69,9 +69,10 @@ class LettersReadout(LanguageReadout):
             )
 
     def forward(self, backbone: PreTrainedModel, path: Path, batch: Batch) -> Scores:
-        layers = batch.hidden_states(backbone, path)
-        is_option = batch["option_index"] >= 0
         decides = batch["decide_index"]
-        sources = (decides + decides.shape[1] * torch.arange(len(decides), device=decides.device)[:, None])[is_option]
-        log_probs = token_log_probs(backbone, layers[-1], sources, batch["letter_ids"][is_option], batch.budget is None)
-        return Scores(log_probs.new_zeros(is_option.shape).masked_scatter(is_option, log_probs), layers)
+        numbers, questions, letters = on_host(batch["option_index"], decides, batch["letter_ids"])
+        layers = batch.hidden_states(backbone, path)
+        options = np.flatnonzero(numbers >= 0)
+        sources = options - options % numbers.shape[1] + questions.ravel()[options]
+        log_probs = token_log_probs(backbone, layers[-1], sources, letters.ravel()[options], batch.budget is None)
+        return Scores(spread(log_probs, on_device(decides, options)[0], decides.shape), layers)

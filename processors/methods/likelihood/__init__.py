@@ -8,5 +8,6 @@ METHOD = Method(
     layouts={"likelihood": ".layout.Likelihood"},
     readout=".readout.LikelihoodReadout",
     prompts={"likelihood": ".layout.LikelihoodPrompt"},
+    assembly=".assembly.LikelihoodAssembly",
     plan=".plan.LikelihoodPlan",
 )

@@ -1,7 +1,8 @@
 """The likelihood layout: each option goes on from its question, side by side with the others.
 
-    state | \\n\\nQuestion: instructions\\nAnswer | : option | : option | …
+    state\\n\\n | Question: instructions\\nAnswer | : option | : option | …
 
+The parts have the whole text's tokens. The state ends before a line's first letter, where no token spans the join.
 Each option starts with its own copy of the question's last token and lacks its own last token, so that every slot
 predicts one of the option's tokens.
 """
@@ -13,7 +14,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from jev_dataset.records.questions import KINDS, Question
-from jev_dataset.records.values import loads
+from jev_dataset.records.values import Json, loads
 
 from ... import ragged
 from ...layouts.hashing import keys_of, splitmix
@@ -25,6 +26,10 @@ from ...layouts.spans import Spans
 from ...layouts.splice import Splice
 from ..language.layout import ANCHOR, LanguageLayout, LanguagePrompt
 
+CUE = "Answer:"
+LINE_START = f"{ANCHOR}\n"
+_BREAK = "\n\n"
+_NEXT_LINE = "A"
 _WORDS = {"false": "No", "true": "Yes"}
 
 
@@ -37,14 +42,29 @@ def _merely_count(names: list[str]) -> bool:
 
 @dataclass
 class LikelihoodPrompt(LanguagePrompt):
-    """A model that learnt its options without any name of one character or of digits has `drops_short_names`."""
+    """Two settings keep what an earlier release's model has learnt.
+
+    Attributes:
+        drops_short_names: No option's name of one character or of digits is read.
+        tokenizes_parts: The state, the question and each option are tokenized apart.
+    """
 
     name = "likelihood"
 
     drops_short_names: bool = False
+    tokenizes_parts: bool = False
+
+    @property
+    def state_suffix(self) -> str:  # type: ignore[override]
+        return "" if self.tokenizes_parts else _BREAK
 
     def contexts(self) -> tuple[Context, Context, Context]:
-        return ("", ""), (ANCHOR, ""), (ANCHOR, "")
+        if self.tokenizes_parts:
+            return ("", ""), (ANCHOR, ""), (ANCHOR, "")
+        return ("", _NEXT_LINE), (LINE_START, ""), (LINE_START, "")
+
+    def state(self, value: Json) -> str:
+        return render(value) if self.tokenizes_parts else render(value) + _BREAK + _NEXT_LINE
 
     def question(self, question: Question) -> str:
         """Return a question's text.
@@ -56,15 +76,16 @@ class LikelihoodPrompt(LanguagePrompt):
         if question.type == "noul":
             described = zip(question.options[::-1], question.descriptions[::-1])
             lines += [f"{_WORDS[name]} means: {render(loads(text))}" for name, text in described if text]
-        return "\n".join([f"{ANCHOR}\n", *lines, "Answer:"])
+        return "\n".join([LINE_START if self.tokenizes_parts else ANCHOR, *lines, CUE])
 
     def options(self, question: Question) -> list[str]:
         """Return the options' texts.
 
         Names that merely count the options say nothing, so the descriptions stand alone if they differ.
         """
+        before = ANCHOR if self.tokenizes_parts else LINE_START + CUE
         if question.type == "noul":
-            return [f"{ANCHOR} {_WORDS[name]}" for name in question.options]
+            return [f"{before} {_WORDS[name]}" for name in question.options]
         named = super().options(question)
         texts = list(named)
         counts = _merely_count(question.options)
@@ -74,12 +95,13 @@ class LikelihoodPrompt(LanguagePrompt):
             if (is_short if self.drops_short_names else counts) and description not in (None, "", [], {}):
                 texts[place] = render(description)
         shown = texts if len(set(texts)) == len(texts) else named
-        return [f"{ANCHOR} {text if text.strip() else '-'}" for text in shown]
+        return [f"{before} {text if text.strip() else '-'}" for text in shown]
 
 
 class Likelihood(LanguageLayout):
     """It adds `next_ids`, the token that each of an option's slots predicts, and each option's key in `option_keys`."""
 
+    prompt: LikelihoodPrompt
     isolates_options = True
     keeps_long_questions = True
     biased_types = KINDS
@@ -88,7 +110,7 @@ class Likelihood(LanguageLayout):
     poor_advice = "another learning rate, or a larger backbone"
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt | None = None) -> None:
-        self.prompt = prompt or LikelihoodPrompt()
+        self.prompt = prompt if isinstance(prompt, LikelihoodPrompt) else LikelihoodPrompt()
         opener = next((token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None), 0)
         self.frame = Frame(Frame.of(tokenizer).before, (), opener)
 

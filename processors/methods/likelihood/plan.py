@@ -23,7 +23,7 @@ class LikelihoodPlan(LanguagePlan):
 
     def before_adapter(self, model: PackedDecisionModel) -> Fitted:
         sequences = self.sequences.remove_columns("asked")  # the run has read its questions already
-        fit = fit_head(model.to(self.arguments.device), self.processor, sequences, self.data.teacher_mix)
+        fit = fit_head(model.to(self.fitting_device), self.processor, sequences, self.data.teacher_mix)
         if fit.pairs:
             self.say(f"{fit.pairs:,} options repeat, so each has a learnt bias")
         return super().before_adapter(model)

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from jev_dataset.records.questions import KINDS
 from jev_dataset.records.schema import Split
 
+from ...attention.host import on_device, on_host, spread
 from ...attention.paths import Path
 from ...collator import JevCollator
 from ...modeling.configuration import PackedDecisionConfig
@@ -89,21 +90,19 @@ class LikelihoodReadout(LanguageReadout):
         return HeadFit(sum(map(len, tables)), int(read.sum()), covered)
 
     def forward(self, backbone: PreTrainedModel, path: Path, batch: Batch) -> Scores:
-        layers = batch.hidden_states(backbone, path)
-        ends = batch.structure.last_viewer
         decides = batch["decide_index"]
-        is_slot = batch["next_ids"] >= 0
-        (rows, width) = ends.shape
-        index = torch.arange(rows * width, device=ends.device).view(rows, width)
+        next_ids, ends, questions = on_host(batch["next_ids"], batch.structure.last_viewer, decides)
+        layers = batch.hidden_states(backbone, path)
+        slots = np.flatnonzero(next_ids >= 0)
+        ends, questions = (slots - slots % next_ids.shape[1] + places.ravel()[slots] for places in (ends, questions))
         # The first slots of a question's options are copies of one token, so the first of them serves all.
-        first = index.scatter_reduce(1, decides, index.masked_fill(~is_slot, rows * width), "amin").gather(1, decides)
-        sources = torch.where(ends != ends.roll(1, 1), first, index)[is_slot]
-        log_probs = token_log_probs(backbone, layers[-1], sources, batch["next_ids"][is_slot], batch.budget is None)
-        zeros = torch.zeros(rows, width, device=ends.device)
-        sums = zeros.scatter_add(1, ends, zeros.masked_scatter(is_slot, log_probs))
-        sizes = zeros.scatter_add(1, ends, is_slot.float())
+        sources = np.where(np.diff(ends, prepend=-1) != 0, slots[np.searchsorted(questions, questions)], slots)
+        log_probs = token_log_probs(backbone, layers[-1], sources, next_ids.ravel()[slots], batch.budget is None)
+        (places,) = on_device(decides, ends)
+        sums = spread(log_probs, places, decides.shape)
+        sizes = spread(torch.ones_like(log_probs), places, decides.shape)
         kinds = batch["question_types"].gather(1, decides).clamp(min=0)
-        slots = torch.searchsorted(self.keys, batch["option_keys"], right=True) - 1
-        bias = self.bias.float()[slots] * (self.keys[slots] == batch["option_keys"])
+        known = torch.searchsorted(self.keys, batch["option_keys"], right=True) - 1
+        bias = self.bias.float()[known] * (self.keys[known] == batch["option_keys"])
         logits = self.log_scale.float()[kinds].exp() * sums / sizes.clamp(min=1) ** self.power.float()[kinds] + bias
         return Scores(logits.masked_fill(batch["option_index"] < 0, 0), layers)

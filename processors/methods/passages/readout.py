@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from ... import ragged
+from ...attention.paths import embedding_of
 from ..biencoder.logistic import Problem
 from ..biencoder.reading import TextReader
 from ..biencoder.readout import Similarity
@@ -28,16 +29,13 @@ class PassageReader(TextReader):
         starts = ragged.offsets_of(sizes)
         embed = super().embed
         parts = np.split(order, np.flatnonzero(np.diff(sizes[order].cumsum() // max(_PART_TOKENS, self.budget))) + 1)
-        vectors = [
-            checkpoint(
-                embed,
-                ids[ragged.ranges(starts[members], sizes[members])],
-                sizes[members],
-                is_state[members],
-                use_reentrant=False,
-            )
-            for members in parts
-        ]
+
+        def read(members: np.ndarray, _: torch.Tensor) -> torch.Tensor:
+            return embed(ids[ragged.ranges(starts[members], sizes[members])], sizes[members], is_state[members])
+
+        # `checkpoint` replays the random state of only those devices that it finds among its tensors.
+        on_device = torch.empty(0, device=embedding_of(self.backbone).device)
+        vectors = [checkpoint(read, members, on_device, use_reentrant=False) for members in parts]
         return torch.cat(vectors)[torch.from_numpy(np.argsort(order)).to(vectors[0].device)]
 
 

@@ -1,0 +1,122 @@
+"""Tests on the pretend GPU. Importing it changes the process, so `test_devices.py` runs this file in one of its own."""
+
+import os
+
+import pytest
+import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from transformers import Trainer, TrainingArguments
+
+import processors
+from processors import JevCollator, Predictor
+from processors.attention import per_question, recurrent
+from processors.methods.entailment import pairs
+from processors.methods.passages import readout as passages
+
+from ..processors.test_contract import ASKED, RECORDS, backbone, backbones, layout, start  # noqa: F401
+from .oracle import assert_close, build, encode, gradients, option_logits
+from .pretend_gpu import DEVICE, counting
+from .records import flat, make_records
+from .sentences import save_encoder
+
+pytestmark = pytest.mark.filterwarnings("ignore::jev_dataset.JevWarning")
+
+
+def moved(batch):
+    return {name: values.to(DEVICE) for name, values in batch.items()}
+
+
+def one_pack(processor, records):
+    return JevCollator(processor)(list(processors.pack(encode(processor, records), processor, 1 << 20)))
+
+
+def long_records(count):
+    """Records of one shape, whose states have from 96 to 160 tokens."""
+    return [{**RECORDS[0], "state": "a" + " a" * (96 + 37 * number % 64) + f" {number}"} for number in range(count)]
+
+
+def test_a_method_gives_the_cpus_answers_and_gradients(layout, backbone):  # noqa: F811
+    model, processor = start(backbone, layout)
+    batch = one_pack(processor, [*ASKED, *long_records(3)])
+    wanted = (
+        option_logits(model, batch).detach(),
+        gradients(model(**batch).loss, model),
+        Predictor(model, processor)(ASKED),
+    )
+    verdict = model.verdict
+    model.to(DEVICE)
+    assert model.verdict is not verdict and model.verdict.path == verdict.path
+    assert_close(option_logits(model, moved(batch)).cpu(), wanted[0])
+    assert_close(gradients(model(**moved(batch)).loss, model).cpu(), wanted[1])
+    assert flat(Predictor(model, processor)(ASKED)) == pytest.approx(flat(wanted[2]), abs=1e-4)
+
+
+def test_a_method_trains_saves_and_loads(layout, backbone, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setitem(os.environ, "ACCELERATE_TORCH_DEVICE", DEVICE.type)
+    model, processor = start(backbone, layout)
+    rows = encode(processor, RECORDS[:8])
+    arguments = TrainingArguments(tmp_path, learning_rate=3e-3, max_steps=3, save_strategy="no", optim="adamw_torch")
+    adapted = processors.add_lora(model, processor, 2)
+    trainer = Trainer(adapted, arguments, JevCollator(processor), rows, rows, processor)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    assert model.device == DEVICE and trainer.evaluate()["eval_loss"] < before
+    trainer.save_model()
+    wanted = flat([response["answers"] for response in processor.decode(trainer.predict(rows), RECORDS[:8])])
+    loaded = Predictor.from_pretrained(tmp_path, DEVICE.type)
+    assert flat([response["answers"] for response in loaded(RECORDS[:8])]) == pytest.approx(wanted, abs=1e-4)
+
+
+def test_a_steps_launches_hardly_grow_with_its_records(layout, backbone):  # noqa: F811
+    if layout == "entailment":
+        pytest.skip("pairs go through the model's own forward pass, in chunks of bounded size")
+    model, processor = start(backbone, layout)
+    model.to(DEVICE).train()
+    calls = []
+    for count in (4, 4, 64):  # the first step also looks for a label
+        batch = moved(one_pack(processor, long_records(count)))
+        with counting() as counts:
+            model(**batch).loss.backward()
+        calls.append(counts.operators.total())
+    assert counts.syncs.total() <= 2 and calls[2] <= 1.5 * calls[1]
+
+
+@pytest.mark.parametrize("case", ["passages", "entailment", "qwen3_5_text", "jamba"])
+def test_recomputed_parts_have_the_same_dropout(case, classifier, tmp_path, monkeypatch):
+    """With the same seed, a step that keeps its activations is the oracle of one that computes them again."""
+    if case in ("passages", "entailment"):
+        folder = classifier if case == "entailment" else save_encoder("bert", tmp_path, max_position_embeddings=200)
+        model, processor = start(folder, case)
+    else:
+        model, processor = build(case)
+    for module in model.modules():
+        if isinstance(getattr(module, "attention_dropout", None), float):
+            module.attention_dropout = 0.3
+    monkeypatch.setattr(recurrent, "call_cost", lambda device: 0)
+    for module, name in [(passages, "_KEPT_TOKENS"), (pairs, "CHUNK_TOKENS"), (recurrent, "CHUNK_TOKENS")]:
+        monkeypatch.setattr(module, name, 1)
+    monkeypatch.setattr(per_question, "CHUNK_TOKENS", 300)
+    batch = moved(one_pack(processor, make_records(4, state_words=(30, 40))))
+    model.to(DEVICE).train()
+    found = []
+    for keeps in (False, True):
+        for module in (passages, pairs, recurrent, per_question) if keeps else ():
+            monkeypatch.setattr(module, "checkpoint", lambda run, *inputs, **_: run(*inputs))
+        torch.manual_seed(0)
+        found.append(gradients(model(**batch).loss, model).cpu())
+    assert_close(*found)
+
+
+@pytest.mark.parametrize("name", ["likelihood", "letters", "sequential"])
+def test_a_backbone_may_be_spread_over_two_devices(name, language_model):
+    model, processor = start(language_model, name)
+    wanted = option_logits(model, one_pack(processor, ASKED)).detach()
+    spread = start(language_model, name)[0].backbone
+    prefix = "" if name == "sequential" else "model."
+    places = {"embed_tokens": DEVICE, "rotary_emb": DEVICE, "layers.0": DEVICE, "layers.1": "cpu", "norm": "cpu"}
+    places = {prefix + module: device for module, device in places.items()} | ({"lm_head": DEVICE} if prefix else {})
+    for module, device in places.items():  # as `dispatch_model` does between GPUs
+        add_hook_to_module(spread.get_submodule(module).to(device), AlignDevicesHook(device))
+    model.backbone = spread
+    model.head.to(DEVICE)
+    assert_close(option_logits(model, moved(one_pack(processor, ASKED))).cpu(), wanted)
