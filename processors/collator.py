@@ -23,7 +23,7 @@ from .processor import JevProcessor
 
 Batch = dict[str, torch.Tensor]
 EncodedRow = Mapping[str, Any]
-_DTYPES = {"source_names": np.int16, "targets": np.float32, "weights": np.float32, "class_weights": np.float32}
+_DTYPES = {"source_names": np.int32, "targets": np.float32, "weights": np.float32, "class_weights": np.float32}
 _OWN_INDEX = ("part_start", "last_viewer", "decide_index")
 
 

@@ -32,13 +32,13 @@ from .modeling.loading import (
     share_weights_like,
     unmap,
 )
-from .modeling.loss import question_keys, state_vectors, summed_loss, weighted_targets
+from .modeling.loss import state_vectors, summed_loss, weighted_targets
 from .modeling.numbers import number_of
 from .modeling.output import DecisionOutput
 from .modeling.readout import Batch, Readout
 from .modeling.recording import Recorder
 from .modeling.trainer import data_parallel_refused, refuse_label_smoothing
-from .modeling.views import Places, gathered
+from .modeling.views import answers_of
 from .options import Hub, Loading
 from .processor import JevProcessor
 
@@ -60,6 +60,7 @@ class PackedDecisionModel(PreTrainedModel):
 
     config_class = PackedDecisionConfig
     base_model_prefix = "backbone"
+    _no_split_modules: set[str] | None
     accepts_loss_kwargs = True
     supports_gradient_checkpointing = True
     _supports_sdpa = _supports_flex_attn = _supports_attention_backend = True
@@ -356,20 +357,8 @@ class PackedDecisionModel(PreTrainedModel):
             output["state_vectors"] = state_vectors(scores.hidden_states[-1], position_ids, part_start)
         answers = None
         if not self.training and targets is not None and not targets.is_meta:
-            answers = self._answers({**given, **output, "source": source})
+            answers = answers_of({**given, **output, "source": source}, number_of(self))
         return DecisionOutput(**output, hidden_states=scores.hidden_states if every_layer else None, answers=answers)
-
-    @torch.compiler.disable
-    def _answers(self, tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-        """Return what metrics and `JevProcessor.decode` need of a batch."""
-        ids = tensors["input_ids"]
-        names = {"types": "question_types", "weights": "weights", "digests": "question_digests", "sources": "source"}
-        of_questions = {name: tensors[key] for name, key in names.items() if tensors.get(key) is not None}
-        of_questions["keys"] = question_keys(ids, tensors["decide_index"])
-        of_options = {name: tensors[name].detach() for name in ("logits", "targets")}
-        answers = gathered(Places.of(tensors["option_question"], tensors["option_index"]), of_options, of_questions)
-        spelled = {"source_names": tensors["source_names"]} if "source_names" in tensors else {}
-        return {**answers, **spelled, "model": ids.new_full((len(ids), 1), number_of(self))}
 
 
 AutoConfig.register(PackedDecisionConfig.model_type, PackedDecisionConfig, exist_ok=True)

@@ -22,14 +22,12 @@ from jev_dataset.io.outputs import PathLike
 from jev_dataset.io.reading import Entry, parse_objects
 from jev_dataset.keywords import pick
 from jev_dataset.reader import Reader
-from jev_dataset.records.questions import Question
 from jev_dataset.records.record import Record, id_of
 from jev_dataset.records.schema import Split, in_parts, to_tables
 from jev_dataset.records.values import Json, JsonObject, dumps
 
 from . import ragged
 from .artifacts.folder import Artifacts, read_documents, read_members, write_files
-from .artifacts.questions import wording_of
 from .artifacts.trained_on import TrainedOn
 from .backbones.kinds import OURS, Kind, kind_of
 from .encoding.stats import TokenStats
@@ -42,8 +40,8 @@ from .scorers.ensemble import Ensemble
 from .scorers.examples import Examples
 from .scorers.neutral import NeutralScores
 from .scorers.onnx import OnnxScorer, download_export
-from .scorers.tabular import AnswerColumns, keys_of
-from .scorers.untrained import needs_layout
+from .scorers.tabular import with_answers
+from .scorers.untrained import for_members
 
 if TYPE_CHECKING:
     from .model import PackedDecisionModel
@@ -58,12 +56,6 @@ class PredictorOptions(LoadingOptions, EncodingOptions, total=False):
 
     device_map: str | Mapping[str, str | int]
     quantization_config: object
-
-
-def _for_members(models: Sequence["Model"], opening: Opening) -> list[Opening]:
-    """Return how to open each of several models. A layout is for the plain language models among them, if any is."""
-    plain = [isinstance(model, str | os.PathLike) and needs_layout(model, opening) for model in models]
-    return [opening.with_layout(None) if any(plain) and not is_plain else opening for is_plain in plain]
 
 
 class Predictor:
@@ -176,7 +168,7 @@ class Predictor:
         elif isinstance(model, str | os.PathLike):
             predictor = cls._read(model, replace(opening, debias=None))
         else:
-            predictor = cls(Ensemble(list(map(cls.open, model, _for_members(model, opening)))))
+            predictor = cls(Ensemble(list(map(cls.open, model, for_members(model, opening)))))
         return predictor if opening.debias is None else predictor.with_debias(opening.debias)
 
     @classmethod
@@ -209,8 +201,8 @@ class Predictor:
         other = self.copy()
         other.scorer = self.scorer.with_debias(debias)
         measurements = self.policy.measurements
-        if debias != self.policy.debias and (self.scorer.biased_types or other.scorer is not self.scorer):
-            learnt = filter(self._has_learnt, self.question_set.by_name().values())
+        if debias != self.policy.debias and (self.scorer.is_biased or other.scorer is not self.scorer):
+            learnt = filter(self.artifacts.has_learnt, self.question_set.by_name().values())
             measurements = {key: measurements[key] for key in map(question_key, learnt) if key in measurements}
             if len(measurements) < len(self.policy.measurements):
                 warn(f"Some thresholds were measured with {setting('debias', str(not debias))}, so they are dropped.")
@@ -241,15 +233,6 @@ class Predictor:
         other.scorer = self.scorer.explaining()
         return other
 
-    def _has_learnt(self, question: Question) -> bool:
-        """Tell whether the model was trained on a question, or on so many that it needs no correction for a new one."""
-        if self.question_set.wordings is None:
-            return bool(len(self.trained_on)) or not self.trained_on.is_whole
-        return wording_of(question) in self.question_set.wordings
-
-    def _is_biased(self, question: Question) -> bool:
-        return question.type in self.scorer.biased_types and not self._has_learnt(question)
-
     def _checked(self, raw: Logits, reverse: bool = False) -> Logits:
         """Return the logits as they were asked, without the model's bias, and with each state's familiarity."""
         if not np.isfinite(raw.values).all():
@@ -257,12 +240,8 @@ class Predictor:
         self._cautions.warn_of_new(self.question_set, raw.columns, raw.untrained)
         self._cautions.warn_of_twins(raw.columns)
         logits = raw.as_asked()
-        if self.scorer.biased_types and self.policy.debias:
-
-            def score(table: pa.Table) -> Logits:
-                return self.scorer.for_new_states().score(table, 0, reverse).as_asked()
-
-            bias = self._neutral.bias(logits, self._is_biased, score, (self.scorer.updates, reverse))
+        if self.scorer.is_biased and self.policy.debias:
+            bias = self._neutral.bias(logits, self.scorer, self.artifacts, reverse)
             logits = logits._replace(values=logits.values - bias)
         if logits.vectors is not None and (familiarity := self.policy.familiarity):
             scores = familiarity.scores(logits.vectors).tolist()
@@ -369,13 +348,7 @@ class Predictor:
         reader.defaults = self.question_set.defaults
         reader.labels = "ignored"
         responses = list(self.in_place(reader.in_place("train"))) if len(frame) else []
-        names = {name: answer["type"] for response in responses for name, answer in response["answers"].items()}
-        names = names or {name: question.type for name, question in self.question_set.by_name().items()}
-        added = AnswerColumns(
-            list(map(str, frame.columns)), names, {key for response in responses for key in keys_of(response)}
-        )
-        answers = pd.DataFrame(list(map(added.cells, responses)), frame.index, added.names)
-        return pd.concat([frame, answers], axis=1)
+        return with_answers(frame, responses, self.question_set.by_name())
 
     def parse(self, request: str | Mapping[str, Json]) -> tuple[Record, int]:
         """Return a request as a record, with its size."""

@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 
+from jev_dataset.corpus.report import MixReport
 from processors import ByteTokenizer, CompletionProcessor, JevProcessor, Predictor, RestrictedBPETokenizer, evaluate
 from processors.preparing.folders import EncodedFolder
 
@@ -13,6 +14,7 @@ from .support.oracle import encode
 from .support.records import FIXTURES, TICKET, exactly, flat, read
 
 V1 = FIXTURES / "v1"
+V4 = FIXTURES / "v4"
 
 
 def test_records_and_encoded_rows():
@@ -73,3 +75,20 @@ def test_a_models_questions(tmp_path):
     (tmp_path / "t.csv").write_text('text,desk\n"Late,0\nNo cash,1\n')
     found = evaluate(model, tmp_path / "t.csv", resamples=0).summary["by"]["question"]["team"]["options"]
     assert {name: each["support"] for name, each in found.items()} == {"bank": 1, "post": 1}
+
+
+@pytest.mark.parametrize("name", ["ensemble", "ensemble/member-1", "ensemble/member-2"])
+def test_version_4_with_a_tree_and_a_likelihood_model_as_one(name):
+    saved = json.loads((V4 / "answers.json").read_text())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of the question that is new
+        given = flat(Predictor.from_pretrained(V4 / name)(saved["records"]))
+    wanted = flat(saved["responses"][name])
+    assert {key: given[key] for key in wanted} == pytest.approx(wanted, abs=1e-3)
+
+
+def test_a_corpus_and_sequences_of_version_2():
+    assert exactly(read(V4 / "corpus")) == exactly([{**TICKET, "source": TICKET.get("source", "source 1")}])
+    assert MixReport.of(V4 / "corpus").sources[0].licence == "MIT"
+    processor = JevProcessor(ByteTokenizer(), option_layout="isolated")
+    assert list(EncodedFolder(V4 / "encoded").sequences("train")) == list(encode(processor, [TICKET]))

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from jev_dataset.io.outputs import PathLike, staged_file, writing
+from jev_dataset.records.questions import Question
 
 from .. import migrations
 from ..backbones.files import check_version, find_file, reading
@@ -24,7 +25,7 @@ from ..backbones.kinds import ENSEMBLE_FILE
 from ..options import LOCAL, Hub
 from ..policy.policy import POLICY_VERSION, Policy, question_key
 from .frequencies import FREQUENCIES_FILE
-from .questions import QUESTIONS_VERSION, QuestionSet
+from .questions import QUESTIONS_VERSION, QuestionSet, wording_of
 from .trained_on import TRAINED_ON_VERSION, TrainedOn
 
 POLICY_FILE = "jev_policy.json"
@@ -140,6 +141,12 @@ class Artifacts:
         if self.policy.temperatures or not temperatures:
             return self
         return replace(self, policy=replace(self.policy, temperatures=temperatures, debias=False))
+
+    def has_learnt(self, question: Question) -> bool:
+        """Tell whether the model was trained on a question, or on so many that it needs no correction for a new one."""
+        if self.questions.wordings is not None:
+            return wording_of(question) in self.questions.wordings
+        return self.trained_on is None or len(self.trained_on) > 0 or not self.trained_on.is_whole
 
     def files(self) -> Files:
         return {

@@ -151,7 +151,7 @@ def _by_source(scored: Scored) -> dict[str, float]:
     if "source" not in scored.tags or (scored.tags["source"] == "").all():
         return {}
     by_source = {name: Outcomes(scored.select(at)).summary() for name, at in scored.by("source").items()}
-    metrics = {}
+    metrics: dict[str, float] = {}
     for name, values in {
         "accuracy": {source: summary["accuracy"] for source, summary in by_source.items()},
         "nll": {source: summary["nll"] for source, summary in by_source.items()},

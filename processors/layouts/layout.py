@@ -38,7 +38,7 @@ class Layout:
         has_state_vectors: Whether a state is read on its own, so that it has a vector to tell its familiarity by.
         most_options, keeps_long_questions: A wider question does not fit; one that passes `max_len` alone may.
         zero_shot: What to know of an untrained backbone's answers; empty if it can give none.
-        biased_types: The types of question whose scores on neutral states are subtracted, until they are learnt.
+        is_biased: Whether a question's scores on neutral states are subtracted, until the model has learnt it.
         frame: The ids that take the markers' place around a state, if they do not.
     """
 
@@ -50,7 +50,7 @@ class Layout:
     most_options = MAX_OPTIONS
     keeps_long_questions = False
     zero_shot = ""
-    biased_types: tuple[str, ...] = ()
+    is_biased = False
     too_long_advice = "isolate the options"
     poor_advice = "another learning rate, or another layout"
 

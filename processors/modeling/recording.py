@@ -98,7 +98,7 @@ class Recorder(TrainerCallback):
 
     @property
     def trained_on(self) -> TrainedOn:
-        return self._shared | self._recent()
+        return self._shared | self._recent() if self._waiting or self._fetched else self._shared
 
     def _share(self) -> None:
         """Collect the states that every rank has seen. Every rank must call this at the same step."""

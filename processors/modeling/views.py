@@ -8,9 +8,11 @@ import torch
 
 from .. import ragged
 from ..layouts.markers import IGNORE
+from .loss import question_keys
 
 Array = TypeVar("Array", np.ndarray, torch.Tensor)
 PADDING = -1e9  # its probability is 0, and unlike minus infinity it can be multiplied by a target of 0
+_OF_QUESTIONS = {"types": "question_types", "weights": "weights", "digests": "question_digests", "sources": "source"}
 
 
 class _ByQuestion(NamedTuple):
@@ -61,19 +63,25 @@ def in_rows(values: torch.Tensor, counts: torch.Tensor, padding: float) -> torch
 
 
 @torch.compiler.disable
-def gathered(places: Places, of_options: Mapping[str, torch.Tensor], of_questions: Mapping[str, torch.Tensor]) -> Any:
-    """Return `[B, L]` tensors with only the entries of options or of questions, so that their size is not the tokens'.
+def answers_of(tensors: Mapping[str, Any], model: int) -> dict[str, torch.Tensor]:
+    """Return what metrics and `decode` need of a batch and its logits, with an entry for each option or question.
 
-    `Trainer` keeps these for a whole evaluation. It pads with -100, as they are here.
+    `Trainer` keeps these for a whole evaluation, so their size must not be the tokens'. It pads with -100, as here.
     """
-    rows, width = next(iter(of_options.values())).shape
+    ids = tensors["input_ids"]
+    rows, width = ids.shape
+    places = Places.of(tensors["option_question"], tensors["option_index"])
     options = torch.bincount(places.options // width, minlength=rows)
     questions = torch.bincount(places.questions // width, minlength=rows)
-    return {
-        "option_counts": in_rows(places.counts.int(), questions, IGNORE),
-        **{name: in_rows(values.flatten()[places.options], options, IGNORE) for name, values in of_options.items()},
-        **{name: in_rows(tags.flatten()[places.questions], questions, IGNORE) for name, tags in of_questions.items()},
-    }
+    answers = {"option_counts": in_rows(places.counts.int(), questions, IGNORE)}
+    answers["model"] = ids.new_full((rows, 1), model)
+    for name in ("logits", "targets"):
+        answers[name] = in_rows(tensors[name].detach().flatten()[places.options], options, IGNORE)
+    tags = {name: tensors.get(key) for name, key in _OF_QUESTIONS.items()}
+    for name, values in {**tags, "keys": question_keys(ids, tensors["decide_index"])}.items():
+        if values is not None:
+            answers[name] = in_rows(values.flatten()[places.questions], questions, IGNORE)
+    return answers | ({"source_names": tensors["source_names"]} if "source_names" in tensors else {})
 
 
 class Answers:

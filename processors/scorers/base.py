@@ -1,7 +1,7 @@
 """The interface of a scorer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
@@ -75,7 +75,7 @@ class Scorer(ABC):
         model, processor: The torch model and its processor. An export has neither.
         place: The folder or the Hub id that the model came from.
         poor_advice: What to try if the model's answers are poor.
-        biased_types: The types of question whose scores on neutral states are worth subtracting.
+        is_biased: Whether a new question's scores on neutral states are worth subtracting.
     """
 
     model: "PackedDecisionModel"
@@ -84,7 +84,7 @@ class Scorer(ABC):
     place: str
     poor_advice: str
     can_explain = False
-    biased_types: Collection[str] = ()
+    is_biased = False
 
     @property
     @abstractmethod

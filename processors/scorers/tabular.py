@@ -2,11 +2,13 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
+import pandas as pd
 import pyarrow as pa
 
 from jev_dataset.display.terminal import note
 from jev_dataset.errors import show
 from jev_dataset.records.labels import as_text
+from jev_dataset.records.questions import Question
 from jev_dataset.records.values import JsonObject
 
 from ..policy.answers import Answer, Example, Response, best_of
@@ -89,3 +91,13 @@ class AnswerColumns:
                 cells[names[2]] = True
                 cells[names[3]] = "empty" if response["skipped"].startswith("no state") else "uncalibrated"
         return cells
+
+
+def with_answers(frame: pd.DataFrame, responses: list[Response], asked: Mapping[str, Question]) -> pd.DataFrame:
+    """Return a DataFrame with its responses as new columns. If there is no answer, they are those of `asked`."""
+    names = {name: answer["type"] for response in responses for name, answer in response["answers"].items()}
+    names = names or {name: question.type for name, question in asked.items()}
+    keys = {key for response in responses for key in keys_of(response)}
+    added = AnswerColumns(list(map(str, frame.columns)), names, keys)
+    answers = pd.DataFrame(list(map(added.cells, responses)), frame.index, added.names)
+    return pd.concat([frame, answers], axis=1)

@@ -1,6 +1,7 @@
 """The layout in which a backbone answers as it is."""
 
 import os
+from collections.abc import Sequence
 
 from jev_dataset.io.outputs import PathLike
 
@@ -21,3 +22,9 @@ def needs_layout(name: PathLike, opening: Opening) -> bool:
     """Tell whether `name` is a plain language model, which may be asked in several layouts."""
     kind = kind_of(name, opening.hub)
     return kind is Kind.LANGUAGE_MODEL and own_layout(os.fspath(name), kind, opening) is None
+
+
+def for_members(models: Sequence[object], opening: Opening) -> list[Opening]:
+    """Return how to open each of several models. A layout is for the plain language models among them, if any is."""
+    plain = [isinstance(model, str | os.PathLike) and needs_layout(model, opening) for model in models]
+    return [opening.with_layout(None) if any(plain) and not is_plain else opening for is_plain in plain]

@@ -3,6 +3,7 @@
 import datasets
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from jev_dataset.records.schema import Split
 
@@ -27,7 +28,7 @@ def _weights_of(spelled: bytes | None, counts: Counts) -> np.ndarray:
 
 
 def _append_weights(sequences: pa.Table, counts: Counts) -> pa.Table:
-    which, spelled = distinct(sequences["asked"].combine_chunks().flatten())
+    which, spelled = distinct(pc.list_flatten(sequences["asked"].combine_chunks()))
     by_question = [_weights_of(question, counts) for question in spelled]
     weights = np.concatenate([np.zeros(0), *map(by_question.__getitem__, which)]).astype(np.float32)
     return sequences.append_column("class_weights", ragged.as_lists(weights, ragged.lengths_of(sequences["gold"])))

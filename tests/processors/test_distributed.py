@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from processors import methods
+from processors import PackedDecisionModel, methods
 
 from ..support import custom
 from ..support.processes import free_port, python
@@ -170,7 +170,8 @@ def every_method(folder, language_model, classifier):
 def assert_each_like_one_process(cli, calls):
     for layout, call in calls.items():
         cli(*call, "-o", f"{layout}-alone", "--gradient-accumulation-steps", 2)
-        torch.testing.assert_close(weights(layout), weights(f"{layout}-alone"), atol=1e-4, rtol=0)
+        ranks, alone = (PackedDecisionModel.from_pretrained(name).state_dict() for name in (layout, f"{layout}-alone"))
+        torch.testing.assert_close(ranks, alone, atol=1e-4, rtol=0)
 
 
 def test_fsdp2(cli, tmp_path, train, language_model, classifier):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from jev_dataset.records.questions import KINDS, Question
+from jev_dataset.records.questions import Question
 from jev_dataset.records.values import loads
 
 from ... import ragged
@@ -86,7 +86,7 @@ class Pairs(Layout):
     isolates_options = True
     reads_markers = False
     keeps_long_questions = True
-    biased_types = KINDS
+    is_biased = True
     has_branches = False
     has_state_vectors = False
     zero_shot = "its probabilities are uncalibrated"

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from jev_dataset.records.questions import KINDS, Question
+from jev_dataset.records.questions import Question
 from jev_dataset.records.values import Json, loads
 
 from ... import ragged
@@ -104,7 +104,7 @@ class Likelihood(LanguageLayout):
     prompt: LikelihoodPrompt
     isolates_options = True
     keeps_long_questions = True
-    biased_types = KINDS
+    is_biased = True
     padding = {"next_ids": IGNORE}
     too_long_advice = "shorten the instructions"
     poor_advice = "another learning rate, or a larger backbone"
