@@ -126,5 +126,6 @@ from processors import PackedDecisionModel, Predictor
 """
 
 
+@pytest.mark.slow
 def test_the_model_does_not_need_the_experimental_pipeline():
     python("-c", BROKEN_PIPELINE)

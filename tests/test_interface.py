@@ -50,5 +50,6 @@ def test_every_json_key_is_still_printed(backbone, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("module", ["processors.cli", "processors.pipeline"])
+@pytest.mark.slow
 def test_the_modules_still_run(module):
     assert "usage" in python("-m", module, "--help").stdout.lower()

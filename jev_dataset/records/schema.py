@@ -1,5 +1,6 @@
 """The Arrow schema that every record is stored in."""
 
+import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain
 from typing import TypeAlias
@@ -98,6 +99,9 @@ def to_tables(sized_records: Iterable[tuple[Record, int]]) -> Iterator[pa.Table]
 
 
 def to_dataset(sized_records: Iterable[tuple[Record, int]]) -> Dataset:
-    return Dataset(
-        pa.concat_tables(list(to_tables(sized_records)) or [SCHEMA.empty_table()]), DatasetInfo(features=FEATURES)
-    )
+    """Return records in memory. They are named by their bytes, since `datasets` would pickle them to find a name."""
+    table = pa.concat_tables(list(to_tables(sized_records)) or [SCHEMA.empty_table()])
+    content = hashlib.blake2b(digest_size=16)
+    for batch in table.to_batches():
+        content.update(batch.serialize())
+    return Dataset(table, DatasetInfo(features=FEATURES), fingerprint=content.hexdigest())

@@ -58,11 +58,15 @@ def read_questions(name: PathLike, hub: Hub = LOCAL) -> QuestionSet:
 
 
 def read_trained_on(name: PathLike, hub: Hub = LOCAL) -> TrainedOn:
-    """Read the record of a model's training states. A published copy has none, so its record is not whole."""
+    """Read a model's training states. A published copy has none, so only an untrained one's is whole."""
     if path := find_file(name, TRAINED_ON_FILE, hub):
         with reading(path) as saved:
             check_version(path, saved, TRAINED_ON_VERSION)
             return TrainedOn.from_json(saved)
+    if path := find_file(name, QUESTIONS_FILE, hub):
+        with reading(path) as saved:
+            if saved.get("is_untrained"):
+                return TrainedOn()
     if path := find_file(name, POLICY_FILE, hub):
         with reading(path) as saved:
             if earlier := migrations.trained_on_of(saved):
@@ -142,16 +146,21 @@ class Artifacts:
             return self
         return replace(self, policy=replace(self.policy, temperatures=temperatures, debias=False))
 
+    @property
+    def is_untrained(self) -> bool:
+        return self.trained_on is not None and self.trained_on.is_whole and not len(self.trained_on)
+
     def has_learnt(self, question: Question) -> bool:
         """Tell whether the model was trained on a question, or on so many that it needs no correction for a new one."""
         if self.questions.wordings is not None:
             return wording_of(question) in self.questions.wordings
-        return self.trained_on is None or len(self.trained_on) > 0 or not self.trained_on.is_whole
+        return not self.is_untrained
 
     def files(self) -> Files:
+        has_questions = self.is_untrained or not self.questions.is_empty
         return {
             POLICY_FILE: None if self.policy.is_empty else self.policy.to_json(),
-            QUESTIONS_FILE: None if self.questions.is_empty else self.questions.to_json(),
+            QUESTIONS_FILE: self.questions.to_json(self.is_untrained) if has_questions else None,
             TRAINED_ON_FILE: None if self.trained_on is None else self.trained_on.to_json(),
             **self.documents,
         }

@@ -132,13 +132,14 @@ class QuestionSet:
         stems += [name[: name.index(".") + 1] for name in known if "." in name and known[name].type == "noul"]
         return {name for name in names if name not in known and name.startswith(tuple(stems))}
 
-    def to_json(self) -> str:
+    def to_json(self, is_untrained: bool = False) -> str:
         table = self.defaults.table
         saved = {
             "format_version": QUESTIONS_VERSION,
             "questions": self.defaults.questions,
             "table": table and table.to_dict(),
             "wordings": self.wordings and sorted(self.wordings),
+            "is_untrained": is_untrained,
         }
         return json.dumps(saved, indent=2, ensure_ascii=False) + "\n"
 

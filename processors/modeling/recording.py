@@ -47,7 +47,8 @@ class Recorder(TrainerCallback):
     @property
     def artifacts(self) -> Artifacts:
         """Return what holds for the weights as they are now."""
-        return Artifacts(self._policy, self._questions, None if self._is_published else self.trained_on)
+        trained_on = self.trained_on
+        return Artifacts(self._policy, self._questions, None if self._is_published and len(trained_on) else trained_on)
 
     def note_update(self) -> None:
         self.updates += 1

@@ -215,7 +215,7 @@ def test_parquet_in_another_dialect_or_version(tmp_path):
     with pytest.warns(JevWarning, match="struct column"):
         assert read(tmp_path / "struct.parquet") == [noul()]
     future = {**jev_dataset.load([noul()])["train"][0], "jev_format": 3}
-    with pytest.raises(JevError, match="unknown format version: 2"):
+    with pytest.raises(JevError, match="unknown format version: 3"):
         jev_dataset.to_record(future)
 
 

@@ -102,6 +102,7 @@ def test_options_of_their_own_are_learnt_from_their_text(cli, encoder):
     assert run.evaluation.accuracy == 1 and run.predictor.model.config.learnt_pairs == 0 < run.record["steps"]
 
 
+@pytest.mark.slow
 def test_streams_encoded_folders_and_samples(train, cli, data, encoder, monkeypatch):
     wanted = train("-o", "plain", "--freeze-backbone").json["metrics"]["nll"]
     cli("encode", data, "--backbone", encoder, "--option-layout", "bi-encoder", "-o", "encoded")

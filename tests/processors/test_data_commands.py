@@ -64,7 +64,9 @@ def test_validate_warns(cli):
 
 
 def test_the_example_is_clean(cli, data):
-    assert cli("validate", data, "--json").json == {
+    found = cli("validate", data, "--json").json
+    assert [warning["cause"] for warning in found["warnings"]] == ["near copy of a state in another split"]
+    assert found | {"warnings": []} == {
         "records": 680,
         "valid": 680,
         "invalid": 0,

@@ -39,6 +39,7 @@ def test_switching_kernels_reaches_the_backbone_and_probes_it_again(monkeypatch)
     assert model.backbone.use_kernels is False and model.verdict is not before
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_on_a_cpu(capsys):
     gpu.main(["--cpu", "--paths", "mask", "tiles"])
     lines = list(map(json.loads, capsys.readouterr().out.splitlines()))

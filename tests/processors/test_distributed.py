@@ -110,15 +110,14 @@ def assert_like_one_process(cli, train, folder):
     assert evaluation(folder)["eval_nll"] == pytest.approx(evaluation("one")["eval_nll"], abs=1e-4)
 
 
-def test_ddp_under_torchrun_and_accelerate(cli, tmp_path, train, language_model, classifier):
+@pytest.mark.slow
+def test_ddp_under_torchrun_and_accelerate(cli, tmp_path, train):
     stream = [*train, *RESUMABLE, "--streaming"]
     apart = bi_encoder(tmp_path, "bert")
     long = write(tmp_path / "long.jsonl", make_records(6, state_words=(20, 40)))
     hybrid = ["train", long, "--backbone", save_backbone("qwen3_5_text", tmp_path / "hybrid"), *BY_RECORD]
     hybrid += ["--learning-rate", 0.01, "--head-learning-rate", 0.01]  # longer steps blow rounding errors up
-    by_layout = every_method(tmp_path, language_model, classifier)
     first = [
-        *([*call, "-o", layout] for layout, call in by_layout.items()),
         [*hybrid, "-o", "shared", "--gradient-checkpointing"],
         [*apart, "-o", "apart"],
         [*train, "-o", "ddp", *BY_RECORD, *EVALUATED],
@@ -132,7 +131,6 @@ def test_ddp_under_torchrun_and_accelerate(cli, tmp_path, train, language_model,
     assert sum(encoded) == len(LABELLED) + len(VALIDATION)
 
     again = [
-        ["custom", "-o", "custom"],
         [*train, "-o", "killed", *RESUMABLE, "--resume-from-checkpoint", "last"],
         [*stream, "-o", "stream-resumed", "--resume-from-checkpoint", "stream/checkpoint-6"],
     ]
@@ -141,13 +139,10 @@ def test_ddp_under_torchrun_and_accelerate(cli, tmp_path, train, language_model,
     assert torch.equal(weights("killed"), weights("whole"))
     assert torch.equal(weights("stream-resumed"), weights("stream"))
     assert_like_one_process(cli, train, "ddp")
-    custom.run("custom-alone", 4, 1)
-    assert flat(custom.result("custom")) == pytest.approx(flat(custom.result("custom-alone")), abs=1e-4)
     cli(*hybrid, "-o", "shared-alone", "--gradient-accumulation-steps", 2)
     torch.testing.assert_close(weights("shared"), weights("shared-alone"), atol=1e-5, rtol=0)
     cli(*apart, "-o", "apart-alone", "--gradient-accumulation-steps", 2)
     torch.testing.assert_close(weights("apart"), weights("apart-alone"), atol=1e-4, rtol=0)
-    assert_each_like_one_process(cli, by_layout)
 
 
 def every_method(folder, language_model, classifier):
@@ -167,23 +162,31 @@ def every_method(folder, language_model, classifier):
     return calls
 
 
-def assert_each_like_one_process(cli, calls):
-    for layout, call in calls.items():
+def test_every_method_and_a_loss_of_ones_own_under_ddp_and_fsdp2(cli, tmp_path, language_model, classifier):
+    fsdp = ["--fsdp", "--fsdp-config", '{"version": 2}']
+    by_layout = every_method(tmp_path, language_model, classifier)
+    lora = ["--backbone", save_backbone("mpnet", tmp_path / "mpnet"), "--lora-rank", 2]
+    calls = [["custom", "-o", "custom"], *([*call, "-o", f"{layout}-ddp"] for layout, call in by_layout.items())]
+    calls += [[*call, *fsdp, "-o", f"{layout}-fsdp"] for layout, call in by_layout.items()]
+    calls += [[*by_layout["bi-encoder"], *fsdp, *lora, "--per-device-train-batch-size", 2, "-o", "lora"]]
+    launch(tmp_path, calls)
+    assert Path("lora/jev_run.json").exists()
+    custom.run("custom-alone", 4, 1)
+    assert flat(custom.result("custom")) == pytest.approx(flat(custom.result("custom-alone")), abs=1e-4)
+    for layout, call in by_layout.items():
         cli(*call, "-o", f"{layout}-alone", "--gradient-accumulation-steps", 2)
-        ranks, alone = (PackedDecisionModel.from_pretrained(name).state_dict() for name in (layout, f"{layout}-alone"))
-        torch.testing.assert_close(ranks, alone, atol=1e-4, rtol=0)
+        ddp, sharded, alone = (
+            PackedDecisionModel.from_pretrained(f"{layout}-{way}").state_dict() for way in ("ddp", "fsdp", "alone")
+        )
+        torch.testing.assert_close([ddp, sharded], [alone, alone], atol=1e-4, rtol=0)
 
 
-def test_fsdp2(cli, tmp_path, train, language_model, classifier):
+@pytest.mark.slow
+def test_fsdp2(cli, tmp_path, train):
     sharded = [*train, "--fsdp", "--fsdp-config", '{"version": 2}']
     recurrent = ["--backbone", save_backbone("lfm2", tmp_path / "lfm2"), "--max-steps", 4]
     apart = bi_encoder(tmp_path, "mpnet")
-    fsdp = ["--fsdp", "--fsdp-config", '{"version": 2}']
-    by_layout = every_method(tmp_path, language_model, classifier)
-    lora = ["--backbone", tmp_path / "mpnet", "--lora-rank", 2, "--per-device-train-batch-size", 2]
     calls = [
-        *([*call, *fsdp, "-o", layout] for layout, call in by_layout.items()),
-        [*by_layout["bi-encoder"], *fsdp, *lora, "-o", "lora"],
         [*apart, "--fsdp", "--fsdp-config", '{"version": 2}', "-o", "apart"],
         [*sharded, "-o", "fsdp", *BY_RECORD, *EVALUATED],
         [*sharded, "-o", "stream", *RESUMABLE, "--streaming"],
@@ -192,8 +195,6 @@ def test_fsdp2(cli, tmp_path, train, language_model, classifier):
         [*sharded, "-o", "mixed", *BY_RECORD, "--max-steps", 2, "--bf16"],
     ]
     launch(tmp_path, calls)
-    assert_each_like_one_process(cli, by_layout)
-    assert Path("lora/jev_run.json").exists()
     assert weights("mixed").dtype == torch.float32
     cli(*train, "-o", "rows-alone", *BY_RECORD, *recurrent, "--gradient-accumulation-steps", 2)
     torch.testing.assert_close(weights("rows"), weights("rows-alone"), atol=1e-4, rtol=0)

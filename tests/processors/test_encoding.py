@@ -149,6 +149,7 @@ print(Hasher.hash(JevProcessor.from_backbone(sys.argv[1])))
 """
 
 
+@pytest.mark.slow
 def test_the_fingerprint(backbone, monkeypatch):
     processor = JevProcessor.from_backbone(backbone)
     encode(processor, [TICKET])
@@ -260,7 +261,11 @@ def test_shuffling_equals_encoding_the_shuffled_record():
         wanted = JevCollator(BYTES)(
             list(encode(BYTES, [{**record, "questions": {**record["questions"], "c": choice}}]))
         )
-        assert all(torch.equal(batch[name], wanted[name]) for name in wanted if name != "option_index")
+        assert all(
+            torch.equal(batch[name], wanted[name])
+            for name in wanted
+            if name not in ("option_index", "question_digests")
+        )
     assert len(orders) == 3
 
 

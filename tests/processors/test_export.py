@@ -41,6 +41,7 @@ def predictor(name, **settings):
         ("mpnet", {"option_layout": "bi-encoder", "truncate": "middle"}),
     ],
 )
+@pytest.mark.slow
 def test_the_folder_answers_as_predictor_does(name, settings, tmp_path, monkeypatch):
     predict = predictor(name, **settings)
     questions = {**QUESTIONS, "team": {**QUESTIONS["team"], "criteria": {**QUESTIONS["team"]["criteria"], "new": None}}}
@@ -60,6 +61,7 @@ def test_the_folder_answers_as_predictor_does(name, settings, tmp_path, monkeypa
     assert b"site-packages" not in (tmp_path / "out/model.onnx").read_bytes()
 
 
+@pytest.mark.slow
 def test_int8_with_the_models_own_questions(trained, data, cli):
     found = cli("export", trained, "-o", "out", "--int8", "--data", data, "--json").json
     assert found["error"] < 1e-4 and found["changed"] < found["answers"] / 10

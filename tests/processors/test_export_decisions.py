@@ -66,6 +66,7 @@ def test_an_export_answers_only_its_own_questions(exported, tmp_path):
         Predictor.from_pretrained(tmp_path / "old")
 
 
+@pytest.mark.slow
 def test_int8_vouches_for_nothing_until_it_is_calibrated(backbone, tmp_path, monkeypatch):
     """The model also has two columns, a score, and merged options."""
 

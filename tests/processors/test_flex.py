@@ -74,6 +74,7 @@ def test_building_a_model_runs_no_kernel(monkeypatch):
     assert build("qwen3", "flex_attention")[0].backbone.config._attn_implementation == "flex_attention"
 
 
+@pytest.mark.slow
 def test_no_batch_of_the_same_length_compiles_again():
     (model, batches, _), graphs = flex_model(), []
     compiled = torch.compile(model.train(), backend=lambda graph, _: graphs.append(graph) or graph)

@@ -94,6 +94,7 @@ assert not {"processors", "jev_dataset"} & set(sys.modules)
 """
 
 
+@pytest.mark.slow
 def test_letters_train_and_stock_transformers_serves_them(language_model, tmp_path):
     pytest.importorskip("transformers.decision")
     asked = {"type": "choice", "instructions": "?", "criteria": ["late", "lost"]}

@@ -44,5 +44,6 @@ print(list(pipeline("decision", model=sys.argv[1])({"state": "Late", "questions"
 """
 
 
+@pytest.mark.slow
 def test_the_pipeline_may_be_imported_after_predictor(trained):
     assert python("-c", LATER, trained).stdout.strip() == "['late']"

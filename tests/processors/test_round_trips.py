@@ -105,7 +105,7 @@ def test_two_tables_share_their_options_and_two_models_do_not_share_columns(back
         None, backbone, tmp_path, source=[frame[frame.team == "f1"], frame[frame.team != "f1"]], **given
     )
     assert list(run.predictor.questions["team"]["criteria"]) == ["account", "billing", "f1"]
-    assert json.loads((tmp_path / "jev_questions.json").read_text())["format_version"] == 2
+    assert json.loads((tmp_path / "jev_questions.json").read_text())["format_version"] == 3
     both = tickets(12, 900).assign(body=lambda own: own.text, text="Thanks")
     alone = [processors.evaluate(each, both, resamples=0).accuracy for each in (router, tmp_path)]
     found = processors.evaluate(router, both, compare=tmp_path, resamples=0).difference.values["accuracy"]

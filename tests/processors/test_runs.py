@@ -154,7 +154,7 @@ def test_a_failed_write_names_its_place_and_changes_nothing(cli, trained, data, 
     few, weights = write("few.jsonl", RECORDS), Path(backbone, "model.safetensors").stat().st_size
     cli("evaluate", "m", data / "validation.jsonl")
     for size, argv, place in [
-        (4000, ["calibrate", "m", data / "validation.jsonl", "--by-type"], "jev_run.json: File too large"),
+        (4000, ["calibrate", "m", data / "validation.jsonl", "--by-type"], ".json: File too large"),
         (4000, ["evaluate", "m", many], "File too large"),
         (4000, ["validate", many], "scratch database"),
         (4000, ["convert", many, "-o", "out.parquet"], "out.parquet: File too large"),

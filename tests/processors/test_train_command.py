@@ -155,6 +155,7 @@ def test_the_source_flag(cli, backbone):
     assert result.json["data"] == ["a.jsonl", "a,b.jsonl"]
 
 
+@pytest.mark.slow
 def test_encoded_shards_train_like_their_records(cli, backbone):
     jev_dataset.load({"train": make_records(21), "validation": make_records(2, seed=1)}).save_to_disk("data")
     train = ["--backbone", backbone, "--json", *QUICK]

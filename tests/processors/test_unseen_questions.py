@@ -63,6 +63,8 @@ def test_only_a_question_that_was_not_learnt_is_debiased(nli, tmp_path):
 def test_thresholds_hold_only_as_they_were_measured(several, nli, encoder, tmp_path):
     model = [nli, encoder] if several else nli
     processors.calibrate(model, example_records()["validation"], error_rate=0.9, output=tmp_path / "out", debias=False)
+    for path in tmp_path.rglob("_jev_trained_on.json"):  # as in a published copy
+        path.unlink()
     stored = Predictor.from_pretrained(tmp_path / "out")
     assert logits(stored, [NEW]) == pytest.approx(logits(Predictor.from_pretrained(model, debias=False), [NEW]))
     assert not all(answer["needs_review"] for response in stored(RECORDS) for answer in response["answers"].values())

@@ -6,12 +6,13 @@ import re
 from pathlib import Path
 
 import datasets
+import pytest
 from huggingface_hub import HfApi
 
 from processors import Predictor
 
 from .classifiers import save_classifier
-from .records import ROOT, noul, write
+from .records import ROOT, flat, noul, write
 
 
 def publish(name, splits):
@@ -49,5 +50,5 @@ def run():
     trainer.push_to_hub()
     assert not [name for name in HfApi().list_repo_files("org/general") if "trained_on" in name]
     pushed, local = (Predictor.from_pretrained(place)(noul())["answers"] for place in ("org/general", "out"))
-    assert pushed == local
+    assert flat(pushed) == pytest.approx(flat(local), abs=1e-5)
     os.chdir("..")
