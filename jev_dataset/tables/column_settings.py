@@ -8,6 +8,7 @@ from ..records.labels import as_text, truth
 from ..records.values import JsonObject
 from .cells import (
     label_text,
+    look_of,
     number_in,
 )
 
@@ -71,6 +72,7 @@ class ColumnSettings:
             detail = f"`rename` gives a class its new name, as in {{neg: negative}}, not {show(renames)}"
             raise JevError("wrong setting", detail, question=self.name)
         self.renames: dict[str, str] = {label_text(old): new for old, new in renames.items()}
+        self._by_look = {look_of(old): new for old, new in self.renames.items()}
         if chained := [new for new in self.renames.values() if self.renames.get(new, new) != new]:
             raise JevError("wrong setting", f"`rename` has {show(chained[0])} on both sides", question=self.name)
         if self.renames and isinstance(self.criteria, dict):
@@ -79,7 +81,8 @@ class ColumnSettings:
             self.criteria = [self.renamed(name) if isinstance(name, str) else name for name in self.criteria]
 
     def renamed(self, name: str) -> str:
-        return self.renames.get(name, name)
+        """Return a class's new name. An old one counts in any letter case, as labels do."""
+        return self.renames.get(name) or self._by_look.get(look_of(name), name) if self.renames else name
 
     @property
     def has_own_options(self) -> bool:

@@ -138,17 +138,18 @@ class Column(Settling):
 
     def find_placeholders(self, row: JsonObject) -> None:
         """Note the columns that the instructions name in braces. Other text in braces stays as it is."""
-        for name in self._in_braces:
+        for name in self.in_braces:
             if name not in self.placeholders and cell_at(row, name, ABSENT) is not ABSENT:
                 self.placeholders.append(name)
 
     @cached_property
-    def _in_braces(self) -> list[str]:
+    def in_braces(self) -> list[str]:
+        """Return what the instructions have in braces, which may be the names of columns."""
         return _PLACEHOLDER.findall(self.instructions) if isinstance(self.instructions, str) else []
 
     def check_placeholders(self) -> None:
         """Refuse a label in the instructions. The type must be settled, since a multi's `{label}` is its own."""
-        names = [name for name in self._in_braces if name != "label" or self.kind != "multi"]
+        names = [name for name in self.in_braces if name != "label" or self.kind != "multi"]
         self.placeholders = [name for name in self.placeholders if name in names]
         if leaked := set(self.placeholders) & set(self.columns):
             detail = f"{show(sorted(leaked))} would be both a label and part of the instructions"

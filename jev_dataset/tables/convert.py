@@ -112,7 +112,8 @@ class Conversion:
         inputs = [name for column in of_row for name in column.inputs]
         weights = [column.weight_column for column in of_row if column.weight_column]
         optional = [*labelled, *weights, *self._keys.values()]
-        wanted = Wanted(shown + inputs + optional * (labels == "needed"), optional + lists, settings.format)
+        braced = [name for column in self.columns for name in column.in_braces]
+        wanted = Wanted(shown + inputs + optional * (labels == "needed"), optional + lists + braced, settings.format)
         self.tables = {
             split: [Table(source, wanted, f"{split} table", settings.beside) for source in _own(parts, settings)]
             for split, parts in sources.items()

@@ -5,7 +5,7 @@ import re
 import string
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -65,8 +65,14 @@ def _names_a_place(label: str, options: list[str], names: list[str]) -> bool:
     return label.upper() in places or label in options or label in names
 
 
-def _own_options(cells: dict[str, list[str]]) -> tuple[str, dict[str, Any], list[str]] | None:
-    """Return the label column, the settings and the options' columns, if each row seems to bring its own options."""
+class _Quiz(NamedTuple):
+    label: str
+    settings: dict[str, Any]
+    option_columns: list[str]
+
+
+def _own_options(cells: dict[str, list[str]]) -> _Quiz | None:
+    """Return how to read the table, if each row seems to bring its own options."""
     shapes: list[tuple[dict[str, Any], list[str], list[list[str]]]] = []
     for path, texts in cells.items():
         lists = [options for text in texts if isinstance(options := unpacked(text), list) and len(options) > 1]
@@ -80,7 +86,7 @@ def _own_options(cells: dict[str, list[str]]) -> tuple[str, dict[str, Any], list
         others = [path for path in cells if path not in columns and len(cells[path]) == len(offered)]
         fitting = [path for path in others if all(map(_names_a_place, cells[path], offered, itertools.repeat(columns)))]
         if fitting:
-            return max(fitting, key=lambda path: bool(_LABEL.search(path))), settings, columns
+            return _Quiz(max(fitting, key=lambda path: bool(_LABEL.search(path))), settings, columns)
     return None
 
 
@@ -101,9 +107,9 @@ def needs_questions(source: TableSource) -> JevError:
         if not cells:
             advice = f"{error.detail}; a table also needs {setting('questions', 'questions.yaml')}".lstrip("; ")
             return JevError(error.cause, advice, error.file, error.line, fatal=True)
-    own = _own_options(cells)
-    if own:  # a worked solution gives the answer away
-        left_out = [own[0], *own[2], *filter(_SOLUTION.search, cells)]
+    quiz = _own_options(cells)
+    if quiz:  # a worked solution gives the answer away
+        left_out = [quiz.label, *quiz.option_columns, *filter(_SOLUTION.search, cells)]
         cells = defaultdict(list, {path: texts for path, texts in cells.items() if path not in left_out})
     filled = [path for path in cells if len(cells[path]) >= 0.9 * max(map(len, cells.values()))]
     longest = max(filled, key=lambda path: sum(map(len, set(cells[path]))), default="COLUMN")
@@ -113,8 +119,8 @@ def needs_questions(source: TableSource) -> JevError:
     questions: dict[str, Any] = {
         path: f"What is the {path}?" for path in (repeating or others[-1:] or ["COLUMN"])[:_QUESTIONS]
     }
-    if own:
-        questions = {own[0]: {"instructions": "Which answer is right?", **own[1]}}
+    if quiz:
+        questions = {quiz.label: {"instructions": "Which answer is right?", **quiz.settings}}
     style: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "width": 1000}
     starter = yaml.safe_dump({"state": state}, default_flow_style=None, **style) if len(state) > 1 else ""
     starter += yaml.dump({**({} if starter else {"state": longest}), "questions": questions}, None, _Dumper, **style)

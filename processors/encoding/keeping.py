@@ -25,12 +25,12 @@ def column_of(records: pa.Table, name: str) -> Any:
     return records[name] if name in records.column_names else conformed(records)[name]
 
 
-def kept_features(data: Split, keep: Sequence[str], own: Features) -> dict[str, Any]:
+def kept_features(data: Split, keep: Sequence[str], encoded: Features) -> dict[str, Any]:
     if not keep:
         return {}
     known = {**{name: FEATURES[name] for name in KEY_COLUMNS}, **(data.features or {})}
     if missing := [name for name in keep if name not in known]:
         raise ValueError(f"{setting('keep')} names {show(missing)}, and the columns are {show(list(known))}")
-    if taken := [name for name in keep if name in own or name in _READ_BY_COLLATOR]:
+    if taken := [name for name in keep if name in encoded or name in _READ_BY_COLLATOR]:
         raise ValueError(f"{setting('keep')} names {show(taken)}, which means something else in a sequence; rename it")
     return {name: known[name] for name in keep}

@@ -23,6 +23,11 @@ EVIDENCE = "passages"
 LANGUAGE_MODEL = "likelihood"
 CHAT_MODEL = "letters"
 
+# The backbones that a message advises, by what they suit. docs/quality.md has their figures.
+FOR_FIXED_QUESTIONS = "sentence-transformers/all-MiniLM-L6-v2"
+FOR_NEW_QUESTIONS = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
+FOR_READING = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 def layout_names() -> list[str]:
     """Return the values of `option_layout`."""

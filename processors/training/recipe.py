@@ -17,6 +17,7 @@ from jev_dataset.example import example_records
 from jev_dataset.keywords import pick, refuse_unknown
 from jev_dataset.reader import Data, ReadingOptions, rereadable
 
+from ..methods import FOR_FIXED_QUESTIONS
 from ..modeling.trainer import (
     HIGHER_IS_BETTER,
     LOWER_IS_BETTER,
@@ -30,7 +31,7 @@ from ..policy.thresholds import check_error_rate
 from ..preparing.choice import TINY
 from .options import TrainOptions
 
-_EXAMPLE_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
+_EXAMPLE_BACKBONE = FOR_FIXED_QUESTIONS
 _ARGUMENTS = {
     "warmup_steps": 0.1,
     "logging_steps": 20,

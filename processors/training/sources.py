@@ -44,7 +44,10 @@ class LoadedSource:
         if source.max_records or source.wordings or source.split or source.name:
             if is_encoded(source.data):
                 raise ValueError(f"{place} is encoded already, so it takes only `weight` and `teacher_mix`")
-            self.reader = Reader(mix([source], seed=recipe.arguments.seed, **recipe.reading))
+            corpus = mix([source], seed=recipe.arguments.seed, **recipe.reading)
+            self.reader = Reader(corpus)
+            if repeated := sum(counts.repeated for counts in corpus.report.sources):
+                note(f"{repeated:,} records of {source.name or place} repeat earlier ones, and are left out.")
         self.reader.defaults = defaults
         self.reader.unknown_labels = "add"
         self.name = "the synthetic example" if recipe.example else source.name or place

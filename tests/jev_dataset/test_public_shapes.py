@@ -28,6 +28,7 @@ def test_classes_are_renamed_however_they_are_stored():
     typed = datasets.Dataset.from_list(rows_of(q=[1, 0])).cast_column("q", datasets.ClassLabel(names=list(renames)))
     for rows, settings in [
         (rows_of(q=["pos", "neg"]), {"rename": renames}),
+        (rows_of(q=["POS", "neg."]), {"rename": renames}),
         (typed, {"rename": renames}),
         (rows_of(q=[1, 0]), {"rename": renames, "type": "choice", "criteria": list(renames)}),
         (rows_of(q=[1, 0]), {"rename": {0: "negative", 1: "positive"}}),
@@ -108,6 +109,11 @@ def test_mistakes_are_refused(rows, settings, cause):
 def test_the_labels_of_each_may_not_be_in_the_state():
     with pytest.raises(ValueError, match="both a label and part of the state"):
         asked([{"passage": {"items": [{"q": 1}]}}], {"each": "passage.items", "type": "noul"}, state="passage")
+
+
+def test_instructions_find_their_column_in_any_letter_case(tmp_path):
+    (tmp_path / "t.csv").write_text("Text,Topic,Q\nGoal!,football,yes\n")
+    assert asked(tmp_path / "t.csv", {"instructions": "About {topic}?"})[0]["q"]["instructions"] == "About football?"
 
 
 def test_splits_with_names_of_their_own(tmp_path):

@@ -18,6 +18,7 @@ from ...layouts.prompts import Prompt
 from ...layouts.rendering import render
 from ...layouts.spans import Spans
 from ...options import Hub, Opening
+from .. import FOR_NEW_QUESTIONS
 from .roles import DECIDE, EMPTY, INSTRUCTIONS, OPTION, STATE
 from .sentences import read_sentence_encoder
 
@@ -65,7 +66,7 @@ class BiEncoder(Layout):
 
     isolates_options = True
     reads_markers = False
-    zero_shot = "its probabilities are uncalibrated, and its answers to nouls and scores are poor"
+    zero_shot = f"its probabilities are uncalibrated, and on nouls and scores {FOR_NEW_QUESTIONS} does far better"
     too_long_advice = "shorten the instructions"
     poor_advice = "another learning rate, or another encoder"
 

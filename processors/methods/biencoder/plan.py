@@ -30,6 +30,7 @@ from ...training.data import RunData
 from ...training.plan import ENOUGH_STEPS, Choice, Fitted, Plan
 from ...training.recipe import Recipe
 from ...tuning.fitting import RecordingCollator
+from .. import FOR_READING
 from .cross_validation import cross_validated
 from .few_shot import DROP_TOKENS, FEW_SEQUENCES, SOFTENING, Sharpening, with_options_as_states
 from .frozen import read_frozen
@@ -76,7 +77,8 @@ def why_not_apart(recipe: Recipe, samples: Sequence[pa.Table]) -> str | None:
     if recipe.loading.weights.get("attn_implementation") == "flex_attention" or recipe.arguments.torch_compile:
         return "a bi-encoder's batches have no static shape to compile for"
     if not all(map(_options_repeat, samples)) and not _is_general(recipe, samples):
-        return "the records have questions of their own. On those, a language model as the backbone does far better"
+        advice = f"a language model as the backbone, such as {FOR_READING}, does far better"
+        return f"the records have questions of their own. On those, {advice}"
     try:
         read_sentence_encoder(recipe.start, recipe.hub)
     except UnsupportedBackbone as error:

@@ -10,6 +10,7 @@ from ...layouts.layout import Layout
 from ...layouts.prompts import Prompt
 from ...layouts.spans import Spans
 from ...options import Hub
+from .. import FOR_NEW_QUESTIONS
 
 ANCHOR = "a"  # a text that goes on from another is tokenized behind this, or it would get a start's tokens
 _LONGEST_STATE = 16384
@@ -26,7 +27,7 @@ class LanguagePrompt(Prompt):
 
 class LanguageLayout(Layout):
     reads_markers = False
-    zero_shot = "its probabilities are uncalibrated"
+    zero_shot = f"its probabilities are uncalibrated, and {FOR_NEW_QUESTIONS} does better than a small model"
 
     @classmethod
     def settings_for(
