@@ -144,7 +144,7 @@ def test_a_model_at_chance_is_warned_of(language_model, cli, tmp_path):
         "--max-steps",
         1,
     ).err
-    assert "a language model as the backbone does far better" in said
+    assert "a language model as the backbone, such as HuggingFaceTB" in said
 
 
 def test_an_adapter_on_letters_is_saved_merged(language_model, tmp_path):
