@@ -58,7 +58,7 @@ def upgrade_policy(saved: Stored, version: int) -> None:
     It was measured on raw scores, and holds only for those.
     """
     if version < 2:
-        saved["debias"] = False
+        saved |= {"debias": False, "offsets": {}}
     if version < 2 and (traffic := saved["traffic"]):
         answered = [sum(question["options"].values()) for question in traffic["questions"].values()]
         traffic["volume"] = {"records": max(answered, default=0), "empty": 0, "commonest": 1}

@@ -351,7 +351,8 @@ class PackedDecisionModel(PreTrainedModel):
         if labels is not None and targets is not None:
             count = (labels != IGNORE).sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch)
             weighted = weighted_targets(targets, labels, weights, decide_index)
-            total = summed_loss(scores.logits, weighted, is_option, decide_index, class_weights)
+            weighted = weighted if class_weights is None else weighted * class_weights
+            total = summed_loss(scores.logits, weighted, is_option, decide_index)
             output["loss"] = total / count.clamp(min=1)
         if kwargs.get("output_state_vectors") and scores.hidden_states:
             output["state_vectors"] = state_vectors(scores.hidden_states[-1], position_ids, part_start)

@@ -239,7 +239,7 @@ class Predictor:
             raise ValueError("the model gave logits that are not finite; its training may have diverged")
         self._cautions.warn_of_new(self.question_set, raw.columns, raw.untrained)
         self._cautions.warn_of_twins(raw.columns)
-        logits = raw.as_asked()
+        logits = raw.as_asked().with_offsets(self.policy.offsets)
         if self.scorer.is_biased and self.policy.debias:
             bias = self._neutral.bias(logits, self.scorer, self.artifacts, reverse)
             logits = logits._replace(values=logits.values - bias)

@@ -158,7 +158,7 @@ def state_digest(state: str) -> int:
 
 def _folded(value: Json) -> Json:
     if isinstance(value, str):
-        return " ".join(unicodedata.normalize("NFKC", value).casefold().split())
+        return " ".join((value.lower() if value.isascii() else unicodedata.normalize("NFKC", value).casefold()).split())
     if isinstance(value, dict):
         return {key: _folded(item) for key, item in value.items()}
     return list(map(_folded, value)) if isinstance(value, list) else value

@@ -291,6 +291,8 @@ def export(
         graph_class = predictor.processor.method.graph_class()
         if graph_class is None:
             raise UnsupportedBackbone(f"the {predictor.processor.option_layout} layout cannot be exported to ONNX")
+        if predictor.policy.offsets:
+            raise UnsupportedBackbone(f"a model that was trained with {setting('class_weight')} cannot be exported yet")
         template = _template(defaults, questions)
         predictor = _fitted(predictor, template, graph_class)
         processor = predictor.processor

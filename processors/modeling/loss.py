@@ -15,20 +15,9 @@ def weighted_targets(
 
 
 def summed_loss(
-    logits: torch.Tensor,
-    targets: torch.Tensor,
-    is_option: torch.Tensor,
-    decide_index: torch.Tensor,
-    class_weights: torch.Tensor | None = None,
+    logits: torch.Tensor, targets: torch.Tensor, is_option: torch.Tensor, decide_index: torch.Tensor
 ) -> torch.Tensor:
-    """Return soft cross-entropy over each question's options, summed over questions. Unlabelled ones add exactly 0.
-
-    Class weights would raise each probability by its weight. So the loss does that itself, and the logits stay true to
-    the real frequencies.
-    """
-    if class_weights is not None:
-        logits = logits + torch.where(is_option, class_weights, 1).log()
-        targets = targets * class_weights
+    """Return soft cross-entropy over each question's options, summed over questions. Unlabelled ones add exactly 0."""
     scores = logits.masked_fill(~is_option, torch.finfo(logits.dtype).min)
     peaks = torch.zeros_like(logits).scatter_reduce(1, decide_index, scores.detach(), "amax", include_self=False)
     shifted = torch.where(is_option, logits - peaks.gather(1, decide_index), 0)

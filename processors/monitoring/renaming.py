@@ -140,6 +140,8 @@ def rename(model: Model, names: Names | PathLike, output: PathLike, **options: U
     result = Renamed(os.fspath(output), {}, [])
     with staged_folder(output) as folder:
         original = Predictor.open(model, Opening.of(options))
+        if original.policy.offsets:
+            raise ValueError("a model that was trained with class weights cannot be renamed; rename its data's labels")
         predictor = original.copy()
         policy = original.policy
         defaults = original.question_set.defaults

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple, TypedDict
 
+import msgspec
 import numpy as np
 
 from jev_dataset.io.digests import digest_of
@@ -19,6 +20,7 @@ from .familiarity import Familiarity
 from .traffic import Traffic
 
 POLICY_VERSION = 2
+Offsets = dict[str, dict[str, float]]
 
 
 def question_key(question: Question) -> str:
@@ -102,6 +104,7 @@ class Policy:
         error_rate: That of the latest thresholds. With None, every answer needs review.
         measurements: By a question's key, and then by how the states were cut.
         traffic: Its answers to the held-out states.
+        offsets: By a question's key, what is added to each option's logit to undo class weights.
         debias: Whether a question that the model has not learnt has its scores on neutral states subtracted.
     """
 
@@ -111,10 +114,12 @@ class Policy:
     familiarity: Familiarity | None = None
     traffic: Traffic | None = None
     debias: bool = True
+    offsets: Offsets = field(default_factory=dict)
 
     @property
     def is_empty(self) -> bool:
-        return self.debias and not (self.temperatures or self.measurements or self.familiarity or self.traffic)
+        has_parts = self.temperatures or self.measurements or self.familiarity or self.traffic or self.offsets
+        return self.debias and not has_parts
 
     @property
     def thresholds(self) -> Thresholds | None:
@@ -169,6 +174,7 @@ class Policy:
             "familiarity": self.familiarity and self.familiarity.to_json(),
             "traffic": self.traffic and self.traffic.to_json(),
             "debias": self.debias,
+            "offsets": self.offsets,
         }
         return json.dumps(saved, indent=1) + "\n"
 
@@ -180,6 +186,5 @@ class Policy:
         }
         familiarity = saved["familiarity"] and Familiarity.from_json(saved["familiarity"])
         traffic = saved["traffic"] and Traffic.from_json(saved["traffic"])
-        return cls(
-            dict(saved["temperatures"]), saved["error_rate"], measurements, familiarity, traffic, saved["debias"]
-        )
+        corrections = (saved["debias"], msgspec.convert(saved["offsets"], Offsets))
+        return cls(dict(saved["temperatures"]), saved["error_rate"], measurements, familiarity, traffic, *corrections)

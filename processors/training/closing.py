@@ -32,12 +32,13 @@ from ..evaluation.fitting import (
 from ..evaluation.metrics import Metrics, Outcomes
 from ..evaluation.naming import question_titles
 from ..evaluation.scored import Scored
-from ..evaluation.scoring import score_logits, score_model
+from ..evaluation.scoring import logits_of, score_logits, score_model
 from ..evaluation.summary import Summary, SummaryOptions, summarise
 from ..methods import method_of
 from ..policy.familiarity import Familiarity
 from ..policy.policy import Policy
 from ..predictor import Predictor
+from .balancing import fit_offsets
 from .data import RunData
 from .folder import FROZEN, STAGING, move_in
 from .held_out import check_held_out, untrained_backbone
@@ -121,7 +122,13 @@ def _score(predictor: Predictor, recipe: Recipe, data: RunData, frequencies: Fre
     """
     unfitted = Policy(familiarity=_familiarity(predictor, data, fitted))
     predictor.policy = unfitted
-    by_split = {CROSS_VALIDATED: score_logits([fitted.out_of_fold], frequencies)} if fitted.out_of_fold else {}
+    if recipe.class_weight and len(predictor.trained_on):
+        validation = None if fitted.out_of_fold else data.records("validation")
+        parts = logits_of(predictor, validation, "Scoring validation") if validation else [fitted.out_of_fold]
+        predictor.policy = unfitted = replace(unfitted, offsets=fit_offsets(frequencies, list(filter(None, parts))))
+    by_split = {}
+    if fitted.out_of_fold:
+        by_split[CROSS_VALIDATED] = score_logits([fitted.out_of_fold.with_offsets(unfitted.offsets)], frequencies)
     for split in dict.fromkeys(["validation", recipe.eval_split or "test"]):
         if answers := _unseen(_answers(predictor, data, split, frequencies), predictor.trained_on, split):
             by_split[split] = answers

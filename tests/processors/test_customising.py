@@ -12,7 +12,7 @@ import processors
 from jev_dataset import JevError
 from processors import JevCollator, Predictor, compute_metrics
 from processors.artifacts.frequencies import count_labels
-from processors.training.balancing import with_class_weights
+from processors.training.balancing import fit_offsets, with_class_weights
 
 from ..support import custom
 from ..support.oracle import assert_close, build, encode, gradients
@@ -86,17 +86,19 @@ def test_a_table_gives_weights():
 def test_a_frozen_head_follows_the_weights_and_stays_true_to_the_frequencies(layout, backbone, tmp_path):
     records = [noul("the same text", label=number < 20, weight=4 if number < 20 else 1) for number in range(200)]
     plain = [noul("the same text", label=number < 20) for number in range(200)]
+    plain = {"train": plain, "validation": [{**record, "state": "the same text."} for record in plain]}
     settings = {"option_layout": layout, "freeze_backbone": True}
 
     def share(data, **more):
-        predictor = processors.train(data, backbone, tmp_path, **settings, **more).predictor
+        processors.train(data, backbone, tmp_path, **settings, **more)
+        predictor = Predictor.from_pretrained(tmp_path)
         return predictor(noul("the same text"))["answers"]["q"]["noul"]
 
     assert share(records) == pytest.approx(80 / 260, abs=0.02)
     assert share(plain, class_weight="balanced") == pytest.approx(0.1, abs=0.02)
 
 
-def test_class_weights_are_scikit_learns_and_leave_the_real_frequencies_best():
+def test_class_weights_are_scikit_learns_and_make_even_odds_best():
     model, processor = build()
     labels = ["a"] * 15 + ["b"] * 4 + ["c"]
     asked = ({"type": "choice", "criteria": ["a", "b", "c"], "label": label} for label in labels)
@@ -105,10 +107,12 @@ def test_class_weights_are_scikit_learns_and_leave_the_real_frequencies_best():
     wanted = compute_class_weight("balanced", classes=np.array(list("abc")), y=labels)
     assert rows[0]["class_weights"] == pytest.approx(wanted)
     batch = JevCollator(processor, shuffle_options=True)(list(rows))
-    logits = torch.tensor([15.0, 4, 1]).log().requires_grad_()
+    logits = torch.zeros(3, requires_grad=True)
     model.head.forward = lambda *_: processors.modeling.readout.Scores(logits[batch["option_index"].clamp(min=0)])
     model(**batch).loss.backward()
     assert logits.grad.abs().max() < 1e-5
+    (offsets,) = fit_offsets(count_labels([data]), []).values()
+    assert torch.tensor(list(offsets.values())).softmax(0).tolist() == pytest.approx([0.75, 0.2, 0.05])
 
 
 def test_decode_follows_split_and_skipped_records(tmp_path):

@@ -125,7 +125,7 @@ def read_frozen(reader: TextReader, collator: JevCollator, encoded: Split, fewes
     targets, weights, class_weights = numbers.T.copy()
     problem = Problem(state_vectors(passages, sizes), state_of, counts, groups, pairs, targets)
     if (numbers[:, 1:] != 1).any():
-        problem = replace(problem, emphasis=weights * class_weights, shifts=np.log(class_weights))
+        problem = replace(problem, emphasis=weights * class_weights)
     of_pairs = (keys[used], meanings[used], instructions[used])
     problem = reader.head.as_problem(problem, passages, sizes)
     return Frozen(problem, *of_pairs, np.flatnonzero(kept), kinds, sequences, len(counts) / labelled)

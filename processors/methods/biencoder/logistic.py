@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +23,7 @@ class Problem:
         vectors: `[states, size]`.
         states, counts, groups: For each question: its state, its number of options, and which question it is.
         pairs, targets: For each option: which row of weights it is scored by, and its probability.
-        emphasis, shifts: For each option: the factor on its target in the loss, and what the loss adds to its logit.
+        emphasis: For each option, the factor on its target in the loss, unless all are 1.
     """
 
     vectors: torch.Tensor
@@ -34,22 +33,16 @@ class Problem:
     pairs: np.ndarray
     targets: np.ndarray
     emphasis: np.ndarray | None = field(default=None, kw_only=True)
-    shifts: np.ndarray | None = field(default=None, kw_only=True)
 
-    def _weighing(self) -> dict[str, np.ndarray]:
-        if self.emphasis is None or self.shifts is None:
-            return {"emphasis": np.ones(len(self.pairs), np.float32), "shifts": np.zeros(len(self.pairs), np.float32)}
-        return {"emphasis": self.emphasis, "shifts": self.shifts}
-
-    def weighing_of(self, options: np.ndarray | slice) -> dict[str, Any]:
-        return {} if self.emphasis is None else {name: values[options] for name, values in self._weighing().items()}
+    def emphasis_of(self, options: np.ndarray | slice) -> np.ndarray | None:
+        return None if self.emphasis is None else self.emphasis[options]
 
     def select(self, questions: np.ndarray) -> "Problem":
         options = np.repeat(questions, self.counts)
         used, states = np.unique(self.states[questions], return_inverse=True)
         per_question = (states, self.counts[questions], self.groups[questions])
-        weighing = self.weighing_of(options)
-        return Problem(self.vectors[used], *per_question, self.pairs[options], self.targets[options], **weighing)
+        per_option = (self.pairs[options], self.targets[options])
+        return Problem(self.vectors[used], *per_question, *per_option, emphasis=self.emphasis_of(options))
 
     @classmethod
     def join(cls, parts: Sequence["Problem"]) -> "Problem":
@@ -58,9 +51,9 @@ class Problem:
         others = (
             np.concatenate([getattr(part, name) for part in parts]) for name in ("counts", "groups", "pairs", "targets")
         )
-        names = ("emphasis", "shifts") if any(part.emphasis is not None for part in parts) else ()
-        weighing = {name: np.concatenate([part._weighing()[name] for part in parts]) for name in names}
-        return cls(torch.cat([part.vectors for part in parts]), states, *others, **weighing)
+        factors = [np.ones(len(part.pairs)) if part.emphasis is None else part.emphasis for part in parts]
+        emphasis = np.concatenate(factors) if any(part.emphasis is not None for part in parts) else None
+        return cls(torch.cat([part.vectors for part in parts]), states, *others, emphasis=emphasis)
 
     @torch.autocast("cpu", enabled=False)
     def logits(self, weights: torch.Tensor) -> torch.Tensor:
@@ -83,10 +76,9 @@ class Problem:
 
     def losses(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each question's cross-entropy, and its slope at each logit."""
+        log_probs = ragged.log_softmax(logits, self.counts)
         if self.emphasis is None:
-            log_probs = ragged.log_softmax(logits, self.counts)
             return -ragged.sums(log_probs * self.targets, self.counts), np.exp(log_probs) - self.targets
-        log_probs = ragged.log_softmax(logits + self.shifts, self.counts)
         targets = self.targets * self.emphasis
         totals = np.repeat(ragged.sums(targets, self.counts), self.counts)
         return -ragged.sums(log_probs * targets, self.counts), np.exp(log_probs) * totals - targets

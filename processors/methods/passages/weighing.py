@@ -139,7 +139,7 @@ class PassageProblem(Problem):
         total = 0.0
         for options, logits in self._chunks(rows):
             counts = self.counts[slice(*np.searchsorted(firsts, [options.start, options.stop]))]
-            part = replace(self, counts=counts, targets=self.targets[options], **self.weighing_of(options))
+            part = replace(self, counts=counts, targets=self.targets[options], emphasis=self.emphasis_of(options))
             losses, slopes = part.losses(logits.detach().numpy())
             logits.backward(torch.from_numpy(slopes).float())
             total += float(losses.sum())
