@@ -78,10 +78,10 @@ class Path(ABC):
 
         A `given` 4D mask replaces the rule, though the backbone's windows still apply.
         """
-        self._refuse_other_mask(structure, given)
+        self.refuse_other_mask(structure, given)
         return self._run(backbone, input_ids, structure, every_layer)
 
-    def _refuse_other_mask(self, structure: Structure[torch.Tensor], given: torch.Tensor | None) -> None:
+    def refuse_other_mask(self, structure: Structure[torch.Tensor], given: torch.Tensor | None) -> None:
         if given is not None and not torch.equal(as_boolean(given), dense_mask(structure)):
             raise ValueError(f"this backbone runs on the {self.name} path, which cannot follow a mask of your own")
 
@@ -128,7 +128,7 @@ class PackedPath(Path):
         """Return the backbone's keywords that carry the positions, and the rule or the `given` mask."""
         if given is not None and self.follows_any_mask:
             return self._mask_inputs(backbone, structure, as_boolean(given))
-        self._refuse_other_mask(structure, given)
+        self.refuse_other_mask(structure, given)
         return self._rule_inputs(backbone, structure)
 
     def _run(

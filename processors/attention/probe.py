@@ -77,7 +77,7 @@ def _in_fp32(backbone: PreTrainedModel) -> Iterator[None]:
 
 
 @contextmanager
-def _probing(backbone: PreTrainedModel) -> Iterator[None]:
+def probing(backbone: PreTrainedModel) -> Iterator[None]:
     """Set fp32, no dropout, and a window short enough for a short probe to cross, and undo all that afterwards."""
     config = backbone.config
     training = backbone.training
@@ -143,7 +143,8 @@ def _alone(backbone: PreTrainedModel, ids: torch.Tensor, path: Path, state: int 
     return backbone(input_ids=ids[None], attention_mask=mask)[0][0]
 
 
-def _gap(given: torch.Tensor, wanted: torch.Tensor) -> float:
+def gap(given: torch.Tensor, wanted: torch.Tensor) -> float:
+    """Return the largest difference, relative to the largest wanted value."""
     return float(((given - wanted).abs().max() / wanted.abs().max()).nan_to_num(float("inf")))
 
 
@@ -153,7 +154,7 @@ def _encoder_error(backbone: PreTrainedModel, path: Path) -> float:
     An encoder's masked run is its own oracle, so check apart that the mask is obeyed and the window is right.
     """
     ids = _tokens(backbone, 0)[0, : _STATE + _QUESTIONS[0]]
-    return _gap(_alone(backbone, ids, path)[:_STATE], backbone(input_ids=ids[None, :_STATE])[0][0])
+    return gap(_alone(backbone, ids, path)[:_STATE], backbone(input_ids=ids[None, :_STATE])[0][0])
 
 
 def _measure(backbone: PreTrainedModel, path: Path) -> tuple[float, float]:
@@ -170,11 +171,11 @@ def _measure(backbone: PreTrainedModel, path: Path) -> tuple[float, float]:
         alone = _alone(
             backbone, torch.cat([ids[row, own_state], ids[row, asked]]), path, size := len(ids[row, own_state])
         )
-        errors.append(_gap(packed[row, asked], alone[size:]))
+        errors.append(gap(packed[row, asked], alone[size:]))
     changed = _tokens(backbone, 1)
     changed[1, state] = ids[1, state]
     changed[1, question] = ids[1, question]
-    return max(errors), _gap(path.hidden_states(backbone, changed, seen)[-1][1, question], packed[1, question])
+    return max(errors), gap(path.hidden_states(backbone, changed, seen)[-1][1, question], packed[1, question])
 
 
 def _measure_texts(backbone: PreTrainedModel, path: Path) -> tuple[float, float]:
@@ -189,7 +190,7 @@ def _measure_texts(backbone: PreTrainedModel, path: Path) -> tuple[float, float]
 
     together = read(ids)
     alone = [backbone(input_ids=text[None])[0][0] for text in ids.split(sizes.tolist())]
-    return max(map(_gap, together, alone)), _gap(read(changed)[0], together[0])
+    return max(map(gap, together, alone)), gap(read(changed)[0], together[0])
 
 
 def _is_two_way(backbone: PreTrainedModel) -> bool:
@@ -198,7 +199,7 @@ def _is_two_way(backbone: PreTrainedModel) -> bool:
     hidden = backbone(input_ids=ids)[0]
     if not hidden.isfinite().all():
         raise FloatingPointError
-    return _gap(backbone(input_ids=changed)[0][:, :2], hidden[:, :2]) > TOLERANCE / 10
+    return gap(backbone(input_ids=changed)[0][:, :2], hidden[:, :2]) > TOLERANCE / 10
 
 
 def _why_no_mask(backbone: PreTrainedModel) -> str | None:
@@ -259,7 +260,7 @@ def _choose_path(backbone: PreTrainedModel, texts_apart: bool) -> Verdict:
     # Flex takes the dense mask's place, so the dense mask is probed, which needs no compiler and no accelerator.
     probed = "eager" if asked == "flex_attention" else asked
     rejected: list[str] = []
-    with _probing(backbone):
+    with probing(backbone):
         config._attn_implementation = probed
         for path in _candidates(backbone, probed, texts_apart, rejected):
             config._attn_implementation = path.implementation or probed

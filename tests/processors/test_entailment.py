@@ -3,11 +3,13 @@
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
 
 import processors
 from jev_dataset import JevWarning
 from jev_dataset.example import example_records
 from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone
+from processors.methods.entailment import relative
 
 from ..support.classifiers import NLI, save_classifier
 from ..support.oracle import assert_close, encode, gradients, logits_of, option_logits
@@ -36,6 +38,13 @@ HYPOTHESES = [
 STATES = ["You billed me twice!", "Where is my parcel? " * 12]
 RECORDS = [{"state": state, "questions": QUESTIONS} for state in STATES]
 TREES = ["bert", "roberta", "distilbert", "electra", "albert"]
+DEBERTA_3 = {
+    "position_buckets": 16,
+    "share_att_key": True,
+    "norm_rel_ebd": "layer_norm",
+    "position_biased_input": False,
+}
+DEBERTA_3 |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 
 
 def start(folder, layout=None):
@@ -47,8 +56,8 @@ def log_odds(logits):
     return logits[0] if len(logits) == 1 else torch.logit(logits.double().softmax(0)[1]).float()
 
 
-def stock_logits(folder, classify):
-    model = AutoModelForSequenceClassification.from_pretrained(folder)
+def stock_logits(folder, classify, model=None):
+    model = model or AutoModelForSequenceClassification.from_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     return torch.stack(
         [
@@ -96,6 +105,48 @@ def test_the_tree_is_each_option_alone_behind_its_state(name, tmp_path):
     assert_close(logits_of(*start(folder, "entailment-tree"), RECORDS), stock_logits(folder, as_branch))
 
 
+def as_relative_branch(model, tokenizer, state, instructions, option):
+    """Run the stock DeBERTa on one option. Its encoder is handed the mask, and distances from its own function."""
+    asked, offered = (tokenizer.encode(text, add_special_tokens=False) for text in (instructions, option))
+    premise = tokenizer(state, "x")["input_ids"][:-2]
+    ids = [0, *premise, *asked, *offered, 2]
+    depth = torch.tensor([2, *[0] * len(premise), *[1] * len(asked), *[2] * (len(offered) + 1)])
+    known = len(premise) + len(asked)
+    positions = torch.tensor([0, *range(known), *range(known + 1, len(ids))])
+    distances = make_log_bucket_position(positions[:, None] - positions, 16, 256).long()
+
+    def under_the_tree(_, inputs, keywords):
+        return (inputs[0], (depth[:, None] >= depth)[None]), {**keywords, "relative_pos": distances[None]}
+
+    with model.deberta.encoder.register_forward_pre_hook(under_the_tree, with_kwargs=True):
+        return model(torch.tensor([ids]), position_ids=positions[None]).logits[0]
+
+
+@pytest.mark.parametrize("piece, row, chunk", [(512, 256, 8192), (8, 256, 8192), (8, 16, 200)])
+def test_debertas_tree_is_each_option_alone_however_it_is_laid_out(piece, row, chunk, tmp_path, monkeypatch):
+    for name, value in {"_LONGEST_PIECE": piece, "_ROW": row, "CHUNK_TOKENS": chunk}.items():
+        monkeypatch.setattr(relative, name, value)
+    folder = save_classifier("deberta-v2", tmp_path, **DEBERTA_3)
+    model, processor = start(folder, "entailment-tree")
+    stock = AutoModelForSequenceClassification.from_pretrained(folder)
+    wanted = stock_logits(folder, as_relative_branch, stock)
+    rows = encode(processor, RECORDS)
+    model.train()
+    for sequences in (list(rows), list(processors.pack(rows, processor, 1 << 20))):
+        logits = option_logits(model, JevCollator(processor)(sequences))
+        assert_close(logits.sort()[0], wanted.sort()[0])
+    assert_close(gradients(logits.sum(), model.backbone), gradients(wanted.sum(), stock))
+    assert_close(logits_of(model.eval(), processor, RECORDS), wanted)
+
+
+def test_debertas_tree_refuses_a_mask_that_it_cannot_follow(tmp_path):
+    model, processor = start(save_classifier("deberta-v2", tmp_path), "entailment-tree")
+    batch = JevCollator(processor)(list(encode(processor, RECORDS[:1])))
+    length = batch["input_ids"].shape[1]
+    with pytest.raises(ValueError, match="cannot follow a mask"):
+        model(**{**batch, "attention_mask": torch.ones(1, 1, length, length, dtype=torch.bool)})
+
+
 def test_a_tree_with_a_window_keeps_its_questions_apart(tmp_path):
     model, processor = start(save_classifier("modernbert", tmp_path), "entailment-tree")
     singles = [{"state": state, "questions": {name: QUESTIONS[name]}} for state in STATES for name in QUESTIONS]
@@ -113,7 +164,9 @@ def test_many_pairs_are_computed_again_with_the_same_gradients(tmp_path, monkeyp
     assert_close(*found)
 
 
-@pytest.mark.parametrize("name, layout", [("bert", "entailment-tree"), ("deberta-v2", "entailment")])
+@pytest.mark.parametrize(
+    "name, layout", [("bert", "entailment-tree"), ("deberta-v2", "entailment-tree"), ("bart", "entailment")]
+)
 def test_train_picks_the_layout_and_saves_a_plain_classifier(name, layout, tmp_path):
     folder = save_classifier(name, tmp_path / "nli")
     run = processors.train(example_records()["train"][:16], folder, tmp_path / "out", max_steps=2, learning_rate=1e-2)
@@ -138,5 +191,5 @@ def test_a_reranker_from_sentence_transformers_is_no_bi_encoder(tmp_path):
 def test_what_cannot_work_is_refused(tmp_path):
     with pytest.raises(UnsupportedBackbone, match="sad, glad"):
         start(save_classifier("bert", tmp_path / "mood", ["sad", "glad"]), "entailment")
-    with pytest.raises(UnsupportedBackbone, match="relative_attention.*option_layout='entailment'"):
-        start(save_classifier("deberta-v2", tmp_path / "nli"), "entailment-tree")
+    with pytest.raises(UnsupportedBackbone, match="its config has .*option_layout='entailment'"):
+        start(save_classifier("deberta-v2", tmp_path / "nli", conv_kernel_size=3), "entailment-tree")

@@ -12,7 +12,7 @@ _BART |= {f"{side}_{size}": 2 for side in ("encoder", "decoder") for size in ("l
 _OTHERS = {**APART_ONLY, "bart": _BART, "electra": ZOO["bert"][0], "albert": {**ZOO["bert"][0], "embedding_size": 16}}
 
 
-def save_classifier(name, folder, labels=NLI):
+def save_classifier(name, folder, labels=NLI, **changes):
     is_typed = name in ("bert", "electra", "albert")
     inputs = ["input_ids", "attention_mask", *["token_type_ids"] * is_typed]
     tokenizer = make_tokenizer(cls_token="<s>", sep_token="</s>", model_input_names=inputs)
@@ -22,7 +22,7 @@ def save_classifier(name, folder, labels=NLI):
     )
     settings = {**(_OTHERS.get(name) or ZOO[name][0]), "max_position_embeddings": 256, "pad_token_id": 1}
     torch.manual_seed(0)
-    config = AutoConfig.for_model(name, **settings, id2label=dict(enumerate(labels)))
+    config = AutoConfig.for_model(name, **settings | changes, id2label=dict(enumerate(labels)))
     AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

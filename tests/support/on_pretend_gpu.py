@@ -14,6 +14,7 @@ from processors.methods.entailment import pairs
 from processors.methods.passages import readout as passages
 
 from ..processors.test_contract import ASKED, RECORDS, backbone, backbones, layout, start  # noqa: F401
+from .classifiers import save_classifier
 from .oracle import assert_close, build, encode, gradients, option_logits
 from .pretend_gpu import DEVICE, counting
 from .records import flat, make_records
@@ -79,6 +80,13 @@ def test_a_steps_launches_hardly_grow_with_its_records(layout, backbone):  # noq
             model(**batch).loss.backward()
         calls.append(counts.operators.total())
     assert counts.syncs.total() <= 2 and calls[2] <= 1.5 * calls[1]
+
+
+def test_debertas_tree_gives_the_cpus_answers_and_gradients(tmp_path):
+    model, processor = start(save_classifier("deberta-v2", tmp_path), "entailment-tree")
+    batch = one_pack(processor, RECORDS[:8])
+    wanted = gradients(model(**batch).loss, model)
+    assert_close(gradients(model.to(DEVICE)(**moved(batch)).loss, model).cpu(), wanted)
 
 
 @pytest.mark.parametrize("case", ["passages", "entailment", "qwen3_5_text", "jamba"])

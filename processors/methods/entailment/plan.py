@@ -8,12 +8,13 @@ from transformers import PreTrainedConfig
 
 from jev_dataset.errors import setting
 
-from ...backbones.config import describe
+from ...backbones.config import describe, text_config
 from ...batching.bins import fitting_budget
 from ...model import PackedDecisionModel
 from ...training.plan import Choice, Fitted, Plan
 from ...training.recipe import Recipe
 from .checkpoints import scores_pairs
+from .relative import is_relative
 
 _RECORDS_A_STEP = 8
 _ENOUGH_RECORDS = 4000  # of all epochs together
@@ -32,7 +33,7 @@ class EntailmentPlan(Plan):
             return None
         reason = "the backbone's own head scores pairs of texts"
         traits = describe(recipe.start, recipe.hub)
-        if traits.two_way and traits.takes_mask:
+        if traits.two_way and (traits.takes_mask or is_relative(text_config(recipe.start, recipe.hub))):
             return Choice("entailment-tree", f"{reason}, and it can read each state once")
         return Choice("entailment", reason)
 

@@ -13,7 +13,7 @@ from jev_dataset.errors import setting
 from jev_dataset.io.outputs import PathLike
 
 from ...attention.host import on_device, on_host, spread
-from ...attention.paths import PackedPath, Padded, Path
+from ...attention.paths import Padded, Path
 from ...attention.probe import TOLERANCE, Verdict, choose_path
 from ...backbones.config import is_two_way, why_no_mask
 from ...backbones.errors import UnsupportedBackbone
@@ -23,7 +23,8 @@ from ...processor import JevProcessor
 from .checkpoints import entailment_class, scores_pairs
 from .layout import Role
 from .pairs import find_pairs, pair_logits
-from .tree import branch_logits, head_logits
+from .relative import is_relative, probe_relative
+from .tree import branch_logits, head_logits, runs_tree
 
 
 def log_odds(logits: torch.Tensor, entailment: int) -> torch.Tensor:
@@ -41,10 +42,13 @@ def _probe_tree(backbone: PreTrainedModel) -> Verdict:
     config = backbone.config
     if config.is_encoder_decoder or not is_two_way(config):
         raise UnsupportedBackbone("it is no encoder")
-    if reason := why_no_mask(config):
+    if is_relative(config):
+        verdict = probe_relative(backbone.base_model)
+    elif reason := why_no_mask(config):
         raise UnsupportedBackbone(f"its config has {reason}")
-    verdict = choose_path(backbone.base_model)
-    if not isinstance(verdict.path, PackedPath):
+    else:
+        verdict = choose_path(backbone.base_model)
+    if not runs_tree(verdict.path):
         raise UnsupportedBackbone("it must run each question on its own")
     ids = torch.arange(config.vocab_size // 4, config.vocab_size // 4 + 4, device=backbone.device)[None]
     was_training = backbone.training
@@ -85,7 +89,7 @@ class EntailmentReadout(Readout):
             )
         if getattr(processor.layout, "has_branches", False):
             verdict = cls.probe(backbone)
-            if not isinstance(verdict.path, PackedPath):
+            if not runs_tree(verdict.path):
                 raise UnsupportedBackbone(
                     f"{config.model_type} cannot read a state once, since {verdict.rejected[0]}; "
                     f"use {setting('option_layout', 'entailment')}"
@@ -102,7 +106,7 @@ class EntailmentReadout(Readout):
         layers: tuple[torch.Tensor, ...] = ()
         ends = np.flatnonzero((numbers >= 0) & (roles != Role.BLANK))
         branches = np.flatnonzero(roles == Role.BRANCH)
-        if isinstance(path, PackedPath) and len(branches):
+        if runs_tree(path) and len(branches):
             logits, layers = branch_logits(backbone, path, batch, branches)
         elif len(branches):
             raise UnsupportedBackbone(f"this backbone needs {setting('option_layout', 'entailment')}")

@@ -8,11 +8,12 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ...attention.host import on_device
-from ...attention.paths import PackedPath, run_backbone
+from ...attention.paths import PackedPath, Path, run_backbone
 from ...attention.per_question import Layers
 from ...backbones.config import window_of
 from ...modeling.readout import Batch
 from .layout import Role
+from .relative import Relative, relative_states
 
 
 class _Replay(torch.nn.Module):
@@ -44,17 +45,27 @@ def head_logits(backbone: PreTrainedModel, hidden: torch.Tensor) -> torch.Tensor
     return type(backbone).forward(head, input_ids=ones, attention_mask=ones).logits
 
 
+def _masked_states(encoder: PreTrainedModel, path: PackedPath, batch: Batch) -> Layers:
+    inputs = path.attention_inputs(encoder, batch.structure, batch.mask)
+    if not window_of(encoder.config):  # the head has learnt to read position 0, but a window would be far from there
+        inputs["position_ids"] = inputs["position_ids"].masked_fill(batch["pair_roles"] == Role.BRANCH, path.offset)
+    if getattr(encoder.config, "type_vocab_size", 0) > 1:
+        inputs["token_type_ids"] = batch["token_type_ids"]
+    return run_backbone(encoder, batch.every_layer, input_ids=batch["input_ids"], **inputs)
+
+
+def runs_tree(path: Path) -> bool:
+    return isinstance(path, PackedPath | Relative)
+
+
 def branch_logits(
-    backbone: PreTrainedModel, path: PackedPath, batch: Batch, branches: np.ndarray
+    backbone: PreTrainedModel, path: Path, batch: Batch, branches: np.ndarray
 ) -> tuple[torch.Tensor, Layers]:
     """Return the classifier's logits for each option that is read, and the encoder's hidden states."""
     encoder = backbone.base_model
-    is_branch = batch["pair_roles"] == Role.BRANCH
-    inputs = path.attention_inputs(encoder, batch.structure, batch.mask)
-    if not window_of(encoder.config):  # the head has learnt to read position 0, but a window would be far from there
-        inputs["position_ids"] = inputs["position_ids"].masked_fill(is_branch, path.offset)
-    if getattr(encoder.config, "type_vocab_size", 0) > 1:
-        inputs["token_type_ids"] = batch["token_type_ids"]
-    layers = run_backbone(encoder, batch.every_layer, input_ids=batch["input_ids"], **inputs)
-    firsts = layers[-1].flatten(0, 1).index_select(0, on_device(is_branch, branches)[0])
+    if isinstance(path, PackedPath):
+        layers = _masked_states(encoder, path, batch)
+    else:
+        layers = relative_states(encoder, path, batch)
+    firsts = layers[-1].flatten(0, 1).index_select(0, on_device(layers[-1], branches)[0])
     return head_logits(backbone, firsts[:, None]), layers
