@@ -38,7 +38,8 @@ class Layout:
         has_state_vectors: Whether a state is read on its own, so that it has a vector to tell its familiarity by.
         most_options, keeps_long_questions: A wider question does not fit; one that passes `max_len` alone may.
         zero_shot: What to know of an untrained backbone's answers; empty if it can give none.
-        is_biased: Whether a question's scores on neutral states are subtracted, until the model has learnt it.
+        untrained_temperatures: Those of an untrained backbone's answers, by type of question, where they are not 1.
+        bias_share: How much of a question's scores on neutral states is subtracted, until the model has learnt it.
         frame: The ids that take the markers' place around a state, if they do not.
     """
 
@@ -50,7 +51,8 @@ class Layout:
     most_options = MAX_OPTIONS
     keeps_long_questions = False
     zero_shot = ""
-    is_biased = False
+    untrained_temperatures: Mapping[str, float] = {}
+    bias_share = 0.0
     too_long_advice = "isolate the options"
     poor_advice = "another learning rate, or another layout"
 

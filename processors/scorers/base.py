@@ -86,7 +86,7 @@ class Scorer(ABC):
         model, processor: The torch model and its processor. An export has neither.
         place: The folder or the Hub id that the model came from.
         poor_advice: What to try if the model's answers are poor.
-        is_biased: Whether a new question's scores on neutral states are worth subtracting.
+        bias_share: How much of a new question's scores on neutral states is worth subtracting.
     """
 
     model: "PackedDecisionModel"
@@ -95,7 +95,7 @@ class Scorer(ABC):
     place: str
     poor_advice: str
     can_explain = False
-    is_biased = False
+    bias_share = 0.0
 
     @property
     @abstractmethod

@@ -8,10 +8,13 @@ from jev_dataset.errors import setting, warn
 from jev_dataset.io.outputs import PathLike
 
 from .. import methods
+from ..artifacts.folder import Artifacts
 from ..backbones.files import refuse_unimported
 from ..backbones.kinds import Kind
 from ..model import PackedDecisionModel
+from ..modeling.recording import Recorder
 from ..options import Opening
+from ..policy.policy import Policy
 from ..processor import JevProcessor
 from ..tuning.adapters import load_model
 from .base import Scorer
@@ -49,6 +52,8 @@ def load_scorer(name: PathLike, kind: Kind, opening: Opening) -> Scorer:
         if not processor.layout.zero_shot:
             raise ValueError(f"the {layout} layout has a new head, so it must be trained before it can answer")
         model = PackedDecisionModel.from_backbone(name, processor, **opening.loading.keywords())
+        if temperatures := processor.layout.untrained_temperatures:
+            model.recorder = Recorder(Artifacts(Policy(dict(temperatures))))
         warn(f"{name} is untrained, so it answers zero-shot: {processor.layout.zero_shot}.")
     else:
         processor = JevProcessor.from_pretrained(name, **hub, **opening.with_layout(None).encoding)

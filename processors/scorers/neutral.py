@@ -1,7 +1,8 @@
 """Takes a model's bias out of its answers.
 
 A small model favours some options whatever the state. Its logits on states that say nothing measure that bias, so
-they are subtracted. They depend on the question alone, and never on the other records of a batch.
+they are subtracted. Only a share of them is, since some options are rightly unlikely on such states. They depend on
+the question alone, and never on the other records of a batch.
 """
 
 from collections.abc import Sequence

@@ -38,7 +38,7 @@ class PackedScorer(Scorer):
         self.budget = budget
         self.place = model.name_or_path or "jev_packed"
         self.poor_advice = processor.layout.poor_advice
-        self.is_biased = processor.layout.is_biased
+        self.bias_share = processor.layout.bias_share
 
     @property
     def artifacts(self) -> Artifacts:

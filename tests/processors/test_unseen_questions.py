@@ -37,13 +37,13 @@ def shares(predictor, record=NEW):
     return np.array(list(predictor(record)["answers"]["new"]["probabilities"].values()))
 
 
-@pytest.mark.parametrize("layout", ["entailment", "likelihood"])
-def test_the_scores_on_neutral_states_are_subtracted_once(layout, nli, language_model, monkeypatch):
+@pytest.mark.parametrize("layout, share", [("entailment", 0.6), ("likelihood", 0.8)])
+def test_the_scores_on_neutral_states_are_subtracted_once(layout, share, nli, language_model, monkeypatch):
     predictor = Predictor.from_pretrained(nli if layout == "entailment" else language_model, option_layout=layout)
     raw = predictor.with_debias(False)
     records = [*RECORDS[:2], NEW]
     neutral = [logits(raw, [{**record, "state": state} for record in records]) for state in NEUTRAL_STATES]
-    wanted = logits(raw, records) - np.mean(neutral, 0)
+    wanted = logits(raw, records) - share * np.mean(neutral, 0)
     assert np.abs(np.mean(neutral, 0)).max() > 0.1
     assert logits(predictor, records) == pytest.approx(wanted, abs=1e-4)
     calls = []
@@ -89,6 +89,20 @@ def test_a_list_of_models_multiplies_their_probabilities(nli, encoder, language_
     assert by_name == pytest.approx(loaded)
     with pytest.raises(ValueError, match="single model"):
         processors.rename([trained, nli], {"team": {"billing": "money"}}, "renamed")
+
+
+def test_an_untrained_encoder_has_little_say_in_a_noul(nli, encoder, tmp_path):
+    record = {"state": "It came broken.", "questions": {"new": {"type": "noul", "instructions": "It came broken."}}}
+    untrained = Predictor.from_pretrained(encoder)
+    untrained.save_pretrained(tmp_path)
+
+    def log_odds(model):
+        probability = Predictor.from_pretrained(model)(record)["answers"]["new"]["noul"]
+        return np.log(probability / (1 - probability))
+
+    (raw,) = np.diff(logits(untrained, [record]))
+    assert raw > 5 and log_odds(encoder) == pytest.approx(raw / 20, abs=1e-4) == log_odds(tmp_path)
+    assert log_odds([nli, encoder]) == pytest.approx(log_odds(nli) + raw / 20, abs=1e-4)
 
 
 def test_evaluate_gives_the_mean_over_sources(trained):

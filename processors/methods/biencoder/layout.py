@@ -67,6 +67,8 @@ class BiEncoder(Layout):
     isolates_options = True
     reads_markers = False
     zero_shot = f"its probabilities are uncalibrated, and on nouls and scores {FOR_NEW_QUESTIONS} does far better"
+    # A cosine says next to nothing of whether a statement holds, so it must not outvote a model that can tell.
+    untrained_temperatures = {"noul": 20.0}
     too_long_advice = "shorten the instructions"
     poor_advice = "another learning rate, or another encoder"
 

@@ -86,7 +86,7 @@ class Pairs(Layout):
     isolates_options = True
     reads_markers = False
     keeps_long_questions = True
-    is_biased = True
+    bias_share = 0.6
     has_branches = False
     has_state_vectors = False
     zero_shot = "its probabilities are uncalibrated"

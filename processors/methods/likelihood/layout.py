@@ -104,7 +104,7 @@ class Likelihood(LanguageLayout):
     prompt: LikelihoodPrompt
     isolates_options = True
     keeps_long_questions = True
-    is_biased = True
+    bias_share = 0.8
     padding = {"next_ids": IGNORE}
     too_long_advice = "shorten the instructions"
     poor_advice = "another learning rate, or a larger backbone"
