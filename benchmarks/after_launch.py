@@ -16,7 +16,7 @@ ASKED = {"state": "text", "questions": {"intent": "What does the customer want?"
 def table(data, name, split):
     rows = inputs.read(data, name, split)
     if name == "banking77":
-        rows = [{"text": each["state"], "intent": each["questions"]["intent"]["label"]} for each in rows]
+        rows = [{"text": record["state"], "intent": record["questions"]["intent"]["label"]} for record in rows]
     return pd.DataFrame(rows)
 
 
@@ -30,7 +30,8 @@ def trained(rows, folder, validation=None, **settings):
 
 def right(predict, rows):
     return (
-        np.array([each["answers"]["intent"]["choice"] for each in predict(list(rows.text))]) == rows.intent.to_numpy()
+        np.array([response["answers"]["intent"]["choice"] for response in predict(list(rows.text))])
+        == rows.intent.to_numpy()
     )
 
 
@@ -38,13 +39,18 @@ def separation(name, predict, known, others):
     from sklearn.metrics import roc_auc_score
 
     responses, is_known = predict([*known, *others]), np.arange(len(known) + len(others)) < len(known)
-    tops = [max(each["answers"]["intent"]["probabilities"].values()) for each in responses]
-    for score, values in {"familiarity": [each["familiarity"] for each in responses], "top probability": tops}.items():
+    tops = [max(response["answers"]["intent"]["probabilities"].values()) for response in responses]
+    for score, values in {
+        "familiarity": [response["familiarity"] for response in responses],
+        "top probability": tops,
+    }.items():
         values = np.array(values)
         caught = (values[~is_known] < np.quantile(values[is_known], 0.05)).mean()
         inputs.report(pair=name, score=score, auroc=roc_auc_score(is_known, values), caught=caught)
-    automated = np.array([not each["answers"]["intent"]["needs_review"] for each in responses])
-    lost = np.mean([each["answers"]["intent"]["review_reason"] == "unfamiliar" for each in responses[: len(known)]])
+    automated = np.array([not response["answers"]["intent"]["needs_review"] for response in responses])
+    lost = np.mean(
+        [response["answers"]["intent"]["review_reason"] == "unfamiliar" for response in responses[: len(known)]]
+    )
     inputs.report(pair=name, others_automated=automated[~is_known].mean(), known_lost=lost)
 
 
@@ -54,7 +60,7 @@ def familiarity(data, folder):
         train, validation, test = (table(data, name, split) for split in ("train", "validation", "test"))
         separation(name, trained(train, f"{folder}/{name}", validation), list(test.text), off_topic)
     out = random.Random(1).sample(sorted(set(train.intent)), 27)
-    train, validation, known = (each[~each.intent.isin(out)] for each in (train, validation, test))
+    train, validation, known = (part[~part.intent.isin(out)] for part in (train, validation, test))
     predict = trained(train, f"{folder}/50", validation)
     separation("27 held out", predict, list(known.text), list(test.text[test.intent.isin(out)]))
 
@@ -73,14 +79,14 @@ def new_classes(data, folder, frozen):
     """A model of 67 intents gets five examples of one more, ten times over."""
     train, validation, test = (table(data, "banking77", split) for split in ("train", "validation", "test"))
     new = sorted(set(train.intent))[3::8]
-    old_train, old_validation, old_test = (each[~each.intent.isin(new)] for each in (train, validation, test))
+    old_train, old_validation, old_test = (part[~part.intent.isin(new)] for part in (train, validation, test))
     first = trained(old_train, f"{folder}/67", old_validation, freeze_backbone=frozen)
-    sample, found = old_test.iloc[::2], []
+    sample, outcomes = old_test.iloc[::2], []
     before = right(first, sample).mean()
     for intent in new:
         further = trained(train[train.intent == intent][:5], f"{folder}/68", init_from=f"{folder}/67")
-        found.append((before - right(further, sample).mean(), right(further, test[test.intent == intent]).mean()))
-    lost, recall = np.transpose(found)
+        outcomes.append((before - right(further, sample).mean(), right(further, test[test.intent == intent]).mean()))
+    lost, recall = np.transpose(outcomes)
     means = {"before": before, "lost": lost.mean(), "recall": recall.mean()}
     return means | {"most_lost": lost.max(), "least_recall": recall.min()}
 
@@ -102,9 +108,9 @@ def drift(data, folder):
         for draw in range(200):
             rows = pool[3000:].sample(1000, random_state=draw)
             processors.calibrate(predict, rows[:500], error_rate=0.05)
-            own = train[train.intent == new[draw % 10]]
-            changed = pd.concat([rows[550:], own.sample(50, replace=len(own) < 50, random_state=draw)])
-            alarms.append([processors.drift(predict, each[["text"]]).drifted for each in (rows[500:], changed)])
+            of_intent = train[train.intent == new[draw % 10]]
+            changed = pd.concat([rows[550:], of_intent.sample(50, replace=len(of_intent) < 50, random_state=draw)])
+            alarms.append([processors.drift(predict, traffic[["text"]]).drifted for traffic in (rows[500:], changed)])
     inputs.report(draws=len(alarms), false_alarms=np.mean(alarms, 0)[0], found_new_intent=np.mean(alarms, 0)[1])
 
 
@@ -116,11 +122,11 @@ def corrections(data, folder, frozen):
     further = trained(wrong, f"{folder}/further", init_from=f"{folder}/first")
     afresh = trained(pd.concat([rows[:2500], wrong]), f"{folder}/afresh", freeze_backbone=frozen)
     models = {"before": first, "further": further, "afresh": afresh}
-    return {name: right(each, test).mean() for name, each in models.items()}
+    return {name: right(predictor, test).mean() for name, predictor in models.items()}
 
 
 def main():
-    parts = {each.__name__: each for each in (familiarity, new_classes, corrections, drift)}
+    parts = {measurement.__name__: measurement for measurement in (familiarity, new_classes, corrections, drift)}
     parser = inputs.parser(__doc__, reference=None)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     args = parser.parse_args()

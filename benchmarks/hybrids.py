@@ -63,7 +63,7 @@ def main():
     sets = {"jevbench": jevbench[: args.records], "a long state": long_state(jevbench, processor.tokenizer)}
     for name, records in sets.items():
         packs = pack(processor.encode_dataset(jev_dataset.load(records, split="train")), processor, 2048)
-        batches = [JevCollator(processor)([each]) for each in packs]
+        batches = [JevCollator(processor)([packed]) for packed in packs]
         rule = ("part_start", "last_viewer", "decide_index", "position_ids")
         asked = [q for batch in batches for q in find_questions(structure_of(*map(batch.get, rule), False))]
         tokens = sum(question.length for question in asked) / sum(batch["input_ids"].numel() for batch in batches)

@@ -24,11 +24,11 @@ def one_core():
 
 
 def parser(about, reference="jev_encode.py"):
-    found = argparse.ArgumentParser(description=about)
-    found.add_argument("--data", type=Path, required=True, help="a folder that holds the data sets, by name")
+    arguments = argparse.ArgumentParser(description=about)
+    arguments.add_argument("--data", type=Path, required=True, help="a folder that holds the data sets, by name")
     if reference:
-        found.add_argument("--reference", type=Path, required=True, help=f"the path of {reference}")
-    return found
+        arguments.add_argument("--reference", type=Path, required=True, help=f"the path of {reference}")
+    return arguments
 
 
 def load_program(path):

@@ -45,14 +45,16 @@ def main():
         splits, start = splits_of(args.data, name, count), time.process_time()
         with tempfile.TemporaryDirectory() as folder:
             if count:
-                found = processors.train(splits, backbone, folder, **settings).evaluation
+                evaluation = processors.train(splits, backbone, folder, **settings).evaluation
             else:
-                found = processors.evaluate(backbone, splits["test"], reorder=0, **settings)
+                evaluation = processors.evaluate(backbone, splits["test"], reorder=0, **settings)
         minutes = (time.process_time() - start) / 60  # with calibration and scoring
-        for kind, own in found.summary["by"]["type"].items():
-            figures = {metric: own[metric] for metric in ("questions", "accuracy", "nll")}
-            spans = {metric: [round(each, 3) for each in own["intervals"][metric]] for metric in ("accuracy", "nll")}
-            baseline = {metric: round(own["baseline"][metric], 3) for metric in spans}
+        for kind, of_type in evaluation.summary["by"]["type"].items():
+            figures = {metric: of_type[metric] for metric in ("questions", "accuracy", "nll")}
+            spans = {
+                metric: [round(bound, 3) for bound in of_type["intervals"][metric]] for metric in ("accuracy", "nll")
+            }
+            baseline = {metric: round(of_type["baseline"][metric], 3) for metric in spans}
             inputs.report(row=row, type=kind, **figures, intervals=spans, baseline=baseline, cpu_minutes=minutes)
 
 

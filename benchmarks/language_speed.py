@@ -43,12 +43,12 @@ def against_lm_eval(data):
             for criteria in [question["criteria"]]
             for option in (criteria.values() if isinstance(criteria, dict) else criteria)
         ]
-        response, own = timed(ours, record)
+        response, our_seconds = timed(ours, record)
         sums, other = timed(theirs.loglikelihood, [Instance("loglikelihood", {}, pair, 0) for pair in pairs], True)
         odds = np.exp([total / len(theirs.tok_encode(pair[1])) ** 0.5 for (total, _), pair in zip(sums, pairs)])
         wanted = odds.reshape(-1, 4) / odds.reshape(-1, 4).sum(1, keepdims=True)
-        found = [list(answer["probabilities"].values()) for answer in response["answers"].values()]
-        times, error = times + (own, other), max(error, float(np.abs(wanted - found).max()))
+        our_probabilities = [list(answer["probabilities"].values()) for answer in response["answers"].values()]
+        times, error = times + (our_seconds, other), max(error, float(np.abs(wanted - our_probabilities).max()))
     inputs.report(against="lm-eval", seconds=times[0], times_as_fast=times[1] / times[0], largest_difference=error)
 
 
@@ -94,7 +94,10 @@ def widest_question(_):
 
 
 def main():
-    parts = {each.__name__: each for each in (against_lm_eval, against_pipeline, against_pointer, widest_question)}
+    parts = {
+        comparison.__name__: comparison
+        for comparison in (against_lm_eval, against_pipeline, against_pointer, widest_question)
+    }
     parser = inputs.parser(__doc__, reference=None)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     args = parser.parse_args()

@@ -34,10 +34,14 @@ def main():
     inputs.one_core()
     for tokens in args.tokens:
         setup, times = _SETUP.format(data=str(args.data), tokens=tokens), max(1, 20_000 // tokens)
-        found = {name: measure(setup, f"for _ in range({times}): {work}") for name, work in _WORK.items()}
-        for name, (_, seconds, peak) in found.items():
+        measurements = {name: measure(setup, f"for _ in range({times}): {work}") for name, work in _WORK.items()}
+        for name, (_, seconds, peak) in measurements.items():
             inputs.report(
-                tokens=tokens, work=name, seconds=seconds / times, ratio=seconds / found["encoder"][1], peak_mb=peak
+                tokens=tokens,
+                work=name,
+                seconds=seconds / times,
+                ratio=seconds / measurements["encoder"][1],
+                peak_mb=peak,
             )
 
 

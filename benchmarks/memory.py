@@ -26,8 +26,8 @@ def measure(setup, work, cap=None, **environment):
         command, stdout=subprocess.PIPE, env={**os.environ, **environment}, preexec_fn=limit
     ) as child:
         while child.poll() is None:
-            found = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{child.pid}/status").read_text())
-            peak = max(peak, int(found[1]) if found else 0)
+            resident = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{child.pid}/status").read_text())
+            peak = max(peak, int(resident[1]) if resident else 0)
             time.sleep(0.02)
         if child.returncode:
             raise RuntimeError(f"exit status {child.returncode}: {work}")

@@ -11,13 +11,13 @@ def seconds(function, *args, **options):
     """The least of three runs, each with a cold cache."""
     import datasets
 
-    found = []
+    timings = []
     for _ in range(3):
         with tempfile.TemporaryDirectory() as cache:
             datasets.config.HF_DATASETS_CACHE, start = Path(cache), time.process_time()
             function(*args, **options)
-            found.append(time.process_time() - start)
-    return min(found)
+            timings.append(time.process_time() - start)
+    return min(timings)
 
 
 def as_predict_reads(path):

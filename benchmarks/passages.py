@@ -21,10 +21,10 @@ OURS = {
 
 def with_interval(hits):
     """The mean over all questions, and its 95% interval from resampling whole contracts."""
-    totals, counts = np.array([(sum(each), len(each)) for each in hits], float).T
+    totals, counts = np.array([(sum(values), len(values)) for values in hits], float).T
     draws = np.random.default_rng(0).integers(len(hits), size=(2000, len(hits)))
     means = totals[draws].sum(1) / counts[draws].sum(1)
-    return [round(float(each), 3) for each in (totals.sum() / counts.sum(), *np.quantile(means, [0.025, 0.975]))]
+    return [round(float(figure), 3) for figure in (totals.sum() / counts.sum(), *np.quantile(means, [0.025, 0.975]))]
 
 
 def baseline(method, train, test):
@@ -41,24 +41,33 @@ def baseline(method, train, test):
     texts = [record["state"] for record in train + test]
     if method == "mean":
         encoder = PlainEncoder(inputs.ENCODER)
-        vectors = np.stack([encoder([each.text for each in sentences(*fields(text))]).mean(0) for text in texts])
+        vectors = np.stack(
+            [encoder([sentence.text for sentence in sentences(*fields(text))]).mean(0) for text in texts]
+        )
     else:
         vectors = (
             TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True).fit(texts[: len(train)]).transform(texts)
         )
-    labels = np.array([[each["label"] for each in record["questions"].values()] for record in train + test]).T
+    labels = np.array([[question["label"] for question in record["questions"].values()] for record in train + test]).T
     seen, asked = vectors[: len(train)], vectors[len(train) :]
 
-    def model(own, c):
-        is_learnable = method != "frequencies" and np.sort(np.unique(own, return_counts=True)[1])[:-1].sum() > 4
+    def model(question_labels, c):
+        is_learnable = (
+            method != "frequencies" and np.sort(np.unique(question_labels, return_counts=True)[1])[:-1].sum() > 4
+        )
         return LogisticRegression(C=c, max_iter=500) if is_learnable else DummyClassifier()
 
     def score(c):
-        return sum(cross_val_score(model(own, c), seen, own, cv=KFold(4)).mean() for own in labels[:, : len(train)])
+        return sum(
+            cross_val_score(model(question_labels, c), seen, question_labels, cv=KFold(4)).mean()
+            for question_labels in labels[:, : len(train)]
+        )
 
     c = max((10, 100, 1000), key=score)
     hits = [
-        model(own[: len(train)], c).fit(seen, own[: len(train)]).predict(asked) == own[len(train) :] for own in labels
+        model(question_labels[: len(train)], c).fit(seen, question_labels[: len(train)]).predict(asked)
+        == question_labels[len(train) :]
+        for question_labels in labels
     ]
     return {"accuracy": with_interval(np.transpose(hits))}
 
@@ -77,12 +86,12 @@ def removals(predict, records, responses, names):
     rng, changed = random.Random(0), []
     for record, response in zip(records, responses):
         text, asked = record["state"], []
-        for name in (own := names(record)):
+        for name in (question_names := names(record)):
             top, other = response["answers"][name]["evidence"][0], rng.choice(sentences(*fields(text)))
             for start, end in ((top["start"], top["end"]), (other.start, other.end)):
                 asked.append({"state": text[:start] + text[end:], "questions": {name: record["questions"][name]}})
-        given = [next(iter(each["answers"].values()))["choice"] for each in predict(asked)]
-        changed += [answer != response["answers"][own[at // 2]]["choice"] for at, answer in enumerate(given)]
+        given = [next(iter(reply["answers"].values()))["choice"] for reply in predict(asked)]
+        changed += [answer != response["answers"][question_names[at // 2]]["choice"] for at, answer in enumerate(given)]
     return {
         "changed_without_top": float(np.mean(changed[::2])),
         "changed_without_random": float(np.mean(changed[1::2])),
@@ -97,8 +106,8 @@ def ours(train, test, **settings):
         predict = processors.train({"train": train}, inputs.ENCODER, folder, **settings).predictor
     minutes = (time.process_time() - start) / 60
     responses = predict(test, explain=predict.scorer.can_explain)
-    found = {"accuracy": with_interval(hits_of(test, responses)), "cpu_minutes": minutes}
-    found["nll"] = float(np.mean([
+    figures = {"accuracy": with_interval(hits_of(test, responses)), "cpu_minutes": minutes}
+    figures["nll"] = float(np.mean([
         -np.log(response["answers"][name]["probabilities"][question["label"]])
         for record, response in zip(test, responses)
         for name, question in record["questions"].items()
@@ -112,11 +121,11 @@ def ours(train, test, **settings):
             ]
             for record, response in zip(test, responses)
         ]
-        found |= {
+        figures |= {
             "evidence": with_interval(overlaps),
-            **removals(predict, test, responses, lambda each: list(each["evidence"])),
+            **removals(predict, test, responses, lambda answered: list(answered["evidence"])),
         }
-    return found
+    return figures
 
 
 def untrained(backbone, test, **settings):
@@ -126,7 +135,7 @@ def untrained(backbone, test, **settings):
     responses = predict(test)
     return {
         "accuracy": with_interval(hits_of(test, responses)),
-        "cut": sum("cut" in each for each in responses),
+        "cut": sum("cut" in reply for reply in responses),
         "cpu_seconds": time.process_time() - start,
     }
 
@@ -136,7 +145,9 @@ def needles(data, split, intents, count, rng):
     from processors.methods.passages.splitting import fields, sentences
 
     stories, records = [record["state"] for record in inputs.read(data, "mctest", split)], []
-    texts = [(each["state"], each["questions"]["intent"]["label"]) for each in inputs.read(data, "banking77", split)]
+    texts = [
+        (example["state"], example["questions"]["intent"]["label"]) for example in inputs.read(data, "banking77", split)
+    ]
     for intent in intents:
         for text in rng.sample([text for text, label in texts if label == intent], count):
             hay = "\n\n".join(rng.sample(stories, 3))
@@ -155,11 +166,11 @@ def needle(data, seed):
     with tempfile.TemporaryDirectory() as folder:
         predict = processors.train({"train": train}, inputs.ENCODER, folder, freeze_backbone=True).predictor
     responses = predict(test, explain=True)
-    found = {
+    figures = {
         "accuracy": float(np.mean(hits_of(test, responses))),
         "no_labels": untrained(inputs.ENCODER, test)["accuracy"][0],
     }
-    return found | removals(predict, test[::5], responses[::5], lambda _: ["team"])
+    return figures | removals(predict, test[::5], responses[::5], lambda _: ["team"])
 
 
 def main():
@@ -171,7 +182,7 @@ def main():
     inputs.one_core()
     train, test = (inputs.read(args.data, "contract-nli", split) for split in ("train", "test"))
     if args.fold is not None:
-        train, test = [each for at, each in enumerate(train) if at % 4 != args.fold], train[args.fold :: 4]
+        train, test = [contract for at, contract in enumerate(train) if at % 4 != args.fold], train[args.fold :: 4]
     for method in args.methods:
         if method == "needle":
             from .passes import cached_vectors
@@ -186,8 +197,8 @@ def main():
         elif method == "no-labels":
             inputs.report(method=method, **untrained(inputs.ENCODER, test))
         else:
-            found = ours(train, test, **OURS[method]) if method in OURS else baseline(method, train, test)
-            inputs.report(method=method, **found)
+            figures = ours(train, test, **OURS[method]) if method in OURS else baseline(method, train, test)
+            inputs.report(method=method, **figures)
 
 
 if __name__ == "__main__":

@@ -40,8 +40,8 @@ def cached_vectors():
     def cached(reader, ids, sizes, is_state):
         texts = np.split(ids, sizes.cumsum()[:-1])
         if new := [at for at, text in enumerate(texts) if text.tobytes() not in known]:
-            found = embed(reader, np.concatenate([texts[at] for at in new]), sizes[new], is_state[new])
-            known.update(zip((texts[at].tobytes() for at in new), found))
+            new_vectors = embed(reader, np.concatenate([texts[at] for at in new]), sizes[new], is_state[new])
+            known.update(zip((texts[at].tobytes() for at in new), new_vectors))
         return torch.stack([known[text.tobytes()] for text in texts])
 
     return mock.patch.object(TextReader, "embed", cached)

@@ -18,9 +18,9 @@ def main(results, output):
     figure, axes = plt.subplots(1, table.row.nunique(), figsize=(12, 3.2), layout="constrained")
     for axis, (row, runs) in zip(axes, table.groupby("row")):
         metric = "accuracy" if runs.accuracy.notna().any() else "f1"
-        for method, found in runs.groupby("method"):
+        for method, method_runs in runs.groupby("method"):
             label, colour, marker = METHODS[method]
-            axis.scatter(found.passes, found[metric], color=colour, marker=marker, label=label, alpha=0.85)
+            axis.scatter(method_runs.passes, method_runs[metric], color=colour, marker=marker, label=label, alpha=0.85)
         axis.set(title=row, xlabel="CPU time, in passes", ylabel=metric, xlim=0)
         axis.margins(0.15)
         axis.spines[["top", "right"]].set_visible(False)

@@ -52,8 +52,8 @@ def states(records):
 def figures(summary):
     by_type = summary["by"]["type"]
     wanted = {"accuracy": ("choice", "accuracy"), "f1": ("noul", "f1"), "score_nll": ("score", "nll")}
-    found = {name: by_type[kind][metric] for name, (kind, metric) in wanted.items() if kind in by_type}
-    return {**found, "ece": summary["ece"]}
+    metrics = {name: by_type[kind][metric] for name, (kind, metric) in wanted.items() if kind in by_type}
+    return {**metrics, "ece": summary["ece"]}
 
 
 def with_logistic_regression(embed, splits):
@@ -63,7 +63,7 @@ def with_logistic_regression(embed, splits):
     from sklearn.metrics import f1_score
 
     vectors = {name: np.asarray(embed(states(records))) for name, records in splits.items()}
-    found = {"choice": [], "noul": [], "score": []}
+    results_by_type = {"choice": [], "noul": [], "score": []}
     for name, first in splits["train"][0]["questions"].items():
         options = [False, True] if first["type"] == "noul" else list(first["criteria"])
         options = list(range(len(options))) if first["type"] == "score" else options
@@ -88,12 +88,12 @@ def with_logistic_regression(embed, splits):
         ]
         model = min(models, key=nll) if "validation" in splits else models[0]
         answers = (gold["test"].argmax(1), probabilities(model, "test").argmax(1))
-        found[first["type"]].append(nll(model, "test") if first["type"] == "score" else answers)
-    result = {"score_nll": float(np.mean(found["score"]))} if found["score"] else {}
-    if found["choice"]:
-        result["accuracy"] = float(np.equal(*np.concatenate(found["choice"], 1)).mean())
-    if found["noul"]:
-        result["f1"] = f1_score(*np.concatenate(found["noul"], 1))
+        results_by_type[first["type"]].append(nll(model, "test") if first["type"] == "score" else answers)
+    result = {"score_nll": float(np.mean(results_by_type["score"]))} if results_by_type["score"] else {}
+    if results_by_type["choice"]:
+        result["accuracy"] = float(np.equal(*np.concatenate(results_by_type["choice"], 1)).mean())
+    if results_by_type["noul"]:
+        result["f1"] = f1_score(*np.concatenate(results_by_type["noul"], 1))
     return result
 
 
@@ -139,13 +139,13 @@ def held_out(backbone, splits, folder):
     old = [intent for intent in intents if intent not in new]
     known = {split: list(asking(splits[split], old, old)) for split in ("train", "validation")}
     tests = {"new_among_all": (new, intents), "old_among_all": (old, intents), "new_among_new": (new, new)}
-    found = {}
+    accuracies = {}
     for stage, options in {"zero-shot": None, "frozen": OURS["frozen"], "default": {}}.items():
         model = backbone if options is None else processors.train(known, backbone, f"{folder}/m", **options).predictor
         for name, (wanted, offered) in tests.items():
             records = list(asking(splits["test"], wanted, offered))
-            found[f"{stage} {name}"] = processors.evaluate(model, records, reorder=0).accuracy
-    return found
+            accuracies[f"{stage} {name}"] = processors.evaluate(model, records, reorder=0).accuracy
+    return accuracies
 
 
 def measure(method, backbone, splits, seed):
@@ -159,7 +159,7 @@ def measure(method, backbone, splits, seed):
         datasets.config.HF_DATASETS_CACHE = Path(folder, "cache")
         Path(folder, "data").mkdir()
         for split, records in splits.items():
-            Path(folder, "data", f"{split}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
+            Path(folder, "data", f"{split}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
         methods = {
             "regression": lambda: with_logistic_regression(PlainEncoder(backbone), splits),
             "setfit": lambda: setfit(backbone, splits, seed, folder),
@@ -186,8 +186,8 @@ def main():
         one_pass = timed(PlainEncoder(args.backbone), states(splits["train"]))[1]
         for method, seed in itertools.product(args.methods, range(3)):
             if seed == 0 or (ROWS[row][1] and method in ("setfit", "default")):
-                found, seconds = measure(method, args.backbone, splits, seed)
-                inputs.report(row=row, method=method, seed=seed, **found, seconds=seconds, passes=seconds / one_pass)
+                metrics, seconds = measure(method, args.backbone, splits, seed)
+                inputs.report(row=row, method=method, seed=seed, **metrics, seconds=seconds, passes=seconds / one_pass)
 
 
 if __name__ == "__main__":

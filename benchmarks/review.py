@@ -31,8 +31,10 @@ def main():
     def report(method, ranked, seconds):
         inputs.report(method=method, share=len(flipped & set(ranked[: len(flipped)])) / len(flipped), seconds=seconds)
 
-    found, seconds = timed(processors.review, [{**each, "id": n} for n, each in enumerate(records)], args.backbone)
-    report("review", [row["id"] for row in found.rows], seconds)
+    suspects, seconds = timed(
+        processors.review, [{**record, "id": n} for n, record in enumerate(records)], args.backbone
+    )
+    report("review", [row["id"] for row in suspects.rows], seconds)
     vectors, embedding = timed(PlainEncoder(args.backbone), states(records))
     labels = np.array([intents.index(question["label"]) for question in asked])
     for c in (1, 10, 30):

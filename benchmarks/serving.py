@@ -61,9 +61,9 @@ def seconds_of(function, *args, **kwargs):
 
 
 def under_load(port, bodies, clients=32):
-    def work(own):
+    def work(client_bodies):
         ask = client(port)
-        return [seconds_of(ask, body=body) for body in own]
+        return [seconds_of(ask, body=body) for body in client_bodies]
 
     began = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
@@ -101,7 +101,7 @@ def soak(folder, count):
                 {"state": f"Text {n}", "questions": {f"q{n}": {"type": "choice", "criteria": [f"a{n}", f"b{n}"]}}}
                 for n in range(first, first + count // 5)
             ]
-            answered = len(under_load(port, [json.dumps(each).encode() for each in asked])[1])
+            answered = len(under_load(port, [json.dumps(request).encode() for request in asked])[1])
             used = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]
             inputs.report(requests=first + answered, mb=int(used) / 1024)
 
@@ -118,7 +118,7 @@ def main():
 
     splits, texts = (
         splits_of(args.data, "banking77-10"),
-        [each["state"] for each in inputs.read(args.data, "banking77", "test")[::4]],
+        [record["state"] for record in inputs.read(args.data, "banking77", "test")[::4]],
     )
     splits = {"train": splits["train"], "validation": inputs.read(args.data, "banking77", "validation")}
     with tempfile.TemporaryDirectory() as folder:
@@ -128,13 +128,13 @@ def main():
         compare("model", f"{folder}/model", texts, predict, predict)
         for name in ("onnx", "int8"):
             processors.export(predict, f"{folder}/{name}", int8=name == "int8")
-            scorer = (own := processors.Predictor.from_pretrained(f"{folder}/{name}")).scorer
+            scorer = (predictor := processors.Predictor.from_pretrained(f"{folder}/{name}")).scorer
 
             def bare(text, scorer=scorer):
                 ids = np.array([scorer.tokenizer.encode(text).ids])
                 scorer.session.run(None, {"input_ids": ids, "attention_mask": np.ones_like(ids)})
 
-            compare(name, f"{folder}/{name}", texts, bare, own)
+            compare(name, f"{folder}/{name}", texts, bare, predictor)
         if args.soak:
             soak(folder, args.soak)
 

@@ -14,10 +14,10 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as printed:
             make_backbone(name).save_pretrained(folder)
             main(["check-backbone", folder, "--json"])
-        found = json.loads(printed.getvalue())
-        attends = ("both ways" if found["two_way"] else "causally") + ", with a window" * bool(found["window"])
+        check = json.loads(printed.getvalue())
+        attends = ("both ways" if check["two_way"] else "causally") + ", with a window" * bool(check["window"])
         print(
-            f"| `{name}` | {found['path']} | {attends} | {found['error']:.0e} | {found['leak']:.0e} |".replace(
+            f"| `{name}` | {check['path']} | {attends} | {check['error']:.0e} | {check['leak']:.0e} |".replace(
                 "0e+00", "0"
             )
         )

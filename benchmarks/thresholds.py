@@ -18,11 +18,11 @@ def main():
     rng = np.random.default_rng(0)
     for name, draw in CONFIDENCES.items():
         population = np.sort(draw(rng, 1_000_000))[::-1]
-        possible, found = (np.cumsum(1 - population) / np.arange(1, len(population) + 1) <= 0.05).mean(), []
+        possible, thresholds = (np.cumsum(1 - population) / np.arange(1, len(population) + 1) <= 0.05).mean(), []
         for _ in range(2000):
             confidence = draw(rng, 1000)
-            found.append(safe_threshold(confidence, rng.random(1000) < confidence, 0.05).threshold or 2)
-        safe = np.searchsorted(-population, -np.array(found), "right") / len(population)
+            thresholds.append(safe_threshold(confidence, rng.random(1000) < confidence, 0.05).threshold or 2)
+        safe = np.searchsorted(-population, -np.array(thresholds), "right") / len(population)
         inputs.report(
             confidence=name, possible=possible, safe_misses=(safe > possible).mean(), safe_keeps=safe.mean() / possible
         )

@@ -40,8 +40,8 @@ def dense_loss(model, input_ids, position_ids, mask, questions):
     logits = (keys * queries.repeat_interleave(torch.tensor(sizes), 0)).sum(-1).split(sizes)
     return torch.stack(
         [
-            torch.nn.functional.cross_entropy(own / 16, torch.tensor(question[3]))
-            for own, question in zip(logits, questions)
+            torch.nn.functional.cross_entropy(option_logits / 16, torch.tensor(question[3]))
+            for option_logits, question in zip(logits, questions)
         ]
     ).mean()
 

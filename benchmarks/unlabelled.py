@@ -17,14 +17,16 @@ def records_for(data, shots, pool, seed):
     rng, by_intent = random.Random(seed), {}
     for record in rng.sample(records := inputs.read(data, "banking77", "train"), len(records)):
         by_intent.setdefault(record["questions"]["intent"]["label"], []).append(record)
-    rests = [[record["state"] for record in own[shots:]] for own in by_intent.values()]
+    rests = [[record["state"] for record in examples[shots:]] for examples in by_intent.values()]
     if pool == "unbalanced":
-        rests = [own[: len(own) * 3 // rank] for rank, own in enumerate(rng.sample(rests, len(rests)), 1)]
+        rests = [
+            examples[: len(examples) * 3 // rank] for rank, examples in enumerate(rng.sample(rests, len(rests)), 1)
+        ]
     texts = [] if pool == "none" else list(itertools.chain(*rests))
     if pool == "off-topic":
         texts += rng.sample(inputs.other_topics(data, "train"), len(texts) // 4)
     asked = {"intent": {key: value for key, value in records[0]["questions"]["intent"].items() if key != "label"}}
-    labelled = [record for own in by_intent.values() for record in own[:shots]]
+    labelled = [record for examples in by_intent.values() for record in examples[:shots]]
     return labelled + [{"state": text, "questions": asked} for text in texts]
 
 
@@ -45,8 +47,10 @@ def main():
         records, options = records_for(args.data, shots, pool, seed), {"freeze_backbone": args.freeze_backbone}
         with tempfile.TemporaryDirectory() as folder:
             run, seconds = timed(processors.train, {"train": records}, inputs.ENCODER, folder, seed=seed, **options)
-            found = processors.evaluate(run.predictor, inputs.read(args.data, "banking77", args.split), reorder=0)
-        inputs.report(shots=shots, pool=pool, seed=seed, rows=len(records), accuracy=found.accuracy, seconds=seconds)
+            evaluation = processors.evaluate(run.predictor, inputs.read(args.data, "banking77", args.split), reorder=0)
+        inputs.report(
+            shots=shots, pool=pool, seed=seed, rows=len(records), accuracy=evaluation.accuracy, seconds=seconds
+        )
 
 
 if __name__ == "__main__":
