@@ -34,10 +34,16 @@ def wording_of(question: Question) -> Wording:
 
 @dataclass(frozen=True)
 class QuestionSet:
-    """`wordings` is None for a model that saw so many questions that it may well answer a new one."""
+    """These are the questions that a model was trained on.
+
+    Attributes:
+        wordings: Those that repeat. It is None if they are unknown, or if most questions were a record's own.
+        is_general: Whether the model saw so many wordings that it may well answer a new one.
+    """
 
     defaults: DefaultQuestions = field(default_factory=DefaultQuestions)
     wordings: set[Wording] | None = None
+    is_general: bool = False
 
     @classmethod
     def of(
@@ -80,36 +86,38 @@ class QuestionSet:
         """
         by_name: dict[str, Question] = {}
         wordings = set[Wording]()
-        repeats = Repeats[Wording | str]()
+        names = Repeats[str]()
+        hashes = Repeats[int]()  # of the wordings, so that memory holds no record's own text
         asked = 0
         is_stable = True
         for count, questions, states_asked in parts:
             asked += count
             for question, states in zip(questions, states_asked):
-                wordings.add(wording_of(question))
-                repeats.add(wording_of(question), states)
+                wording = wording_of(question)
+                hashes.add(hash(wording), states)
+                if hash(wording) in hashes:
+                    wordings.add(wording)
                 if is_stable:
-                    repeats.add(question.name, states)
+                    names.add(question.name, states)
                     first = by_name.setdefault(question.name, question)
                     is_stable = question_key(first) == question_key(question) and len(by_name) <= _FEW
-            if len(wordings) > _FEW:
-                return cls(DefaultQuestions(None, table))
-        if not asked or (table is None and not known and asked < 2 * len(wordings)):
+        is_general = hashes.distinct > _FEW
+        are_own = asked < 2 * hashes.distinct
+        if not asked or (are_own and (is_general or (table is None and not known))):
             return cls(DefaultQuestions(None, table))
         is_fixed = table is not None and not any(column.varies for column in columns_of(table.questions))
-        kept = {name: by_name[name] for name in by_name if is_fixed or name in known or name in repeats}
-        wordings = {wording for wording in wordings if wording in repeats} | set(
-            map(wording_of, kept.values()) if is_stable else ()
-        )
+        kept = {name: by_name[name] for name in by_name if is_fixed or name in known or name in names}
+        wordings.update(map(wording_of, kept.values()) if is_stable else ())
         stable: JsonObject = {name: bare_question(question) for name, question in kept.items() if is_stable}
-        return cls(DefaultQuestions(stable or None, table), wordings or None)
+        return cls(DefaultQuestions(stable or None, table), wordings or None, is_general)
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "QuestionSet":
         """Raise a `TypeError` unless the content is whole."""
         try:
             defaults = DefaultQuestions(saved["questions"], saved["table"] and settings_of(dict(saved["table"])))
-            questions = cls(defaults, saved["wordings"] and {(kind, text) for kind, text in saved["wordings"]})
+            wordings = saved["wordings"] and {(kind, text) for kind, text in saved["wordings"]}
+            questions = cls(defaults, wordings, bool(saved.get("is_general")))
             questions.by_name()
             if defaults.table and not all(column.kind for column in columns_of(defaults.table.questions)):
                 raise TypeError("a question of its table has no type")
@@ -139,6 +147,7 @@ class QuestionSet:
             "questions": self.defaults.questions,
             "table": table and table.to_dict(),
             "wordings": self.wordings and sorted(self.wordings),
+            "is_general": self.is_general,
             "is_untrained": is_untrained,
         }
         return json.dumps(saved, indent=2, ensure_ascii=False) + "\n"
@@ -166,6 +175,5 @@ class QuestionSet:
             ):
                 columns[name] = {**columns[name], "criteria": asked[name]["criteria"]}
             table = replace(table, questions=columns)
-        return QuestionSet(
-            DefaultQuestions(asked or None, table), self.wordings and later.wordings and self.wordings | later.wordings
-        )
+        wordings = self.wordings and later.wordings and self.wordings | later.wordings
+        return QuestionSet(DefaultQuestions(asked or None, table), wordings, self.is_general or later.is_general)

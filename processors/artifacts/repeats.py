@@ -26,3 +26,8 @@ class Repeats(Generic[Key]):
 
     def __contains__(self, key: Key) -> bool:
         return self._only_state.get(key, 0) is None
+
+    @property
+    def distinct(self) -> int:
+        """Return the count of the keys that have come at all."""
+        return len(self._only_state)

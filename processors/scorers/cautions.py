@@ -35,7 +35,8 @@ class Cautions:
 
         `untrained` marks the options that a readout has no weights for. Without it, the wordings tell.
         """
-        if len(self._warned) >= _WARNINGS or not (known.wordings if untrained is None else untrained.any()):
+        knows_few = known.wordings and not known.is_general
+        if len(self._warned) >= _WARNINGS or not (knows_few if untrained is None else untrained.any()):
             return
         (which, questions) = columns.distinct_questions
         starts = ragged.offsets_of(columns.option_counts)

@@ -59,6 +59,22 @@ def test_only_a_question_that_was_not_learnt_is_debiased(nli, tmp_path):
     assert np.abs(logits(predictor, [NEW]) - logits(raw, [NEW])).max() > 0.01
 
 
+@pytest.mark.parametrize("shared", [1200, 3])
+def test_a_general_model_debiases_new_questions_unless_its_own_did_not_repeat(shared, nli, tmp_path, recwarn):
+    wordings = [f"Is it {number}?" for number in range(1100)] + ["Is it late?"] * shared
+    records = [
+        {"state": f"Order {number}", "questions": {"q": {"type": "noul", "instructions": wording, "label": True}}}
+        for number, wording in enumerate(wordings)
+    ]
+    processors.train({"train": records}, nli, tmp_path, max_steps=1)
+    predictor = Predictor.from_pretrained(tmp_path)
+    raw = Predictor.from_pretrained(tmp_path, debias=False)
+    assert logits(predictor, records[-1:]) == pytest.approx(logits(raw, records[-1:]), abs=1e-5)
+    assert (np.abs(logits(predictor, [NEW]) - logits(raw, [NEW])).max() > 0.01) == (shared == 1200)
+    assert not any("was not trained on the question" in str(warning.message) for warning in recwarn)
+    assert not any("Is it 7?" in path.read_text() for path in tmp_path.glob("*.json"))
+
+
 @pytest.mark.parametrize("several", [False, True])
 def test_thresholds_hold_only_as_they_were_measured(several, nli, encoder, tmp_path):
     model = [nli, encoder] if several else nli
