@@ -3,8 +3,6 @@
 Each recipe saves its model under OUTPUT, where `benchmarks.unseen` can read it.
 """
 
-import gzip
-import json
 import time
 from pathlib import Path
 
@@ -13,7 +11,7 @@ from .unseen import NLI
 
 RECIPES = ("plain", "balance", "nouls", "wordings", "teacher")
 HELD_OUT_FILES = ("casino", "clickbait", "fewrel", "poem-sentiment", "query-wellformedness", "snips", "strategyqa")
-HELD_OUT_RECORDS = 100  # of each task
+HELD_OUT_RECORDS = 100  # of each file
 WORDINGS = ["{instructions}", "Decide from the text. {instructions}", "{instructions} Choose the best answer."]
 
 
@@ -23,10 +21,10 @@ def build_corpus(data, recipe, size, seed):
     sources = []
     held_out = set()
     for path in sorted((data / "mix").glob("*.jsonl.gz")):
-        with gzip.open(path) as file:
-            records = [json.loads(line) for line in file]
+        file_name = path.name.partition(".")[0]
+        records = inputs.read(data, "mix", file_name)
         source = {"data": str(path)}
-        if path.name.partition(".")[0] in HELD_OUT_FILES:
+        if file_name in HELD_OUT_FILES:
             source["max_records"] = HELD_OUT_RECORDS
             held_out.update(record["source"] for record in records)
         elif recipe == "wordings":

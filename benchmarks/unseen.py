@@ -3,8 +3,6 @@
 Each MODEL is a name, with `:LAYOUT` behind it if it needs one. `A+B` is two as one, and reuses what each has answered.
 """
 
-import gzip
-import json
 import time
 import warnings
 
@@ -17,11 +15,6 @@ NLI = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
 MODELS = [inputs.ENCODER, "HuggingFaceTB/SmolLM2-135M-Instruct:likelihood", NLI, f"{NLI}+{inputs.ENCODER}"]
 # On jabr, from its results/benchmark.md, recomputed for the 47 tasks that are used here.
 PUBLISHED = {"Laya": 0.582, "GLiNER2": 0.693, "Von 1.2": 0.727, "GLiNER2.5-Decide": 0.745, "Jev 1.13": 0.969}
-
-
-def read_suite(data, name):
-    with gzip.open(data / "unseen" / f"{name}.jsonl.gz") as file:
-        return [json.loads(line) for line in file]
 
 
 def negated(record):
@@ -87,7 +80,7 @@ def main():
     import jev_dataset
     from processors import Predictor
 
-    suites = {name: read_suite(args.data, name) for name in SUITES}
+    suites = {name: inputs.read(args.data, "unseen", name) for name in SUITES}
     for name, records in suites.items():
         chance = float((1 / jev_dataset.to_pandas(records)["options"].map(len)).mean())
         inputs.report(model="chance", suite=name, accuracy=chance)

@@ -151,7 +151,10 @@ class Artifacts:
         return self.trained_on is not None and self.trained_on.is_whole and not len(self.trained_on)
 
     def has_learnt(self, question: Question) -> bool:
-        """Tell whether the model was trained on a question. Without its wordings, a trained one is taken to be."""
+        """Tell whether the model was trained on a question.
+
+        A trained model whose wordings are unknown counts as having learnt every question.
+        """
         if self.questions.wordings is not None:
             return wording_of(question) in self.questions.wordings
         return not self.is_untrained

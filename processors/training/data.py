@@ -125,11 +125,9 @@ class RunData:
         questions = self.new_questions
         if not self.recipe.init_from:
             return questions
-        earlier = self.earlier
-        return replace(
-            earlier.extended(questions),
-            wordings=earlier.wordings and questions.wordings and earlier.wordings | questions.wordings,
-        )
+        if self.earlier.is_empty:
+            return replace(questions, wordings=None)  # what the earlier model has learnt is unknown
+        return self.earlier.extended(questions)
 
     def training_states(self) -> TrainedOn:
         """Return the labelled states of the train split, even if no step reaches them. Of a stream it is the start."""
