@@ -201,7 +201,7 @@ class Predictor:
         other = self.copy()
         other.scorer = self.scorer.with_debias(debias)
         measurements = self.policy.measurements
-        if debias != self.policy.debias and (self.scorer.bias_share or other.scorer is not self.scorer):
+        if debias != self.policy.debias and (self.scorer.bias_shares or other.scorer is not self.scorer):
             learnt = filter(self.artifacts.has_learnt, self.question_set.by_name().values())
             measurements = {key: measurements[key] for key in map(question_key, learnt) if key in measurements}
             if len(measurements) < len(self.policy.measurements):
@@ -240,9 +240,9 @@ class Predictor:
         self._cautions.warn_of_new(self.question_set, raw.columns, raw.untrained)
         self._cautions.warn_of_twins(raw.columns)
         logits = raw.as_asked().with_offsets(self.policy.offsets)
-        if self.scorer.bias_share and self.policy.debias:
-            bias = self._neutral.bias(logits, self.scorer, self.artifacts, reverse)
-            logits = logits._replace(values=logits.values - self.scorer.bias_share * bias)
+        if self.scorer.bias_shares and self.policy.debias:
+            bias = self._neutral.bias(logits, self.scorer, self.scorer.bias_shares, self.artifacts, reverse)
+            logits = logits._replace(values=logits.values - bias)
         if logits.vectors is not None and (familiarity := self.policy.familiarity):
             scores = familiarity.scores(logits.vectors).tolist()
             states = [state._replace(score=familiar) for state, familiar in zip(logits.states, scores)]

@@ -10,6 +10,7 @@ from jev_dataset.records.values import MAX_OPTIONS
 from .. import ragged
 from ..backbones.kinds import Kind
 from ..options import Hub, Opening
+from .bias import BiasShares
 from .markers import SCORE, Frame
 from .prompts import Prompt
 from .spans import Spans
@@ -39,7 +40,7 @@ class Layout:
         most_options, keeps_long_questions: A wider question does not fit; one that passes `max_len` alone may.
         zero_shot: What to know of an untrained backbone's answers; empty if it can give none.
         untrained_temperatures: Those of an untrained backbone's answers, by type of question, where they are not 1.
-        bias_share: How much of a question's scores on neutral states is subtracted, until the model has learnt it.
+        bias_shares: How much of a question's scores on neutral states is subtracted, until the model has learnt it.
         frame: The ids that take the markers' place around a state, if they do not.
     """
 
@@ -52,7 +53,7 @@ class Layout:
     keeps_long_questions = False
     zero_shot = ""
     untrained_temperatures: Mapping[str, float] = {}
-    bias_share = 0.0
+    bias_shares: BiasShares | None = None
     too_long_advice = "isolate the options"
     poor_advice = "another learning rate, or another layout"
 

@@ -20,6 +20,7 @@ from .. import methods, ragged
 from ..artifacts.folder import Artifacts, Files
 from ..encoding.columns import Columns
 from ..encoding.stats import TokenStats
+from ..layouts.bias import BiasShares
 from ..policy.answers import Evidence
 from ..policy.policy import Offsets, Policy, State, question_key
 
@@ -86,7 +87,7 @@ class Scorer(ABC):
         model, processor: The torch model and its processor. An export has neither.
         place: The folder or the Hub id that the model came from.
         poor_advice: What to try if the model's answers are poor.
-        bias_share: How much of a new question's scores on neutral states is worth subtracting.
+        bias_shares: How much of a new question's scores on neutral states is worth subtracting.
     """
 
     model: "PackedDecisionModel"
@@ -95,7 +96,7 @@ class Scorer(ABC):
     place: str
     poor_advice: str
     can_explain = False
-    bias_share = 0.0
+    bias_shares: BiasShares | None = None
 
     @property
     @abstractmethod

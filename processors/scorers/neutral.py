@@ -1,7 +1,7 @@
 """Takes a model's bias out of its answers.
 
-A small model favours some options whatever the state. Its logits on states that say nothing measure that bias, so
-they are subtracted. Only a share of them is, since some options are rightly unlikely on such states. They depend on
+A small model favours some options whatever the state. Its logits on empty and on everyday states measure that bias,
+so they are subtracted. Only a share of them is, since some options are rightly unlikely on such states. They depend on
 the question alone, and never on the other records of a batch.
 """
 
@@ -16,9 +16,17 @@ from jev_dataset.records.values import dumps
 
 from .. import ragged
 from ..artifacts.folder import Artifacts
+from ..layouts.bias import BiasShares
 from .base import Logits, Scorer
 
-NEUTRAL_STATES = ("N/A", "Hello.", "Please find the details below.", "Thank you.", "This is a text.", "Okay.")
+NEUTRAL_STATES = (
+    "N/A",
+    "Hello.",
+    "Please find the details below.",
+    "The meeting was moved to Tuesday, and the notes are in the shared folder.",
+    "I have a question about something that came up last week. Could you get back to me?",
+    "The river runs through the old town, past the market and the station.",
+)
 _CACHED = 8192  # questions
 _AT_ONCE = 64
 
@@ -37,8 +45,10 @@ class NeutralScores:
     def __init__(self) -> None:
         self._known: dict[str, np.ndarray] = {}
 
-    def bias(self, logits: Logits, scorer: Scorer, artifacts: Artifacts, reverse: bool) -> np.ndarray:
-        """Return each option's bias. It is 0 in a question that the model has learnt."""
+    def bias(
+        self, logits: Logits, scorer: Scorer, shares: BiasShares, artifacts: Artifacts, reverse: bool
+    ) -> np.ndarray:
+        """Return what to subtract from each option's logit. It is 0 in a question that the model has learnt."""
         which, questions = logits.columns.distinct_questions
         is_answered = np.bincount(which, logits.answered, len(questions)) > 0
         is_new = [not artifacts.has_learnt(question) for question in questions]
@@ -54,6 +64,6 @@ class NeutralScores:
             known.update(zip([keys[place] for place in places], measured))
         biases = [np.zeros(len(question.options)) for question in questions]
         for place in chosen:
-            biases[place] = known[keys[place]]
+            biases[place] = shares.of(questions[place]) * known[keys[place]]
         starts = ragged.offsets_of(np.array(list(map(len, biases)), np.int64))
         return np.concatenate([np.zeros(0), *biases])[ragged.ranges(starts[which], logits.columns.option_counts)]

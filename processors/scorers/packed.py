@@ -38,7 +38,7 @@ class PackedScorer(Scorer):
         self.budget = budget
         self.place = model.name_or_path or "jev_packed"
         self.poor_advice = processor.layout.poor_advice
-        self.bias_share = processor.layout.bias_share
+        self.bias_shares = processor.layout.bias_shares
 
     @property
     def artifacts(self) -> Artifacts:

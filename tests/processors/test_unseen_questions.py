@@ -37,11 +37,23 @@ def shares(predictor, record=NEW):
     return np.array(list(predictor(record)["answers"]["new"]["probabilities"].values()))
 
 
-@pytest.mark.parametrize("layout, share", [("entailment", 0.6), ("likelihood", 0.8)])
-def test_the_scores_on_neutral_states_are_subtracted_once(layout, share, nli, language_model, monkeypatch):
+@pytest.mark.parametrize(
+    "layout, bare, described, noul", [("entailment", 0.3, 0.8, 0.5), ("likelihood", 0.6, 0.9, 0.9)]
+)
+def test_the_scores_on_neutral_states_are_subtracted_once(
+    layout, bare, described, noul, nli, language_model, monkeypatch
+):
     predictor = Predictor.from_pretrained(nli if layout == "entailment" else language_model, option_layout=layout)
     raw = predictor.with_debias(False)
-    records = [*RECORDS[:2], NEW]
+    questions = {
+        "described": {"type": "choice", "criteria": {"billing": "Charges", "other": None}},
+        "counted": {"type": "choice", "criteria": {"A": "the garden", "B": "the bed"}},
+        "blank": {"type": "choice", "criteria": {"red": "", "blue": ""}},
+        "score": {"type": "score", "criteria": ["calm", "furious"]},
+        "noul": {"type": "noul", "instructions": "It is late."},
+    }
+    records = [{"state": "You billed me twice.", "questions": questions}, NEW]
+    share = np.repeat([described, bare, bare, described, noul, bare], [2, 2, 2, 2, 2, 3])
     neutral = [logits(raw, [{**record, "state": state} for record in records]) for state in NEUTRAL_STATES]
     wanted = logits(raw, records) - share * np.mean(neutral, 0)
     assert np.abs(np.mean(neutral, 0)).max() > 0.1

@@ -17,6 +17,7 @@ from jev_dataset.records.questions import Question
 from jev_dataset.records.values import loads
 
 from ... import ragged
+from ...layouts.bias import BiasShares
 from ...layouts.layout import MAX_OPTION, MAX_STATE, Arranged, Layout
 from ...layouts.markers import NOUL, Frame
 from ...layouts.prompts import Prompt
@@ -86,7 +87,7 @@ class Pairs(Layout):
     isolates_options = True
     reads_markers = False
     keeps_long_questions = True
-    bias_share = 0.6
+    bias_shares = BiasShares(bare=0.3, described=0.8, noul=0.5)
     has_branches = False
     has_state_vectors = False
     zero_shot = "its probabilities are uncalibrated"

@@ -7,7 +7,6 @@ Each option starts with its own copy of the question's last token and lacks its 
 predicts one of the option's tokens.
 """
 
-import string
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +16,7 @@ from jev_dataset.records.questions import Question
 from jev_dataset.records.values import Json, loads
 
 from ... import ragged
+from ...layouts.bias import BiasShares, merely_count
 from ...layouts.hashing import keys_of, splitmix
 from ...layouts.layout import Arranged
 from ...layouts.markers import IGNORE, Frame
@@ -31,13 +31,6 @@ LINE_START = f"{ANCHOR}\n"
 _BREAK = "\n\n"
 _NEXT_LINE = "A"
 _WORDS = {"false": "No", "true": "Yes"}
-
-
-def _merely_count(names: list[str]) -> bool:
-    """Tell whether the names are A, B, C or 1, 2, 3 or the like, in any order."""
-    numbers = list(map(str, range(len(names) + 1)))
-    series = (string.ascii_uppercase, string.ascii_lowercase, numbers, numbers[1:])
-    return any(set(names) == set(labels[: len(names)]) for labels in series)
 
 
 @dataclass
@@ -88,7 +81,7 @@ class LikelihoodPrompt(LanguagePrompt):
             return [f"{before} {_WORDS[name]}" for name in question.options]
         named = super().options(question)
         texts = list(named)
-        counts = _merely_count(question.options)
+        counts = merely_count(question.options)
         for place, (name, stored) in enumerate(zip(question.options, question.descriptions)):
             description = loads(stored or "null")
             is_short = len(name) == 1 or name.isdecimal()
@@ -104,7 +97,7 @@ class Likelihood(LanguageLayout):
     prompt: LikelihoodPrompt
     isolates_options = True
     keeps_long_questions = True
-    bias_share = 0.8
+    bias_shares = BiasShares(bare=0.6, described=0.9, noul=0.9)
     padding = {"next_ids": IGNORE}
     too_long_advice = "shorten the instructions"
     poor_advice = "another learning rate, or a larger backbone"
