@@ -12,7 +12,7 @@ os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_OFFLINE="1",
-    CUDA_VISIBLE_DEVICES="",
+    CUDA_VISIBLE_DEVICES=os.environ.get("JEV_TEST_GPU", ""),
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
 )

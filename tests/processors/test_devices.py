@@ -61,7 +61,7 @@ def test_prediction_can_autocast(trained):
 def test_every_method_on_a_pretend_gpu():
     if not torch.__version__.startswith("2.13."):
         pytest.skip("the pretend device uses private parts of torch 2.13")
-    python("-m", "pytest", "-q", "tests/support/on_pretend_gpu.py", cwd=ROOT)
+    python("-m", "pytest", "-q", "tests/support/on_device.py", cwd=ROOT)
 
 
 def test_the_budget_follows_the_model_and_the_free_memory(monkeypatch):

@@ -1,4 +1,7 @@
-"""Tests on the pretend GPU. Importing it changes the process, so `test_devices.py` runs this file in one of its own."""
+"""Tests on the GPU if `JEV_TEST_GPU` names one, and otherwise on the pretend GPU.
+
+Importing that changes the process, so `test_devices.py` runs this file in one of its own.
+"""
 
 import os
 
@@ -16,9 +19,13 @@ from processors.methods.passages import readout as passages
 from ..processors.test_contract import ASKED, RECORDS, backbone, backbones, layout, start  # noqa: F401
 from .classifiers import save_classifier
 from .oracle import assert_close, build, encode, gradients, option_logits
-from .pretend_gpu import DEVICE, counting
 from .records import flat, make_records
 from .sentences import save_encoder
+
+if torch.cuda.is_available():
+    DEVICE = torch.device("cuda", 0)
+else:
+    from .pretend_gpu import DEVICE, counting
 
 pytestmark = pytest.mark.filterwarnings("ignore::jev_dataset.JevWarning")
 
@@ -68,6 +75,7 @@ def test_a_method_trains_saves_and_loads(layout, backbone, tmp_path, monkeypatch
     assert flat([response["answers"] for response in loaded(RECORDS[:8])]) == pytest.approx(wanted, abs=1e-4)
 
 
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="only the pretend device counts its calls")
 def test_a_steps_launches_hardly_grow_with_its_records(layout, backbone):  # noqa: F811
     if layout == "entailment":
         pytest.skip("pairs go through the model's own forward pass, in chunks of bounded size")
