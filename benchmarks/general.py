@@ -56,13 +56,14 @@ def main():
         began = time.process_time()
         corpus = build_corpus(args.data, recipe, args.records, args.seed)
         if recipe == "teacher":
-            corpus["train"] = processors.label(NLI, corpus["train"])
+            corpus["train"] = processors.label(NLI, corpus["train"], debias=False)  # neutral states are slow here
         teacher_mix = 0.5 if recipe == "teacher" else None
         run = processors.train(corpus, backbone=args.backbone, output_dir=args.output / recipe, teacher_mix=teacher_mix)
         inputs.report(
             recipe=recipe,
             untrained=run.record["held_out"]["untrained"]["accuracy"],
             trained=run.record["held_out"]["trained"]["accuracy"],
+            trained_nll=run.record["held_out"]["trained"]["nll"],
             minutes=(time.process_time() - began) / 60,
         )
 
