@@ -6,6 +6,8 @@ from typing import NamedTuple
 from jev_dataset.records.questions import Question
 from jev_dataset.records.values import loads
 
+from .rendering import is_empty
+
 
 def merely_count(names: list[str]) -> bool:
     """Tell whether the names are A, B, C or 1, 2, 3 or the like, in any order."""
@@ -35,5 +37,5 @@ class BiasShares(NamedTuple):
             return self.noul
         if question.type == "score":
             return self.described
-        has_descriptions = any(loads(text or "null") not in (None, "", [], {}) for text in question.descriptions)
+        has_descriptions = any(not is_empty(loads(text or "null")) for text in question.descriptions)
         return self.described if has_descriptions and not merely_count(question.options) else self.bare

@@ -11,7 +11,7 @@ from jev_dataset.records.questions import Question
 from jev_dataset.records.values import Json, loads
 
 from ..methods import METHODS
-from .rendering import render, render_as_kev
+from .rendering import is_empty, render, render_as_kev
 
 _NAME = "[A-Za-z0-9_]+"
 Context = tuple[str, str]  # a text starts with the one and ends with the other, and their tokens are dropped
@@ -57,7 +57,7 @@ class Prompt:
         """Return an option's text. A noul's options come here with the names "false" and "true"."""
         if kind == "score":
             return render(description)
-        if description in (None, "", [], {}):
+        if is_empty(description):
             return name
         text = render(description)
         return f"{name}: {text.strip() if kind == 'noul' else text}"

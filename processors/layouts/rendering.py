@@ -17,6 +17,11 @@ def _lines(value: dict[str, Json] | list[Json], margin: str) -> Iterator[str]:
             yield f"{margin}- {shown}"
 
 
+def is_empty(value: Json) -> bool:
+    """Tell whether a value gives a model nothing to read. Zero and false do give it something."""
+    return value in (None, "", [], {})
+
+
 def render(value: Json) -> str:
     """Return a value as a model reads it.
 

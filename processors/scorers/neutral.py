@@ -61,9 +61,10 @@ class NeutralScores:
         for start in range(0, len(waiting), _AT_ONCE):
             places = waiting[start : start + _AT_ONCE]
             measured = neutral_logits(scorer, [questions[place] for place in places], reverse)
-            known.update(zip([keys[place] for place in places], measured))
+            for place, means in zip(places, measured):
+                known[keys[place]] = shares.of(questions[place]) * means
         biases = [np.zeros(len(question.options)) for question in questions]
         for place in chosen:
-            biases[place] = shares.of(questions[place]) * known[keys[place]]
+            biases[place] = known[keys[place]]
         starts = ragged.offsets_of(np.array(list(map(len, biases)), np.int64))
         return np.concatenate([np.zeros(0), *biases])[ragged.ranges(starts[which], logits.columns.option_counts)]

@@ -21,14 +21,13 @@ from ...layouts.bias import BiasShares
 from ...layouts.layout import MAX_OPTION, MAX_STATE, Arranged, Layout
 from ...layouts.markers import NOUL, Frame
 from ...layouts.prompts import Prompt
-from ...layouts.rendering import render
+from ...layouts.rendering import is_empty, render
 from ...layouts.spans import Spans
 from ...layouts.splice import Splice
 from ...options import Hub
 from .checkpoints import scores_pairs
 
 _UNLIMITED = 1 << 20  # a pair is read on its own, so a long sequence costs no attention
-_NO_TEXT: tuple[object, ...] = (None, "", [], {})
 
 
 class Role(IntEnum):
@@ -76,7 +75,7 @@ class HypothesisPrompt(Prompt):
         texts = super().options(question)
         if question.type == "noul":
             described = [loads(text or "null") for text in question.descriptions]
-            texts = ["" if description in _NO_TEXT else render(description) for description in described]
+            texts = ["" if is_empty(description) else render(description) for description in described]
         space = " " if self.question(question) else ""
         return [space + text.strip() if text.strip() else "" for text in texts]
 

@@ -21,7 +21,7 @@ from ...layouts.hashing import keys_of, splitmix
 from ...layouts.layout import Arranged
 from ...layouts.markers import IGNORE, Frame
 from ...layouts.prompts import Context, Prompt
-from ...layouts.rendering import render
+from ...layouts.rendering import is_empty, render
 from ...layouts.spans import Spans
 from ...layouts.splice import Splice
 from ..language.layout import ANCHOR, LanguageLayout, LanguagePrompt
@@ -85,7 +85,7 @@ class LikelihoodPrompt(LanguagePrompt):
         for place, (name, stored) in enumerate(zip(question.options, question.descriptions)):
             description = loads(stored or "null")
             is_short = len(name) == 1 or name.isdecimal()
-            if (is_short if self.drops_short_names else counts) and description not in (None, "", [], {}):
+            if (is_short if self.drops_short_names else counts) and not is_empty(description):
                 texts[place] = render(description)
         shown = texts if len(set(texts)) == len(texts) else named
         return [f"{before} {text if text.strip() else '-'}" for text in shown]
