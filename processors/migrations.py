@@ -19,7 +19,7 @@ def _upgrade_wording(saved: Stored) -> None:
     A language model keeps the tokens that it learnt, and a rename did not know its question's name.
     """
     if (saved.get("prompt") or {}).get("name") == "likelihood":
-        saved["prompt"] |= {"drops_short_names": True, "tokenizes_parts": True}
+        saved["prompt"] |= {"drops_short_names": True, "tokenizes_parts": True, "weighs_evenly": True}
     if (saved.get("prompt") or {}).get("name") == "letters":
         saved["prompt"]["joins_only_spaces"] = True
     for rename in saved.get("renames", ()):

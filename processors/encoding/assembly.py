@@ -73,6 +73,7 @@ class Assembly:
         if contexts := prompt.contexts():
             self._drop_contexts(contexts)
         self._read_states(prompt)
+        self._read_options(prompt)
         self.record_of = ragged.owners(columns.question_counts)
         self.opening = 1 if bos is None else 2
 
@@ -88,6 +89,9 @@ class Assembly:
 
     def _read_states(self, prompt: Prompt) -> None:
         """Find each state's tokens. A subclass may give a state other tokens than its text's."""
+
+    def _read_options(self, prompt: Prompt) -> None:
+        """Find each option's tokens. A subclass may give an option other tokens than its text's."""
 
     def _drop_contexts(self, contexts: Sequence[Context]) -> None:
         """Leave out the tokens that only gave a text its context.

@@ -24,18 +24,20 @@ class BiasShares(NamedTuple):
 
     Attributes:
         bare: For a choice whose options are names alone, or are texts that the names merely count.
-        described: For any other choice, and for a score.
+        described: For any other choice.
+        score: For a score.
         noul: For a noul.
     """
 
     bare: float
     described: float
+    score: float
     noul: float
 
     def of(self, question: Question) -> float:
         if question.type == "noul":
             return self.noul
         if question.type == "score":
-            return self.described
+            return self.score
         has_descriptions = any(not is_empty(loads(text or "null")) for text in question.descriptions)
         return self.described if has_descriptions and not merely_count(question.options) else self.bare

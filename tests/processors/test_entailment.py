@@ -20,10 +20,13 @@ QUESTIONS = {
     "angry": {"type": "noul", "instructions": "The customer is angry."},
     "urgency": {"type": "score", "instructions": "How urgent?", "criteria": ["can wait", "right now"]},
     "bare": {"type": "choice", "criteria": ["late parcel", "lost card"]},
+    "asked": {"type": "noul", "instructions": "Does the parcel seem lost?"},
+    "counted": {"type": "choice", "instructions": "Why?", "criteria": {"A": "It is late.", "B": "It is lost."}},
+    "coded": {"type": "choice", "criteria": {"late_parcel": "not here", "LostCard": "gone", "other": "other"}},
     "described": {"type": "noul", "instructions": "Late?", "criteria": {"true": "It is.", "false": "It is not."}},
 }
-# Each option's instructions, and what follows them. None is a noul's "false", which is 0.
-HYPOTHESES = [
+# Each option's instructions, and what follows them in each of its hypotheses. None is a noul's "false", which is 0.
+BRANCHES = [
     ("Which team?", " billing: a refund"),
     ("Which team?", " shipping"),
     None,
@@ -32,8 +35,26 @@ HYPOTHESES = [
     ("How urgent?", " right now"),
     ("", "late parcel"),
     ("", "lost card"),
+    None,
+    ("Does the parcel seem lost?", ""),
+    ("Why?", " A: It is late."),
+    ("Why?", " B: It is lost."),
+    ("", "late_parcel: not here"),
+    ("", "LostCard: gone"),
+    ("", "other: other"),
     ("Late?", " It is not."),
     ("Late?", " It is."),
+]
+CLAIMS = [
+    ("Which team?", " billing", " a refund"),
+    *BRANCHES[1:9],
+    ("The parcel seem lost.", ""),
+    ("Why?", " It is late."),
+    ("Why?", " It is lost."),
+    ("", "late parcel", "not here"),
+    ("", "Lost Card", "gone"),
+    ("", "other"),
+    *BRANCHES[-2:],
 ]
 STATES = ["You billed me twice!", "Where is my parcel? " * 12]
 RECORDS = [{"state": state, "questions": QUESTIONS} for state in STATES]
@@ -59,12 +80,13 @@ def log_odds(logits):
 def stock_logits(folder, classify, model=None):
     model = model or AutoModelForSequenceClassification.from_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder)
+
+    def logit(state, instructions, *endings):
+        return torch.stack([log_odds(classify(model, tokenizer, state, instructions, end)) for end in endings]).mean()
+
+    options = CLAIMS if classify is as_pair else BRANCHES
     return torch.stack(
-        [
-            log_odds(classify(model, tokenizer, state, *hypothesis)) if hypothesis else torch.tensor(0.0)
-            for state in STATES
-            for hypothesis in HYPOTHESES
-        ]
+        [logit(state, *option) if option else torch.tensor(0.0) for state in STATES for option in options]
     )
 
 

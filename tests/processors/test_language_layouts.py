@@ -56,9 +56,12 @@ def each_alone(model, tokenizer, texts=ALONE):
     for prompt, options in texts:
         state, _, question = prompt.partition("\n\n")
         context = tokenizer.encode(state) + tokenizer.encode(f"\n\n{question}")
-        for own in map(tokenizer.encode, options):
+        for option in options:
+            own = tokenizer.encode(option)
+            name_size = len(tokenizer.encode(option.partition(":")[0]))
+            weights = torch.tensor([1 if place < name_size else 1 / 3 for place in range(len(own))]).float()
             log_probs = model(torch.tensor([context + own])).logits[0, len(context) - 1 : -1].log_softmax(1)
-            found.append(log_probs[range(len(own)), own].sum() / len(own) ** 0.5)
+            found.append(log_probs[range(len(own)), own] @ weights / weights.norm())
     return torch.stack(found)
 
 

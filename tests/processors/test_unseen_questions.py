@@ -38,12 +38,13 @@ def shares(predictor, record=NEW):
 
 
 @pytest.mark.parametrize(
-    "layout, bare, described, noul", [("entailment", 0.3, 0.8, 0.5), ("likelihood", 0.6, 0.9, 0.9)]
+    "layout, bare, described, level, noul",
+    [("entailment", 0.3, 0.3, 0.6, 0.5), ("entailment-tree", 0.3, 0.8, 0.8, 0.5), ("likelihood", 0.6, 0.9, 0.9, 0.9)],
 )
 def test_the_scores_on_neutral_states_are_subtracted_once(
-    layout, bare, described, noul, nli, language_model, monkeypatch
+    layout, bare, described, level, noul, nli, language_model, monkeypatch
 ):
-    predictor = Predictor.from_pretrained(nli if layout == "entailment" else language_model, option_layout=layout)
+    predictor = Predictor.from_pretrained(language_model if layout == "likelihood" else nli, option_layout=layout)
     raw = predictor.with_debias(False)
     questions = {
         "described": {"type": "choice", "criteria": {"billing": "Charges", "other": None}},
@@ -53,7 +54,7 @@ def test_the_scores_on_neutral_states_are_subtracted_once(
         "noul": {"type": "noul", "instructions": "It is late."},
     }
     records = [{"state": "You billed me twice.", "questions": questions}, NEW]
-    share = np.repeat([described, bare, bare, described, noul, bare], [2, 2, 2, 2, 2, 3])
+    share = np.repeat([described, bare, bare, level, noul, bare], [2, 2, 2, 2, 2, 3])
     neutral = [logits(raw, [{**record, "state": state} for record in records]) for state in NEUTRAL_STATES]
     wanted = logits(raw, records) - share * np.mean(neutral, 0)
     assert np.abs(np.mean(neutral, 0)).max() > 0.1

@@ -7,6 +7,7 @@ METHOD = Method(
     package=__name__,
     layouts={"entailment": ".layout.Pairs", "entailment-tree": ".layout.Tree"},
     readout=".readout.EntailmentReadout",
-    prompts={"entailment": ".layout.HypothesisPrompt"},
+    prompts={"entailment": ".prompts.HypothesisPrompt", "claims": ".prompts.ClaimPrompt"},
+    assembly=".assembly.EntailmentAssembly",
     plan=".plan.EntailmentPlan",
 )

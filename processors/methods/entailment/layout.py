@@ -1,10 +1,10 @@
 """The entailment layouts. The state is the premise, and the instructions with one option are a hypothesis.
 
-    pairs   [CLS] state [SEP] | instructions | option [SEP]       | option [SEP]       | …
-    tree    [CLS] state [SEP] | instructions | [CLS] option [SEP] | [CLS] option [SEP] | …
+    pairs   [CLS] state [SEP] | instructions | option [SEP]       | name [SEP] description [SEP] | …
+    tree    [CLS] state [SEP] | instructions | [CLS] option [SEP] | [CLS] option [SEP]           | …
 
-Both hold the state once. The readout joins the parts of `pairs` into one text for each option, and runs `tree` as it
-is, under the mask.
+Both hold the state once. The readout joins the parts of `pairs` into one text for each hypothesis, and runs `tree` as
+it is, under the mask.
 """
 
 from enum import IntEnum
@@ -13,31 +13,31 @@ from typing import Any, NamedTuple
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from jev_dataset.records.questions import Question
-from jev_dataset.records.values import loads
-
 from ... import ragged
-from ...layouts.bias import BiasShares
 from ...layouts.layout import MAX_OPTION, MAX_STATE, Arranged, Layout
 from ...layouts.markers import NOUL, Frame
 from ...layouts.prompts import Prompt
-from ...layouts.rendering import is_empty, render
 from ...layouts.spans import Spans
 from ...layouts.splice import Splice
 from ...options import Hub
 from .checkpoints import scores_pairs
+from .prompts import ClaimPrompt, HypothesisPrompt
 
 _UNLIMITED = 1 << 20  # a pair is read on its own, so a long sequence costs no attention
 
 
 class Role(IntEnum):
-    """The values of a batch's `pair_roles`. A `BRANCH` is an option's own [CLS], and a `BLANK` slot is not read."""
+    """The values of a batch's `pair_roles`.
+
+    A `BRANCH` is an option's own [CLS], a `NAME` is the first of its two hypotheses, and a `BLANK` slot is not read.
+    """
 
     BLANK = 0
     STATE = 1
     INSTRUCTIONS = 2
     OPTION = 3
     BRANCH = 4
+    NAME = 5
 
 
 class PairFrame(NamedTuple):
@@ -59,34 +59,13 @@ class PairFrame(NamedTuple):
         return cls(ids[: words[0]], ids[between], ids[words[-1] + 1 :], types[between], types[words[-1]])
 
 
-class HypothesisPrompt(Prompt):
-    """A hypothesis is the instructions, a space, and the option. A noul's options add only their descriptions."""
-
-    name = "entailment"
-    marker_tokens = ()
-    starts_with_bos = False
-    words_whole_questions = True
-
-    def question(self, question: Question) -> str:
-        asked = loads(question.instructions or "null")
-        return "" if asked is None else render(asked).strip()
-
-    def options(self, question: Question) -> list[str]:
-        texts = super().options(question)
-        if question.type == "noul":
-            described = [loads(text or "null") for text in question.descriptions]
-            texts = ["" if is_empty(description) else render(description) for description in described]
-        space = " " if self.question(question) else ""
-        return [space + text.strip() if text.strip() else "" for text in texts]
-
-
 class Pairs(Layout):
     """It adds `pair_roles` and `token_type_ids`. A noul's "false" with no description is one blank slot."""
 
+    prompt: HypothesisPrompt
     isolates_options = True
     reads_markers = False
     keeps_long_questions = True
-    bias_shares = BiasShares(bare=0.3, described=0.8, noul=0.5)
     has_branches = False
     has_state_vectors = False
     zero_shot = "its probabilities are uncalibrated"
@@ -94,10 +73,13 @@ class Pairs(Layout):
     poor_advice = "another learning rate, or a larger backbone"
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt | None = None) -> None:
-        self.prompt = prompt or HypothesisPrompt()
+        self.prompt = prompt if isinstance(prompt, HypothesisPrompt) else ClaimPrompt()
+        self.bias_shares = self.prompt.bias_shares
         self.pair = PairFrame.of(tokenizer)
         self.frame = Frame(tuple(self.pair.before), tuple(self.pair.between), tokenizer.pad_token_id or 0)
         self.branch = self.pair.before if self.has_branches else []
+        control_ids = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}  # no text becomes one
+        self.separator = min(control_ids, default=tokenizer.unk_token_id)
 
     @classmethod
     def settings_for(
@@ -132,8 +114,10 @@ class Pairs(Layout):
         is_blank &= spans.option_ends == spans.options + 1
         follows_state = ~np.isin(spans.questions - 1, spans.decides)
         opening = np.array(follows_state) * len(self.pair.between)
+        separators = np.flatnonzero(ids == self.separator)
 
         splice = Splice(ids)
+        splice.replace(separators, [self.pair.after] * len(separators))
         splice.replace(spans.records, [self.pair.before or [self.frame.filler]] * len(spans.records))
         splice.replace(spans.questions, [self.pair.between if is_first else [] for is_first in follows_state])
         splice.replace(spans.options, [[] if blank else self.branch for blank in is_blank])
@@ -149,6 +133,8 @@ class Pairs(Layout):
         roles[ragged.ranges(placed.questions, starts[firsts] - placed.questions)] = Role.INSTRUCTIONS
         roles[ragged.ranges(starts, ends - starts + 1)] = Role.OPTION
         roles[starts] = Role.BRANCH if self.has_branches else Role.OPTION
+        names = starts[np.searchsorted(spans.options, separators) - 1]
+        roles[ragged.ranges(names, at[separators + 1] - names)] = Role.NAME
         roles[np.concatenate([placed.decides, starts[is_blank]])] = Role.BLANK
         types = np.where(roles == Role.STATE, 0, self.pair.second_type)
         between = ragged.ranges(placed.questions - opening, opening)
@@ -157,8 +143,15 @@ class Pairs(Layout):
 
 
 class Tree(Pairs):
-    """The state sees itself, the instructions see the state, and each option is a branch that sees both."""
+    """The state sees itself, the instructions see the state, and each option is a branch that sees both.
+
+    It is trained before it is used, and so learns the plainer wording, which has one branch for each option.
+    """
 
     has_branches = True
     has_state_vectors = True
     zero_shot = "its probabilities are uncalibrated, and it loses accuracy under this mask until it is trained with it"
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt | None = None) -> None:
+        has_one_branch = isinstance(prompt, HypothesisPrompt) and not isinstance(prompt, ClaimPrompt)
+        super().__init__(tokenizer, prompt if has_one_branch else HypothesisPrompt())

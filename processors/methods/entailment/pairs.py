@@ -1,4 +1,4 @@
-"""Joins a batch's parts into one text for each option, and runs those through the classifier's own forward pass."""
+"""Joins a batch's parts into one text for each hypothesis, and runs those through the classifier's own forward pass."""
 
 from functools import partial
 
@@ -24,7 +24,7 @@ def find_pairs(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return where each pair's state, instructions and option start in the flattened batch, and their sizes.
 
-    The first three arguments are `[B, L]`, and `ends` has each option's last place.
+    The first three arguments are `[B, L]`, and `ends` has each hypothesis's last place.
     """
     index = np.arange(roles.size)
     decides = decides.ravel() + index - index % roles.shape[1]
@@ -35,12 +35,14 @@ def find_pairs(
     question_starts = np.searchsorted(decides, decides[ends])
     instruction_sizes = np.bincount(decides, roles == Role.INSTRUCTIONS).astype(np.int64)[decides[ends]]
     option_sizes = positions[ends] + 1 - state_sizes - instruction_sizes
+    follows_name = (roles[ends + 1 - option_sizes] == Role.NAME) & (roles[ends] != Role.NAME)
+    option_sizes = np.where(follows_name, np.diff(ends, prepend=0), option_sizes)
     starts = np.stack([state_starts, question_starts, ends + 1 - option_sizes], 1)
     return starts, np.stack([state_sizes, instruction_sizes, option_sizes], 1)
 
 
 def pair_logits(backbone: PreTrainedModel, batch: Batch, starts: np.ndarray, sizes: np.ndarray) -> torch.Tensor:
-    """Return the classifier's logits for each option that is read, in the batch's order.
+    """Return the classifier's logits for each pair, in the batch's order.
 
     Pairs of like length are padded together. Where they are many, training keeps no activations but computes them
     again, so that memory stays bounded.

@@ -1,6 +1,7 @@
 """The entailment readout: an option's logit is the log-odds that its hypothesis follows from the state.
 
-It has no weights of its own. So a model is saved as the plain sequence classifier, which stock transformers opens.
+An option with two hypotheses gets the mean of the two. The readout has no weights of its own. So a model is saved as
+the plain sequence classifier, which stock transformers opens.
 """
 
 from typing import Any
@@ -104,7 +105,9 @@ class EntailmentReadout(Readout):
         tensors = (batch["pair_roles"], batch.structure.position, batch["option_index"], batch["decide_index"])
         roles, positions, numbers, decides = on_host(*tensors)
         layers: tuple[torch.Tensor, ...] = ()
-        ends = np.flatnonzero((numbers >= 0) & (roles != Role.BLANK))
+        options = np.flatnonzero((numbers >= 0) & (roles != Role.BLANK))
+        name_ends = np.flatnonzero(np.diff((roles == Role.NAME).ravel(), append=False) & (roles == Role.NAME).ravel())
+        ends = np.union1d(options, name_ends)
         branches = np.flatnonzero(roles == Role.BRANCH)
         if runs_tree(path) and len(branches):
             logits, layers = branch_logits(backbone, path, batch, branches)
@@ -115,4 +118,6 @@ class EntailmentReadout(Readout):
         else:
             logits = pair_logits(backbone, batch, *find_pairs(roles, positions, decides, ends))
         scores = log_odds(logits, entailment_class(backbone.config) or 0).to(tensors[0].device)
-        return Scores(spread(scores, on_device(scores, ends)[0], tensors[0].shape), layers)
+        (places,) = on_device(scores, options[np.searchsorted(options, ends)])
+        counts = spread(torch.ones_like(scores), places, tensors[0].shape)
+        return Scores(spread(scores, places, tensors[0].shape) / counts.clamp(min=1), layers)

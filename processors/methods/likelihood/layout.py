@@ -35,17 +35,19 @@ _WORDS = {"false": "No", "true": "Yes"}
 
 @dataclass
 class LikelihoodPrompt(LanguagePrompt):
-    """Two settings keep what an earlier release's model has learnt.
+    """These settings keep what an earlier release's model has learnt.
 
     Attributes:
         drops_short_names: No option's name of one character or of digits is read.
         tokenizes_parts: The state, the question and each option are tokenized apart.
+        weighs_evenly: The tokens behind an option's first colon count as much as those before it.
     """
 
     name = "likelihood"
 
     drops_short_names: bool = False
     tokenizes_parts: bool = False
+    weighs_evenly: bool = False
 
     @property
     def state_suffix(self) -> str:  # type: ignore[override]
@@ -92,12 +94,16 @@ class LikelihoodPrompt(LanguagePrompt):
 
 
 class Likelihood(LanguageLayout):
-    """It adds `next_ids`, the token that each of an option's slots predicts, and each option's key in `option_keys`."""
+    """It adds three arrays.
+
+    `next_ids` has the token that each of an option's slots predicts, `is_description` tells whether that token is or
+    follows the option's first colon, and `option_keys` has each option's key.
+    """
 
     prompt: LikelihoodPrompt
     isolates_options = True
     keeps_long_questions = True
-    bias_shares = BiasShares(bare=0.6, described=0.9, noul=0.9)
+    bias_shares = BiasShares(bare=0.6, described=0.9, score=0.9, noul=0.9)
     padding = {"next_ids": IGNORE}
     too_long_advice = "shorten the instructions"
     poor_advice = "another learning rate, or a larger backbone"
@@ -106,6 +112,7 @@ class Likelihood(LanguageLayout):
         self.prompt = prompt if isinstance(prompt, LikelihoodPrompt) else LikelihoodPrompt()
         opener = next((token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None), 0)
         self.frame = Frame(Frame.of(tokenizer).before, (), opener)
+        self.colon = tokenizer.encode(f"{ANCHOR}:", add_special_tokens=False)[-1]
 
     def _side_by_side(self, kinds: np.ndarray) -> np.ndarray:
         return np.ones(len(kinds), bool)
@@ -117,6 +124,12 @@ class Likelihood(LanguageLayout):
 
     def option_tokens(self, arrays: dict[str, np.ndarray], start: int, stop: int) -> list[int]:
         return [*super().option_tokens(arrays, start, stop), int(arrays["next_ids"][stop - 1])]
+
+    def _from_colon(self, scored: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """Tell which of the options' tokens are a colon or lie behind one. A first token is no name's end."""
+        firsts = ragged.offsets_of(sizes)[:-1]
+        colons = np.cumsum(scored == self.colon)
+        return colons > np.repeat(colons[firsts], sizes)
 
     def arrange(self, ids: np.ndarray, spans: Spans, kinds: np.ndarray) -> Arranged:
         counts = spans.option_counts
@@ -133,7 +146,12 @@ class Likelihood(LanguageLayout):
         arrays = super().arrange(tokens, placed, kinds).arrays
         arrays["next_ids"] = np.full(len(tokens), IGNORE)
         arrays["option_keys"] = np.zeros(len(tokens), np.int64)
-        arrays["next_ids"][ragged.ranges(starts, sizes)] = ids[ragged.ranges(spans.options + 1, sizes)]
+        arrays["is_description"] = np.zeros(len(tokens), np.int64)
+        slots = ragged.ranges(starts, sizes)
+        scored = ids[ragged.ranges(spans.options + 1, sizes)]
+        arrays["next_ids"][slots] = scored
+        if not self.prompt.weighs_evenly:
+            arrays["is_description"][slots] = self._from_colon(scored, sizes)
         asked = splitmix(keys_of(ids, spans.questions + 1, last - spans.questions) + kinds.astype(np.uint64))
         keys = splitmix(np.repeat(asked, counts) + keys_of(ids, spans.options + 1, sizes))
         arrays["option_keys"][placed.option_ends] = keys.view(np.int64)

@@ -21,6 +21,7 @@ from ..language.readout import LanguageReadout, token_log_probs
 
 _NO_KEY = np.iinfo(np.int64).min
 _POWER = 0.5  # with no labels, the sum and the mean each did worse on one of two data sets
+_DESCRIPTION_WEIGHT = 1 / 3  # its words follow from each other more than from the state
 _COUNTED = 8192  # the sequences whose labels are counted
 _BATCH = 256
 _MOST_KEYS = 8192
@@ -30,12 +31,12 @@ _TRIED = 96  # the most sequences that are read for them
 
 
 class LikelihoodReadout(LanguageReadout):
-    """logit = scale · Σ log p / tokens^power + bias, with a scale and a power for each type of question.
+    """logit = scale · Σ w log p / (Σ w²)^power + bias, with a scale and a power for each type of question.
 
-    Only an option that `fit_head` saw often has a bias.
+    A token's weight w is 1, or less in a description. Only an option that `fit_head` saw often has a bias.
     """
 
-    inputs = ("next_ids", "option_keys")
+    inputs = ("next_ids", "is_description", "option_keys")
     keys: torch.Tensor
 
     def __init__(self, config: PackedDecisionConfig, hidden_size: int) -> None:
@@ -98,9 +99,10 @@ class LikelihoodReadout(LanguageReadout):
         # The first slots of a question's options are copies of one token, so the first of them serves all.
         sources = np.where(np.diff(ends, prepend=-1) != 0, slots[np.searchsorted(questions, questions)], slots)
         log_probs = token_log_probs(backbone, layers[-1], sources, next_ids.ravel()[slots], batch.budget is None)
-        (places,) = on_device(decides, ends)
-        sums = spread(log_probs, places, decides.shape)
-        sizes = spread(torch.ones_like(log_probs), places, decides.shape)
+        places, read = on_device(decides, ends, slots)
+        weights = torch.where(batch["is_description"].flatten()[read] > 0, _DESCRIPTION_WEIGHT, 1.0)
+        sums = spread(weights * log_probs, places, decides.shape)
+        sizes = spread(weights.square(), places, decides.shape)
         kinds = batch["question_types"].gather(1, decides).clamp(min=0)
         known = torch.searchsorted(self.keys, batch["option_keys"], right=True) - 1
         bias = self.bias.float()[known] * (self.keys[known] == batch["option_keys"])
