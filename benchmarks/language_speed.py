@@ -33,7 +33,7 @@ def against_lm_eval(data):
 
     from .passes import timed
 
-    ours = processors.Predictor.from_pretrained(SMALL, option_layout="likelihood")
+    ours = processors.Predictor.from_pretrained(SMALL, option_layout="likelihood", debias=False)
     theirs = HFLM(SMALL, device="cpu", dtype="float32", batch_size=4)
     times, error = np.zeros(2), 0.0
     for record in inputs.read(data, "mctest", "validation")[:10]:

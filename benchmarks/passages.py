@@ -191,9 +191,8 @@ def main():
                 for seed in range(5):
                     inputs.report(method=method, seed=seed, **needle(args.data, seed))
         elif method == "likelihood":
-            inputs.report(
-                method=method, **untrained(SMALL, test[:20], option_layout=method, max_state=7000, max_len=8192)
-            )
+            settings = {"option_layout": method, "max_state": 7000, "max_len": 8192, "debias": False}
+            inputs.report(method=method, **untrained(SMALL, test[:20], **settings))
         elif method == "no-labels":
             inputs.report(method=method, **untrained(inputs.ENCODER, test))
         else:

@@ -69,6 +69,19 @@ def test_version_3_with_its_policy_and_an_export(name):
     assert {key: flat(found)[key] for key in wanted} == pytest.approx(wanted, abs=1e-3)
 
 
+def test_a_likelihood_model_of_version_3_weighs_a_description_as_it_did():
+    question = {
+        "type": "choice",
+        "instructions": "Which team?",
+        "criteria": {"billing": "a refund", "post": "my parcel"},
+    }
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of the question that is new
+        predictor = Predictor.from_pretrained(FIXTURES / "v3" / "likelihood")
+        response = predictor({"state": "It is late.", "questions": {"q": question}})
+    assert response["answers"]["q"]["probabilities"]["billing"] == pytest.approx(0.54258, abs=1e-4)
+
+
 def test_a_models_questions(tmp_path):
     model = shutil.copytree(V1 / "model", tmp_path / "model")
     shutil.copy(FIXTURES / "v2" / "questions" / "jev_questions.json", model)
