@@ -84,7 +84,7 @@ def stock_logits(folder, classify, model=None):
     def logit(state, instructions, *endings):
         return torch.stack([log_odds(classify(model, tokenizer, state, instructions, end)) for end in endings]).mean()
 
-    options = CLAIMS if classify is as_pair else BRANCHES
+    options = CLAIMS
     return torch.stack(
         [logit(state, *option) if option else torch.tensor(0.0) for state in STATES for option in options]
     )

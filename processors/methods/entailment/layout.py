@@ -1,7 +1,7 @@
 """The entailment layouts. The state is the premise, and the instructions with one option are a hypothesis.
 
-    pairs   [CLS] state [SEP] | instructions | option [SEP]       | name [SEP] description [SEP] | …
-    tree    [CLS] state [SEP] | instructions | [CLS] option [SEP] | [CLS] option [SEP]           | …
+    pairs   [CLS] state [SEP] | instructions | option [SEP]       | name [SEP]       | description [SEP]       | …
+    tree    [CLS] state [SEP] | instructions | [CLS] option [SEP] | [CLS] option [SEP] | [CLS] name [SEP] | [CLS] description [SEP] | …
 
 Both hold the state once. The readout joins the parts of `pairs` into one text for each hypothesis, and runs `tree` as
 it is, under the mask.
@@ -27,17 +27,13 @@ _UNLIMITED = 1 << 20  # a pair is read on its own, so a long sequence costs no a
 
 
 class Role(IntEnum):
-    """The values of a batch's `pair_roles`.
-
-    A `BRANCH` is an option's own [CLS], a `NAME` is the first of its two hypotheses, and a `BLANK` slot is not read.
-    """
+    """The values of a batch's `pair_roles`. A `BRANCH` is a hypothesis's own [CLS], and a `BLANK` slot is not read."""
 
     BLANK = 0
     STATE = 1
     INSTRUCTIONS = 2
     OPTION = 3
     BRANCH = 4
-    NAME = 5
 
 
 class PairFrame(NamedTuple):
@@ -57,6 +53,14 @@ class PairFrame(NamedTuple):
         words = [place for place, is_special in enumerate(pair["special_tokens_mask"]) if not is_special]
         between = slice(words[len(words) // 2 - 1] + 1, words[len(words) // 2])
         return cls(ids[: words[0]], ids[between], ids[words[-1] + 1 :], types[between], types[words[-1]])
+
+
+def _parted(spans: Spans, seconds: np.ndarray) -> Spans:
+    """Return the spans with each hypothesis as an option, given where the options' second hypotheses start."""
+    added = np.bincount(np.searchsorted(spans.decides, seconds), minlength=len(spans.decides))
+    starts = np.sort(np.concatenate([spans.options, seconds]))
+    ends = np.sort(np.concatenate([spans.option_ends, seconds - 1]))
+    return Spans(spans.records, spans.questions, spans.decides, starts, ends, spans.option_counts + added)
 
 
 class Pairs(Layout):
@@ -117,10 +121,10 @@ class Pairs(Layout):
         separators = np.flatnonzero(ids == self.separator)
 
         splice = Splice(ids)
-        splice.replace(separators, [self.pair.after] * len(separators))
         splice.replace(spans.records, [self.pair.before or [self.frame.filler]] * len(spans.records))
         splice.replace(spans.questions, [self.pair.between if is_first else [] for is_first in follows_state])
         splice.replace(spans.options, [[] if blank else self.branch for blank in is_blank])
+        splice.replace(separators, [self.pair.after + self.branch] * len(separators))
         splice.replace(spans.option_ends, [[self.frame.filler] if blank else self.pair.after for blank in is_blank])
         splice.replace(spans.decides, [[self.frame.filler]] * len(counts))
         tokens, at = splice.result()
@@ -128,13 +132,12 @@ class Pairs(Layout):
         starts = at[spans.options]
         ends = at[spans.option_ends + 1] - 1
         placed = Spans(at[spans.records], at[spans.questions] + opening, at[spans.decides], starts, ends, counts)
-        arrays = super().arrange(tokens, placed, kinds).arrays
+        hypotheses = _parted(placed, at[separators] + len(self.pair.after))
+        arrays = super().arrange(tokens, hypotheses, kinds).arrays
         roles = np.full(len(tokens), Role.STATE)
         roles[ragged.ranges(placed.questions, starts[firsts] - placed.questions)] = Role.INSTRUCTIONS
         roles[ragged.ranges(starts, ends - starts + 1)] = Role.OPTION
-        roles[starts] = Role.BRANCH if self.has_branches else Role.OPTION
-        names = starts[np.searchsorted(spans.options, separators) - 1]
-        roles[ragged.ranges(names, at[separators + 1] - names)] = Role.NAME
+        roles[hypotheses.options] = Role.BRANCH if self.has_branches else Role.OPTION
         roles[np.concatenate([placed.decides, starts[is_blank]])] = Role.BLANK
         types = np.where(roles == Role.STATE, 0, self.pair.second_type)
         between = ragged.ranges(placed.questions - opening, opening)
@@ -143,15 +146,8 @@ class Pairs(Layout):
 
 
 class Tree(Pairs):
-    """The state sees itself, the instructions see the state, and each option is a branch that sees both.
-
-    It is trained before it is used, and so learns the plainer wording, which has one branch for each option.
-    """
+    """The state sees itself, the instructions see the state, and each hypothesis is a branch that sees both."""
 
     has_branches = True
     has_state_vectors = True
     zero_shot = "its probabilities are uncalibrated, and it loses accuracy under this mask until it is trained with it"
-
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt | None = None) -> None:
-        has_one_branch = isinstance(prompt, HypothesisPrompt) and not isinstance(prompt, ClaimPrompt)
-        super().__init__(tokenizer, prompt if has_one_branch else HypothesisPrompt())

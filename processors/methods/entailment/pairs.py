@@ -35,8 +35,6 @@ def find_pairs(
     question_starts = np.searchsorted(decides, decides[ends])
     instruction_sizes = np.bincount(decides, roles == Role.INSTRUCTIONS).astype(np.int64)[decides[ends]]
     option_sizes = positions[ends] + 1 - state_sizes - instruction_sizes
-    follows_name = (roles[ends + 1 - option_sizes] == Role.NAME) & (roles[ends] != Role.NAME)
-    option_sizes = np.where(follows_name, np.diff(ends, prepend=0), option_sizes)
     starts = np.stack([state_starts, question_starts, ends + 1 - option_sizes], 1)
     return starts, np.stack([state_sizes, instruction_sizes, option_sizes], 1)
 

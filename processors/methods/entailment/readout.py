@@ -103,11 +103,10 @@ class EntailmentReadout(Readout):
 
     def forward(self, backbone: PreTrainedModel, path: Path, batch: Batch) -> Scores:
         tensors = (batch["pair_roles"], batch.structure.position, batch["option_index"], batch["decide_index"])
-        roles, positions, numbers, decides = on_host(*tensors)
+        roles, positions, numbers, decides, last_viewers = on_host(*tensors, batch.structure.last_viewer)
         layers: tuple[torch.Tensor, ...] = ()
         options = np.flatnonzero((numbers >= 0) & (roles != Role.BLANK))
-        name_ends = np.flatnonzero(np.diff((roles == Role.NAME).ravel(), append=False) & (roles == Role.NAME).ravel())
-        ends = np.union1d(options, name_ends)
+        ends = np.flatnonzero((roles >= Role.OPTION) & (last_viewers == np.arange(roles.shape[1])))
         branches = np.flatnonzero(roles == Role.BRANCH)
         if runs_tree(path) and len(branches):
             logits, layers = branch_logits(backbone, path, batch, branches)
