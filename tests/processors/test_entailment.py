@@ -26,8 +26,8 @@ QUESTIONS = {
     "described": {"type": "noul", "instructions": "Late?", "criteria": {"true": "It is.", "false": "It is not."}},
 }
 # Each option's instructions, and what follows them in each of its hypotheses. None is a noul's "false", which is 0.
-BRANCHES = [
-    ("Which team?", " billing: a refund"),
+HYPOTHESES = [
+    ("Which team?", " billing", " a refund"),
     ("Which team?", " shipping"),
     None,
     ("The customer is angry.", ""),
@@ -36,25 +36,14 @@ BRANCHES = [
     ("", "late parcel"),
     ("", "lost card"),
     None,
-    ("Does the parcel seem lost?", ""),
-    ("Why?", " A: It is late."),
-    ("Why?", " B: It is lost."),
-    ("", "late_parcel: not here"),
-    ("", "LostCard: gone"),
-    ("", "other: other"),
-    ("Late?", " It is not."),
-    ("Late?", " It is."),
-]
-CLAIMS = [
-    ("Which team?", " billing", " a refund"),
-    *BRANCHES[1:9],
     ("The parcel seem lost.", ""),
     ("Why?", " It is late."),
     ("Why?", " It is lost."),
     ("", "late parcel", "not here"),
     ("", "Lost Card", "gone"),
     ("", "other"),
-    *BRANCHES[-2:],
+    ("Late?", " It is not."),
+    ("Late?", " It is."),
 ]
 STATES = ["You billed me twice!", "Where is my parcel? " * 12]
 RECORDS = [{"state": state, "questions": QUESTIONS} for state in STATES]
@@ -84,9 +73,8 @@ def stock_logits(folder, classify, model=None):
     def logit(state, instructions, *endings):
         return torch.stack([log_odds(classify(model, tokenizer, state, instructions, end)) for end in endings]).mean()
 
-    options = CLAIMS
     return torch.stack(
-        [logit(state, *option) if option else torch.tensor(0.0) for state in STATES for option in options]
+        [logit(state, *option) if option else torch.tensor(0.0) for state in STATES for option in HYPOTHESES]
     )
 
 

@@ -1,13 +1,13 @@
-"""How the `entailment` layout words its hypotheses."""
+"""How the entailment layouts word their hypotheses."""
 
 import pytest
 
 from jev_dataset import JevWarning
-from processors import JevProcessor, Predictor
+from processors import JevProcessor, PackedDecisionModel, Predictor
 from processors.methods.entailment.statements import as_statement
 
 from ..support.classifiers import save_classifier
-from ..support.oracle import encode
+from ..support.oracle import assert_close, encode, logits_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::jev_dataset.JevWarning")
 
@@ -84,14 +84,12 @@ def test_a_long_description_is_cut_behind_its_name_and_counted(nli):
         encode(predictor.processor, [choice({"a": "late " * 20, "b": None})])
 
 
-@pytest.mark.parametrize(
-    "saved, opened, wording",
-    [
-        ("entailment", "entailment", "claims"),
-        ("entailment", "entailment-tree", "entailment"),
-        ("entailment-tree", "entailment", "entailment"),
-    ],
-)
-def test_a_saved_processor_keeps_its_wording_where_the_layout_can_read_it(saved, opened, wording, nli, tmp_path):
-    JevProcessor.from_backbone(nli, option_layout=saved).save_pretrained(tmp_path)
-    assert JevProcessor.from_pretrained(tmp_path, option_layout=opened).prompt.name == wording
+@pytest.mark.parametrize("name, layout", [("bert", "entailment"), ("bert", "entailment-tree"), ("qwen3", "entailment")])
+def test_wherever_an_option_is_cut_the_others_keep_their_logits(name, layout, tmp_path):
+    folder = save_classifier(name, tmp_path)
+    model = PackedDecisionModel.from_backbone(folder, JevProcessor.from_backbone(folder, option_layout=layout))
+    for limit in range(1, 9):
+        processor = JevProcessor.from_backbone(folder, option_layout=layout, max_option=limit)
+        among = logits_of(model, processor, [choice({"late parcel": "not here", "a": None, "lost card": "gone"})])
+        assert_close(among[1], logits_of(model, processor, [choice({"a": None, "b": None})])[0])
+        assert among.isfinite().all() and among.all()

@@ -7,7 +7,7 @@ METHOD = Method(
     package=__name__,
     layouts={"entailment": ".layout.Pairs", "entailment-tree": ".layout.Tree"},
     readout=".readout.EntailmentReadout",
-    prompts={"entailment": ".prompts.HypothesisPrompt", "claims": ".prompts.ClaimPrompt"},
+    prompts={"entailment": ".prompts.HypothesisPrompt"},
     assembly=".assembly.EntailmentAssembly",
     plan=".plan.EntailmentPlan",
 )

@@ -1,10 +1,10 @@
 """The entailment layouts. The state is the premise, and the instructions with one option are a hypothesis.
 
-    pairs   [CLS] state [SEP] | instructions | option [SEP]       | name [SEP]       | description [SEP]       | …
-    tree    [CLS] state [SEP] | instructions | [CLS] option [SEP] | [CLS] option [SEP] | [CLS] name [SEP] | [CLS] description [SEP] | …
+    pairs   [CLS] state [SEP] | instructions | option [SEP]       | option [SEP]       | …
+    tree    [CLS] state [SEP] | instructions | [CLS] option [SEP] | [CLS] option [SEP] | …
 
 Both hold the state once. The readout joins the parts of `pairs` into one text for each hypothesis, and runs `tree` as
-it is, under the mask.
+it is, under the mask. An option with both a name and a description takes two such places.
 """
 
 from enum import IntEnum
@@ -14,6 +14,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from ... import ragged
+from ...layouts.bias import BiasShares
 from ...layouts.layout import MAX_OPTION, MAX_STATE, Arranged, Layout
 from ...layouts.markers import NOUL, Frame
 from ...layouts.prompts import Prompt
@@ -21,7 +22,7 @@ from ...layouts.spans import Spans
 from ...layouts.splice import Splice
 from ...options import Hub
 from .checkpoints import scores_pairs
-from .prompts import ClaimPrompt, HypothesisPrompt
+from .prompts import HypothesisPrompt
 
 _UNLIMITED = 1 << 20  # a pair is read on its own, so a long sequence costs no attention
 
@@ -70,6 +71,7 @@ class Pairs(Layout):
     isolates_options = True
     reads_markers = False
     keeps_long_questions = True
+    bias_shares = BiasShares(bare=0.3, described=0.3, score=0.6, noul=0.5)
     has_branches = False
     has_state_vectors = False
     zero_shot = "its probabilities are uncalibrated"
@@ -77,8 +79,7 @@ class Pairs(Layout):
     poor_advice = "another learning rate, or a larger backbone"
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt | None = None) -> None:
-        self.prompt = prompt if isinstance(prompt, HypothesisPrompt) else ClaimPrompt()
-        self.bias_shares = self.prompt.bias_shares
+        self.prompt = prompt if isinstance(prompt, HypothesisPrompt) else HypothesisPrompt()
         self.pair = PairFrame.of(tokenizer)
         self.frame = Frame(tuple(self.pair.before), tuple(self.pair.between), tokenizer.pad_token_id or 0)
         self.branch = self.pair.before if self.has_branches else []
