@@ -84,6 +84,7 @@ def check_held_out(staged: Path, recipe: Recipe, data: RunData, record: RunRecor
         for name in (FINE_TUNED, FROZEN):
             shutil.rmtree(folder / name, ignore_errors=True)
         backbone.save_pretrained(folder / FROZEN)
+        (staged / "training_args.bin").unlink(missing_ok=True)  # a pickle, with local paths
         os.rename(staged, folder / FINE_TUNED)
         os.rename(folder / FROZEN, staged)
         record["questions"] = None

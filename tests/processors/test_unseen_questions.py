@@ -156,4 +156,5 @@ def test_the_better_model_on_held_out_sources_is_kept(kind, backbone_is_right, r
     figures = run.record["held_out"]
     assert figures["untrained"]["accuracy"] == backbone_is_right and "held-out sources" in repr(run)
     assert figures["kept_untrained"] == backbone_is_right == (tmp_path / "fine-tuned").exists()
+    assert not list(tmp_path.glob("fine-tuned/*.bin"))
     assert processors.evaluate(tmp_path, held_out, resamples=0).accuracy >= backbone_is_right
