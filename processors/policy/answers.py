@@ -9,6 +9,7 @@ from jev_dataset.records.values import Json, loads
 from ..layouts.rendering import render
 
 Reason = Literal["empty", "cut", "uncalibrated", "unfamiliar", "unsure"]
+_TIE = 1e-5  # levels that read the same differ by rounding, which must not move a score's confidence
 
 
 class _OfObject(TypedDict, total=False):
@@ -86,7 +87,8 @@ def to_answer(question: Question, probabilities: Sequence[float]) -> Answer:
             "confidence": confidence,
             "probabilities": by_option,
         }
-    spread = sum(share * abs(level - best) for level, share in enumerate(probabilities))
+    mode = next((level for level, share in enumerate(probabilities) if share >= probabilities[best] - _TIE), best)
+    spread = sum(share * abs(level - mode) for level, share in enumerate(probabilities))
     widest = sum(abs(level - (count - 1) / 2) for level in range(count)) / count
     return {
         "type": "score",

@@ -11,9 +11,11 @@ import pytest
 import jev_dataset
 import processors
 from jev_dataset import JevWarning
+from jev_dataset.records.record import RecordParser
 from processors import Predictor
 from processors.evaluation.fitting import fit_policy
 from processors.evaluation.scored import Scored
+from processors.policy.answers import to_answer
 from processors.policy.policy import Policy, State
 
 from ..support.records import FIXTURES, TICKET
@@ -205,3 +207,10 @@ def test_a_single_request_warns_of_new_wording(router):
         Predictor.from_pretrained(router)(
             {"state": "Hi", "questions": {"angry": {"type": "noul", "instructions": "Calm?"}}}
         )
+
+
+def test_rounding_between_tied_levels_does_not_move_a_scores_confidence():
+    record = {"state": "It is late.", "questions": {"q": {"type": "score", "criteria": ["a", "b", "b", "c"]}}}
+    (question,) = RecordParser()(record).questions
+    first, second = (to_answer(question, [0.05, 0.4 + error, 0.4 - error, 0.15]) for error in (1e-8, -1e-8))
+    assert first["confidence"] == pytest.approx(0.25) == second["confidence"]
