@@ -53,9 +53,9 @@ class Frequencies:
 
     def add(self, table: pa.Table) -> None:
         columns = Columns(table)
-        which, questions = columns.distinct_questions
+        _, questions = columns.distinct_questions
         starts = ragged.offsets_of(np.array([len(question.options) for question in questions]))
-        totals = np.bincount(ragged.ranges(starts[which], columns.option_counts), columns.gold).tolist()
+        totals = np.bincount(columns.option_places, columns.gold).tolist()
         for question, start, states in zip(questions, starts.tolist(), columns.states_asked()):
             asked = Asked.of(question)
             self._count(asked, zip(question.options, totals[start : start + len(question.options)]))
@@ -77,14 +77,13 @@ class Frequencies:
         return sum(sum(counts.values()) for counts in self.counts.values())
 
     def log_probs(self, columns: Columns) -> np.ndarray:
-        which, questions = columns.distinct_questions
+        _, questions = columns.distinct_questions
         counts = []
         for question in questions:
             asked = Asked.of(question)
             known = self.counts.get(asked) or self.counts.get(asked._replace(key=""), {})
             counts += [known.get(option, 0) for option in question.options]
-        starts = ragged.offsets_of(np.array([len(question.options) for question in questions]))
-        offered = np.array(counts)[ragged.ranges(starts[which], columns.option_counts)]
+        offered = np.array(counts)[columns.option_places]
         return ragged.log_softmax(np.log(offered + _PRIOR), columns.option_counts)
 
     def rename(self, before: Question, after: Question, names: Mapping[str, str]) -> None:

@@ -152,6 +152,13 @@ class Columns:
         """Tell which records have a label or a teacher."""
         return ragged.sums(ragged.sums(self.gold + self.teacher, self.option_counts), self.question_counts) > 0
 
+    @cached_property
+    def option_places(self) -> np.ndarray:
+        """Return each option's place among the options of `distinct_questions`, laid end to end."""
+        which, questions = self.distinct_questions
+        starts = ragged.offsets_of(np.array([len(question.options) for question in questions], np.int64))
+        return ragged.ranges(starts[which], self.option_counts)
+
     def texts(self, prompt: Prompt) -> tuple[list[str], np.ndarray, np.ndarray, np.ndarray]:
         """Return the distinct rendered texts, and an index into them for each state, each question and each option."""
         known: dict[str, int] = {}
@@ -167,8 +174,7 @@ class Columns:
             records = ragged.owners(self.question_counts)
             instructions = number([joins[record] + worded[asked] for record, asked in zip(records, which)])
             offered = number([text for question in questions for text in prompt.options(question)])
-            starts = ragged.offsets_of(np.array([len(question.options) for question in questions]))
-            return list(known), states, instructions, offered[ragged.ranges(starts[which], self.option_counts)]
+            return list(known), states, instructions, offered[self.option_places]
         which, given = distinct(self.questions.field("instructions"))
         instructions = number(["" if text is None else prompt.instructions(loads(text)) for text in given])[which]
         name_of, names = distinct(self.questions.field("options").flatten())

@@ -19,7 +19,7 @@ def merely_count(names: list[str]) -> bool:
 class BiasShares(NamedTuple):
     """These are the shares of a question's scores on neutral states that are subtracted.
 
-    A model's liking for a bare answer is partly knowledge, so less of it comes out. Its liking for a description is
+    A model's liking for a bare answer is partly knowledge, so less of it comes out. Its liking for a long text is
     mostly an accident of the wording. Thresholds are measured under these shares, and would not hold under others.
 
     Attributes:

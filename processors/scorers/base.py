@@ -16,7 +16,7 @@ from jev_dataset.records.record import Record
 from jev_dataset.records.schema import in_parts, to_table
 from jev_dataset.records.values import Json
 
-from .. import methods, ragged
+from .. import methods
 from ..artifacts.folder import Artifacts, Files
 from ..encoding.columns import Columns
 from ..encoding.stats import TokenStats
@@ -59,12 +59,10 @@ class Logits(NamedTuple):
         """Return the logits with each option's offset added, if it has one."""
         if not offsets:
             return self
-        which, questions = self.columns.distinct_questions
+        _, questions = self.columns.distinct_questions
         tables = (offsets.get(question_key(question), {}) for question in questions)
         added = [table.get(option, 0.0) for question, table in zip(questions, tables) for option in question.options]
-        starts = ragged.offsets_of(np.array([len(question.options) for question in questions]))
-        places = ragged.ranges(starts[which], self.columns.option_counts)
-        return self._replace(values=self.values + np.array(added)[places])
+        return self._replace(values=self.values + np.array(added)[self.columns.option_places])
 
     def as_asked(self) -> "Logits":
         """Return the logits of renamed and merged options as the records name them."""

@@ -14,7 +14,6 @@ from jev_dataset.records.record import Record
 from jev_dataset.records.schema import to_table
 from jev_dataset.records.values import dumps
 
-from .. import ragged
 from ..artifacts.folder import Artifacts
 from ..layouts.bias import BiasShares
 from .base import Logits, Scorer
@@ -66,5 +65,4 @@ class NeutralScores:
         biases = [np.zeros(len(question.options)) for question in questions]
         for place in chosen:
             biases[place] = known[keys[place]]
-        starts = ragged.offsets_of(np.array(list(map(len, biases)), np.int64))
-        return np.concatenate([np.zeros(0), *biases])[ragged.ranges(starts[which], logits.columns.option_counts)]
+        return np.concatenate([np.zeros(0), *biases])[logits.columns.option_places]

@@ -14,10 +14,9 @@ class EntailmentAssembly(Assembly):
     layout: Pairs
 
     def _read_options(self, prompt: Prompt) -> None:
-        which, questions = self.columns.distinct_questions
+        _, questions = self.columns.distinct_questions
         names = [name for question in questions for name in self.layout.prompt.names(question)]
-        starts = ragged.offsets_of(np.array([len(question.options) for question in questions], np.int64))
-        offered = ragged.ranges(starts[which], self.columns.option_counts)
+        offered = self.columns.option_places
         is_named = np.array(list(map(bool, names)), bool)[offered]
         if not is_named.any():
             return

@@ -56,11 +56,11 @@ class PairFrame(NamedTuple):
         return cls(ids[: words[0]], ids[between], ids[words[-1] + 1 :], types[between], types[words[-1]])
 
 
-def _parted(spans: Spans, seconds: np.ndarray) -> Spans:
+def _hypothesis_spans(spans: Spans, second_starts: np.ndarray) -> Spans:
     """Return the spans with each hypothesis as an option, given where the options' second hypotheses start."""
-    added = np.bincount(np.searchsorted(spans.decides, seconds), minlength=len(spans.decides))
-    starts = np.sort(np.concatenate([spans.options, seconds]))
-    ends = np.sort(np.concatenate([spans.option_ends, seconds - 1]))
+    added = np.bincount(np.searchsorted(spans.decides, second_starts), minlength=len(spans.decides))
+    starts = np.sort(np.concatenate([spans.options, second_starts]))
+    ends = np.sort(np.concatenate([spans.option_ends, second_starts - 1]))
     return Spans(spans.records, spans.questions, spans.decides, starts, ends, spans.option_counts + added)
 
 
@@ -133,7 +133,7 @@ class Pairs(Layout):
         starts = at[spans.options]
         ends = at[spans.option_ends + 1] - 1
         placed = Spans(at[spans.records], at[spans.questions] + opening, at[spans.decides], starts, ends, counts)
-        hypotheses = _parted(placed, at[separators] + len(self.pair.after))
+        hypotheses = _hypothesis_spans(placed, at[separators] + len(self.pair.after))
         arrays = super().arrange(tokens, hypotheses, kinds).arrays
         roles = np.full(len(tokens), Role.STATE)
         roles[ragged.ranges(placed.questions, starts[firsts] - placed.questions)] = Role.INSTRUCTIONS

@@ -126,7 +126,7 @@ class Likelihood(LanguageLayout):
         return [*super().option_tokens(arrays, start, stop), int(arrays["next_ids"][stop - 1])]
 
     def _from_colon(self, scored: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """Tell which of the options' tokens are a colon or lie behind one. A first token is no name's end."""
+        """Tell which of the options' tokens are a colon or lie behind one. An opening colon does not count."""
         firsts = ragged.offsets_of(sizes)[:-1]
         colons = np.cumsum(scored == self.colon)
         return colons > np.repeat(colons[firsts], sizes)
