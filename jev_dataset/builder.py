@@ -3,28 +3,31 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import datasets
 import pyarrow as pa
-import pyarrow.parquet as pq
 from datasets.data_files import DataFilesDict, DataFilesList
 
 from .errors import JevError, warn
-from .io.columnar import ColumnCheck, batches_of, open_stored, row_by_row
+from .io.columnar import ColumnCheck, row_by_row
 from .io.digests import files_digest
-from .io.doubts import Doubt, Doubts
+from .io.doubts import Doubt
+from .io.edited import with_source
 from .io.names import is_data_file, is_sheet
+from .io.notes import Notes, check_on_error, good_entries, no_records
 from .io.outputs import writing
-from .io.pieces import Piece, cut, read_piece
-from .io.reading import Entry, check_dialect, noting_changes
-from .io.skips import Skips, check_on_error
-from .io.sources import display_name, pin
+from .io.pieces import Piece, divide, footer_of, is_stored, parquet_batches, read_piece
+from .io.reading import Entry, check_dialect
+from .io.remote import Pins
+from .io.sources import check_finished, display_name
 from .records.record import Record
 from .records.schema import FEATURES, SCHEMA, to_tables
+
+_PIECE_BYTES = 1 << 20  # a smaller piece is not worth a process
 
 
 @dataclass
@@ -34,10 +37,12 @@ class JevConfig(datasets.BuilderConfig):
     Args:
         dialect: Read every record in this dialect. By default each record's own fields decide.
         on_error: "raise" stops at the first bad record. "skip" leaves bad records out, and warns how many and where.
+        sources: For some of the files, the source that their records take if they name none.
     """
 
     dialect: str | None = None
     on_error: str = "raise"
+    sources: dict[str, str] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,34 +50,22 @@ class JevConfig(datasets.BuilderConfig):
         check_on_error(self.on_error)
 
 
-class _Notes:
-    """What a read has to say. It is stored beside the cache, so that other processes and later loads say it too."""
+def _store(notes: Notes, prefix: str, piece: Piece) -> None:
+    """Keep a piece's notes beside the cache, so that other processes and later loads say them too."""
+    digest = hashlib.sha256(repr(piece).encode()).hexdigest()[:16]
+    note = [piece.name, piece.start, notes.skipped, notes.first_skipped, notes.doubts.questions]
+    Path(f"{prefix}-{digest}.notes").write_text(json.dumps([*note, *notes.doubts.by_kind.values()]), encoding="utf-8")
 
-    def __init__(self) -> None:
-        self.skips = Skips()
-        self.doubts = Doubts()
 
-    def warn(self) -> None:
-        self.skips.warn()
-        self.doubts.warn()
-
-    def store(self, prefix: str, piece: Piece) -> None:
-        digest = hashlib.sha256(repr(piece).encode()).hexdigest()[:16]
-        note = {"order": [piece.name, piece.start], **vars(self.skips), "questions": self.doubts.questions}
-        text = json.dumps({**note, "doubts": list(self.doubts.by_kind.values())})
-        Path(f"{prefix}-{digest}.notes").write_text(text, encoding="utf-8")
-
-    @classmethod
-    def stored_in(cls, folder: str) -> "_Notes":
-        total = cls()
-        names = [name for name in os.listdir(folder) if name.endswith(".notes")]
-        notes = [json.loads(Path(folder, name).read_bytes()) for name in names]
-        for note in sorted(notes, key=lambda note: note["order"]):
-            total.skips = Skips(total.skips.count + note["count"], total.skips.first + note["first"])
-            total.doubts.questions += note["questions"]
-            for doubt in note["doubts"]:
-                total.doubts.note(Doubt(*doubt))
-        return total
+def _stored_notes(folder: str) -> Notes:
+    total = Notes()
+    stored = (json.loads(Path(folder, name).read_bytes()) for name in os.listdir(folder) if name.endswith(".notes"))
+    for _, _, skipped, first_skipped, questions, *doubts in sorted(stored, key=lambda note: note[:2]):
+        total.update(Notes(skipped=skipped, first_skipped=first_skipped))
+        total.doubts.questions += questions
+        for doubt in doubts:
+            total.doubts.note(Doubt(*doubt))
+    return total
 
 
 class Jev(datasets.ArrowBasedBuilder):
@@ -81,11 +74,9 @@ class Jev(datasets.ArrowBasedBuilder):
 
     def __init__(self, *args: object, data_files: DataFilesDict | None = None, **kwargs: Any) -> None:
         if isinstance(data_files, DataFilesDict):  # pinned here, so that the commit is part of the cache's key
+            pin = Pins(kwargs.get("token"))
             data_files = DataFilesDict(
-                {
-                    split: DataFilesList([pin(name, kwargs.get("token")) for name in files], files.origin_metadata)
-                    for split, files in data_files.items()
-                }
+                {split: DataFilesList(list(map(pin, files)), files.origin_metadata) for split, files in data_files.items()}
             )
         super().__init__(*args, data_files=data_files, **kwargs)
         self._code_hash = self.hash
@@ -115,75 +106,83 @@ class Jev(datasets.ArrowBasedBuilder):
             names = [name for name in files if is_data_file(name)] or list(files)
             if strays := [name for name in files if name not in names]:
                 warn(f"Not read, as they are not data files: {', '.join(strays)}")
-            paths = dl_manager.download(names)
-            pieces = [Piece(display_name(name), str(path)) for name, path in zip(names, paths)]
+            if self.config.data_dir or len(names) > 1:
+                check_finished(names, self.token)
+            sources = self.config.sources or {}
+            pieces = [
+                Piece(display_name(name), str(path), is_coarse=True, source=sources.get(name))
+                for name, path in zip(names, dl_manager.download(names))
+            ]
             if stored and (processes := dl_manager.download_config.num_proc or 1) > len(pieces):
-                pieces = [piece for whole in pieces for piece in cut(whole, processes)]
+                sizes = [os.path.getsize(piece.path) for piece in pieces]
+                shares = divide(pieces, sizes, max(1, min(processes, sum(sizes) // _PIECE_BYTES)))
+                pieces = [piece for share in shares for piece in share]
             notes = f"{self._output_dir}/{split}" if stored else None
             splits.append(datasets.SplitGenerator(name=split, gen_kwargs={"pieces": pieces, "notes": notes}))
         return splits
 
-    def _from_entries(self, entries: Iterator[Entry], notes: _Notes, has_lines: bool) -> Iterator[pa.Table]:
-        entries = noting_changes(entries)
+    def _generate_more_gen_kwargs(self, pieces: list[Piece], notes: str | None) -> Iterator[dict[str, object]]:
+        """Give a stream's `reshard` a shard for each row group, so that `shuffle` can mix many of them."""
+        for piece in pieces:
+            with open(piece.path, "rb") as file:
+                footer = footer_of(file) if piece.is_whole else None
+            shares = divide([piece], [1], footer.num_row_groups or 1) if footer else [[piece]]
+            yield {"pieces": [piece for share in shares for piece in share], "notes": notes}
+
+    def _from_entries(self, entries: Iterator[Entry], notes: Notes) -> Iterator[pa.Table]:
         taken = list[Entry]()
 
         def records() -> Iterator[tuple[Record, int]]:
-            for entry in notes.skips.filter(entries) if self.config.on_error == "skip" else entries:
+            for entry in good_entries(notes.checked(entries, self.config.on_error)):
                 taken.append(entry)
                 yield entry.record, entry.size
 
         for table in to_tables(records()):
             for entry in () if notes.doubts.passes(table) else taken:
-                notes.doubts.add(entry.record, entry.file, entry.line if has_lines else None)
+                notes.doubts.add(entry.record, entry.file, entry.line or None)
             taken.clear()
             yield table
 
-    def _from_columns(self, parquet: pq.ParquetFile, name: str, notes: _Notes) -> Iterator[pa.Table]:
+    def _from_columns(self, batches: Iterable[tuple[int, pa.RecordBatch]], name: str, notes: Notes) -> Iterator[pa.Table]:
         check = ColumnCheck()
-        before = 0
-        try:
-            for batch in batches_of(parquet):
-                if (records := check.records(batch)) is None:
-                    yield from self._from_entries(row_by_row(batch, name, before), notes, True)
-                else:
-                    table = pa.Table.from_batches([batch]).cast(SCHEMA)
-                    for line, record in () if notes.doubts.passes(table) else enumerate(records, before + 1):
-                        notes.doubts.add(record, name, line)
-                    yield table
-                before += len(batch)
-        except JevError:
-            raise
-        except (OSError, ValueError, pa.ArrowException) as error:
-            raise JevError("unreadable file", str(error), name, fatal=True) from None
+        for before, batch in batches:
+            if (records := check.records(batch)) is None:
+                yield from self._from_entries(row_by_row(batch, name, before), notes)
+            else:
+                table = pa.Table.from_batches([batch]).cast(SCHEMA)
+                for line, record in () if notes.doubts.passes(table) else enumerate(records, before + 1):
+                    notes.doubts.add(record, name, line)
+                yield table
 
-    def _tables(self, piece: Piece, notes: _Notes) -> Iterator[pa.Table]:
+    def _tables(self, piece: Piece, notes: Notes) -> Iterator[pa.Table]:
         if is_sheet(piece.name):
             raise JevError("a table needs questions", "read it with jev_dataset.from_table", piece.name, fatal=True)
         with open(piece.path, "rb") as file:  # datasets swaps `open` in this module for one that streams
-            if self.config.dialect != "rows" and (parquet := open_stored(file)):
-                yield from self._from_columns(parquet, piece.name, notes)
+            if self.config.dialect != "rows" and (footer := footer_of(file)) and is_stored(footer):
+                for table in self._from_columns(parquet_batches(file, footer, piece), piece.name, notes):
+                    yield with_source(table, piece.source) if piece.source else table
             else:
-                yield from self._from_entries(read_piece(file, piece, self.config.dialect), notes, not piece.start)
+                yield from self._from_entries(read_piece(file, piece, self.config.dialect), notes)
 
     def _generate_tables(self, pieces: list[Piece], notes: str | None) -> Iterator[tuple[str, pa.Table]]:
         for number, piece in enumerate(pieces):
-            of_file = _Notes()
+            of_file = Notes()
             for index, table in enumerate(self._tables(piece, of_file)):
                 yield f"{number}_{index}", table
             if notes is None:
                 of_file.warn()
             else:
-                of_file.store(notes, piece)
+                _store(of_file, notes, piece)
 
     def _prepare_split(self, split_generator: datasets.SplitGenerator, *args: object, **kwargs: object) -> None:
         super()._prepare_split(split_generator, *args, **kwargs)
         if not split_generator.split_info.num_examples:
-            _Notes.stored_in(self._output_dir).warn()
-            names = ", ".join(piece.name for piece in split_generator.gen_kwargs["pieces"])
-            raise JevError("no records", file=names)
+            _stored_notes(self._output_dir).warn()
+            names = dict.fromkeys(piece.name for piece in split_generator.gen_kwargs["pieces"])
+            raise no_records(", ".join(names), split_generator.name)
 
     def as_dataset(self, *args: object, **kwargs: object) -> datasets.Dataset | datasets.DatasetDict:
-        _Notes.stored_in(self.cache_dir).warn()
+        _stored_notes(self.cache_dir).warn()
         return super().as_dataset(*args, **kwargs)
 
 

@@ -1,7 +1,7 @@
 """`load`: any source of records as Arrow."""
 
 from .io.outputs import PathLike
-from .io.sources import Token
+from .io.remote import Token
 from .reader import Data, Reader
 from .records.schema import Splits
 from .tables.settings import Questions, State
@@ -27,8 +27,9 @@ def load(
     Args:
         source: A file, a glob, a folder of splits, a Hub id, a list of files, a list of dicts, a `Dataset`, a
             DataFrame, or a dict of these by split.
-        config, revision, token: Which part and commit of a Hub data set, and the right to read it.
-        split: Return this split alone.
+        config, revision, token: Which part and commit of a Hub data set, and the right to read it. The config "*"
+            joins them all, and a record that names no `source` then takes its config's name.
+        split: Return this split alone, or a slice of it such as "train[:100]" or "train[90%:]".
         streaming: Read on demand and store nothing.
         dialect: Read every record in this dialect, rather than recognise each.
         on_error: "raise" a `JevError` at the first bad record, or "skip" bad records with a warning that counts them.
@@ -54,5 +55,5 @@ def load(
         questions=questions,
         state=state,
     )
-    loaded = reader.load(split, streaming, cache_dir)
-    return loaded if split is None else loaded[split]
+    loaded = reader.load(reader.split, streaming, cache_dir)
+    return loaded if split is None else loaded[reader.split]

@@ -4,6 +4,9 @@ import os
 import shutil
 import tempfile
 
+from .support.hub import LoopbackHub
+
+_hub = LoopbackHub()  # the libraries read the endpoint at import, so no test can reach the real Hub
 _cache = tempfile.mkdtemp(prefix="jev-tests-")
 atexit.register(shutil.rmtree, _cache, ignore_errors=True)
 os.environ.update(
@@ -12,6 +15,10 @@ os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_OFFLINE="1",
+    HF_ENDPOINT=_hub.url,
+    HF_HUB_CACHE=f"{_cache}/hub",
+    HF_HUB_DISABLE_XET="1",
+    HF_TOKEN="loopback",
     CUDA_VISIBLE_DEVICES=os.environ.get("JEV_TEST_GPU", ""),
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
@@ -56,6 +63,22 @@ def cli(capsys, tmp_path, monkeypatch):
         return result
 
     return run
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """An empty Hub on loopback, which this process and those that it starts can reach. The test runs in `tmp_path`."""
+    import datasets
+    import huggingface_hub
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)
+    huggingface_hub.HfFileSystem.clear_instance_cache()
+    _hub.start_empty()
+    return _hub
 
 
 @pytest.fixture(scope="session")

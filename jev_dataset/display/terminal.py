@@ -1,12 +1,16 @@
 """What a job says while it runs. All of it goes to standard error."""
 
 import sys
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from tqdm.auto import tqdm
 
 _Item = TypeVar("_Item")
+_SECONDS_A_BATCH = 5
+_LARGEST_BATCH = 256
+_BATCH_CHARACTERS = 16 << 20
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -25,3 +29,36 @@ def note(text: str) -> None:
 def progress(items: Iterable[_Item], label: str, total: int | None = None, unit: str = "records") -> Iterator[_Item]:
     """Yield the same items, with a bar if they take long and a terminal is there to show it."""
     yield from tqdm(items, label, total, unit=f" {unit}", delay=2, disable=None)
+
+
+class Pace:
+    """Chooses batches that take a few seconds at most, so that a slow model's progress shows and is saved."""
+
+    def __init__(self, size: int = 1) -> None:
+        self.size = size
+        self._began = 0.0
+
+    def batches(self, items: Iterable[_Item], characters: Callable[[_Item], int]) -> Iterator[list[_Item]]:
+        """Yield batches of the present size. Call `adjust` when the work on one is done."""
+        batch: list[_Item] = []
+        held = 0
+        for item in items:
+            batch.append(item)
+            held += characters(item)
+            if len(batch) >= self.size or held >= _BATCH_CHARACTERS:
+                self._began = time.monotonic()
+                yield batch
+                batch = []
+                held = 0
+        if batch:
+            self._began = time.monotonic()
+            yield batch
+
+    def adjust(self) -> int:
+        """Set the next batch's size by how long the last took, and return it."""
+        seconds = time.monotonic() - self._began
+        if seconds > 2 * _SECONDS_A_BATCH:
+            self.size = max(1, int(self.size * _SECONDS_A_BATCH / seconds))
+        elif seconds < _SECONDS_A_BATCH / 2:
+            self.size = min(_LARGEST_BATCH, 2 * self.size)
+        return self.size

@@ -4,19 +4,17 @@ A batch is passed on only if reading it row by row would change nothing. Any oth
 where every error comes from.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ..errors import JevError
 from ..records.questions import Question, canonical_question, parse_question
 from ..records.record import FORMAT_VERSION, KEY_COLUMNS, Record, keys_of
-from ..records.schema import SCHEMA
 from ..records.values import MAX_QUESTIONS, MAX_RECORD_BYTES, checked_dumps, loads
 from .edited import first_extras
 from .files import from_batches
@@ -28,16 +26,6 @@ _MEMO_BYTES = 4 << 20
 _SAFE_BYTES = MAX_RECORD_BYTES // 20  # escapes and repeated option names cannot grow a record past the limit
 
 
-def open_stored(file: IO[bytes]) -> pq.ParquetFile | None:
-    """Return the file as Parquet, if it is Parquet with exactly our columns."""
-    try:
-        parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) if file.read(4) == b"PAR1" else None
-    except (OSError, pa.ArrowException):
-        parquet = None
-    file.seek(0)
-    return parquet if parquet and parquet.schema_arrow.equals(SCHEMA) else None
-
-
 def _halved(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     if len(batch) > 1 and batch.nbytes > _SAFE_BYTES:
         yield from _halved(batch.slice(0, len(batch) // 2))
@@ -46,10 +34,11 @@ def _halved(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         yield batch
 
 
-def batches_of(parquet: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
-    groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
-    row_bytes = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
-    for batch in parquet.iter_batches(max(1, min(_ROWS, _BATCH_BYTES // (row_bytes + 1))), use_threads=False):
+def batches_of(parquet: pq.ParquetFile, row_groups: range) -> Iterator[pa.RecordBatch]:
+    groups = map(parquet.metadata.row_group, row_groups)
+    row_bytes = max(group.total_byte_size // max(1, group.num_rows) for group in groups)
+    rows = max(1, min(_ROWS, _BATCH_BYTES // (row_bytes + 1)))
+    for batch in parquet.iter_batches(rows, list(row_groups), use_threads=False):
         yield from _halved(batch)
 
 
@@ -184,28 +173,12 @@ def row_by_row(batch: pa.RecordBatch, name: str, before: int) -> Iterator[Entry]
     return read_entries((item._replace(line=before + item.line) for item in from_batches(batch.schema, [batch])), name)
 
 
-def is_stored(path: str) -> bool:
-    """Tell whether a local file is Parquet with exactly our columns."""
-    if "://" in path:
-        return False
-    with open(path, "rb") as file:
-        return open_stored(file) is not None
-
-
-def stored_entries(path: str, name: str) -> Iterator[Entry]:
-    """Yield an entry for each row of such a file. A good one has no `text`."""
+def stored_entries(batches: Iterable[tuple[int, pa.RecordBatch]], name: str) -> Iterator[Entry]:
+    """Yield an entry for each row. Each batch comes with the number of rows before it. A good entry has no `text`."""
     check = ColumnCheck(keeps_weights=True)
-    before = 0
-    try:
-        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as parquet:
-            for batch in batches_of(parquet):
-                if (records := check.records(batch)) is None:
-                    yield from row_by_row(batch, name, before)
-                else:
-                    size = batch.nbytes // len(batch)
-                    yield from (
-                        Entry(name, line, "", record, (), (), size) for line, record in enumerate(records, before + 1)
-                    )
-                before += len(batch)
-    except (OSError, ValueError, pa.ArrowException) as error:
-        yield Entry(name, 0, "", JevError("unreadable file", str(error), name, fatal=True))
+    for before, batch in batches:
+        if (records := check.records(batch)) is None:
+            yield from row_by_row(batch, name, before)
+        else:
+            size = batch.nbytes // len(batch)
+            yield from (Entry(name, line, "", record, (), (), size) for line, record in enumerate(records, before + 1))

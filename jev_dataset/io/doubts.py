@@ -95,6 +95,11 @@ class Doubts:
         elif len(self.by_kind) < _MOST_KINDS or doubt.cause == UNLABELLED:
             self.by_kind[key] = doubt
 
+    def update(self, other: "Doubts") -> None:
+        self.questions += other.questions
+        for doubt in other.by_kind.values():
+            self.note(doubt)
+
     def _unlabelled(self, record: Record, file: str, line: int | None) -> None:
         bare = [
             question
@@ -162,10 +167,9 @@ class Doubts:
             if says_count or problem.cause != UNLABELLED:
                 warn(str(problem))
 
-    def watching(self, entries: Iterable[Entry], of_unlabelled: bool = False) -> Iterator[Entry]:
-        """Yield the same entries, and the warnings about the good ones at their end."""
+    def watching(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+        """Yield the same entries, and add the good ones."""
         for entry in entries:
             if not isinstance(entry.result, JevError):
-                self.add(entry.record, entry.file, entry.line)
+                self.add(entry.record, entry.file, entry.line or None)
             yield entry
-        self.warn(of_unlabelled)

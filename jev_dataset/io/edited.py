@@ -93,6 +93,11 @@ def settled(rows: pa.Table) -> pa.Table:
     return conformed(table.drop_columns(list(KEY_COLUMNS)))
 
 
+def with_source(rows: pa.Table, source: str) -> pa.Table:
+    """Return the rows, with this source for the records that name none."""
+    return settled(rows.set_column(SCHEMA.names.index("source"), "source", rows["source"].fill_null(source)))
+
+
 def as_arrow(batch: Mapping[str, Any]) -> pa.Table:
     try:
         return pa.table(dict(batch))

@@ -6,8 +6,10 @@ import re
 _PACKED = r"(\.(gz|zstd?))?$"
 _DATA_FILE = re.compile(rf"\.(jsonl?|ndjson|jev|parquet){_PACKED}", re.IGNORECASE)
 _CSV_FILE = re.compile(rf"\.(csv|tsv|tab){_PACKED}", re.IGNORECASE)
-_METADATA = re.compile(r"(dataset_infos?|dataset_dict|state|config|manifest|jev_corpus)\.json")
+_METADATA = re.compile(r"(dataset_infos?|dataset_dict|state|config|manifest|jev_corpus|_jev_job)\.json")
 CORPUS_FILE = "jev_corpus.json"
+JOB_FILE = "_jev_job.json"  # pandas and pyarrow pass over a name that starts with _
+PART = re.compile(r"(?P<split>\w+)-part-(?P<index>\d{5,})-of-(?P<count>\d{5,})-(?P<job>[0-9a-f]{8})\.parquet")
 _VARIANT = re.compile(r"[-_.]((?:mis)?matched)(?![a-z])")
 _SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*")
 _WORDS = {
@@ -68,10 +70,14 @@ def _split_of(relative: str) -> str | None:
 def sort_into_splits(files: dict[str, str]) -> dict[str, list[str]]:
     """Return the files of each split, given each one's path within its folder.
 
-    If no name gives a split, all are train.
+    If no name gives a split, all are train. A job's parts count where there is nothing else, or where they lie at the
+    top, so that a job can write into a folder inside its input.
     """
+    parts = {path: part["split"] for path in files if (part := PART.fullmatch(os.path.basename(path)))}
+    if len(parts) < len(files):
+        files = {path: relative for path, relative in files.items() if path not in parts or "/" not in relative}
     shards = {path: shard[1] for path, relative in files.items() if (shard := _SHARD.fullmatch(relative))}
-    named = shards or {path: split for path, relative in files.items() if (split := _split_of(relative))}
+    named = shards or {path: split for path, relative in files.items() if (split := parts.get(path) or _split_of(relative))}
     splits: dict[str, list[str]] = {}
     for path, split in sorted((named or dict.fromkeys(files, "train")).items()):
         splits.setdefault(split, []).append(path)

@@ -13,6 +13,18 @@ PathLike = str | os.PathLike[str]
 _NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
 
 
+def is_address(place: PathLike) -> bool:
+    """Tell whether a place is a URL, such as `hf://datasets/org/name`, and not a local path."""
+    return "://" in os.fspath(place)
+
+
+def local_target(output: PathLike) -> Path:
+    """Return where a local output is really written. An address would become a local folder such as `hf:`."""
+    if is_address(output):
+        raise ValueError(f"{output}: this output must be local; only save, label, predict and encode take an address")
+    return Path(os.path.realpath(output))
+
+
 def _why_no_room(error: BaseException | None) -> int | None:
     """Say why a write failed, if it was for want of room.
 
@@ -69,7 +81,7 @@ def refuse_overwrite(output: PathLike, inputs: Iterable[PathLike]) -> None:
 
 def check_file(output: PathLike) -> None:
     """Raise now what writing this file would raise at the end of a long job."""
-    target = Path(os.path.realpath(output))
+    target = local_target(output)
     if target.is_dir():
         raise IsADirectoryError(f"{output} is a folder; give a file name")
     if target.exists() and not target.is_file():
@@ -84,7 +96,7 @@ def check_file(output: PathLike) -> None:
 @contextmanager
 def staged(output: PathLike) -> Iterator[Path]:
     """Yield a path to write a file or a folder to, which takes `output`'s place if the block ends without an error."""
-    target = Path(os.path.realpath(output))
+    target = local_target(output)
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = tempfile.mkdtemp(prefix=f".{target.name}.", suffix=".partial", dir=target.parent)
     try:
@@ -103,7 +115,7 @@ def staged_file(output: PathLike) -> Iterator[Path]:
 
 
 def check_new_folder(output: PathLike) -> None:
-    target = os.path.realpath(output)
+    target = local_target(output)
     if os.path.exists(target) and (not os.path.isdir(target) or os.listdir(target)):
         raise FileExistsError(f"{output} exists and is not an empty folder; choose another, or remove it")
 

@@ -86,24 +86,32 @@ def _misfits(record: dict[str, Any], dialect: str) -> Iterator[str]:
 
 
 @contextmanager
+def parquet_writer(path: Path, footer: dict[bytes, bytes]) -> Iterator[Callable[[Record, int], None]]:
+    """Yield a function that takes each record with its size as text. The file gets what `footer` holds at the end."""
+    with pq.ParquetWriter(path, SCHEMA, compression="zstd") as parquet:
+        buffer = TableBuffer()
+
+        def write(record: Record, size: int) -> None:
+            if size > _LARGE:
+                _check_size(record.canonical())
+            if buffer.add(record, size):
+                parquet.write_table(buffer.take())
+
+        yield write
+        if buffer.records:
+            parquet.write_table(buffer.take())
+        parquet.add_key_value_metadata(footer)  # type: ignore[arg-type]
+
+
+@contextmanager
 def record_writer(path: Path, dialect: str = "jev") -> Iterator[Callable[[Record, int], None]]:
     """Yield a function that takes each record with its size as text.
 
     At the end, warns of what the dialect cannot hold.
     """
     if check_target(path, dialect)[1]:
-        with pq.ParquetWriter(path, SCHEMA, compression="zstd") as parquet:
-            buffer = TableBuffer()
-
-            def write_row(record: Record, size: int) -> None:
-                if size > _LARGE:
-                    _check_size(record.canonical())
-                if buffer.add(record, size):
-                    parquet.write_table(buffer.take())
-
+        with parquet_writer(path, {}) as write_row:
             yield write_row
-            if buffer.records:
-                parquet.write_table(buffer.take())
         return
     misfits: Counter[str] = Counter()
     with json_writer(path) as write:

@@ -3,7 +3,7 @@
 from typing import TypedDict
 
 from ..io.outputs import PathLike
-from ..io.sources import Token
+from ..io.remote import Token
 from ..keywords import pick
 from ..tables.settings import Questions, State
 

@@ -16,7 +16,8 @@ from ..io.dialects import shapes
 from ..io.dialects.side_maps import SIDE_MAPS
 from ..io.files import read_items
 from ..io.names import is_named, is_sheet
-from ..io.sources import Token, resolve
+from ..io.remote import Token
+from ..io.sources import resolve
 from ..tables.asking import DefaultQuestions
 from ..tables.cells import roots_of
 from ..tables.tools import tool_of
@@ -27,11 +28,17 @@ _TRIED = 20
 
 
 class Part(NamedTuple):
-    """`is_saved` says that the rows are mapped from a folder that `save_to_disk` wrote."""
+    """A split's files, or else its rows.
+
+    Attributes:
+        is_saved: The rows are mapped from a folder that `save_to_disk` wrote.
+        configs: The config of each file, where several configs were joined.
+    """
 
     files: list[str]
     rows: Any = None
     is_saved: bool = False
+    configs: Mapping[str, str] = {}
 
 
 def _is_path(source: Any) -> bool:
@@ -62,8 +69,13 @@ def parts_of(
         by_split = {split: parts_of(part, token=token, tables=tables) for split, part in source.items()}
         return {split: _one_of(parts, split) for split, parts in by_split.items()}
     if _is_path(source) or (isinstance(source, list | tuple) and source and _is_path(source[0])):
-        files = resolve(source, config, revision, token, tables, left_out)
-        return {split: Part(paths) for split, paths in files.items()}
+        parts: dict[str, Part] = {}
+        for key, paths in resolve(source, config, revision, token, tables, left_out).items():
+            split, _, of_config = key.partition("/")
+            before = parts.get(split, Part([]))
+            configs = {**before.configs, **dict.fromkeys(paths if of_config else (), of_config)}
+            parts[split] = Part(before.files + paths, configs=configs)
+        return parts
     return {"train": Part([], source.with_format(None) if isinstance(source, datasets.IterableDataset) else source)}
 
 
@@ -71,7 +83,9 @@ def with_own_split(parts: dict[str, Part], split: str) -> dict[str, Part] | None
     """Return the parts with a split for the files that have its name, such as `dev_r1.jsonl`, if there are any."""
     files = [path for part in parts.values() for path in part.files if is_named(path, split)]
     others = {name: [path for path in part.files if path not in files] for name, part in parts.items()}
-    return {name: Part(paths) for name, paths in {**others, split: files}.items() if paths} if files else None
+    configs = {path: config for part in parts.values() for path, config in part.configs.items()}
+    regrouped = {name: Part(paths, configs=configs) for name, paths in {**others, split: files}.items() if paths}
+    return regrouped if files else None
 
 
 def _columns(path: str) -> set[str] | None:

@@ -1,49 +1,50 @@
 """`Reader`: any source of records or any table, read entry by entry or as Arrow."""
 
+import copy
 import glob
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import datasets
 import pandas as pd
 import pyarrow as pa
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 from datasets.data_files import DataFilesList
-from datasets.utils.file_utils import xopen
 
 from ..display.terminal import note
 from ..errors import JevError, setting
-from ..io.columnar import is_stored, stored_entries
 from ..io.dialects import shapes
-from ..io.digests import digest_of, files_digest
+from ..io.digests import digest_of
 from ..io.doubts import Doubts
-from ..io.edited import holds_rows, in_arrow, settled, settled_stream
-from ..io.files import Item, from_batches, from_objects, read_items
-from ..io.names import is_sheet, kind_of_split
-from ..io.outputs import PathLike, check_file, refuse_overwrite
-from ..io.reading import Asking, Entry, check_dialect, noting_changes, read_entries, valid
-from ..io.skips import Skips, check_on_error, good_entries
-from ..io.sources import Token, display_name, is_hub_id, walk
+from ..io.edited import holds_rows, settled, settled_stream
+from ..io.names import CORPUS_FILE, PART, is_data_file, is_sheet, kind_of_split
+from ..io.notes import Notes, check_on_error, good_entries, no_records, read_whole
+from ..io.outputs import PathLike, check_file, is_address, refuse_overwrite
+from ..io.reading import Asking, Entry, check_dialect, valid
+from ..io.remote import Token, commit_of, content_digest, read_text
+from ..io.sources import is_hub_id, read_job, walk
 from ..io.storing import store
 from ..keywords import pick
 from ..records.schema import SCHEMA, Split, in_parts, to_dataset, to_tables
-from ..records.values import Json
+from ..records.values import Json, encode
 from ..tables.asking import DefaultQuestions, jev_questions
 from ..tables.beside import paths_beside
 from ..tables.convert import Conversion, Labels, Unknown, as_saved_now, columns_of
 from ..tables.settings import Questions, State, TableSettings, settings_of
-from ..tables.sheets import Wanted
-from ..tables.sources import Table
 from ..tables.starter import needs_questions
 from ..tables.tools import Tool, tool_of
 from .options import ReadingOptions
 from .parts import Part, is_table, parts_of, with_own_split
+from .scanning import WHOLE, FileScanner, RowScanner, Scanner, Shard, TableScanner, parse_split
 
+Returned = TypeVar("Returned")
 Data: TypeAlias = (
     PathLike | Split | pd.DataFrame | Iterable[PathLike] | Iterable[Json] | Mapping[str, "Data"] | Mapping[str, Json]
 )
@@ -70,7 +71,7 @@ class Reader:
     """A source of records, and the options to read it with. These are keywords of every function that takes `data`.
 
     Args:
-        split: Read this split alone.
+        split: Read this split alone, or a slice of it such as "train[:100]".
         config, data_revision, token: Which part and commit of a Hub data set, and the right to read it.
         dialect, on_error, num_proc, questions, state: As in `load`.
 
@@ -98,7 +99,7 @@ class Reader:
         self.path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         self.name = self.path or "records"
         self.source = source
-        self.split = split
+        self.split, self._slice = parse_split(split)
         self.questions_file = os.fspath(questions) if isinstance(questions, str | os.PathLike) else None
         self.given = None if questions is None else settings_of(questions, state)
         self.state = state
@@ -106,6 +107,9 @@ class Reader:
         self.labels: Labels = "needed"
         self.unknown_labels: Unknown = "raise"
         self._loaded: dict[str, Split] = {}
+        self._scanners: dict[str, Scanner] = {}
+        self._shard = WHOLE
+        self._notes: Notes | None = None
         self.config = config
         self.revision = data_revision
         self.token = token
@@ -219,6 +223,11 @@ class Reader:
             raise JevError("no such split", f"{split!r} is not one of {self.splits}", self.path)
         return [split] if split else self.splits
 
+    @property
+    def wanted(self) -> list[str]:
+        """Return the split that was asked for, or else all of them."""
+        return self._wanted()
+
     def choose(self, preferred: str) -> str:
         """Settle on one split: the one that was asked for, the only one, or the preferred one."""
         if self.split is None and len(self.splits) > 1:
@@ -230,20 +239,28 @@ class Reader:
         (self.split,) = self._wanted()
         return self.split
 
-    def _items(self, split: str) -> Iterator[tuple[str, Iterator[Item]]]:
-        files, rows, _ = self.parts[split]
-        if isinstance(rows, Dataset):
-            yield f"{split} records", from_batches(rows.features.arrow_schema, rows.with_format("arrow").iter(256))
-        elif isinstance(rows, IterableDataset) and holds_rows(rows):
-            yield f"{split} records", from_batches(SCHEMA, in_arrow(rows).iter(256))
-        elif isinstance(rows, pd.DataFrame | pa.Table):
-            yield f"{split} records", from_objects(row for _, row in Table(rows, Wanted()))
-        elif not files:
-            yield f"{split} records", from_objects(rows)
-        download = datasets.DownloadConfig(token=self.token)
-        for path in files:
-            with xopen(path, "rb", download_config=download) if "://" in path else open(path, "rb") as file:
-                yield display_name(path), read_items(file)
+    def scanner(self, split: str) -> Scanner:
+        """Return what reads a split entry by entry."""
+        if split not in self._scanners:
+            part = self.parts[split]
+            if self.conversion:
+                scanner: Scanner = TableScanner(self.conversion, split)
+            elif part.files:
+                scanner = FileScanner(part, self.dialect, self.asking, self.token, by_column=not self.given)
+            else:
+                scanner = RowScanner(part.rows, f"{split} records", self.dialect, self.asking)
+            self._scanners[split] = scanner
+        return self._scanners[split]
+
+    def span(self, split: str) -> range:
+        """Return the numbers of the split's entries that this reader takes, as its slice and its shard choose them."""
+        scanner = self.scanner(split)
+        numbers = self._slice.among(scanner) if self._slice else range(sys.maxsize)
+        return numbers if self._shard.is_whole else self._shard.of(range(scanner.count)[numbers.start : numbers.stop])
+
+    @property
+    def is_first_shard(self) -> bool:
+        return self._shard.number == 0
 
     def _entries(self, split: str) -> Iterator[Entry]:
         try:
@@ -252,56 +269,61 @@ class Reader:
             error.fatal = True
             yield Entry(error.file or self.name, error.line or 0, "", error)
             return
-        if self.conversion:
-            yield from self.conversion.entries(split)
-        elif (
-            (files := self.parts[split].files)
-            and self.dialect != "rows"
-            and not self.given
-            and all(map(is_stored, files))
-        ):
-            for path in files:
-                yield from stored_entries(path, display_name(path))
-        else:
-            for name, items in self._items(split):
-                yield from read_entries(items, name, self.dialect, self.asking)
+        scanner = self.scanner(split)
+        yield from scanner.between(self.span(split)) if self._slice else scanner.shard(self._shard)
 
     def scan(self) -> dict[str, Iterator[Entry]]:
         """Return each split's entries, good and bad, in one pass that leaves nothing in the cache."""
         return {split: self._entries(split) for split in self._wanted()}
 
-    def _good(self, split: str, counting: bool) -> Iterator[Entry]:
-        entries = good_entries(noting_changes(self._entries(split)), self.on_error, self.path)
-        return self.doubts().watching(entries, counting)
+    def in_place(self, split: str, of_unlabelled: bool = True) -> Iterator[Entry]:
+        """Yield a split's entries, with warnings at their end. A bad one is raised, or else it keeps its place."""
+        entries = self._entries(split)
+        if self._notes:
+            yield from self._notes.doubts.watching(self._notes.checked(entries, self.on_error))
+        else:
+            yield from read_whole(entries, self.doubts(), self.on_error, no_records(self.path, split), of_unlabelled)
 
     def good(self) -> dict[str, Iterator[Entry]]:
         """Do as `scan`, but a bad record is raised, or skipped on request."""
-        return {split: self._good(split, True) for split in self._wanted()}
+        return {split: good_entries(self.in_place(split)) for split in self._wanted()}
 
     def tables(self, split: str) -> Iterator[pa.Table]:
         """Return the good records as Arrow tables."""
-        return to_tables(valid(self._good(split, True)))
+        return to_tables(valid(good_entries(self.in_place(split))))
 
-    def in_place(self, split: str) -> Iterator[Entry]:
-        """Do as `good`, with the same warnings, but a skipped record keeps its place among the entries."""
-        if self.on_error == "skip":
-            skips = Skips()
-            yield from self.doubts().watching(skips.noting(noting_changes(self._entries(split))), True)
-            skips.warn()
-        else:
-            yield from self._good(split, True)
+    def shard(self, shard: Shard, notes: Notes) -> "Reader":
+        """Return a reader of one shard of each split. It may be empty, and adds to `notes` in place of warning."""
+        other = copy.copy(self)
+        other._shard = shard
+        other._notes = notes
+        return other
+
+    def in_processes(self, split: str, work: Callable[["Reader", str], Returned]) -> list[Returned]:
+        """Return what `work` makes of each of `num_proc` shards of a split, in their order. They run side by side."""
+        self.survey()
+        if (count := self.num_proc or 1) == 1 or not self.scanner(split).is_divisible:
+            return [work(self, split)]
+        shards = [self.shard(Shard(index, count, True, True), Notes(self.doubts())) for index in range(count)]
+        notes = Notes(self.doubts())
+        made = []
+        with ProcessPoolExecutor(count) as pool:
+            for result, of_shard in pool.map(partial(_work_on, work, split), shards):
+                made.append(result)
+                notes.update(of_shard)
+        notes.warn(of_unlabelled=True)
+        return made
 
     def _is_rewritten(self, split: str) -> bool:
-        """Tell whether the split's records are more than what its files hold."""
-        if self.table or self.given:
+        """Tell whether the split's records are other than what its files hold."""
+        if self.table or self.given or self._slice:
             return True
-        items = (item.value for _, items in self._items(split) for item in items) if self.defaults.questions else ()
-        return any(isinstance(value, dict) and not value.get("questions") for value in itertools.islice(items, 100))
+        return bool(self.defaults.questions) and self.scanner(split).lacks_questions
 
     def _without_builder(self, split: str, cache_dir: str | None) -> Split:
         rows = self.parts[split].rows
-        if self.given or not holds_rows(rows):
-            records = valid(self._good(split, False))
+        if self.given or self._slice or not holds_rows(rows):
+            records = valid(good_entries(self.in_place(split, of_unlabelled=False)))
             return store(to_tables(records), cache_dir) if self.parts[split].files else to_dataset(records)
         if isinstance(rows, IterableDataset):
             return settled_stream(rows)
@@ -330,6 +352,7 @@ class Reader:
                 token=self.token,
                 dialect=self.dialect,
                 on_error=self.on_error,
+                sources={path: config for name in files for path, config in self.parts[name].configs.items()} or None,
             )
         for name in (name for name in wanted if name not in files):
             if name not in self._loaded:
@@ -344,36 +367,63 @@ class Reader:
         part = self.load(split)[split]
         return part if isinstance(part, Dataset) else to_dataset(valid(self._entries(split)))
 
+    def _inputs(self, split: str) -> list[str]:
+        """Return every file that a split is read from."""
+        paths = self.parts[split].files
+        beside = self.given.beside if self.given else {}
+        inputs = [file for path in paths for file in (walk(path) if os.path.isdir(path) else [path])]
+        return inputs + [file for path in paths for file in paths_beside(path, beside).values()]
+
+    @cached_property
+    def reports(self) -> list[str]:
+        """Return the reports of `mix` that lie beside the files of a folder or a repository, as JSON texts."""
+        files = list(itertools.chain(*self.files.values()))
+        is_folder = self.path and not is_data_file(self.path) and not is_sheet(self.path)
+        reports = []
+        for folder in dict.fromkeys(map(os.path.dirname, files)) if is_folder else ():
+            job = read_job(folder, self.token) if any(PART.search(path) for path in files) else None
+            reports += job["reports"] if job else filter(None, [read_text(f"{folder}/{CORPUS_FILE}", self.token)])
+        return reports
+
+    @property
+    def commit(self) -> str | None:
+        """Return the commit that the source is read at, if all of it is at one commit of the Hub."""
+        commits = {commit_of(path) for paths in self.files.values() for path in paths}
+        return commits.pop() if len(commits) == 1 else None
+
     def digest(self, split: str) -> str:
         """Return a digest that changes with a split's content and with how it is read.
 
-        Of a stream in memory, only the start counts.
+        No remote file is fetched for it. Of a stream in memory, only the start counts.
         """
-        files, rows, _ = Part([], self.stored(split)) if self._is_rewritten(split) else self.parts[split]
-        if files:
-            content = files_digest(files)
-        elif isinstance(rows, Dataset):
-            tables = (table.combine_chunks() for table in rows.with_format("arrow").iter(1000))
+        part = self.parts[split]
+        if part.files:
+            content = digest_of(content_digest(path, self.token).encode() for path in self._inputs(split))
+        elif isinstance(part.rows, Dataset):
+            tables = (table.combine_chunks() for table in part.rows.with_format("arrow").iter(1000))
             content = digest_of(batch.serialize() for table in tables for batch in table.to_batches())
         else:
-            entries = itertools.islice(self._entries(split), 1000 if isinstance(rows, IterableDataset) else None)
+            entries = itertools.islice(self._entries(split), 1000 if isinstance(part.rows, IterableDataset) else None)
             content = digest_of(entry.text.encode(errors="replace") for entry in entries)
+        if self._is_rewritten(split) or part.configs:
+            settings = self.settled or self.given
+            asked = settings.to_dict() if settings else self.defaults.questions
+            content = digest_of([encode([content, asked, self._slice, list(part.configs.values())])])
         return content + (f"-{self.dialect}" if self.dialect else "")
 
     def protect(self, output: PathLike, *others: PathLike | None) -> None:
         """Refuse an output that cannot be written, or is a file of the source, another input, or a file in one."""
         inputs = [path for path in (self.path, self.questions_file, *others) if path]
+        if is_address(output):
+            unpinned = (path.replace(f"@{commit_of(path)}", "") for paths in self.files.values() for path in paths)
+            if os.fspath(output) in [*inputs, *unpinned]:
+                raise ValueError(f"{output} is also an input; choose another output")
+            return
         check_file(output)
         if os.path.isfile(os.path.realpath(output)):
             folders = [path for path in others if path and os.path.isdir(path)]
             inputs += [os.path.join(folder, name) for folder in folders for name in os.listdir(folder)]
-            inputs += [
-                file
-                for path in itertools.chain(*self.files.values())
-                for file in (walk(path) if os.path.isdir(path) else [path])
-            ]
-            for path in itertools.chain(*self.files.values()):
-                inputs += paths_beside(path, self.given.beside if self.given else {}).values()
+            inputs += [file for split in self.parts for file in self._inputs(split)]
         refuse_overwrite(output, inputs)
 
     @contextmanager
@@ -387,9 +437,13 @@ class Reader:
         except JevError as error:
             if error.record is not None and self.files:
                 with suppress(OSError, StopIteration):
-                    entries = self._entries(error.split or self._wanted()[0])
-                    good = (entry for entry in entries if not isinstance(entry.result, JevError))
-                    entry = next(itertools.islice(good, error.record, None))
+                    located = self.shard(self._shard._replace(has_all_lines=True), Notes())
+                    entries = good_entries(located._entries(error.split or self._wanted()[0]))
+                    entry = next(itertools.islice(entries, error.record, None))
                     error.file = entry.file
                     error.line = entry.line
             raise
+
+
+def _work_on(work: Callable[[Reader, str], Returned], split: str, shard: Reader) -> tuple[Returned, Notes]:
+    return work(shard, split), shard._notes or Notes()

@@ -10,8 +10,8 @@ import datasets
 from ..errors import JevError, show, warn
 from ..io.doubts import Doubts
 from ..io.files import Item, from_objects
+from ..io.notes import check_on_error, good_entries, no_records, read_whole
 from ..io.reading import Entry, read_entries, valid
-from ..io.skips import check_on_error, good_entries
 from ..records.record import id_in
 from ..records.schema import to_dataset
 from ..records.values import Json, JsonObject
@@ -275,6 +275,7 @@ def from_table(
     conversion = Conversion({split: [source] for split, source in sources.items()}, settings)
     made = {}
     for split in sources:
-        entries = Doubts(from_table=True).watching(good_entries(conversion.entries(split), on_error))
-        made[split] = to_dataset(valid(entries))
+        if_empty = no_records(None, split if isinstance(table, Mapping) else None)
+        entries = read_whole(conversion.entries(split), Doubts(from_table=True), on_error, if_empty)
+        made[split] = to_dataset(valid(good_entries(entries)))
     return datasets.DatasetDict(made) if isinstance(table, Mapping) else made["the"]

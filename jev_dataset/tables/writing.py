@@ -9,7 +9,7 @@ import re
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -100,10 +100,10 @@ def _write_workbook(path: Path, columns: Names, rows: Rows) -> None:
         raise OSError(str(error)) from error
 
 
-def _types(rows: Rows) -> dict[str, pa.DataType]:
+def types_of(rows: Iterable[Mapping[str, Any]]) -> dict[str, pa.DataType]:
     """Return the columns whose cells all have one simple type. Any other is written as text."""
     seen: dict[str, set[type]] = defaultdict(set)
-    for row in rows():
+    for row in rows:
         for name, cell in row.items():
             if cell is not None:
                 seen[name].add(str if type(cell) is int and abs(cell) > 1 << 53 else type(cell))
@@ -116,13 +116,13 @@ def _types(rows: Rows) -> dict[str, pa.DataType]:
     }
 
 
-def _write_parquet(path: Path, columns: Names, rows: Rows) -> None:
-    types = _types(rows)
+def _write_parquet(path: Path, columns: Names, rows: Rows, types: Mapping[str, pa.DataType] | None = None) -> None:
+    types = types or types_of(rows())
     schema = pa.schema([(name, types.get(name, pa.string())) for name in columns])
     remaining = rows()
 
     def cell(row: Mapping[str, Any], name: str) -> Any:
-        return row.get(name) if name in types or row.get(name) is None else _text(row[name])
+        return row.get(name) if types.get(name, pa.string()) != pa.string() or row.get(name) is None else _text(row[name])
 
     with pq.ParquetWriter(path, schema, compression="zstd") as parquet:
         while batch := list(islice(remaining, 1000)):
@@ -140,10 +140,13 @@ def is_table_name(output: PathLike) -> bool:
     return Path(output).suffix.lower() in _WRITERS
 
 
-def write_table(output: PathLike, columns: Names, rows: Rows) -> None:
-    """Write rows to a file. The extension picks the form."""
+def write_table(output: PathLike, columns: Names, rows: Rows, types: Mapping[str, pa.DataType] | None = None) -> None:
+    """Write rows to a file. The extension picks the form. `types` are for Parquet, and by default follow the cells."""
     with staged_file(output) as path:
-        _WRITERS[Path(output).suffix.lower()](path, columns, rows)
+        if types:
+            _write_parquet(path, columns, rows, types)
+        else:
+            _WRITERS[Path(output).suffix.lower()](path, columns, rows)
 
 
 def as_arrow(tables: Sequence[Table]) -> tuple[pa.Schema, Iterator[pa.Table]] | None:

@@ -8,7 +8,7 @@ from ..methods import layout_names
 
 DIALECTS = ("jev", "kev", "gold", "expected", "answers", "rows")
 DATA_HELP = "records or a table: a file, a glob, a folder of splits, or a Hub id"
-READING = ("split", "dialect", "on_error", "config", "data_revision", "questions", "state")
+READING = ("split", "dialect", "on_error", "config", "data_revision", "questions", "state", "num_proc")
 
 
 def positive(text: str) -> int:
@@ -52,7 +52,7 @@ def add_reading(parser: argparse.ArgumentParser, split: str | None = None, skip:
     """Add the flags for reading data. `split` describes the default of `--split`; without it there is no such flag."""
     group = parser.add_argument_group("reading DATA")
     if split:
-        group.add_argument("--split", help=f"the split to read (default: {split})")
+        group.add_argument("--split", help=f"the split to read, or a slice as in 'train[:100]' (default: {split})")
     group.add_argument(
         "--dialect", choices=DIALECTS, help="read every record in this dialect (default: recognise each)"
     )
@@ -66,7 +66,7 @@ def add_reading(parser: argparse.ArgumentParser, split: str | None = None, skip:
     group.add_argument(
         "--state", action=_OneOrMore, metavar="COLUMN", help="the state's column, if YAML does not say; repeatable"
     )
-    group.add_argument("--config", help="the config of a Hub data set")
+    group.add_argument("--config", help="the config of a Hub data set, or '*' for all of them")
     group.add_argument("--data-revision", metavar="REVISION", help="the branch or commit of a Hub data set")
 
 
@@ -114,6 +114,17 @@ def add_server(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("asking a server", "Its key is read from TYPESAFE_API_KEY.")
     group.add_argument("--server-model", metavar="NAME", help="the model to ask for (default: the server's own)")
     group.add_argument("--concurrency", type=positive, metavar="N", help="requests at a time (default: 4)")
+
+
+def add_shards(parser: argparse.ArgumentParser) -> None:
+    about = "Give each machine the same folder and --num-shards. Under torchrun or accelerate launch, neither is needed."
+    group = parser.add_argument_group("sharing the work", about)
+    group.add_argument("--num-shards", type=positive, metavar="N", help="default: 1, or the launcher's processes")
+    group.add_argument("--shard-index", type=int, metavar="I", help="from 0 to N-1 (default: all that are missing)")
+
+
+def add_num_proc(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--num-proc", type=positive, metavar="N", help="processes that read the data side by side")
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

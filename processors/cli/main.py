@@ -88,6 +88,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, unknown = parser.parse_known_args(argv)
     options = flags.given(args)
     command = options.pop("command")
+    if "num_shards" in vars(args) and (ranks := int(os.environ.get("WORLD_SIZE", 1))) > 1:
+        options.setdefault("num_shards", ranks)  # every rank runs this command, so they must not write one file
     if unknown and command != "train":
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:

@@ -29,6 +29,7 @@ def predict(parser: ArgumentParser) -> None:
     add("-o", "--output", metavar="FILE", help="default: standard output")
     add("--explain", action="store_true", help="give each answer the passages that it rests on")
     add("--examples", metavar="DATA", help="labelled data; each response gets the three rows most like its text")
+    flags.add_shards(parser)
     flags.add_predictor(parser)
     flags.add_reading(parser, "the only one, or test")
 
@@ -79,8 +80,9 @@ def label(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("teacher", metavar="MODEL", type=flags.models, help="a folder, a Hub id, or a System One server's URL")
     add("data", metavar="DATA", help=flags.DATA_HELP)
-    add("-o", "--output", required=True, metavar="OUT", help="a .jsonl, .jsonl.gz or .parquet file")
+    add("-o", "--output", required=True, metavar="OUT", help="a .jsonl, .jsonl.gz or .parquet file, or a folder of parts")
     flags.add_json(parser)
+    flags.add_shards(parser)
     flags.add_predictor(parser)
     flags.add_server(parser)
     flags.add_reading(parser, "the only one, or train")

@@ -14,6 +14,7 @@ def validate(parser: ArgumentParser) -> None:
     add("data", metavar="DATA", help=flags.DATA_HELP)
     add("--rejects", metavar="FILE", help="save the bad records' lines, as they were written")
     add("--limit", type=flags.positive, metavar="N", help="list N of each cause (default: all errors, 10 warnings)")
+    flags.add_num_proc(parser)
     flags.add_json(parser)
     flags.add_reading(parser, "all", skip=False)
 
@@ -27,6 +28,7 @@ def stats(parser: ArgumentParser) -> None:
     add("data", metavar="DATA", help=flags.DATA_HELP)
     add("--backbone", metavar="NAME", help="a backbone, a trained model, or `tiny`")
     add("--completions", action="store_true", help="DATA is a file of context/completion pairs")
+    flags.add_num_proc(parser)
     flags.add_json(parser)
     flags.add_processor(parser)
     flags.add_model(parser, weights=False)
@@ -48,13 +50,15 @@ def show(parser: ArgumentParser) -> None:
 def convert(parser: ArgumentParser) -> None:
     """Write records in another dialect or as Parquet, or make them from a table.
 
-    The extension of OUT picks the form: .parquet, or .jsonl or .json with an optional .gz or .zst.
+    The extension of OUT picks the form: .parquet, or .jsonl or .json with an optional .gz or .zst. With no
+    extension it is a folder of Parquet parts. It may be at an address, such as hf://datasets/org/name/parts.
     """
     add = parser.add_argument
     add("data", metavar="DATA", help=flags.DATA_HELP)
     add("-o", "--output", required=True, metavar="OUT", help="for several splits, put {split} in the name")
     add("--to", choices=("jev", "kev", "gold"), help="the dialect to write (default: jev)")
     flags.add_json(parser)
+    flags.add_shards(parser)
     flags.add_reading(parser, "all")
 
 
@@ -96,37 +100,39 @@ def mix(parser: ArgumentParser) -> None:
     add("--hold-out", action="append", metavar="SOURCE", help="put a whole source in validation; repeatable")
     add("--derive-nouls", type=flags.share, metavar="SHARE", help="of labelled choices that also give a noul")
     add("--seed", type=int, help="default: 0")
-    add("--num-proc", type=flags.positive, metavar="N", help="processes for loading")
+    flags.add_num_proc(parser)
     flags.add_json(parser)
 
 
 def push(parser: ArgumentParser) -> None:
     """Publish records on the Hub, as Parquet shards and a card.
 
-    Plain load_dataset opens the result. A later push replaces the shards and the card, in one commit.
+    Plain load_dataset opens the result. A push replaces only its own splits of its own config, and our part of the card.
     """
     add = parser.add_argument
     add("data", metavar="DATA", help=flags.DATA_HELP)
     add("repo", metavar="ORG/NAME", help="the data set's id on the Hub")
+    add("--config-name", metavar="NAME", help="the config to write (default: default)")
+    add("--append", action="store_true", help="add the records after those that are there")
+    add("--revision", metavar="BRANCH", help="the branch to write to (default: main)")
+    add("--create-pr", action="store_true", help="open a pull request")
+    add("--max-shard-size", metavar="SIZE", help="before compression (default: 500MB)")
     add("--private", action="store_true", default=None, help="if the repository is new, make it private")
     add("--dry-run", metavar="DIR", help="write the same files to a new folder, and send nothing")
+    flags.add_num_proc(parser)
     flags.add_json(parser)
-    flags.add_reading(parser)
+    flags.add_reading(parser, "all")
 
 
 def encode(parser: ArgumentParser) -> None:
-    """Encode records once, for `train` to take as they are.
-
-    Machines can share the work: give each the same DIR and --num-shards, and its own --shard-index.
-    """
+    """Encode records once, for `train` to take as they are."""
     add = parser.add_argument
     add("data", metavar="DATA", help=flags.DATA_HELP)
     add("-o", "--output", required=True, metavar="DIR", help="the folder of the shards")
     add("--backbone", required=True, metavar="NAME", help="a backbone, a trained model, or `tiny`")
-    add("--num-shards", type=flags.positive, metavar="N", help="default: 1")
-    add("--shard-index", type=int, metavar="I", help="from 0 to N-1 (default: all, one after another)")
-    add("--num-proc", type=flags.positive, metavar="N", help="processes for loading and encoding")
+    flags.add_num_proc(parser)
     flags.add_json(parser)
+    flags.add_shards(parser)
     flags.add_processor(parser)
     flags.add_model(parser, weights=False)
     flags.add_reading(parser)

@@ -81,7 +81,7 @@ def train(parser: argparse.ArgumentParser) -> None:
         help="stop after N validations with no gain; keep the best",
     )
     add("--unfamiliar-rate", type=flags.share, metavar="RATE", help="ordinary texts to review as unfamiliar (0.05)")
-    add("--num-proc", type=flags.positive, metavar="N", help="processes for loading and encoding")
+    flags.add_num_proc(parser)
     flags.add_json(parser)
     flags.add_processor(parser)
     flags.add_model(parser)

@@ -137,7 +137,7 @@ def score_teacher(teacher: Teacher, data: Dataset, frequencies: Frequencies) -> 
         is_missed = _per_question(columns.questions.field("extra"), _unoffered) != ""
         is_asked = columns.has_label | (ragged.sums(is_missed, columns.question_counts) > 0)
         records = map(Record, columns.states, columns.stored_questions(), itertools.repeat(None))
-        given = iter(teacher.shares(list(itertools.compress(records, is_asked)))[0])
+        given = itertools.chain(*teacher.answers(itertools.compress(records, is_asked)))
         shares = [next(given) if asked else None for asked in np.repeat(is_asked, columns.question_counts)]
         flat = np.concatenate(
             [probabilities or [1.0] * count for probabilities, count in zip(shares, columns.option_counts)]

@@ -1,23 +1,29 @@
 """`predict`: a response for each record of any source, or a table with the answers beside its own columns."""
 
+import itertools
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 from typing_extensions import Unpack
 
 from jev_dataset.display.results import Written
 from jev_dataset.display.terminal import note, progress
 from jev_dataset.errors import JevError, setting
-from jev_dataset.io.outputs import PathLike, staged_file, writing
+from jev_dataset.io.digests import digest_of
+from jev_dataset.io.outputs import PathLike, writing
+from jev_dataset.io.remote import prepare_output, published
 from jev_dataset.io.writing import json_writer
 from jev_dataset.keywords import checks_keywords
 from jev_dataset.reader import Data, Reader, rereadable
 from jev_dataset.reader.options import for_other_data
 from jev_dataset.records.values import JsonObject, encode, loads
+from jev_dataset.sharding import PartsJob, ShardFolder, wants_parts
 from jev_dataset.tables.sources import Table
-from jev_dataset.tables.writing import append_columns, as_arrow, is_table_name, write_table
+from jev_dataset.tables.writing import append_columns, as_arrow, is_table_name, types_of, write_table
 
 from ..options import AnsweringOptions, Hub, Opening
 from ..policy.answers import Response
@@ -27,6 +33,11 @@ from ..scorers.tabular import AnswerColumns, keys_of
 from .opening import defaults_of, paths_of
 
 _RECORDS = 128
+
+
+def answers_digest(predictor: Predictor) -> str:
+    """Return a digest that changes whenever a predictor's answers may."""
+    return digest_of([encode([predictor.scorer.fingerprint(), predictor.policy.to_json()])])
 
 
 def _responses(predictor: Predictor, reader: Reader, split: str, in_place: bool) -> Iterator[Response]:
@@ -50,6 +61,15 @@ def _record_rows(reader: Reader, split: str) -> Iterator[Mapping[str, Any]]:
             yield {name: cell for name, cell in fields.items() if name != "questions"}
 
 
+def _rows_of(tables: Iterator[pa.Table], span: range) -> Iterator[pa.Table]:
+    """Yield the rows of these numbers, counted through all the tables."""
+    before = 0
+    for table in tables:
+        if len(chosen := table[max(0, span.start - before) : max(0, span.stop - before)]):
+            yield chosen
+        before += len(table)
+
+
 def _write_table(responses: Iterator[Response], reader: Reader, split: str, output: PathLike) -> int:
     """Write the table with its answers.
 
@@ -57,13 +77,20 @@ def _write_table(responses: Iterator[Response], reader: Reader, split: str, outp
     """
     read = reader.conversion.tables[split] if reader.conversion else []
     tables = [Table(table.source, table.wanted._replace(as_typed=True)) for table in read]
-    arrow = as_arrow(tables) if os.fspath(output).lower().endswith(".parquet") else None
+    is_parquet = os.fspath(output).lower().endswith(".parquet")
+    arrow = as_arrow(tables) if is_parquet else None
+    span = reader.span(split) if tables else range(0)
     questions = dict[str, str]()
     count = 0
     keys = set[str]()
 
+    def table_rows() -> Iterator[Mapping[str, Any]]:
+        return (row for table in tables for _, row in table.as_stored())
+
     def own_rows() -> Iterator[Mapping[str, Any]]:
-        return (row for table in tables for _, row in table.as_stored()) if tables else _record_rows(reader, split)
+        return itertools.islice(table_rows(), span.start, span.stop) if tables else _record_rows(reader, split)
+
+    every_row = table_rows if tables else own_rows  # all the parts of a table get the same columns and types
 
     with writing(output), tempfile.TemporaryFile() as scratch:
         for response in responses:
@@ -72,7 +99,7 @@ def _write_table(responses: Iterator[Response], reader: Reader, split: str, outp
                 questions[name] = answer["type"] if questions.get(name, answer["type"]) == answer["type"] else "choice"
             keys.update(keys_of(response))
             count += 1
-        table_columns = dict.fromkeys(arrow[0].names if arrow else (name for row in own_rows() for name in row))
+        table_columns = dict.fromkeys(arrow[0].names if arrow else (name for row in every_row() for name in row))
         added = AnswerColumns(table_columns, questions, keys)
 
         def cells() -> Iterator[JsonObject]:
@@ -80,11 +107,12 @@ def _write_table(responses: Iterator[Response], reader: Reader, split: str, outp
             return (added.cells(loads(line)) for line in scratch)
 
         if arrow:
-            append_columns(output, *arrow, added.schema, cells())
+            append_columns(output, arrow[0], _rows_of(arrow[1], span), added.schema, cells())
         else:
             typed = {key: name for table in tables for key, name in table.typed.items()}
             columns = {key: typed.get(key, key) for key in (*table_columns, *added.names)}
-            write_table(output, columns, lambda: ({**row, **new} for row, new in zip(own_rows(), cells(), strict=True)))
+            types = {**types_of(every_row()), **dict(zip(added.names, added.schema.types))} if is_parquet else {}
+            write_table(output, columns, lambda: ({**row, **new} for row, new in zip(own_rows(), cells(), strict=True)), types)
     return count
 
 
@@ -97,29 +125,36 @@ def predict(
     explain: bool = False,
     examples: Data | None = None,
     split: str | None = None,
+    num_shards: int | None = None,
+    shard_index: int | None = None,
     **options: Unpack[AnsweringOptions],
 ) -> Iterator[Response] | Written:
     """Answer records or a table's rows, in their order and in bounded memory.
 
     Args:
         output: A .csv, .tsv, .xlsx or .parquet file gets the data's own columns, and four more for each question.
-            Any other name gets the responses as JSON Lines. Without it they are yielded.
+            Any other name gets the responses as JSON Lines. Without it they are yielded. It may be at an address, such
+            as `s3://`. With `num_shards` or under a launcher, it is a folder of Parquet parts with those columns.
         explain: Give each answer its `evidence`, the passages that it rests on.
         examples: Labelled data, such as the training data. Each response gets the three rows most like its state.
         split: By default the only one, or test.
+        num_shards, shard_index: Machines can share the work on a folder, as for `jev_dataset.save`.
         options: For reading the data, and for loading the model.
 
     >>> [list(response["answers"]) for response in processors.predict(model, records[:1])]
     [['team', 'angry', 'urgency']]
     """
-    as_table = bool(output and is_table_name(output))
+    in_parts = wants_parts(output, num_shards, shard_index, by_default=False)
+    as_table = in_parts or bool(output and is_table_name(output))
     labelled = None if examples is None else Reader.of(examples, None, for_other_data(options))
     reader = Reader.of(rereadable(data) if as_table else data, split, options)
     reader.defaults = defaults_of(model, Hub.of(options))
     reader.labels = "ignored"
-    if output:
+    folder = ShardFolder(output, num_shards, shard_index, reader.token) if output and in_parts else None
+    if output and not in_parts:
         for source in filter(None, (reader, labelled)):
             source.protect(output, *paths_of(model))
+        prepare_output(os.fspath(output), reader.token)
     split = reader.choose("test")
     reader.survey()
     predictor = Predictor.open(model, Opening.of(options)).explaining(explain)
@@ -128,18 +163,20 @@ def predict(
         labelled.unknown_labels = "add"
         predictor = predictor.copy()
         predictor.examples = Examples(predictor.scorer, labelled.stored(labelled.choose("train")))
-    responses = _responses(predictor, reader, split, as_table or bool(reader.conversion))
-    count = 0
     if not output:
-        return responses
-    if as_table:
-        if not predictor.policy.thresholds:
-            note(f"Every row needs review, until `calibrate` with {setting('error_rate')} has measured thresholds.")
-        return Written(
-            {split: _write_table(progress(responses, "Answering"), reader, split, output)}, os.fspath(output)
-        )
-    with staged_file(output) as path, json_writer(path, lines_only=True) as write:
-        for response in progress(responses, "Answering"):
-            write(response)
-            count += 1
-    return Written({split: count}, os.fspath(output))
+        return _responses(predictor, reader, split, bool(reader.conversion))
+    if as_table and not predictor.policy.thresholds:
+        note(f"Every row needs review, until `calibrate` with {setting('error_rate')} has measured thresholds.")
+
+    def write(source: Reader, name: str, path: Path) -> int:
+        responses = progress(_responses(predictor, source, name, as_table or bool(source.conversion)), "Answering")
+        if as_table:
+            return _write_table(responses, source, name, path)
+        with json_writer(path, lines_only=True) as write_line:
+            return sum(1 for _ in map(write_line, responses))
+
+    if folder:
+        settings = encode([explain, labelled and labelled.digest(labelled.choose("train"))]).decode()
+        return PartsJob(folder, reader, [split], {"another model": answers_digest(predictor), "other settings": settings}).run(write)
+    with published(output, reader.token) as path:
+        return Written({split: write(reader, split, path)}, os.fspath(output))

@@ -1,45 +1,42 @@
 """`label`: writes a model's probabilities into records as their `teacher`, and picks up where a killed run stopped."""
 
-import itertools
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, TypedDict
+from typing import Any
 
+import datasets
 from datasets import Dataset, DatasetDict
-from filelock import FileLock
 from typing_extensions import Unpack
 
 from jev_dataset.display.results import Block, Line, Result
 from jev_dataset.display.terminal import progress
 from jev_dataset.errors import warn
-from jev_dataset.io.files import read_items
-from jev_dataset.io.outputs import PathLike, staged_file
+from jev_dataset.io.digests import digest_of
+from jev_dataset.io.files import Item
+from jev_dataset.io.notes import good_entries
+from jev_dataset.io.outputs import PathLike, is_address
 from jev_dataset.io.reading import Entry, read_entries
+from jev_dataset.io.remote import prepare_output, published
 from jev_dataset.io.writing import check_target, json_writer, write_entries
 from jev_dataset.keywords import checks_keywords, pick
 from jev_dataset.loading import load
-from jev_dataset.reader import Data, Reader
-from jev_dataset.records.record import digest
-from jev_dataset.records.values import JsonObject, encode, loads
+from jev_dataset.reader import Data, Reader, rereadable
+from jev_dataset.records.record import Record
+from jev_dataset.records.values import JsonObject, dumps, loads
+from jev_dataset.sharding import PartsJob, ShardFolder, wants_parts
 
-from ..encoding.stats import TokenStats
+from ..artifacts.questions import ORIGIN_FIELD
 from ..inference.opening import defaults_of, paths_of
 from ..options import Hub, Opening, ServerOptions, TeacherOptions
 from ..predictor import Model
 from .choice import open_teacher, refuse_unused
+from .journal import Journal
 from .teacher import Teacher
-
-_BATCH = 64
-_BATCH_CHARACTERS = 16 << 20
-
-
-class _Batch(TypedDict):
-    records: list[JsonObject]
-    replaced: int
-    stats: dict[str, int]
 
 
 @dataclass(repr=False)
@@ -79,97 +76,86 @@ def _as_written(entry: Entry) -> dict[str, Any]:
     return written if fits else entry.record.canonical()
 
 
-def _labelled(teacher: Teacher, batch: list[Entry], first: int) -> _Batch:
-    by_question, stats = teacher.shares([entry.record for entry in batch], first)
-    probabilities = iter(by_question)
-    records = []
-    replaced = 0
-    for entry in batch:
-        records.append(_as_written(entry))
-        for question, shares in zip(entry.record.questions, probabilities):
-            if shares is not None:
-                replaced += question.teacher is not None
-                spelled = {"noul": shares[-1], "score": shares, "choice": dict(zip(question.options, shares))}
-                records[-1]["questions"][question.name]["teacher"] = spelled[question.type]
-    return {"records": records, "replaced": replaced, "stats": vars(stats)}
-
-
-def _next_batch(entries: Iterator[Entry]) -> list[Entry]:
-    batch = []
-    size = 0
-    for entry in itertools.islice(entries, _BATCH):
-        batch.append(entry)
-        if (size := size + entry.size) >= _BATCH_CHARACTERS:
-            break
-    return batch
-
-
-def _finished(journal: BinaryIO, key: int) -> _Batch | None:
-    """Return the journal's next batch, if it is whole and was made from the same model and input.
-
-    If not, it ends here.
-    """
-    at = journal.tell()
-    line = journal.readline()
-    if line.endswith(b"\n") and line.startswith(b"%d " % key):
-        return loads(line.partition(b" ")[2])
-    journal.seek(at)
-    journal.truncate()
-    return None
-
-
-def _write_output(journal: BinaryIO, output: Path) -> None:
-    journal.seek(0)
-    with staged_file(output) as path:
-        lines = path.with_name("lines.jsonl") if check_target(output)[1] else path
-        with json_writer(lines) as write:
-            for line in journal:
-                for record in loads(line.partition(b" ")[2])["records"]:
-                    write(record)
-        if lines != path:
-            with open(lines, "rb") as file:
-                write_entries(read_entries(read_items(file), str(output)), path)
-
-
-def _label_into(teacher: Teacher, entries: Iterator[Entry], output: PathLike) -> Labelled:
-    """Label the entries.
-
-    Finished batches go to a hidden journal beside `output`, which itself appears only at the end.
-    """
+def _journal_of(output: PathLike) -> Path:
+    """Return where an output's journal is: hidden beside it, or in the cache of `datasets` if the output is remote."""
+    if is_address(output):
+        return Path(datasets.config.HF_DATASETS_CACHE, "jev-journals", digest_of([os.fspath(output).encode()]))
     target = Path(output).resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    path = target.with_name(f".{target.name}.journal")
-    stats = TokenStats()
-    counts = Labelled(os.fspath(output))
-    replies = target.with_name(f".{target.name}.replies")
-    with FileLock(f"{path}.lock", timeout=0), open(path, "r+b" if path.exists() else "w+b") as journal:
-        teacher.start_job(replies)
-        while batch := _next_batch(entries):
-            key = digest(encode([teacher.key, [(entry.text, entry.result) for entry in batch]]))
-            if done := _finished(journal, key):
-                counts.resumed += len(batch)
+    return target.with_name(f".{target.name}.journal")
+
+
+class _Labelling:
+    """One call's work. A journal goes once its output is in place, unless some records are still to be asked."""
+
+    def __init__(self, teacher: Teacher, added: JsonObject) -> None:
+        self._teacher = teacher
+        self._added = added
+        self._replaced = 0
+        self._agreed: str | None = None
+        self.job: PartsJob | None = None
+
+    def _taught(self, reader: Reader, split: str) -> Generator[Item, None, None]:
+        waiting: deque[Entry] = deque()
+
+        def records() -> Iterator[Record]:
+            for entry in good_entries(reader.in_place(split)):
+                waiting.append(entry)
+                yield entry.record
+
+        with closing(self._teacher.answers(records())) as every:
+            for answers in progress(every, "Labelling"):
+                if self.job and self._teacher.version != self._agreed:
+                    self._agreed = self._teacher.version
+                    self.job.agree({"the answers of another model": str(self._agreed)})
+                entry = waiting.popleft()
+                record = _as_written(entry) | self._added
+                for question, shares in zip(entry.record.questions, answers):
+                    if shares is not None:
+                        self._replaced += question.teacher is not None
+                        spelled = {"noul": shares[-1], "score": shares, "choice": dict(zip(question.options, shares))}
+                        record["questions"][question.name]["teacher"] = spelled[question.type]
+                yield Item(entry.line, dumps(record), record)
+
+    def write(self, reader: Reader, split: str, path: Path) -> int:
+        """Write a split's records with their teacher to a local file, and count them."""
+        before = self._teacher.records
+        with closing(self._taught(reader, split)) as taught:
+            if check_target(path)[1]:
+                write_entries(read_entries(taught, reader.name, reader.dialect), path)
             else:
-                done = _labelled(teacher, batch, counts.records)
-                journal.write(b"%d %s\n" % (key, encode(done)))
-                journal.flush()
-            counts.records += len(batch)
-            counts.replaced += done["replaced"]
-            stats += TokenStats(**done["stats"])
-        journal.truncate()
-        counts.failed = teacher.failed
-        counts.resumed = counts.resumed + teacher.recalled
+                with json_writer(path) as write:
+                    for item in taught:
+                        write(item.value)
+        self._teacher.refuse_total_failure()
+        return self._teacher.records - before
+
+    @contextmanager
+    def journaled(self, output: PathLike) -> Iterator[None]:
+        path = _journal_of(output)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        failed = self._teacher.failed
+        with closing(Journal(path)) as self._teacher.journal:
+            yield
+        if self._teacher.failed == failed:
+            path.unlink()
+
+    def into_parts(self, folder: ShardFolder, reader: Reader, split: str) -> Labelled:
+        self.job = PartsJob(folder, reader, [split], {"another teacher": self._teacher.key})
+        written = self.job.run(self.write, self.journaled, lambda part: _journal_of(part).exists())
+        return self.result(folder.address, written.records)
+
+    def into_file(self, output: PathLike, reader: Reader, split: str) -> Labelled:
+        with reader.locating(), self.journaled(output), published(output, reader.token) as path:
+            records = self.write(reader, split, path)
+        return self.result(output, records)
+
+    def result(self, output: PathLike, records: int) -> Labelled:
+        teacher = self._teacher
         teacher.report("which are kept without a teacher")
-        _write_output(journal, target)
-    teacher.start_job("")
-    if not counts.failed:
-        replies.unlink(missing_ok=True)
-    os.remove(path)
-    Path(f"{path}.lock").unlink(missing_ok=True)
-    if stats.losses():
-        warn(stats.losses())
-    if counts.replaced:
-        warn(f"{counts.replaced:,} questions had a teacher already, which was replaced.")
-    return counts
+        if self._replaced:
+            warn(f"{self._replaced:,} questions had a teacher already, which was replaced.")
+        resumed = records - teacher.records + teacher.recalled
+        return Labelled(os.fspath(output), records, resumed, self._replaced, teacher.failed)
 
 
 @checks_keywords
@@ -179,14 +165,18 @@ def label(
     output: PathLike | None = None,
     *,
     split: str | None = None,
+    num_shards: int | None = None,
+    shard_index: int | None = None,
     **options: Unpack[TeacherOptions],
 ) -> Dataset | DatasetDict | Labelled:
     """Write a model's probabilities into records as their `teacher`. All else stays as it is.
 
     Args:
         teacher: One of our models, a sentence encoder, a chat model, or the URL of a System One server.
-        output: A .jsonl, .jsonl.gz or .parquet file. After a kill, the same call goes on where it stopped.
+        output: A .jsonl, .jsonl.gz or .parquet file, or a folder of parts, as for `jev_dataset.save`. After a kill,
+            the same call goes on where it stopped.
         split: By default the only one, or train. Of a dict of splits, all are labelled unless there is an `output`.
+        num_shards, shard_index: Machines can share the work on a folder, as for `jev_dataset.save`.
         options: For reading the data, and for loading the model. A server takes `server_model` and `concurrency`,
             and its key from the environment variable TYPESAFE_API_KEY.
 
@@ -198,21 +188,29 @@ def label(
     ['billing', 'shipping', 'account', 'software']
     """
     refuse_unused([teacher], options)
-    reader = Reader.of(data, split, options)
+    in_parts = wants_parts(output, num_shards, shard_index)
+    reader = Reader.of(rereadable(data) if in_parts else data, split, options)
     reader.defaults = defaults_of(teacher, Hub.of(options))
     reader.labels = "optional"
-    if output:
+    folder = ShardFolder(output, num_shards, shard_index, reader.token) if output and in_parts else None
+    if output and not in_parts:
         check_target(os.fspath(output))
         reader.protect(output, *paths_of(teacher))
-    whole = isinstance(data, Mapping) and "state" not in data and not split and not output
-    if not whole:
-        reader.choose("train")
+        prepare_output(os.fspath(output), reader.token)
+    is_whole = isinstance(data, Mapping) and "state" not in data and not split and not output
+    splits = reader.wanted if is_whole else [reader.choose("train")]
     opened = open_teacher(teacher, Opening.of(options), pick(ServerOptions, options))
+    added: JsonObject = {}
+    if table := reader.settled:  # so that a student reads the same tables
+        added[ORIGIN_FIELD] = {name: value for name, value in table.to_dict().items() if name != "questions"}
+    if folder:
+        return _Labelling(opened, added).into_parts(folder, reader, splits[0])
+    if output:
+        return _Labelling(opened, added).into_file(output, reader, splits[0])
     labelled = DatasetDict()
-    for name, entries in reader.good().items():
-        with reader.locating(), tempfile.TemporaryDirectory() as scratch:
-            written = _label_into(opened, progress(entries, "Labelling"), output or Path(scratch, "records.jsonl"))
-            if output:
-                return written
+    for name in splits:
+        opened.start_job()
+        with tempfile.TemporaryDirectory() as scratch:
+            written = _Labelling(opened, added).into_file(Path(scratch, "records.jsonl"), reader, name)
             labelled[name] = load(written.output, split="train", dialect=reader.dialect)
-    return labelled if whole else labelled[reader.split]
+    return labelled if is_whole else labelled[splits[0]]

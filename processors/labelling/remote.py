@@ -1,27 +1,33 @@
-"""What asking a server takes: requests from records, answers into probabilities, and a store of replies."""
+"""What asking any server takes: its key, its limits, waiting when told to, and knowing when to give up."""
 
-import sqlite3
+import os
+import random
 import threading
-import uuid
+import time
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
+from collections import deque
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from urllib.parse import urlsplit
 
-from jev_dataset.errors import JevError, show
-from jev_dataset.io.dialects.side_maps import answer_distribution
-from jev_dataset.io.digests import digest_of
-from jev_dataset.records.labels import distribution
-from jev_dataset.records.questions import Question, bare_question
-from jev_dataset.records.record import Record
-from jev_dataset.records.values import Json, JsonObject, encode, loads
+from jev_dataset.errors import setting
+from jev_dataset.records.questions import Question
+from jev_dataset.records.record import Record, digest
+from jev_dataset.records.values import Json, encode, loads
 
-from ..encoding.stats import TokenStats
 from ..layouts.rendering import render
-from .teacher import Shares, Teacher
+from .journal import Answers, Shares
+from .teacher import Teacher
 
+TIMEOUT = 120.0
+_RETRIES = 4
+_LONGEST_WAIT = 900  # seconds; a server that asks for more ends the job, which can be resumed
+_OUTAGE = 16  # requests in a row that the server could not serve
+_LONG_REFUSAL = 256  # and that it refused for any reason, once it has shown that it works
 _AGREEING = 8
+_AHEAD = 8  # records that wait for each request in flight
 
 
 class Refused(Exception):
@@ -32,80 +38,121 @@ class TooManyQuestions(Refused):
     pass
 
 
-def _worded(question: Question) -> JsonObject:
-    """Return a question as the API takes it.
+class RequestFailed(Exception):
+    """One request failed. Its `status` is 0 if the server could not be reached."""
 
-    The API wants a noul to say something. One with no words has only its name.
-    """
-    asked = bare_question(question)
-    is_mute = question.type == "noul" and asked.get("instructions") is None and not any(question.descriptions)
-    return {**asked, "instructions": question.name} if is_mute else asked
+    def __init__(self, status: int, text: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(text)
+        self.status = status
+        self.headers = headers or {}
 
+    @property
+    def is_transient(self) -> bool:
+        return self.status in (0, 408, 429) or self.status >= 500
 
-def _shares(question: Question, answer: Json) -> Shares:
-    if not isinstance(answer, dict):
-        raise Refused(f"no answer to {show(question.name)}")
-    try:
-        given = answer_distribution(bare_question(question), answer)
-        weights = distribution(question.type, given, question.options, "probabilities")
-    except JevError as error:
-        raise Refused(str(error.at(question=question.name))) from None
-    return [weight / sum(weights) for weight in weights]
+    @property
+    def wait(self) -> float | None:
+        """Return the seconds that the server asks us to wait."""
+        with suppress(KeyError, ValueError):
+            return float(self.headers["retry-after-ms"]) / 1000
+        with suppress(KeyError, ValueError):
+            return float(self.headers["retry-after"])
+        with suppress(KeyError, ValueError):
+            return parsedate_to_datetime(self.headers["retry-after"]).timestamp() - time.time()
+        return None
 
 
 class RemoteTeacher(Teacher):
-    """Each answer is stored as soon as it arrives, so that none is asked for twice."""
+    """A refused key, an outage or endless refusals stop the job. Any other failure costs only its record.
 
-    concurrency = 1
+    Each answer is stored as soon as it arrives, so that none is asked for twice.
+    """
+
+    key_variable: str
     most_questions = 64
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._replies = sqlite3.connect("", check_same_thread=False)
-        self._limits: list[int] = []
+    def __init__(self, url: str, server_model: str | None = None, concurrency: int = 4) -> None:
         super().__init__()
-        self.key = uuid.uuid4().hex  # its batches are put together anew from the stored replies
-
-    def start_job(self, replies: str | Path) -> None:
-        super().start_job(replies)
-        self._replies.close()
-        self._replies = sqlite3.connect(replies, check_same_thread=False, isolation_level=None)
-        try:
-            self._replies.execute("PRAGMA synchronous = OFF")
-            self._replies.execute("CREATE TABLE IF NOT EXISTS replies (key PRIMARY KEY, shares)")
-            for (shares,) in self._replies.execute("SELECT shares FROM replies WHERE key IS NOT NULL"):
-                sum(loads(shares))
-        except (sqlite3.Error, ValueError, TypeError) as error:
-            self._replies.close()
-            raise ValueError(
-                f"the stored replies in {replies} are damaged ({error}); remove that file to ask anew"
-            ) from None
+        if (parts := urlsplit(url)).username or parts.password or parts.query or parts.fragment:
+            raise ValueError(f"a server's URL takes no password and no query; put the key in {self.key_variable}")
+        if concurrency < 1:
+            raise ValueError(f"{setting('concurrency')} must be at least 1, not {concurrency}")
+        self.name = url + (f" ({server_model})" if server_model else "")
+        self.key = str(digest(encode(server_model or url)))  # where the model is named, each shard may have its own server
+        self.server_model = server_model
+        self.api_key = os.environ.get(self.key_variable, "").strip()
+        self._concurrency = concurrency
+        self._lock = threading.Lock()
+        self._limits: list[int] = []
+        self._unserved = 0
+        self._refused = 0
+        self._has_answered = False
+        self._not_before = 0.0
+        self._stopped = threading.Event()
+        self._cause: Exception | None = None
 
     @abstractmethod
-    def _ask(self, state: Json, questions: JsonObject) -> Mapping[str, Any]:
-        """Return the answers to one request, by question."""
+    def _request(self, state: Json, questions: Sequence[Question]) -> tuple[list[Shares], str | None]:
+        """Make one request. Return each question's probabilities, and what the server calls the model."""
 
-    def _store(self, state: Json, missing: dict[str, Question], known: dict[str, Shares]) -> None:
-        """Ask for the missing answers, and store them.
+    def _has_too_many(self, failure: RequestFailed) -> bool:
+        """Tell whether a request might succeed with fewer questions."""
+        return failure.status == 413
 
-        A limit that one record meets may be that of its size. It becomes the job's once several in a row have.
-        """
-        most = self.most_questions
-        asked = len(missing)
-        while missing:
-            part = dict(list(missing.items())[:most])
+    def _consequence(self, failure: RequestFailed) -> Exception:
+        """Return what a request's last failure means: the end of the job, or only of its record."""
+        text = str(failure).replace(self.api_key, "[the key]") if self.api_key else str(failure)  # a server may echo it
+        if failure.status in (401, 403):
+            is_unset = " (it is not set)" * (not self.api_key)
+            return OSError(f"{self.name} refused the key in {self.key_variable}{is_unset}: {text}")
+        if (failure.wait or 0) > _LONGEST_WAIT:
+            return OSError(f"{self.name} asks for a pause of {failure.wait:,.0f} seconds, so run the job again then")
+        self._refused += 1
+        self._unserved += failure.is_transient
+        if (
+            failure.status in (402, 404, 405)
+            or 300 <= failure.status < 400
+            or self._refused >= (_LONG_REFUSAL if self._has_answered or self.recalled else 2 * _OUTAGE)
+            or self._unserved >= _OUTAGE
+            or (failure.status == 0 and not self._has_answered)
+        ):
+            return OSError(f"{self.name} does not answer: {text}")
+        return TooManyQuestions(text) if self._has_too_many(failure) else Refused(text)
+
+    def _ask(self, state: Json, questions: Sequence[Question]) -> list[Shares]:
+        """Make a request, again if it fails for a passing cause. A wait that the server asks for holds for all."""
+        attempt = 0
+        while True:
+            while (pause := self._not_before - time.monotonic()) > 0 and not self._stopped.wait(pause):
+                pass
+            if self._stopped.is_set():
+                raise self._cause or OSError("the job has ended")
             try:
-                answers = self._ask(state, {question.name: _worded(question) for question in part.values()})
-            except TooManyQuestions:
-                if len(part) == 1:
-                    raise
-                most = (len(part) + 1) // 2
-                continue
-            new = {key: _shares(missing.pop(key), answers.get(question.name)) for key, question in part.items()}
-            with self._lock, self._replies:
-                self._replies.execute("BEGIN")
-                self._replies.executemany("REPLACE INTO replies VALUES (?, ?)", zip(new, map(encode, new.values())))
-            known |= new
+                answers, version = self._request(state, questions)
+            except RequestFailed as failure:
+                wait = failure.wait if failure.is_transient else None
+                self._not_before = max(self._not_before, time.monotonic() + (wait or 0))
+                if not failure.is_transient or attempt == _RETRIES or (wait or 0) > _LONGEST_WAIT:
+                    raise self._consequence(failure) from None
+                self._stopped.wait(random.uniform(0.4, 0.5) * 2**attempt if wait is None else 0)
+                attempt += 1
+            else:
+                self._hold_to(version)
+                self._unserved = 0
+                self._refused = 0
+                self._has_answered = True
+                return answers
+
+    def _hold_to(self, version: str | None) -> None:
+        """Refuse to mix the answers of two models in one job."""
+        with self._lock:
+            if version and (self.version or version) != version:
+                advice = f"Ask for that one with {setting('server_model')}, or choose another output"
+                raise ValueError(f"{self.name} now answers with {version!r}, but the job has answers of {self.version!r}. {advice}")
+            self.version = self.version or version
+
+    def _note_limit(self, most: int, asked: int) -> None:
+        """Learn the server's limit. One that a record meets may be that of its size, so several in a row must."""
         with self._lock:
             if most < self.most_questions:
                 self._limits.append(most)
@@ -115,28 +162,55 @@ class RemoteTeacher(Teacher):
                 self.most_questions = max(self._limits)
                 self._limits = []
 
-    def _answer(self, record: Record) -> tuple[list[Shares] | str, bool]:
+    def _answer(self, record: Record) -> tuple[Answers | str, bool]:
         """Return the probabilities, or why there are none; and whether all were known already."""
-        stem = digest_of([encode([self.name, "", record.state])])
-        asked = {digest_of([encode([stem, question[:5]])]): question for question in record.questions}
-        with self._lock:
-            rows = [self._replies.execute("SELECT * FROM replies WHERE key = ?", (key,)).fetchone() for key in asked]
-        known = {key: loads(shares) for key, shares in filter(None, rows)}
+        key = digest(encode([self.name, record.state, [question[:5] for question in record.questions]]))
+        stored = self.journal.recall(key, record)
+        answers = stored[0] if stored else [None for _ in record.questions]
+        missing = [place for place, shares in enumerate(answers) if shares is None]
+        asked = len(missing)
         state = loads(record.state)
-        missing = {key: question for key, question in asked.items() if key not in known}
-        try:
-            self._store(state if isinstance(state, dict | list) else render(state), dict(missing), known)
-        except Refused as error:
-            return str(error), False
-        return [known[key] for key in asked], not missing
+        most = self.most_questions
+        while places := missing[:most]:
+            questions = [record.questions[place] for place in places]
+            try:
+                given = self._ask(state if isinstance(state, dict | list) else render(state), questions)
+            except Refused as error:
+                if len(places) == 1 or not isinstance(error, TooManyQuestions):
+                    return str(error), False
+                most = (len(places) + 1) // 2
+                continue
+            except Exception as error:
+                self._cause = self._cause or error
+                self._stopped.set()
+                raise
+            for place, shares in zip(places, given):
+                answers[place] = shares
+            self.journal.store([(key, record, answers)], version=self.version)
+            missing = missing[most:]
+        self._note_limit(most, asked)
+        return answers, not asked
 
-    def shares(self, records: Sequence[Record], first: int = 0) -> tuple[list[Shares | None], TokenStats]:
-        pool = ThreadPoolExecutor(self.concurrency)
-        by_question = list[Shares | None]()
+    def answers(self, records: Iterable[Record]) -> Generator[Answers, None, None]:
+        stored_version = self.journal.fact("version")
+        self._hold_to(stored_version if isinstance(stored_version, str) else None)
+        self._stopped.clear()
+        waiting: deque[tuple[Record, Future[tuple[Answers | str, bool]]]] = deque()
+
+        def oldest() -> Answers:
+            record, future = waiting.popleft()
+            answer, was_known = future.result()
+            self.recalled += was_known
+            return self._count(record, answer)
+
+        pool = ThreadPoolExecutor(self._concurrency)
         try:
-            for record, (answer, recalled) in zip(records, pool.map(self._answer, records)):
-                self.recalled += recalled
-                by_question += self._count(record, answer)
+            for record in records:
+                waiting.append((record, pool.submit(self._answer, record)))
+                if len(waiting) >= _AHEAD * self._concurrency:
+                    yield oldest()
+            while waiting:
+                yield oldest()
         finally:
+            self._stopped.set()
             pool.shutdown(cancel_futures=True)
-        return by_question, TokenStats()

@@ -2,43 +2,54 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import astuple
+from typing import cast
 
+from jev_dataset.display.terminal import Pace
 from jev_dataset.errors import warn
 from jev_dataset.records.record import Record, digest
 from jev_dataset.records.schema import to_table
 from jev_dataset.records.values import encode
 
 from ..encoding.stats import TokenStats
+from ..inference.predict import answers_digest
 from ..predictor import Predictor
+from .journal import Answers, Journal
 
-Shares = list[float]
 _LISTED = 5
 
 
 class Teacher(ABC):
-    """`key` changes whenever its answers may. `records`, `failed` and `recalled` count this job's records."""
+    """Whoever answers for `label` and `evaluate`.
+
+    Attributes:
+        key: It changes whenever the answers may.
+        version: What a server calls the model that answers, once it has said so.
+        records, failed, recalled, stats: The counts of this job.
+    """
 
     name: str
     key: str
+    version: str | None = None
 
     def __init__(self) -> None:
-        self.start_job("")
+        self.journal = Journal()
+        self.start_job()
 
     @abstractmethod
-    def shares(self, records: Sequence[Record], first: int = 0) -> tuple[list[Shares | None], TokenStats]:
-        """Return each question's probabilities, record after record, or None where there is no answer."""
+    def answers(self, records: Iterable[Record]) -> Generator[Answers, None, None]:
+        """Yield each record's answers, in order. They are taken from the `journal`, or else stored in it."""
 
-    def start_job(self, replies: str | Path) -> None:
-        """Start counting anew.
-
-        `replies` is a file for whatever must not be asked for twice. An empty path is a temporary one.
-        """
-        self.records = self.failed = self.recalled = 0
+    def start_job(self) -> None:
+        """Start counting anew."""
+        self.records = 0
+        self.failed = 0
+        self.recalled = 0
+        self.stats = TokenStats()
         self._reasons: list[str] = []
 
-    def _count(self, record: Record, answer: Sequence[Shares | None] | str) -> Sequence[Shares | None]:
+    def _count(self, record: Record, answer: Answers | str) -> Answers:
         """Count a record, and return its answers. A text is the reason why the record has no answer."""
         self.records += 1
         if not isinstance(answer, str):
@@ -47,13 +58,18 @@ class Teacher(ABC):
         self._reasons += [f"record {self.records:,}: {answer[:300]}"] * (self.failed <= _LISTED)
         return [None] * len(record.questions)
 
-    def report(self, fate: str) -> None:
-        """Warn of the failed records, and of what became of them. If all failed, it is an error."""
-        reasons = "".join(f"\n  {reason}" for reason in self._reasons)
+    def refuse_total_failure(self) -> None:
         if self.failed and self.failed == self.records:
-            raise ValueError(f"{self.name} answered none of the {self.records:,} records:{reasons}")
+            raise ValueError("\n  ".join([f"{self.name} answered none of the {self.records:,} records:", *self._reasons]))
+
+    def report(self, outcome: str) -> None:
+        """Warn of the failed records, and of what became of them. If all failed, it is an error."""
+        self.refuse_total_failure()
         if self.failed:
-            warn(f"{self.name} failed on {self.failed:,} of {self.records:,} records, {fate}:{reasons}")
+            counts = f"{self.name} failed on {self.failed:,} of {self.records:,} records, {outcome}:"
+            warn("\n  ".join([counts, *self._reasons]))
+        if self.stats.losses():
+            warn(self.stats.losses())
 
 
 class LocalTeacher(Teacher):
@@ -64,14 +80,36 @@ class LocalTeacher(Teacher):
         self.predictor = predictor
         self.name = predictor.name
         self._all_or_none = all_or_none
-        self.key = str(digest(encode([predictor.scorer.fingerprint(), predictor.policy.to_json()])))
+        self.key = answers_digest(predictor)
 
-    def shares(self, records: Sequence[Record], first: int = 0) -> tuple[list[Shares | None], TokenStats]:
+    def _score(self, records: Sequence[Record], first: int) -> tuple[list[Answers], TokenStats]:
+        """Return the answers of a batch, whose first record has the number `first` in its split."""
         logits = self.predictor.logits(to_table(records), first)
         every = iter(self.predictor.probabilities(logits))
-        shares = list[Shares | None]()
-        for record in records:
-            of_record = list(itertools.islice(every, len(record.questions)))
-            failed = self._all_or_none and None in of_record
-            shares += self._count(record, "a question has too many options, or is too long" if failed else of_record)
-        return shares, logits.stats
+        return [list(itertools.islice(every, len(record.questions))) for record in records], logits.stats
+
+    def _counted(self, record: Record, answers: Answers) -> Answers:
+        failed = self._all_or_none and None in answers
+        return self._count(record, "a question has too many options, or is too long" if failed else answers)
+
+    def answers(self, records: Iterable[Record]) -> Generator[Answers, None, None]:
+        # A key starts with the record's number, so the journal only ever grows at its end.
+        keyed = (
+            (number << 31 | digest(encode([self.key, record])) >> 32, record) for number, record in enumerate(records)
+        )
+        looked_up = ((key, record, self.journal.recall(key, record)) for key, record in keyed)
+        pace = Pace(cast(int, self.journal.fact("pace") or 1))  # a resumed job makes the batches that one run would
+        for is_new, run in itertools.groupby(looked_up, lambda found: found[2] is None):
+            if is_new:
+                for batch in pace.batches(run, lambda found: len(found[1].state)):
+                    keys, asked, _ = zip(*batch)
+                    answered, stats = self._score(asked, keys[0] >> 31)
+                    self.journal.store(zip(keys, asked, answered), list(astuple(stats)), pace=pace.adjust())
+                    self.stats += stats
+                    yield from map(self._counted, asked, answered)
+            else:
+                for _, record, stored in run:
+                    answers, counts = cast(tuple[Answers, list[int] | None], stored)
+                    self.recalled += 1
+                    self.stats = self.stats + TokenStats(*counts) if counts else self.stats
+                    yield self._counted(record, answers)

@@ -1,12 +1,13 @@
-"""A Hub on loopback, with just the routes that the real client uses to push and to read."""
+"""A Hub on loopback, with just the routes that the real client uses to push and to read.
+
+It notes every request, refuses a commit whose parent is not the head, and can be told to fail or to act before one.
+"""
 
 import base64
 import hashlib
 import json
 import re
 import threading
-from contextlib import contextmanager
-from fnmatch import fnmatch
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -16,23 +17,35 @@ def _sha(data):
 
 
 class Repository:
-    def __init__(self):
-        self.commits, self.head, self.branches = {}, None, {}
+    def __init__(self, private=False):
+        self.commits, self.branches, self.sizes, self.private, self.gated = {}, {}, [], private, False
         self.commit({})
 
     def commit(self, files, branch="main"):
-        sha = self.branches[branch] = _sha(repr((len(self.commits), files)).encode())
-        self.commits[sha], self.head = files, self.branches["main"]
+        sha = self.branches[branch] = _sha(repr((id(self), len(self.commits), files)).encode())
+        self.commits[sha] = files
+        return sha
 
     def at(self, revision):
         sha = self.branches.get(revision or "main", revision)
         return sha, self.commits.get(sha)
 
+    @property
+    def head(self):
+        return self.branches["main"]
+
+    @property
+    def files(self):
+        return self.commits[self.head]
+
+    def put(self, files):
+        self.commit({**self.files, **{name: text.encode() if isinstance(text, str) else text for name, text in files.items()}})
+
 
 def _listing(files):
     folders = {path.rsplit("/", depth)[0] for path in files for depth in range(1, path.count("/") + 1)}
     return [{"type": "directory", "path": path, "oid": "0" * 40} for path in sorted(folders)] + [
-        {"type": "file", "path": path, "size": len(data), "oid": _sha(data)} for path, data in files.items()
+        {"type": "file", "path": path, "size": len(data), "oid": _sha(data)} for path, data in sorted(files.items())
     ]
 
 
@@ -49,16 +62,17 @@ class Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(body)
 
-    def missing(self, code):
-        self.reply({"error": code}, 404, X_Error_Code=code)
+    def missing(self, code, **headers):
+        self.reply({"error": code}, 404, X_Error_Code=code, **headers)
 
     def route(self):
         url, hub = urlsplit(self.path), self.server
-        path, body = unquote(url.path), self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        path, body = url.path, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        hub.calls += [path] * path.startswith("/api/")
         if path == "/api/repos/create":
             asked = json.loads(body)
             name = f"{asked['organization']}/{asked['name']}"
-            hub.repos.setdefault(name, Repository())
+            hub.repos.setdefault(name, Repository(bool(asked.get("private") or asked.get("visibility") == "private")))
             return self.reply({"url": f"{hub.url}/{'datasets/' * (asked.get('type') == 'dataset')}{name}"})
         if path == "/api/validate-yaml":
             return self.reply({})
@@ -69,21 +83,23 @@ class Handler(BaseHTTPRequestHandler):
             )
         if path.startswith("/lfs/"):
             hub.blobs[path[5:]] = body
+            hub.uploaded.append(len(body))
             return self.reply({})
         found = re.fullmatch(r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)/?([^/]*)/?([^/]*)/?(.*)", path)
-        if not found or found[1] not in hub.repos:
+        is_allowed = hub.token is None or self.headers.get("Authorization") == f"Bearer {hub.token}"
+        if not found or found[1] not in hub.repos or not is_allowed:
             return self.missing("RepoNotFound")
-        name, action, revision, rest = found.groups()
+        name, action, revision, rest = map(unquote, found.groups())
+        repository = hub.repos[name]
         if action == "branch":
-            hub.repos[name].branches.setdefault(revision, hub.repos[name].head)
+            repository.branches.setdefault(revision, repository.head)
             return self.reply({})
-        sha, files = hub.repos[name].at(revision)
+        sha, files = repository.at(revision)
         if files is None:
             return self.missing("RevisionNotFound")
         if action in ("", "revision"):
-            return self.reply(
-                {"id": name, "sha": sha, "private": False, "siblings": [{"rfilename": file} for file in files]}
-            )
+            siblings = [{"rfilename": file} for file in files]
+            return self.reply({"id": name, "sha": sha, "gated": repository.gated, "siblings": siblings})
         if action == "tree":
             prefix, deep = rest and rest + "/", "recursive=true" in url.query.lower()
             entries = [
@@ -103,36 +119,57 @@ class Handler(BaseHTTPRequestHandler):
                 {"files": [{"path": file, "uploadMode": mode, "shouldIgnore": False} for file, mode in modes.items()]}
             )
         if action == "commit":
-            return self.commit(name, revision, dict(files), body)
+            if status := hub.before_commit():
+                return self.reply({"error": "Not now"}, status, Retry_After=0)
+            with hub.lock:
+                return self.commit(name, revision, body, "create_pr" in url.query)
         if action != "resolve" or rest not in files:
-            return self.missing("EntryNotFound")
-        data, headers = files[rest], {"ETag": f'"{_sha(files[rest])}"', "X_Repo_Commit": sha}
+            return self.missing("EntryNotFound", X_Repo_Commit=sha)
+        data, status = files[rest], 200
         if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
-            return self.reply(data[int(span[1]) : int(span[2] or len(data)) + 1], 206, **headers)
-        return self.reply(data, **headers)
+            data, status = data[int(span[1]) : int(span[2] or len(data)) + 1], 206
+        hub.fetched += [(rest, len(data))] * (self.command == "GET")
+        return self.reply(data, status, ETag=f'"{_sha(files[rest])}"', X_Repo_Commit=sha)
 
-    def commit(self, name, branch, files, body):
-        for step in map(json.loads, body.splitlines()):
+    def commit(self, name, branch, body, creates_pr):
+        repository = self.server.repos[name]
+        head, files = repository.at(branch)
+        header, *steps = map(json.loads, body.splitlines())
+        if header["value"].get("parentCommit", head) != head:
+            return self.reply({"error": "A commit has happened since"}, 412)
+        files = dict(files)
+        for step in steps:
             value = step["value"]
             if step["key"] == "file":
                 files[value["path"]] = base64.b64decode(value["content"])
             elif step["key"] == "lfsFile":
                 files[value["path"]] = self.server.blobs[value["oid"]]
-            elif step["key"] == "deletedFile":
-                files = {path: data for path, data in files.items() if not fnmatch(path, value["path"])}
-        repository = self.server.repos[name]
-        repository.commit(files, branch)
-        self.reply({"commitUrl": f"{self.server.url}/{name}/commit/{repository.head}", "commitOid": repository.head})
+            elif files.pop(value["path"], None) is None:
+                return self.missing("EntryNotFound")
+        number = len(repository.branches)
+        sha = repository.commit(files, f"refs/pr/{number}" if creates_pr else branch)
+        repository.sizes.append(len(steps))
+        place = f"{self.server.url}/datasets/{name}"
+        self.reply({"commitUrl": f"{place}/commit/{sha}", "commitOid": sha, "pullRequestUrl": f"{place}/discussions/{number}"})
 
     do_GET = do_HEAD = do_POST = do_PUT = route
 
 
-@contextmanager
-def loopback_hub():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.repos, server.blobs, server.url = {}, {}, f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+class LoopbackHub(ThreadingHTTPServer):
+    """`calls` are the API's, which the real Hub limits. `fetched` has each file that was read, with the bytes."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url, self.lock, self._thread = f"http://127.0.0.1:{self.server_port}", threading.Lock(), None
+
+    def start_empty(self):
+        self.repos, self.blobs, self.calls, self.fetched, self.uploaded = {}, {}, [], [], []
+        self.token, self.before_commit = None, lambda: None
+        if self._thread is None:
+            self._thread = threading.Thread(target=self.serve_forever, daemon=True)
+            self._thread.start()
+
+    def create(self, name, files):
+        self.repos[name] = Repository()
+        self.repos[name].put(files)
+        return self.repos[name]
