@@ -2,11 +2,11 @@
 
 from .analysis.audit import validate
 from .analysis.census import stats
-from .analysis.splits import split
 from .builder import register
 from .corpus.editing import map_records as map
 from .corpus.editing import to_pandas
 from .corpus.mixing import mix
+from .corpus.splits import split
 from .errors import JevError, JevWarning
 from .hub import push
 from .loading import load

@@ -7,12 +7,14 @@ import math
 import sqlite3
 import struct
 import tempfile
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from typing import IO, Any, NamedTuple, cast
 
 import msgspec
+import numpy as np
 from typing_extensions import Unpack
 
 from ..display.results import Block, Line, Result
@@ -26,7 +28,8 @@ from ..reader import Data, Reader, ReadingOptions
 from ..records.questions import Question, bad_weight, weight_of
 from ..records.record import Record, digest, state_digest
 from ..records.values import encode, loads, rounding
-from .leaks import SplitCopies
+from .copies import NONE, originals
+from .words import States
 
 _ANSWER = struct.Struct("<qH")  # which question, and which of its options by sorted name
 _ENOUGH = 20
@@ -36,7 +39,7 @@ _WARNINGS_SHOWN = 10
 _ROWS = 64
 _REMEMBERED = 4096
 _own_id: Any = msgspec.json.Decoder(msgspec.defstruct("Id", [("id", Any, None)])).decode
-_Repeat = tuple[Any, str, str, int, bytes]  # the shared value, a split, a file, a line, and the answers
+_Repeat = tuple[Any, str, int, bytes]  # the shared value, a file, a line, and the answers
 
 
 class Finding(NamedTuple):
@@ -73,7 +76,8 @@ class Audit:
         self._rows: list[tuple[object, ...]] = []
         self._places: dict[str, int] = {}
         self._doubts = doubts
-        self._copies = SplitCopies() if has_splits else None
+        self._states = States() if has_splits else None
+        self._splits = array("i")
 
     def _note(self, counts: Counter[str], cause: str, finding: Finding) -> None:
         counts[cause] += 1
@@ -97,11 +101,12 @@ class Audit:
         record = entry.result
         self._doubts.add(record, entry.file, entry.line)
         own_id = _own_id(record.extra).id if record.extra else None
-        if self._copies:
-            self._copies.add(split, record.state)
         places = self._places
         state = state_digest(record.state)
         numbers = places.setdefault(split, len(places)), places.setdefault(entry.file, len(places))
+        if self._states:
+            self._states.add(record.state, record.source)
+            self._splits.append(numbers[0])
         self._rows.append(
             (state, None if own_id is None else encode(own_id), *numbers, entry.line, self._answers(record, entry))
         )
@@ -160,23 +165,15 @@ class Audit:
         """Return the records that share a value of `column`, value by value."""
         places = list(self._places)
         rows = self._db.execute(
-            f"SELECT {column}, split, file, line, answers FROM records WHERE {column} IN "
+            f"SELECT {column}, file, line, answers FROM records WHERE {column} IN "
             f"(SELECT {column} FROM records GROUP BY {column} HAVING COUNT(*) > 1) ORDER BY {column}, rowid"
         )
-        named = ((value, places[split], places[file], line, answers) for value, split, file, line, answers in rows)
+        named = ((value, places[file], line, answers) for value, file, line, answers in rows)
         return (group for _, group in itertools.groupby(named, key=lambda row: row[0]))
 
     def _check_states(self, records: Iterator[_Repeat]) -> None:
         labelled: dict[int, tuple[int, str]] = {}
-        first: tuple[str, str] | None = None
-        for _, split, file, line, answers in records:
-            first = first or (split, f"{file}, line {line}")
-            if split != first[0]:
-                self._note(
-                    self.warnings,
-                    "state shared between splits",
-                    Finding(file, line, None, f"also in {first[0]}: {first[1]}"),
-                )
+        for _, file, line, answers in records:
             for question, option in _ANSWER.iter_unpack(answers):
                 earlier, place = labelled.setdefault(question, (option, f"{file}, line {line}"))
                 if earlier != option:
@@ -187,16 +184,18 @@ class Audit:
                         Finding(file, line, name, f"it has another label at {place}"),
                     )
 
-    def _check_copies(self, copies: SplitCopies) -> None:
-        """Note the near copies across splits. A state that is exactly the same has its own warning."""
+    def _check_copies(self, states: States) -> None:
+        """Note each state that has a near copy in an earlier split."""
         places = list(self._places)
         query = "SELECT state, split, file, line FROM records WHERE rowid = ?"
-        for numbers in copies.pairs():
-            (state, split, file, line), later = (self._db.execute(query, (at + 1,)).fetchone() for at in numbers)
-            if state != later[0]:
-                detail = f"nearly the same is in {places[split]}: {places[file]}, line {line}"
-                finding = Finding(places[later[2]], later[3], None, detail)
-                self._note(self.warnings, "near copy of a state in another split", finding)
+        found = originals(states, len(places) - np.asarray(self._splits))
+        for copy in np.flatnonzero(found != NONE).tolist():
+            state, _, file, line = self._db.execute(query, (copy + 1,)).fetchone()
+            other, split, other_file, other_line = self._db.execute(query, (int(found[copy]) + 1,)).fetchone()
+            cause = "state shared between splits" if state == other else "near copy of a state in another split"
+            detail = f"{'also' if state == other else 'nearly the same is'} in {places[split]}"
+            finding = Finding(places[file], line, None, f"{detail}: {places[other_file]}, line {other_line}")
+            self._note(self.warnings, cause, finding)
 
     def _check_positions(self) -> None:
         findings = []
@@ -213,14 +212,14 @@ class Audit:
     def finish(self) -> None:
         self._flush()
         for records in self._repeats("id"):
-            own_id, _, first_file, first_line, _ = next(records)
-            for _, _, file, line, _ in records:
+            own_id, first_file, first_line, _ = next(records)
+            for _, file, line, _ in records:
                 detail = f"{show(loads(own_id))} is also at {first_file}, line {first_line}"
                 self._note(self.warnings, "repeated id", Finding(file, line, None, detail))
         for records in self._repeats("state"):
             self._check_states(records)
-        if self._copies:
-            self._check_copies(self._copies)
+        if self._states:
+            self._check_copies(self._states)
         self._check_positions()
         for doubt in self._doubts.problems():
             self._note(self.warnings, doubt.cause, Finding(doubt.file, doubt.line, doubt.question, doubt.detail))

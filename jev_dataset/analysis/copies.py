@@ -1,24 +1,34 @@
-"""Finds near copies: states that are the same words, the same with a few added, or that share a long run of them.
+"""The one definition of a near copy, which `mix`, `split` and `validate` share. docs/corpus.md states it.
 
-docs/corpus.md states the rule. Only hashes are held, and only those of the smaller side.
+Each of its cases has a search that misses no pair, and that does not compare every state with every other.
 """
 
-from collections.abc import Iterable
+import itertools
+import math
+from collections.abc import Iterator
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
-from .words import Words
+from .words import Spans, States, StoredWords, Words, batches, mixed, ranges
 
-RUN = 13  # words; a shared run of this length makes a near copy, unless it touches boilerplate
-_FEWEST_WORDS = 3  # a shorter state has only exact copies
-_MOST_ADDED = 12
-_ANCHORS = 8  # words or pairs of them by which a state is found, before the two are compared
-_COMMON = 16  # one that more states have is no anchor
-_BOILERPLATE_SHARE = 0.01  # of the states; a run that more of them share is boilerplate
-_BOILERPLATE_LIMITS = (3, 100)
-_SURELY_BOILERPLATE = 1000
-_FILTER_BITS = 22
 NONE = -1
+_FEWEST_WORDS = 3  # of a state to which words were added
+_MOST_ADDED = 12
+_FEWEST_QUOTED = 8
+_RUN = 13  # words
+_LONG = 300  # words; two states that are longer must share a tenth of their runs, since forms repeat whole sentences
+_BOILERPLATE_LIMITS = (10, 100)
+_RAREST = 6  # words by which a state is found, before it is compared in full
+_CROWD = 12  # states that may share a path; where more do, it goes on for as many words
+_DEEPEST = 256
+_BLOCK = 1 << 17  # states that are indexed at once, unless more than that are looked up
+_RUNS_AT_ONCE = 1 << 22
+_MOST_PASSES = 16
+_LAST = np.uint32(2**32 - 1)  # it stands after a state's words
+
+Pairs = Iterator[tuple[np.ndarray, np.ndarray]]
 
 
 class _Lookup:
@@ -26,7 +36,7 @@ class _Lookup:
 
     def __init__(self, keys: np.ndarray) -> None:
         self.keys = keys
-        self._shift = np.uint64(64 - max(_FILTER_BITS, len(keys).bit_length() + 3))
+        self._shift = np.uint64(64 - len(keys).bit_length() - 3)
         self._may_hold = np.zeros(1 << (64 - int(self._shift)), bool)
         self._may_hold[(keys >> self._shift).view(np.int64)] = True
 
@@ -37,132 +47,264 @@ class _Lookup:
         is_known = self.keys[slots] == hashes[tried]
         return tried[is_known], slots[is_known]
 
-
-def _anchors_of(words: Words) -> tuple[np.ndarray, np.ndarray]:
-    """Return each word joined with the next, and its place. A short state also has its words alone, since added ones
-    may part all its pairs.
-    """
-    pairs, starts = words.runs(2)
-    alone = np.flatnonzero(np.repeat(words.counts <= 2 * _ANCHORS, words.counts))
-    places = np.concatenate([starts, alone])
-    order = np.argsort(places, kind="stable")
-    return np.concatenate([pairs, words.hashes[alone]])[order], places[order]
+    def find_all(self, hashes: np.ndarray) -> Pairs:
+        """Do as `find`, but with every place of a key that comes several times, and for some hashes at a time."""
+        places, slots = self.find(hashes)
+        sizes = np.searchsorted(self.keys, hashes[places], "right") - slots
+        for batch in batches(sizes):
+            yield np.repeat(places[batch], sizes[batch]), ranges(slots[batch], sizes[batch])
 
 
-def _signatures(words: Words) -> np.ndarray:
-    """Return 64 bits for each state. A state that holds all of another's words has all of its bits."""
-    bits = np.append(np.uint64(1) << (words.hashes & np.uint64(63)), np.uint64(0))
-    return np.bitwise_or.reduceat(bits, words.offsets[:-1])
+def _firsts(keys: np.ndarray) -> np.ndarray:
+    """Return for each key the place where it first comes."""
+    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    return first[inverse]
+
+
+def _rarest(words: Words, frequencies: np.ndarray, width: int) -> np.ndarray:
+    """Return a row for each state, with so many of its words as 32 bits each, the rarest first."""
+    keys = words.hashes >> np.uint64(32)
+    keys |= frequencies[keys % np.uint64(len(frequencies))] << np.uint64(32)
+    keys |= np.repeat(np.arange(len(words.counts), dtype=np.uint64) << np.uint64(48), words.counts)
+    keys.sort()
+    places = np.minimum(words.starts[:, None] + np.arange(width), len(keys) - 1)
+    return np.where(np.arange(width) < words.counts[:, None], keys[places].astype(np.uint32), _LAST)
 
 
 def _is_within(shorter: np.ndarray, longer: np.ndarray) -> bool:
-    rest = iter(longer.tolist())
-    return all(word in rest for word in shorter.tolist())
+    rest = iter(longer.data)
+    return all(word in rest for word in shorter.data)
 
 
-def _distinct_counts(slots: np.ndarray, digests: np.ndarray, size: int) -> np.ndarray:
-    """Return for each slot how many different digests come with it."""
-    order = np.lexsort((digests, slots))
-    is_new = np.ones(len(slots), bool)
-    is_new[1:] = (np.diff(slots[order]) != 0) | (np.diff(digests[order]) != 0)
-    return np.bincount(slots[order][is_new], minlength=size)
+class _Tree:
+    """States as paths of words: first the rarest few, and then, as long as many share a path, the words in order.
+
+    If a state is another with a few words added, then each part of the other's path is its own with at most as many
+    words left out. So it need only walk down every such path, and be compared with the states that end there.
+    """
+
+    def __init__(self, stored: StoredWords, states: np.ndarray) -> None:
+        states = states[np.argsort(stored.counts[states], kind="stable")]
+        seen = np.zeros(min(1 << 22, int(stored.counts[states].sum())), np.int64)
+        for _, words in stored.read(states):
+            np.add.at(seen, (words.hashes >> np.uint64(32)) % np.uint64(len(seen)), 1)
+        self._stored = stored
+        self._frequencies = (1000 * np.log1p(seen)).astype(np.uint64)  # in 16 bits
+        self._levels: list[tuple[_Lookup, np.ndarray]] = []  # the nodes, and the fewest words of a state below each
+        rarest = np.concatenate([_rarest(words, self._frequencies, _RAREST) for _, words in stored.read(states)])
+        paths = np.zeros(len(states), np.uint64)
+        depths = np.full(len(states), _RAREST)
+        while len(going := np.flatnonzero(depths > (depth := len(self._levels)))):
+            word = rarest[:, depth] if depth < _RAREST else stored.at(states[going], depth - _RAREST)
+            paths[going] = mixed(paths[going] + word + np.uint64(1))
+            nodes, first, inverse, sizes = np.unique(paths[going], True, True, True)
+            self._levels.append((_Lookup(nodes), stored.counts[states[going[first]]]))
+            if _RAREST - 1 <= depth < _DEEPEST:
+                depths[going[sizes[inverse] > _CROWD]] = depth + _CROWD
+        self._ends = _Lookup(np.sort(paths))
+        self._ending = states[np.argsort(paths)]
+
+    def candidates(self, states: np.ndarray, words: Words) -> Pairs:
+        """Yield pairs of a state in the tree and one of these, which may be it with words added."""
+        rarest = _rarest(words, self._frequencies, _RAREST + _MOST_ADDED)
+        most_added = np.minimum(words.counts // 2, _MOST_ADDED)
+        none = np.zeros(len(states), np.int64)
+        walks = [(0, np.arange(len(states)), none.view(np.uint64), none, most_added)]
+        while walks:
+            depth, walkers, paths, skipped, allowed = walks.pop()
+            for places, slots in self._ends.find_all(paths):
+                added = words.counts[walkers[places]] - self._stored.counts[self._ending[slots]]
+                fits = (added > 0) & (added <= allowed[places])
+                yield self._ending[slots[fits]], states[walkers[places[fits]]]
+            if depth == len(self._levels):
+                continue
+            skipped = skipped * (depth != _RAREST)
+            origins = np.repeat(np.arange(len(walkers)), allowed - skipped + 1)
+            skips = ranges(skipped, allowed - skipped + 1)
+            walkers = walkers[origins]
+            if depth < _RAREST:
+                word = rarest[walkers, depth + skips]
+            else:
+                word = self._stored.at(states[walkers], depth - _RAREST + skips)
+            paths = mixed(paths[origins] + word + np.uint64(1))
+            level, fewest = self._levels[depth]
+            found, slots = level.find(paths)
+            # Of two ways to one node, the one that leaves out less can go wherever the other can.
+            first = np.unique(paths[found] + walkers[found].view(np.uint64), return_index=True)[1]
+            found = found[first]
+            allowed = np.minimum(most_added[walkers[found]], words.counts[walkers[found]] - fewest[slots[first]])
+            fitting = np.flatnonzero(np.maximum(skips[found], 1) <= allowed)
+            for batch in batches(allowed[fitting]):
+                going = found[fitting[batch]]
+                walks.append((depth + 1, walkers[going], paths[going], skips[going], allowed[fitting[batch]]))
 
 
-class CopyIndex:
-    """The states that others are compared with, such as those of an evaluation set."""
+def _with_words_added(stored: StoredWords, shorter: np.ndarray, longer: np.ndarray) -> Pairs:
+    """Yield the pairs in which the longer state is the shorter with a few words added."""
+    shorter = shorter[stored.counts[shorter] >= _FEWEST_WORDS]
+    if not len(shorter):
+        return
+    tree = _Tree(stored, shorter)
+    for states, words in stored.read(longer):
+        for ours, theirs in tree.candidates(states, words):
+            is_copy = np.fromiter(map(_is_within, map(stored.of, ours), map(stored.of, theirs)), bool)
+            yield ours[is_copy], theirs[is_copy]
 
-    def __init__(self, words: Words) -> None:
-        self._words = words
-        self._offsets = words.offsets
-        self._signatures = _signatures(words)
-        owners = words.owners
-        digests = words.digests()
 
-        worded = np.flatnonzero(words.counts)
-        keys, first = np.unique(digests[worded], return_index=True)
-        self._wholes = _Lookup(keys)
-        self._whole_owners = worded[first]
-        is_first = np.isin(owners, self._whole_owners)  # a state that comes again adds nothing
+def _quoted(stored: StoredWords, digests: np.ndarray, shorter: np.ndarray, longer: np.ndarray) -> Pairs:
+    """Yield the pairs in which the longer state holds the shorter one whole.
 
-        hashes, starts = words.runs(RUN)
-        self._run_starts = starts[is_first[starts]]
-        keys, self._run_slots = np.unique(hashes[is_first[starts]], return_inverse=True)
-        self._runs = _Lookup(keys)
-        self._run_owners = owners[self._run_starts]
-        self._run_counts = _distinct_counts(self._run_slots, self._run_owners, len(keys))
+    Wherever a state's opening words come, the text from there is tried at each length that such a state has.
+    """
+    shorter = shorter[stored.counts[shorter] >= _FEWEST_QUOTED]
+    if not len(shorter):
+        return
+    shorter = shorter[np.argsort(digests[shorter])]
+    wholes = _Lookup(digests[shorter])
+    keys = np.concatenate(
+        [Spans(words.hashes).hashes(words.starts, _FEWEST_QUOTED) for _, words in stored.read(shorter)]
+    )
+    distinct = np.unique(keys + stored.counts[shorter].view(np.uint64), return_index=True)[1]
+    order = distinct[np.argsort(keys[distinct])]
+    openings = _Lookup(keys[order])
+    for states, words in stored.read(longer):
+        hashes, starts = words.runs(_FEWEST_QUOTED)
+        spans = Spans(words.hashes)
+        for places, slots in openings.find_all(hashes):
+            sizes = stored.counts[shorter[order[slots]]]
+            owners = words.owners(starts[places])
+            fits = (starts[places] + sizes <= (words.starts + words.counts)[owners]) & (sizes < words.counts[owners])
+            found, slots = wholes.find(spans.hashes(starts[places[fits]], sizes[fits]))
+            yield shorter[slots], states[owners[fits][found]]
 
-        hashes, starts = _anchors_of(words)
-        hashes = hashes[is_first[starts]]
-        holders = owners[starts[is_first[starts]]]
-        _, slots, counts = np.unique(hashes, return_inverse=True, return_counts=True)
-        hashes = hashes[counts[slots] <= _COMMON]
-        holders = holders[counts[slots] <= _COMMON]
-        strides = np.where(words.counts[holders] <= 2 * _ANCHORS, 1, -(-np.bincount(holders)[holders] // _ANCHORS))
-        is_anchor = (np.arange(len(holders)) - np.searchsorted(holders, holders)) % strides == 0
-        order = np.argsort(hashes[is_anchor], kind="stable")
-        self._anchors = _Lookup(hashes[is_anchor][order])
-        self._anchor_owners = holders[is_anchor][order]
 
-    def _candidates(self, words: Words, owners: np.ndarray) -> np.ndarray:
-        """Return the pairs of a state and an indexed one that share an anchor, and whose sizes and bits fit."""
-        hashes, starts = _anchors_of(words)
-        places, slots = self._anchors.find(hashes)
-        sizes = np.searchsorted(self._anchors.keys, hashes[places], "right") - slots
-        states = np.repeat(owners[starts[places]], sizes)
-        others = self._anchor_owners[np.arange(sizes.sum()) + np.repeat(slots - (np.cumsum(sizes) - sizes), sizes)]
-        shorter = np.minimum(words.counts[states], self._words.counts[others])
-        added = words.counts[states] - self._words.counts[others]
-        ours = _signatures(words)[states]
-        theirs = self._signatures[others]
-        fits = (added != 0) & (abs(added) <= np.minimum(shorter, _MOST_ADDED)) & (shorter >= _FEWEST_WORDS)
-        fits &= (ours | theirs) == np.where(added > 0, ours, theirs)
-        return np.unique(np.stack([states[fits], others[fits]], 1), axis=0)
+def _most_sharing(states: np.ndarray | int) -> np.ndarray:
+    """Return how many of so many states may have a run that is not boilerplate."""
+    return np.clip(np.sqrt(states), *_BOILERPLATE_LIMITS)
 
-    def _alike(self, words: Words, owners: np.ndarray, digests: np.ndarray) -> np.ndarray:
-        """Return for each state an indexed one with the same words, or with a few more or fewer."""
-        originals = np.full(len(words.counts), NONE)
-        places, slots = self._wholes.find(digests)
-        originals[places] = self._whole_owners[slots]
-        offsets = words.offsets
-        for state, other in self._candidates(words, owners).tolist():
-            if originals[state] == NONE:
-                ours = words.hashes[offsets[state] : offsets[state + 1]]
-                theirs = self._words.hashes[self._offsets[other] : self._offsets[other + 1]]
-                if _is_within(*sorted([ours, theirs], key=len)):
-                    originals[state] = other
-        return originals
 
-    def _telling_runs(self, is_boilerplate: np.ndarray) -> np.ndarray:
-        """Return for each run an indexed state in which none of its words is boilerplate."""
-        starts = self._run_starts
-        common = starts[is_boilerplate[self._run_slots]]
-        is_clear = np.searchsorted(common, starts - RUN, "right") == np.searchsorted(common, starts + RUN)
-        holders = np.full(len(is_boilerplate), NONE)
-        holders[self._run_slots[is_clear]] = self._run_owners[is_clear]
-        return holders
+def _sort_runs(stored: StoredWords, states: np.ndarray, sources: np.ndarray, is_focus: np.ndarray) -> list[_Lookup]:
+    """Return the runs that are boilerplate, and those that a state in focus shares with any other.
 
-    def search(self, parts: Iterable[Words]) -> np.ndarray:
-        """Return for each state of one source the number of an indexed state that it nearly copies, or `NONE`."""
-        by_part = [np.zeros(0, np.int64)]
-        shared = [(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.uint64))]
-        seen = np.zeros(len(self._run_counts), np.int64)
-        before = 0
-        for words in parts:
-            owners = words.owners
-            digests = words.digests()
-            by_part.append(self._alike(words, owners, digests))
-            hashes, starts = words.runs(RUN)
-            places, slots = self._runs.find(hashes)
-            np.add.at(seen, slots, 1)
-            is_open = seen[slots] <= _SURELY_BOILERPLATE
-            states = owners[starts[places[is_open]]]
-            shared.append((before + states, slots[is_open], digests[states]))
-            before += len(words.counts)
-        originals = np.concatenate(by_part)
-        states, slots, digests = map(np.concatenate, zip(*shared))
-        sharing = _distinct_counts(slots, digests, len(seen)) + self._run_counts - 1
-        most = np.clip(_BOILERPLATE_SHARE * (before + len(self._words.counts)), *_BOILERPLATE_LIMITS)
-        holders = self._telling_runs((sharing > most) | (seen > _SURELY_BOILERPLATE))[slots]
-        is_new = (holders != NONE) & (originals[states] == NONE)
-        originals[states[is_new]] = holders[is_new]
-        return originals
+    Each pass takes the runs with some of the hashes, so that they need not all be in memory.
+    """
+    most_in_source = np.zeros(len(sources))
+    _, inverse, sizes = np.unique(sources[states], return_inverse=True, return_counts=True)
+    most_in_source[states] = _most_sharing(sizes)[inverse]
+    passes = min(_MOST_PASSES, 1 + int(stored.counts[states].sum()) // _RUNS_AT_ONCE)
+    boilerplate = []
+    shared = []
+    for remainder in range(passes):
+        parts = []
+        for some, words in stored.read(states):
+            hashes, starts = words.runs(_RUN)
+            chosen = np.flatnonzero(hashes % np.uint64(passes) == remainder)
+            holders = some[words.owners(starts[chosen])]
+            distinct = np.unique(hashes[chosen] + holders.view(np.uint64), return_index=True)[1]
+            parts.append((hashes[chosen[distinct]], holders[distinct]))
+        hashes, holders = map(np.concatenate, zip(*parts))
+        runs, counts = np.unique(hashes, return_counts=True)
+        common = _Lookup(runs[counts > _BOILERPLATE_LIMITS[0]]).find(hashes)[0]
+        _, first, in_source = np.unique(
+            hashes[common] + sources[holders[common]], return_index=True, return_counts=True
+        )
+        boilerplate.append(hashes[common[first]][in_source > most_in_source[holders[common[first]]]])
+        boilerplate.append(runs[counts > _most_sharing(len(states))])
+        shared.append(np.intersect1d(runs[counts > 1], hashes[is_focus[holders]]))
+    return [_Lookup(np.unique(np.concatenate(runs))) for runs in (boilerplate, shared)]
+
+
+def _sharing_runs(stored: StoredWords, states: np.ndarray, sources: np.ndarray, is_focus: np.ndarray) -> Pairs:
+    """Yield the pairs that share enough runs, in which no word of either state is part of boilerplate."""
+    boilerplate, shared = _sort_runs(stored, states, sources, is_focus)
+    if not len(shared.keys):
+        return
+    rows = []
+    for some, words in stored.read(states):
+        hashes, starts = words.runs(_RUN)
+        common = starts[boilerplate.find(hashes)[0]]
+        places, slots = shared.find(hashes)
+        starts = starts[places]
+        is_clear = np.searchsorted(common, starts - _RUN, "right") == np.searchsorted(common, starts + _RUN)
+        cells = np.ones(is_clear.sum(), bool), (words.owners(starts[is_clear]), slots[is_clear])
+        rows.append(sparse.csr_matrix(cells, (len(some), len(shared.keys))))
+    runs_of = sparse.vstack(rows, "csr", np.int32)
+    holders_of = runs_of.T.tocsr()
+    focus = np.flatnonzero(is_focus[states])
+    for batch in batches(np.diff(runs_of.indptr)[focus]):
+        in_common = (runs_of[focus[batch]] @ holders_of).tocoo()
+        ours = states[focus[batch][in_common.row]]
+        theirs = states[in_common.col]
+        fewer = np.minimum(stored.counts[ours], stored.counts[theirs])
+        is_enough = (fewer <= _LONG) | (10 * in_common.data >= fewer)
+        yield ours[is_enough], theirs[is_enough]
+
+
+def _pairs(states: States, rows: np.ndarray, is_focus: np.ndarray) -> Pairs:
+    """Yield near copies as places in `rows`: at least every pair in which one is in focus.
+
+    The first of the states that have the same words stands for them all.
+    """
+    whole = states.stored()
+    stored = StoredWords(whole.hashes, whole.starts[rows], whole.counts[rows])
+    digests = np.asarray(states.digests)[rows]
+    sources = np.asarray(states.sources).view(np.uint64)[rows]
+    same = _firsts(digests)
+    is_focus = np.isin(same, same[is_focus])
+    distinct = np.unique(same)
+    focus = distinct[is_focus[distinct]]
+    others = distinct[~is_focus[distinct]]
+    blocks = np.array_split(others, max(1, math.ceil(len(others) / max(_BLOCK, len(focus)))))
+    searches = [_sharing_runs(stored, np.unique(_firsts(digests + sources)), sources, is_focus)]
+    for shorter, longer in [(focus, distinct), *((block, focus) for block in blocks)]:
+        searches += [_with_words_added(stored, shorter, longer), _quoted(stored, digests, shorter, longer)]
+    return ((same[ours], same[theirs]) for ours, theirs in itertools.chain(*searches))
+
+
+def originals(states: States, ranks: np.ndarray) -> np.ndarray:
+    """Return for each state one of a higher rank that it nearly copies, or `NONE`.
+
+    A state whose rank is `NONE` plays no part, and nor does a blank one.
+    """
+    states.flush()
+    found = np.full(len(ranks), NONE)
+    rows = np.flatnonzero((ranks != NONE) & (np.asarray(states.counts) > 0))
+    rows = rows[np.argsort(-ranks[rows], kind="stable")]  # so the first of any states is one of the highest rank
+    ranks = ranks[rows]
+    if not len(rows) or ranks[0] == ranks[-1]:
+        return found
+    nearest = np.arange(len(rows))
+    for ours, theirs in _pairs(states, rows, ranks != np.bincount(ranks).argmax()):
+        np.minimum.at(nearest, ours, theirs)
+        np.minimum.at(nearest, theirs, ours)
+    same = _firsts(np.asarray(states.digests)[rows])
+    for matches in (nearest[same], _firsts(np.asarray(states.unordered)[rows]), same):
+        is_higher = ranks[matches] > ranks
+        found[rows[is_higher]] = rows[matches[is_higher]]
+    return found
+
+
+def units(states: States, groups: np.ndarray) -> np.ndarray:
+    """Return for each state the first one that it is joined to, directly or through others.
+
+    Near copies are joined, and so are the states that have the same number in `groups`.
+    """
+    states.flush()
+    everything = np.arange(len(states.counts))
+    rows = np.flatnonzero(states.counts)
+    links = [(everything, _firsts(groups))]
+    links += [(rows, rows[_firsts(np.asarray(keys)[rows])]) for keys in (states.digests, states.unordered)]
+    waiting = 0
+    for ours, theirs in _pairs(states, rows, np.ones(len(rows), bool)) if len(rows) else ():
+        links.append((rows[ours], rows[theirs]))
+        waiting += len(ours)
+        if waiting > max(_BLOCK, len(everything)):  # there can be far more pairs than states
+            links = [(everything, _joined(links, len(everything)))]
+            waiting = 0
+    return _joined(links, len(everything))
+
+
+def _joined(links: list[tuple[np.ndarray, np.ndarray]], count: int) -> np.ndarray:
+    ours, theirs = map(np.concatenate, zip(*links))
+    graph = sparse.coo_matrix((np.ones(len(ours), bool), (ours, theirs)), (count, count))
+    return _firsts(connected_components(graph, directed=False)[1])

@@ -1,21 +1,31 @@
 """States as runs of hashed words, in which letter case, spacing and punctuation play no part."""
 
-import functools
 import re
+import tempfile
 import unicodedata
-from collections.abc import Sequence
+import weakref
+from array import array
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from ..io.outputs import writing
 from ..records.values import Json, loads
 
-_PUNCTUATION = re.compile("[\u0080-\u00bf\u2000-\u200a\u2010-\u206f\u3000-\u303f]")
-_INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060\ufeff]")
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # scripts in which each character counts as a word
-_LOWER = bytes(ord(chr(byte).lower()) * chr(byte).isalnum() if byte < 128 else byte for byte in range(256))
+_ANY_OPERATOR = re.compile(r"[-+*/=<>^%&|$]")
+_OPERATOR = re.compile(r"(?:\)\s*)?(?:!=|[-+*/=<>^%&|$])+(?:\s*\()?")
+_SIGN = re.compile(r"-(?<![\w)-]-)(?=\.?\d)")  # before a number, and not behind one
+# These marks are punctuation where they touch two letters, as in "top-up", "and/or" and "**bold**".
+_HYPHEN = re.compile(r"[-*/](?:(?<=[^\W\d]{2}.)[-*/]*|(?<![-*/].)[-*/]*(?=[^\W\d]{2}))")
+_DECIMAL_POINT = re.compile(r"\.(?<=\d\.)(?=\d)")
+_WORD_BYTES = bytes(byte if byte > 127 or chr(byte).isalnum() else ord(" ") for byte in range(256))
+_FEWEST_IN_TEXT = 3  # words; a shorter value of an object, such as true or 12, means nothing without its key
 _BASE = 0x9E3779B97F4A7C15
-_PIECE = 1 << 18  # characters that are hashed at once, so that the arrays stay in the processor's cache
+_INVERSE = pow(_BASE, -1, 1 << 64)
+_PIECE = 1 << 18  # letters or words that are handled at once, so that the arrays stay in the processor's cache
+_MOST_STATES = 4096  # that are handled at once
 
 
 def mixed(values: np.ndarray) -> np.ndarray:
@@ -23,19 +33,31 @@ def mixed(values: np.ndarray) -> np.ndarray:
     return values ^ (values >> np.uint64(32))
 
 
-@functools.lru_cache(maxsize=2)
-def _powers(bits: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the first powers of the hash's base and of its inverse, modulo 2 to the 64."""
-    up, down = (np.cumprod(np.full(1 << bits, base, np.uint64)) for base in (_BASE, pow(_BASE, -1, 1 << 64)))
-    return up, down
+def ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Return `range(start, start + size)` for each start and size, end to end."""
+    return np.arange(sizes.sum()) + np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
 
 
-def span_hashes(values: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    """Return a hash of `values[start:stop]` for each span, which does not depend on where the span is."""
-    up, down = _powers(max(20, len(values).bit_length()))
-    sums = np.zeros(len(values) + 1, np.uint64)
-    np.cumsum(values * up[: len(values)], out=sums[1:])
-    return mixed((sums[stops] - sums[starts]) * down[starts])
+def batches(sizes: np.ndarray, most: int = _PIECE) -> Iterator[slice]:
+    """Yield slices of neighbours, whose sizes add up to no more than `most` unless there is only one."""
+    totals = np.cumsum(sizes)
+    start = 0
+    while start < len(sizes):
+        stop = max(start + 1, int(np.searchsorted(totals, totals[start] - sizes[start] + most, "right")))
+        yield slice(start, stop)
+        start = stop
+
+
+class Spans:
+    """Gives any span of the values a hash, which does not depend on where the span is."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self._inverses = np.cumprod(np.full(len(values) + 1, _INVERSE, np.uint64))
+        self._sums = np.zeros(len(values) + 1, np.uint64)
+        np.cumsum(np.cumprod(np.full(len(values), _BASE, np.uint64)) * values, out=self._sums[1:])
+
+    def hashes(self, starts: np.ndarray, sizes: np.ndarray | int) -> np.ndarray:
+        return mixed((self._sums[starts + sizes] - self._sums[starts]) * self._inverses[starts])
 
 
 class Words(NamedTuple):
@@ -45,55 +67,162 @@ class Words(NamedTuple):
     counts: np.ndarray
 
     @property
-    def offsets(self) -> np.ndarray:
-        return np.concatenate([[0], np.cumsum(self.counts)])
+    def starts(self) -> np.ndarray:
+        return np.cumsum(self.counts) - self.counts
 
-    @property
-    def owners(self) -> np.ndarray:
-        """Return each word's state."""
-        return np.repeat(np.arange(len(self.counts)), self.counts)
-
-    def digests(self) -> np.ndarray:
-        """Return a hash of each state's words."""
-        offsets = self.offsets
-        return span_hashes(self.hashes, offsets[:-1], offsets[1:])
+    def owners(self, places: np.ndarray) -> np.ndarray:
+        """Return the state of the word at each place."""
+        return np.searchsorted(np.cumsum(self.counts), places, "right")
 
     def runs(self, length: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the hash of every run of so many words within a state, and the place of its first word."""
-        starts = np.flatnonzero(np.arange(len(self.hashes)) + length <= np.repeat(self.offsets[1:], self.counts))
-        return span_hashes(self.hashes, starts, starts + length), starts
-
-    @classmethod
-    def join(cls, parts: Sequence["Words"]) -> "Words":
-        hashes = [np.zeros(0, np.uint64), *(part.hashes for part in parts)]
-        return cls(np.concatenate(hashes), np.concatenate([np.zeros(0, np.int64), *(part.counts for part in parts)]))
+        places = ranges(self.starts, np.maximum(self.counts - length + 1, 0))
+        return Spans(self.hashes).hashes(places, length), places
 
 
-def _text(value: Json) -> str:
-    """Return a state's values as one text. An object's keys are left out, since all of a source's states share them."""
+class _Characters(dict[int, str]):
+    """A table for `str.translate`, which drops what is invisible or punctuation, and makes each symbol a word."""
+
+    def __missing__(self, code: int) -> str:
+        character = chr(code)
+        category = unicodedata.category(character)
+        if code < 128:
+            self[code] = character
+        elif category == "Cf" or "\ufe00" <= character <= "\ufe0f":
+            self[code] = ""
+        elif category[0] in "PZC":
+            self[code] = " "
+        else:
+            self[code] = f" {character} " if category[0] == "S" or _UNSPACED.match(character) else character
+        return self[code]
+
+
+_CHARACTERS = _Characters(str.maketrans({"\u2212": "-", "\u2044": "/", "\u00b4": " "}))
+
+
+def _operator(match: re.Match[str]) -> str:
+    """Return an operator and the brackets beside it as one word. No other word has capitals."""
+    return f" X{''.join(match[0].split()).encode().hex()} "
+
+
+def _spelled(folded: str) -> bytes:
+    """Return a text's words, with spaces between them."""
+    text = _DECIMAL_POINT.sub("POINT", folded if folded.isascii() else folded.translate(_CHARACTERS))
+    if _ANY_OPERATOR.search(text):
+        text = _HYPHEN.sub(" ", text.strip().strip("<>="))  # a comparison needs two sides
+        text = _OPERATOR.sub(_operator, _SIGN.sub("MINUS", text))
+    return text.encode().translate(_WORD_BYTES)
+
+
+def _values(value: Json, keys: int = 0, places: int = 0) -> Iterator[tuple[str, int, int]]:
+    """Yield a state's values as folded texts, each with hashes of its whole path and of its places in lists."""
     if isinstance(value, dict):
-        return " ".join(_text(value[key]) for key in sorted(value))
-    if isinstance(value, list):
-        return " ".join(map(_text, value))
-    text = "" if value is None else str(value)
-    if text.isascii():
-        return text
-    folded = unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).casefold()
-    return _UNSPACED.sub(r" \g<0> ", _PUNCTUATION.sub(" ", folded))
+        for key, item in value.items():
+            yield from _values(item, hash((keys, key)), places)
+    elif isinstance(value, list):
+        for place, item in enumerate(value):
+            yield from _values(item, hash((keys, place)), hash((places, place)))
+    elif value is not None:
+        text = str(value)
+        yield text.lower() if text.isascii() else unicodedata.normalize("NFKC", text).casefold(), keys, places
 
 
-def _hashed(texts: list[bytes]) -> Words:
-    letters = np.frombuffer(b" ".join([b"", *texts, b""]).translate(_LOWER), np.uint8)
-    is_letter = letters > 0
-    edges = np.flatnonzero(is_letter[1:] != is_letter[:-1]) + 1
-    ends = np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)) + 1)
-    counts = np.diff(np.searchsorted(edges[::2], ends), prepend=0)
-    return Words(span_hashes(letters, edges[::2], edges[1::2]), counts)
+def _hashed(texts: Sequence[bytes]) -> Words:
+    joined = b" ".join(texts)
+    ends = np.cumsum([len(text) + 1 for text in texts])
+    hashes = [np.zeros(0, np.uint64)]
+    counts = np.zeros(len(texts), np.int64)
+    start = 0
+    while start < len(joined):
+        stop = joined.rfind(b" ", start, start + _PIECE) + 1 if start + _PIECE < len(joined) else 0
+        letters = np.frombuffer(joined[start : stop or start + _PIECE], np.uint8)
+        edges = np.flatnonzero(np.diff(letters != ord(" "), prepend=False, append=False))
+        hashes.append(Spans(letters).hashes(edges[::2], edges[1::2] - edges[::2]))
+        np.add.at(counts, np.searchsorted(ends, start + edges[::2], "right"), 1)
+        start += len(letters)
+    return Words(np.concatenate(hashes), counts)
 
 
-def words_of(states: Sequence[str]) -> Words:
-    """Return the words of states that are given as JSON text."""
-    texts = [_text(loads(state)).encode() for state in states]
-    pieces = np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts))) // _PIECE
-    breaks = [0, *(np.flatnonzero(np.diff(pieces)) + 1).tolist(), len(texts)]
-    return Words.join([_hashed(texts[start:stop]) for start, stop in zip(breaks, breaks[1:])])
+class States:
+    """The states that are to be compared, numbered from 0. Their words wait in a scratch file.
+
+    Attributes:
+        counts, digests: How many words each state has, and a hash of them. These are whole only after `flush`.
+        unordered: A hash that also stays the same when the values of an object change their order.
+        sources: A hash of the name of each state's source.
+    """
+
+    def __init__(self) -> None:
+        self.counts = array("q")
+        self.digests = array("Q")
+        self.unordered = array("Q")
+        self.sources = array("q")
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._texts: list[bytes] = []  # the values of the states that wait, their paths, and each state's first
+        self._paths = array("q")
+        self._firsts: list[int] = []
+        self._size = 0
+
+    def add(self, state: str, source: str) -> None:
+        """Take a state as JSON text. In one that has no words, such as `:)`, the marks count as one."""
+        values = list(_values(loads(state))) or [("", 0, 0)]
+        texts = [_spelled(text) for text, _, _ in values]
+        if not any(map(bytes.strip, texts)):
+            texts = ["".join(text.split()).encode().hex().encode() for text, _, _ in values]
+        self._firsts.append(len(self._texts))
+        self._texts += texts
+        self._paths.extend(path for _, *paths in values for path in paths)
+        self.sources.append(hash(source))
+        self._size += len(state)
+        if self._size >= _PIECE:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._texts:
+            return
+        values = _hashed(self._texts)
+        spans = Spans(values.hashes)
+        keys, places = np.array(self._paths).view(np.uint64).reshape(-1, 2).T
+        paths = np.where(values.counts < _FEWEST_IN_TEXT, keys, places)
+        placed = mixed(spans.hashes(values.starts, values.counts) + paths) * (values.counts > 0)
+        words = Words(values.hashes, np.add.reduceat(values.counts, self._firsts))
+        self.counts.frombytes(words.counts.tobytes())
+        self.digests.frombytes(spans.hashes(words.starts, words.counts).tobytes())
+        self.unordered.frombytes(np.add.reduceat(placed, self._firsts).tobytes())
+        with writing(tempfile.gettempdir()):
+            self._file.write(words.hashes.data)
+            self._file.flush()
+        self._texts = []
+        self._paths = array("q")
+        self._firsts = []
+        self._size = 0
+
+    def stored(self) -> "StoredWords":
+        self.flush()
+        counts = np.array(self.counts)
+        hashes = np.asarray(np.memmap(self._file, np.uint64, "r")) if counts.any() else np.zeros(0, np.uint64)
+        return StoredWords(hashes, np.cumsum(counts) - counts, counts)
+
+
+class StoredWords(NamedTuple):
+    """The scratch file's words, and where those of each state are."""
+
+    hashes: np.ndarray
+    starts: np.ndarray
+    counts: np.ndarray
+
+    def of(self, state: int) -> np.ndarray:
+        return self.hashes[self.starts[state] : self.starts[state] + self.counts[state]]
+
+    def at(self, states: np.ndarray, places: np.ndarray | int) -> np.ndarray:
+        """Return each state's word at its place, or 0 if it has fewer."""
+        counts = self.counts[states]
+        return self.hashes[self.starts[states] + np.minimum(places, counts - 1)] * (places < counts)
+
+    def read(self, states: np.ndarray) -> Iterator[tuple[np.ndarray, Words]]:
+        """Yield some of these states at a time, with their words."""
+        for batch in batches(np.maximum(self.counts[states], _PIECE // _MOST_STATES)):
+            some = states[batch]
+            hashes = self.of(some[0]) if len(some) == 1 else self.hashes[ranges(self.starts[some], self.counts[some])]
+            yield some, Words(hashes, self.counts[some])

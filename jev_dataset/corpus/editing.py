@@ -1,11 +1,13 @@
 """`map` and `to_pandas`: records as plain data, without their stored form."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
 import pandas as pd
 import pyarrow as pa
-from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
+from datasets import Dataset, DatasetDict, DatasetInfo, IterableDataset, IterableDatasetDict
+from datasets.fingerprint import Hasher
 from typing_extensions import Unpack
 
 from ..errors import JevError, show
@@ -16,8 +18,9 @@ from ..keywords import checks_keywords
 from ..reader import Data, Reader, ReadingOptions
 from ..records.questions import Question
 from ..records.record import FORMAT_VERSION, Record, id_of, to_record
-from ..records.schema import FEATURES, Splits, to_dataset, to_table
+from ..records.schema import FEATURES, SCHEMA, Splits, to_table
 from ..records.values import Json, loads
+from .report import MixReport
 
 PlainRecord = dict[str, Any]
 Edit = Callable[[PlainRecord], Mapping[str, Any] | Sequence[Mapping[str, Any]] | None]
@@ -36,6 +39,17 @@ class MapOptions(TypedDict, total=False):
     new_fingerprint: str | None
     suffix_template: str
     desc: str | None
+
+
+def for_split(options: Mapping[str, Any], split: str) -> dict[str, Any]:
+    """Return the options with a cache of the split's own, since it would otherwise be given another split's rows."""
+    own = dict(options)
+    if own.get("cache_file_name"):
+        stem, extension = os.path.splitext(own["cache_file_name"])
+        own["cache_file_name"] = f"{stem}-{split}{extension}"
+    if own.get("new_fingerprint"):
+        own["new_fingerprint"] = Hasher.hash([own["new_fingerprint"], str(split)])
+    return own
 
 
 def _results(result: object) -> list[Any]:
@@ -73,7 +87,7 @@ def map_records(data: Data, function: Edit, *, batch_size: int = 1000, **options
     Args:
         data: A `Dataset`, a stream, or a dict of either. Anything else is loaded first.
         function: It gets a record, and returns a record, a list of records, or None to drop it.
-        options: Those of `Dataset.map`, such as `num_proc`.
+        options: Those of `Dataset.map`, such as `num_proc`. Each of several splits adds its name to `cache_file_name`.
 
     Raises:
         JevError: If a result is no valid record. Its `line` is the row that the function was given, from 1.
@@ -87,7 +101,7 @@ def map_records(data: Data, function: Edit, *, batch_size: int = 1000, **options
         by_split = type(data)()
         for name, split in data.items():
             try:
-                by_split[name] = map_records(split, function, batch_size=batch_size, **options)
+                by_split[name] = map_records(split, function, batch_size=batch_size, **for_split(options, name))
             except JevError as error:
                 error.file = f"{error.file} on the {name} split"
                 error.split = name
@@ -95,6 +109,8 @@ def map_records(data: Data, function: Edit, *, batch_size: int = 1000, **options
         return by_split
     if not isinstance(data, Dataset | IterableDataset) or not holds_rows(data):
         loaded = Reader(data).load()
+        if report := MixReport.of(data):
+            report.attach(loaded)
         is_one = isinstance(data, Dataset | IterableDataset)
         return map_records(loaded["train"] if is_one else loaded, function, batch_size=batch_size, **options)
     fixed = {"batched": True, "batch_size": batch_size, "with_indices": True, "features": FEATURES}
@@ -103,7 +119,7 @@ def map_records(data: Data, function: Edit, *, batch_size: int = 1000, **options
     if isinstance(rows, IterableDataset):
         return rows.map(_edit_batch, **fixed).with_format(None)
     if not len(rows):
-        return to_dataset([])
+        return Dataset(SCHEMA.empty_table(), DatasetInfo(data.info.description, features=FEATURES))
     options.setdefault("desc", "Editing")
     return rows.map(_edit_batch, remove_columns=rows.column_names, **fixed, **options).with_format(None)
 

@@ -1,10 +1,9 @@
 """`mix`: one corpus from many sources, balanced, without repeats, and without copies of the evaluation sets."""
 
 import os
-from collections import Counter
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -13,20 +12,20 @@ import pyarrow.parquet as pq
 from datasets import DatasetDict
 from typing_extensions import Unpack
 
-from ..analysis.copies import CopyIndex
-from ..analysis.words import Words
-from ..display.terminal import progress
-from ..errors import JevError, setting, show
-from ..io.names import CORPUS_FILE, kind_of_split
-from ..io.outputs import PathLike, check_new_folder, staged_folder
+from ..analysis.words import States
+from ..errors import JevError, setting, show, warn
+from ..io.names import kind_of_split
+from ..io.outputs import PathLike, check_new_folder, staged_file, staged_folder
 from ..io.storing import store
 from ..keywords import checks_keywords, pick
 from ..reader import ReadingOptions
+from ..records.record import id_of
 from ..records.schema import SCHEMA
+from ..records.values import JsonObject, encode, loads
 from . import variations
 from .report import MixReport, SourceCounts
-from .selection import SPLITS, Fate, Part, Pool, state_words, tables_of
-from .sources import Described, Source, check_count, read_corpus
+from .selection import EVALUATION, SPLITS, Fate, Part, Pool, tables_of
+from .sources import Described, Source, check_count, names_of, read_corpus
 
 _POWERS = {None: 1.0, "sqrt": 0.5}
 _BLOCK_BYTES = 32 << 20  # of the sources' records, which are read and shuffled together
@@ -55,7 +54,7 @@ class _Rules:
     balance: str | None = None
     size: int | None = None
     exclude: "Described | Sequence[Described]" = ()
-    hold_out: Sequence[str] = ()
+    hold_out: str | Sequence[str] = ()
     derive_nouls: float = 0.0
     seed: int = 0
 
@@ -78,50 +77,78 @@ def _sources(described: "Described | Sequence[Described]") -> list[Source]:
     return list(map(Source.of, [described] if is_list and are_records else listed))
 
 
-def _index(sources: Sequence[Source], reading: ReadingOptions) -> CopyIndex | None:
-    parts: list[Words] = []
-    for source in sources:
+def _parts(sources: Sequence[Source], reading: ReadingOptions, seed: int, are_excluded: bool) -> Iterator[Part]:
+    for source, name in zip(sources, names_of(sources)):
         reader = source.reader(reading)
-        reader.labels = "optional"
+        reader.labels = "optional" if are_excluded else reader.labels
         for split in [source.split] if source.split else reader.splits:
-            parts += state_words(reader.stored(split))
-    return CopyIndex(Words.join(parts)) if parts else None
-
-
-def _read(sources: Sequence[Source], reading: ReadingOptions, excluded: CopyIndex | None) -> Iterator[Part]:
-    if twice := [name for name, count in Counter(source.name for source in sources).items() if name and count > 1]:
-        raise JevError("wrong setting", f"two sources have the name {show(twice[0])}")
-    for number, source in enumerate(progress(sources, "Reading", unit="sources"), 1):
-        reader = source.reader(reading)
-        name = source.name or source.default_name(number)
-        asked = set[str]()
-        for split in [source.split] if source.split else reader.splits:
-            kind = "train" if source.split else kind_of_split(split)
+            kind = "train" if source.split or are_excluded else kind_of_split(split)
             if kind is None:
                 detail = f"{show(split)} is no kind of train, validation or test; choose one with `split`"
                 raise JevError("unknown split", detail, name)
-            part = Part(source, name, reader.stored(split))
-            part.survey(kind, excluded)
-            asked |= part.asked
-            yield part
-        if unknown := sorted(source.wordings.keys() - asked):
-            raise JevError("wrong setting", f"`wordings` names {show(unknown)}, which no record asks", name)
+            yield Part(source, name, reader, split, EVALUATION if are_excluded else SPLITS.index(kind), seed)
+
+
+def _check_names(parts: Sequence[Part], held_out: set[str]) -> None:
+    """Refuse the wordings of a question that no record asks, and holding out a source that is not there."""
+    asked = {(part.name, question) for part in parts for question in part.asked}
+    for part in parts:
+        if unknown := [question for question in part.source.wordings if (part.name, question) not in asked]:
+            raise JevError("wrong setting", f"`wordings` names {show(unknown)}, which no record asks", part.name)
+    names = {name: None for part in parts for name in (part.name, *dict(part.names))}
+    if unknown := sorted(held_out - names.keys()):
+        raise JevError("no such source", f"{setting('hold_out')} names {show(unknown)}; there are {show(list(names))}")
+
+
+def _select(parts: Sequence[Part], rules: _Rules, scratch: str) -> Pool:
+    """Read the parts, and decide each record's fate. A part that may lose most of its records is not stored yet."""
+    held_out = {rules.hold_out} if isinstance(rules.hold_out, str) else set(rules.hold_out)
+    states = States() if held_out or any(part.place for part in parts) else None
+    for part in parts:
+        is_capped = part.source.max_records or rules.max_records or (not part.place and (rules.size or rules.balance))
+        if is_capped or part.place == EVALUATION:
+            sum(map(len, part.survey(states)))
+        else:
+            part.store_all(states, scratch)
+        part.hold_out(held_out)
+    _check_names([part for part in parts if part.place != EVALUATION], held_out)
+    pool = Pool(parts, rules.seed)
+    pool.drop_copies(states)
+    pool.drop_repeats()
+    pool.cap(rules.max_records)
+    pool.balance(_POWERS[rules.balance], rules.size)
+    while pool.drop_copies(states):  # among fewer states, a passage may no longer pass for boilerplate
+        pass
+    return pool
 
 
 def _report(parts: Sequence[Part]) -> MixReport:
-    rows: dict[tuple[str, int, str | None], SourceCounts] = {}
-    for part in parts:
+    rows = []
+    for part in (part for part in parts if part.place != EVALUATION):
         shape = (len(part.names), len(SPLITS), len(Fate))
         cells = np.ravel_multi_index((part.tasks, part.splits, part.fates), shape)
         counts = np.bincount(cells, minlength=np.prod(shape)).reshape(shape)
         for task, split in np.argwhere(counts.any(2)).tolist():
-            name = part.names[task]
-            licence = part.source.licence
-            row = rows.setdefault((name, split, licence), SourceCounts(name, SPLITS[split], licence))
-            row.read += int(counts[task, split].sum())
-            for fate in Fate:
-                vars(row)[fate.name.lower()] += int(counts[task, split, fate])
-    return MixReport(sorted(rows.values(), key=lambda row: SPLITS.index(row.split)))
+            name, licence = part.names[task]
+            by_fate = {fate.name.lower(): int(counts[task, split, fate]) for fate in Fate}
+            rows.append(SourceCounts(name, SPLITS[split], licence, sum(by_fate.values()), **by_fate))
+    return MixReport.merged([MixReport(sorted(rows, key=lambda row: SPLITS.index(row.split)))])
+
+
+def _write_copies(parts: Sequence[Part], pool: Pool, path: PathLike) -> None:
+    """Write a line for each excluded record, with the record that it copies."""
+
+    def described(number: int, prefix: str) -> JsonObject:
+        place = int(np.searchsorted(pool.starts, number, "right")) - 1
+        part = parts[place]
+        row = number - pool.starts[place]
+        (record,) = part.take(np.array([row])).to_pylist()
+        fields = {"source": part.names[part.tasks[row]][0], "split": part.split, "id": id_of(record["extra"])}
+        return {prefix + key: value for key, value in (fields | {"state": loads(record["state"])}).items()}
+
+    with staged_file(path) as staged, open(staged, "wb") as file:
+        for copy, original in sorted(pool.matches.items()):
+            file.write(encode(described(copy, "") | described(original, "matched_")) + b"\n")
 
 
 def _blocks(parts: Sequence[Part], split: int, rules: _Rules) -> Iterator[pa.Table]:
@@ -134,9 +161,7 @@ def _blocks(parts: Sequence[Part], split: int, rules: _Rules) -> Iterator[pa.Tab
         for part, rows in kept:
             chosen = rows[len(rows) * block // count : len(rows) * (block + 1) // count]
             if len(chosen):
-                table = part.records.with_format("arrow")[int(chosen[0]) : int(chosen[-1]) + 1].take(chosen - chosen[0])
-                table = variations.named(table.cast(SCHEMA), part.name, replace=bool(part.source.name))
-                tables.append(variations.reworded(table, part.source.wordings, random))
+                tables.append(variations.named(part.take(chosen), part.name, replace=bool(part.source.name)))
         if tables:
             joined = pa.concat_tables(tables)
             shuffled = joined.take(random.permutation(len(joined)))
@@ -150,7 +175,7 @@ def _save(corpus: Corpus, output: PathLike) -> None:
             with pq.ParquetWriter(folder / f"{name}.parquet", SCHEMA, compression="zstd") as writer:
                 for table in tables_of(records):
                     writer.write_table(table.cast(SCHEMA))
-        Path(folder, CORPUS_FILE).write_text(corpus.report.to_json() + "\n", encoding="utf-8")
+        corpus.report.save(folder)
 
 
 @checks_keywords
@@ -165,6 +190,7 @@ def mix(
     hold_out: Sequence[str] | None = None,
     derive_nouls: float | None = None,
     seed: int | None = None,
+    copies: PathLike | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> Corpus:
     """Build one corpus from many sources. docs/corpus.md has the rules.
@@ -176,10 +202,11 @@ def mix(
         max_records: The cap of each source that has none of its own.
         balance: With "sqrt", each source's share of the training records follows the square root of its size.
         size: The most training records in all.
-        exclude: Evaluation sets. A record goes if its state is a near copy of one in them.
+        exclude: Evaluation sets. A record goes if its state is a near copy of one in them, or in a later split.
         hold_out: The names of the sources that go to validation whole.
         derive_nouls: The share of labelled training choices that also give a yes/no question about one option.
         seed: It decides every draw. The default is 0.
+        copies: A JSON Lines file for the excluded records' states, each beside the one that it copies.
         reading: For the sources that do not say otherwise.
 
     >>> corpus = jev_dataset.mix([{"data": "data", "name": "tickets", "max_records": 10, "licence": "MIT"}])
@@ -197,25 +224,25 @@ def mix(
     listed = _sources(settings["sources"])
     if not listed:
         raise JevError("no sources", "give at least one")
-    parts = list(_read(listed, reading, _index(_sources(rules.exclude), reading)))
-    held_out = [rules.hold_out] if isinstance(rules.hold_out, str) else list(rules.hold_out)
-    names = {name: None for part in parts for name in (part.name, *part.names)}
-    if unknown := [name for name in held_out if name not in names]:
-        raise JevError("no such source", f"{setting('hold_out')} names {show(unknown)}; there are {show(list(names))}")
-    for part in parts:
-        part.hold_out(held_out)
-    pool = Pool(parts, rules.seed)
-    pool.drop_repeats()
-    pool.cap(rules.max_records)
-    pool.balance(_POWERS[rules.balance], rules.size)
-    report = _report(parts)
-    corpus = Corpus()
-    for split, name in enumerate(SPLITS):
-        if any(len(part.kept(split)) for part in parts):
-            corpus[name] = store(_blocks(parts, split, rules))
-            corpus[name].info.description = report.to_json()
+    parts = [*_parts(listed, reading, rules.seed, False), *_parts(_sources(rules.exclude), reading, rules.seed, True)]
+    for part in parts if copies else ():
+        part.reader.protect(copies or "", sources if isinstance(sources, str | os.PathLike) else None)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        pool = _select(parts, rules, scratch)
+        is_wanted = pool.fates == Fate.KEPT
+        if copies:
+            is_wanted[[*pool.matches, *pool.matches.values()]] = True
+        for part, of_part in zip(parts, np.split(is_wanted, pool.starts[1:])):
+            part.store_only(of_part, scratch)
+        splits = np.unique(pool.splits[pool.fates == Fate.KEPT]).tolist()
+        report = _report(parts)
+        corpus = report.attach(Corpus({SPLITS[split]: store(_blocks(parts, split, rules)) for split in splits}))
+        if corpus and output:
+            _save(corpus, output)
+        if copies:
+            _write_copies(parts, pool, copies)
     if not corpus:
         raise JevError("no records", f"nothing was kept:\n{report!r}")
-    if output:
-        _save(corpus, output)
+    if emptied := [f"{row.source} ({row.split})" for row in report.sources if row.excluded and not row.kept]:
+        warn(f"Nothing is left of {show(emptied)} without its near copies, which {setting('copies')} lists.")
     return corpus

@@ -2,21 +2,37 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from ..display import markdown
 from ..display.results import Block, Line, Result, Table
 from ..errors import JevError
-from ..io.names import CORPUS_FILE
+from ..io.names import CORPUS_FILE, kind_of_split
+from ..io.outputs import PathLike
+from ..records.schema import Splits
 
 REPORT_VERSION = 1
-_MARK = '{"jev_corpus":'
+_LINE = re.compile(r'^\{"jev_corpus":.*', re.MULTILINE)  # of a description, which may join those of several data sets
 _COUNTS = ("read", "excluded", "repeated", "capped", "kept")
+_Data = TypeVar("_Data", bound=Splits)
+
+
+def _carried(data: object) -> list[str]:
+    """Return the reports, as JSON text, that lie in a data set's `info` or in the folder of its files."""
+    if isinstance(data, Mapping):
+        return [text for split in data.values() for text in _carried(split)]
+    if isinstance(data, str | os.PathLike):
+        given = os.path.expanduser(data)
+        is_split = os.path.isfile(given) and kind_of_split(os.path.basename(given))
+        path = os.path.join(os.path.dirname(given) if is_split else given, CORPUS_FILE)
+        return [Path(path).read_text("utf-8").strip()] if os.path.isfile(path) else []
+    return _LINE.findall(getattr(getattr(data, "info", None), "description", ""))
 
 
 @dataclass
@@ -43,23 +59,48 @@ class MixReport(Result):
     def to_json(self) -> str:
         return json.dumps({"jev_corpus": REPORT_VERSION, **self.to_dict()}, ensure_ascii=False)
 
+    def save(self, folder: PathLike) -> None:
+        Path(folder, CORPUS_FILE).write_text(self.to_json() + "\n", encoding="utf-8")
+
     @classmethod
-    def of(cls, data: object) -> "MixReport | None":
-        """Return the report that a corpus, one of its splits or its folder carries, if it has one."""
-        if isinstance(data, Mapping):
-            return next(filter(None, map(cls.of, data.values())), None)
-        text = getattr(getattr(data, "info", None), "description", "")
-        if isinstance(data, str | os.PathLike) and (path := Path(data, CORPUS_FILE)).is_file():
-            text = path.read_text("utf-8")
-        if not text.startswith(_MARK):
-            return None
+    def from_json(cls, text: str) -> "MixReport":
         try:
-            saved = json.JSONDecoder().raw_decode(text)[0]
+            saved = json.loads(text)
             if saved["jev_corpus"] != REPORT_VERSION:
                 raise ValueError(f"it has format version {saved['jev_corpus']}")
             return cls(msgspec.convert(saved["sources"], list[SourceCounts]))
-        except (ValueError, KeyError) as error:
+        except (ValueError, KeyError, TypeError) as error:
             raise JevError("unreadable file", str(error), CORPUS_FILE) from None
+
+    @classmethod
+    def of(cls, data: object) -> "MixReport | None":
+        """Return the report of a corpus, of one of its splits or of its folder. That of several corpora is merged."""
+        texts = dict.fromkeys(_carried(data))
+        return cls.merged(map(cls.from_json, texts)) if texts else None
+
+    @classmethod
+    def merged(cls, reports: Iterable["MixReport | None"]) -> "MixReport":
+        """Return one report, in which the counts of the same source, split and licence are added up."""
+        rows: dict[tuple[str, str, str | None], SourceCounts] = {}
+        for counts in (counts for report in reports if report for counts in report.sources):
+            key = counts.source, counts.split, counts.licence
+            row = rows.setdefault(key, SourceCounts(*key))
+            for name in _COUNTS:
+                setattr(row, name, getattr(row, name) + getattr(counts, name))
+        return cls(list(rows.values()))
+
+    def attach(self, data: _Data) -> _Data:
+        """Put the report in the `info` of a data set, a stream or each of a dict's, in the place of any other."""
+        for split in data.values() if isinstance(data, Mapping) else [data]:
+            split.info.description = f"{_LINE.sub('', split.info.description).strip()}\n\n{self.to_json()}".lstrip()
+        return data
+
+    def licences(self) -> dict[str, str]:
+        """Return the licence of each source that has one. The records of one source may have come under several."""
+        stated: dict[str, dict[str | None, None]] = {}
+        for counts in self.sources:
+            stated.setdefault(counts.source, {})[counts.licence] = None
+        return {name: "; ".join(text or "not stated" for text in texts) for name, texts in stated.items() if any(texts)}
 
     def to_markdown(self) -> str:
         rows = [

@@ -1,7 +1,7 @@
 """Decides which records of each source stay. It holds a few numbers for each record, and no text."""
 
+import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
@@ -10,13 +10,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from ..analysis.copies import NONE, CopyIndex
-from ..analysis.words import Words, words_of
+from ..analysis.copies import NONE, originals
+from ..analysis.words import States
+from ..display.terminal import progress
+from ..errors import JevError, JevWarning
+from ..io.storing import store
+from ..reader import Reader
+from ..records.questions import weight_of
 from ..records.record import digest, state_digest
-from ..records.schema import in_parts
-from .sources import Source, drawn
+from ..records.schema import SCHEMA, in_parts
+from ..tables.columns import PLACEHOLDER
+from .report import MixReport
+from .sources import Source
+from .variations import reworded
 
 SPLITS = ("train", "validation", "test")
+EVALUATION = len(SPLITS)  # the place, after those of the splits, of the sets that `exclude` names
 _BATCH = 4000
 
 
@@ -32,7 +41,7 @@ def tables_of(records: Dataset) -> Iterator[pa.Table]:
 
 
 def _record_digests(rows: pa.Table) -> np.ndarray:
-    """Return a hash of each record's state, questions and answers. Names, ids and other fields play no part."""
+    """Return a hash of each record's state, questions, answers and weights. Names and other fields play no part."""
     join: Any = pc.binary_join_element_wise  # its stub takes no plain separator
     asked: Any = rows["questions"].combine_chunks()
     questions = asked.flatten()
@@ -42,6 +51,9 @@ def _record_digests(rows: pa.Table) -> np.ndarray:
         items = lists.values.view(pa.binary(8)) if name in ("soft", "teacher") else lists.values
         texts = pa.ListArray.from_arrays(lists.offsets, items.cast(pa.binary()).fill_null(b""))
         parts.append(pc.binary_join(texts, pa.scalar(b"\xfe")))
+    extras = questions.field("extra").dictionary_encode(null_encoding="encode")
+    weights = pa.array([repr(weight_of(extra)).encode() for extra in extras.dictionary.to_pylist()], pa.binary())
+    parts.append(weights.take(extras.indices))
     spelled = join(*parts, pa.scalar(b"\xff"), null_handling="replace")
     offsets = pc.subtract(asked.offsets, asked.offsets[0])
     by_record: Any = pc.binary_join(pa.ListArray.from_arrays(offsets, spelled), pa.scalar(b"\xfd"))
@@ -51,80 +63,143 @@ def _record_digests(rows: pa.Table) -> np.ndarray:
     return np.fromiter(map(state_digest, states), np.int64) ^ of_questions
 
 
-@dataclass
 class Part:
-    """One split of one source. Each array has an entry for each of its records.
+    """One split of one source. After `survey`, each array has an entry for each of its records.
 
     Attributes:
-        names, tasks: The sources that its records will name, and each record's place among those.
-        splits: The place in `SPLITS` of the split that each record goes to.
+        place: That of its kind of split in `SPLITS`, or `EVALUATION`.
+        names, tasks: The sources that its records will name, each with a licence, and each record's place among those.
+        splits: The place of the split that each record goes to.
         asked: The names of its questions, if the source has wordings.
+        records, stored_rows: The records that were stored in a scratch folder, and their numbers.
     """
 
-    source: Source
-    name: str
-    records: Dataset
-    names: list[str] = field(init=False)
-    tasks: np.ndarray = field(init=False)
-    splits: np.ndarray = field(init=False)
-    digests: np.ndarray = field(init=False)
-    fates: np.ndarray = field(init=False)
-    asked: set[str] = field(default_factory=set)
+    def __init__(self, source: Source, name: str, reader: Reader, split: str, place: int, seed: int) -> None:
+        self.source = source
+        self.name = name
+        self.reader = reader
+        self.split = split
+        self.place = place
+        self.seed = seed
+        self.asked = set[str]()
+        self.stored_rows = np.zeros(0, np.int64)
 
-    def survey(self, split: str, excluded: CopyIndex | None) -> None:
-        """Read the records once."""
-        known: dict[str, int] = {}
+    def _tables(self) -> Iterator[pa.Table]:
+        """Yield the records with their wordings. Only several processes need the cache."""
+        reader = self.reader
+        wordings = self.source.wordings
+        is_loaded = isinstance(reader.parts[self.split].rows, Dataset) and not reader.given
+        try:
+            if wordings and reader.conversion:
+                reader.conversion.keep(
+                    PLACEHOLDER.findall(" ".join(str(text) for name in wordings for text in wordings[name]))
+                )
+            tables = tables_of(reader.stored(self.split)) if is_loaded or reader.num_proc else reader.tables(self.split)
+            for rows in progress(tables, self.name, unit="batches"):
+                yield reworded(rows.cast(SCHEMA), wordings, self.seed)
+        except JevError as error:
+            raise error.at(f"the {self.split} split of {self.name}") from None
+
+    def survey(self, states: States | None) -> Iterator[pa.Table]:
+        """Read the records once, and yield them. A source that is a corpus keeps the licences of its own sources."""
+        report = MixReport.of(self.source.data) or MixReport.of(self.reader.parts[self.split].rows)
+        licences = report.licences() if report else {}
+        known: dict[tuple[str, str | None], int] = {}
         tasks = [np.zeros(0, np.int32)]
         digests = [np.zeros(0, np.int64)]
-        for rows in tables_of(self.records):
-            sources = pa.nulls(len(rows), pa.string()) if self.source.name else rows["source"].combine_chunks()
-            distinct: Any = sources.fill_null(self.name).dictionary_encode()
-            numbers = [known.setdefault(name, len(known)) for name in distinct.dictionary.to_pylist()]
-            tasks.append(np.array(numbers, np.int32)[distinct.indices.to_numpy()])
+        for rows in self._tables():
+            own: Any = rows["source"].combine_chunks().fill_null(self.name).dictionary_encode()
+            names = [
+                (self.source.name or name, licences.get(name, self.source.licence))
+                for name in own.dictionary.to_pylist()
+            ]
+            places = own.indices.to_numpy()
+            tasks.append(np.array([known.setdefault(name, len(known)) for name in names], np.int32)[places])
             digests.append(_record_digests(rows))
+            if states:
+                for state, place in zip(rows["state"].to_pylist(), places.tolist()):
+                    states.add(str(state), names[place][0])
             if self.source.wordings:
                 self.asked.update(map(str, pc.struct_field(pc.list_flatten(rows["questions"]), "name").unique()))
+            yield rows
         self.names = list(known)
         self.tasks = np.concatenate(tasks)
         self.digests = np.concatenate(digests)
-        self.splits = np.full(len(self.tasks), SPLITS.index(split), np.int8)
+        self.splits = np.full(len(self.tasks), self.place, np.int8)
         self.fates = np.zeros(len(self.tasks), np.int8)
-        if excluded:
-            self.fates[excluded.search(state_words(self.records)) != NONE] = Fate.EXCLUDED
 
-    def hold_out(self, names: Sequence[str]) -> None:
+    def store_all(self, states: States | None, scratch: str) -> None:
+        self.records = store(self.survey(states), scratch)
+        self.stored_rows = np.arange(len(self.records))
+
+    def store_only(self, is_wanted: np.ndarray, scratch: str) -> None:
+        """Read the records again for those that are wanted, unless they were all stored."""
+
+        def wanted() -> Iterator[pa.Table]:
+            start = 0
+            for rows in self._tables():
+                if not np.array_equal(_record_digests(rows), self.digests[start : start + len(rows)]):
+                    break
+                yield rows.take(np.flatnonzero(is_wanted[start : start + len(rows)]))
+                start += len(rows)
+            if start != len(self.digests):
+                raise JevError("data that changes", "it gave other records when it was read again", self.name)
+
+        if is_wanted.any() and not len(self.stored_rows):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", JevWarning)  # the first pass gave them
+                self.records = store(filter(len, wanted()), scratch)
+            self.stored_rows = np.flatnonzero(is_wanted)
+
+    def take(self, rows: np.ndarray) -> pa.Table:
+        """Return these records, which must be stored and in their order."""
+        places = np.searchsorted(self.stored_rows, rows)
+        return self.records.with_format("arrow")[int(places[0]) : int(places[-1]) + 1].take(places - places[0])
+
+    def hold_out(self, held: set[str]) -> None:
         """Move the training records of these sources to validation."""
-        is_held = np.array([self.name in names or name in names for name in self.names], bool)[self.tasks]
+        is_held = np.array([self.name in held or name in held for name, _ in self.names], bool)[self.tasks]
         self.splits[is_held & (self.splits == 0)] = SPLITS.index("validation")
 
     def kept(self, split: int) -> np.ndarray:
         return np.flatnonzero((self.fates == Fate.KEPT) & (self.splits == split))
 
 
-def state_words(records: Dataset) -> Iterator[Words]:
-    for rows in tables_of(records.select_columns("state")):
-        states: list[Any] = rows["state"].to_pylist()
-        yield words_of(states)
-
-
 class Pool:
-    """All the parts' records, end to end. The parts' own arrays become views of these."""
+    """All the parts' records, end to end. The parts' own `fates` become views of these.
+
+    Attributes:
+        starts: The number of each part's first record, and that after the last.
+        matches: For each record that was excluded, the one that it copies.
+    """
 
     def __init__(self, parts: Sequence[Part], seed: int) -> None:
-        names = {name: None for part in parts for name in part.names}
-        numbers = dict(zip(names, range(len(names))))
-        sources = list({id(part.source): part.source for part in parts}.values())
-        origins = {id(source): number for number, source in enumerate(sources)}
+        numbers: dict[str, int] = {}
+        origins: dict[str, int] = {}
+        sizes = [len(part.tasks) for part in parts]
+        tasks = [[numbers.setdefault(name, len(numbers)) for name, _ in part.names] for part in parts]
         self.seed = seed
-        self.sources = sources
-        tasks = [np.array([numbers[name] for name in part.names], np.int32)[part.tasks] for part in parts]
-        self.tasks = np.concatenate(tasks)
-        self.origins = np.repeat([origins[id(part.source)] for part in parts], [len(part.tasks) for part in parts])
+        self.tasks = np.concatenate([np.array(own, np.int32)[part.tasks] for own, part in zip(tasks, parts)])
+        self.origins = np.repeat([origins.setdefault(part.name, len(origins)) for part in parts], sizes)
+        self.caps = np.repeat([part.source.max_records or 0 for part in parts], sizes)
         self.splits = np.concatenate([part.splits for part in parts])
         self.digests = np.concatenate([part.digests for part in parts])
         self.fates = np.concatenate([part.fates for part in parts])
-        for part, fates in zip(parts, np.split(self.fates, np.cumsum([len(part.fates) for part in parts]))):
+        self.starts = np.cumsum([0, *sizes])
+        self.matches: dict[int, int] = {}
+        for part, fates in zip(parts, np.split(self.fates, self.starts[1:])):
             part.fates = fates
+
+    def drop_copies(self, states: States | None) -> bool:
+        """Exclude the near copies of a later split's states or an evaluation set's, and tell whether there were any."""
+        if states is None:
+            return False
+        found = originals(states, np.where(self.fates == Fate.KEPT, self.splits, NONE))
+        copies = np.flatnonzero(found != NONE)
+        self.fates[copies] = Fate.EXCLUDED
+        self.fates[self.splits == EVALUATION] = Fate.EXCLUDED
+        self.matches.update(zip(copies.tolist(), found[copies].tolist()))
+        return bool(len(copies))
 
     def drop_repeats(self) -> None:
         """Keep the first of equal records. One in test or validation counts as earlier than any in train."""
@@ -133,30 +208,33 @@ class Pool:
         self.fates[rows] = Fate.REPEATED
         self.fates[rows[np.unique(self.digests[rows], return_index=True)[1]]] = Fate.KEPT
 
-    def _groups(self, keys: np.ndarray) -> list[np.ndarray]:
-        """Return the kept rows of each key in each split."""
-        rows = np.flatnonzero(self.fates == Fate.KEPT)
+    def _groups(self, keys: np.ndarray, is_open: np.ndarray) -> list[np.ndarray]:
+        """Return the rows of each key in each split, among those that are open and kept."""
+        rows = np.flatnonzero(is_open & (self.fates == Fate.KEPT))
         both = keys[rows].astype(np.int64) * len(SPLITS) + self.splits[rows]
         order = np.argsort(both, kind="stable")
         return np.split(rows[order], np.flatnonzero(np.diff(both[order])) + 1) if len(rows) else []
 
-    def _cap(self, rows: np.ndarray, most: int | None) -> None:
-        self.fates[rows] = Fate.CAPPED
-        self.fates[drawn(rows, most, [self.seed, int(self.origins[rows[0]])])] = Fate.KEPT
+    def _cap(self, rows: np.ndarray, most: int) -> None:
+        """Keep a seeded sample of at most so many of the rows."""
+        if len(rows) > most:
+            random = np.random.default_rng([self.seed, int(self.origins[rows[0]])])
+            self.fates[rows] = Fate.CAPPED
+            self.fates[random.choice(rows, most, replace=False)] = Fate.KEPT
 
     def cap(self, most: int | None) -> None:
         """Apply each source's own cap, and `most` to those that have none. A cap holds for each split."""
-        for rows in self._groups(self.origins):
-            self._cap(rows, self.sources[self.origins[rows[0]]].max_records)
-        for rows in self._groups(self.tasks):
-            self._cap(rows, self.sources[self.origins[rows[0]]].max_records or most)
+        for rows in self._groups(self.origins, self.caps > 0):
+            self._cap(rows, self.caps[rows[0]])
+        for rows in self._groups(self.tasks, self.caps == 0) if most else ():
+            self._cap(rows, most or 0)
 
     def balance(self, power: float, size: int | None) -> None:
         """Keep training records in proportion to each source's size to this power, and never more than it has.
 
         Without a `size` for the whole, the smallest source stays whole.
         """
-        groups = [rows for rows in self._groups(self.tasks) if self.splits[rows[0]] == 0]
+        groups = self._groups(self.tasks, self.splits == 0)
         sizes = np.array(list(map(len, groups)))
         if not groups or (size is not None and size >= sizes.sum()):
             return
@@ -164,8 +242,9 @@ class Pool:
         scales = sizes / weights
         scale = scales.min()
         if size is not None:
-            totals = [np.minimum(sizes, step * weights).sum() for step in np.sort(scales)]
-            scale = np.interp(size, [0, *totals], [0, *np.sort(scales)])
+            order = np.argsort(scales)  # at each of these scales, one more source is whole
+            totals = np.cumsum(sizes[order]) + scales[order] * (weights.sum() - np.cumsum(weights[order]))
+            scale = np.interp(size, [0, *np.maximum.accumulate(totals)], [0, *scales[order]])
         counts = np.diff(np.round(np.cumsum(np.minimum(sizes, scale * weights))), prepend=0)
         for rows, count in zip(groups, counts):
             self._cap(rows, int(count))

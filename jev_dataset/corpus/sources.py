@@ -1,6 +1,7 @@
 """What a source of a corpus is, in Python and in `corpus.yaml`. `train` takes its sources in the same form."""
 
 import os
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,7 +31,7 @@ class Source:
     """One data set of a corpus.
 
     Attributes:
-        name: What its records get as their `source`. Without one, a record keeps its own, or gets the file's name.
+        name: What its records get as their `source`. Without one, a record keeps its own, or gets one of `names_of`.
         split: The one split to take, as training data. By default every split goes to the corpus's of the same kind.
         wordings: By a question's name, the instructions from which each record draws one.
     """
@@ -68,21 +69,29 @@ class Source:
     def reader(self, shared: ReadingOptions) -> Reader:
         return Reader.of(self.data, self.split, {**shared, **self.reading})
 
-    def default_name(self, number: int) -> str:
+    def default_name(self, number: int, with_folder: bool) -> str:
         """Return the name of a source that was given none: its Hub id, or its file's without the extensions."""
         if not isinstance(self.data, str | os.PathLike):
             return f"source {number}"
-        path = os.fspath(self.data)
-        is_local = os.path.exists(path) or os.path.isabs(path) or "*" in path or "://" in path
-        name = os.path.basename(os.path.abspath(path)).partition(".")[0] if is_local else path
-        return "/".join(filter(None, [name.strip("*") or f"source {number}", self.reading.get("config")]))
+        name = os.fspath(self.data)
+        if os.path.exists(name) or os.path.isabs(name) or "*" in name or "://" in name:
+            path = Path(os.path.abspath(name))
+            stem = path.name.partition(".")[0].strip("*") or f"source {number}"
+            name = f"{path.parent.name}/{stem}" if with_folder else stem
+        return "/".join(filter(None, [name, self.reading.get("config")]))
 
 
-def drawn(rows: np.ndarray, most: int | None, seed: Sequence[int]) -> np.ndarray:
-    """Return a seeded sample of at most so many of the rows, in their order."""
-    if most is None or len(rows) <= most:
-        return rows
-    return np.sort(np.random.default_rng(seed).choice(rows, most, replace=False))
+def names_of(sources: Sequence[Source]) -> list[str]:
+    """Return a different name for each source. Equal ones get their folder's name, or else a number."""
+    if twice := [name for name, count in Counter(source.name for source in sources).items() if name and count > 1]:
+        raise JevError("wrong setting", f"two sources have the name {show(twice[0])}")
+    names = [source.name or source.default_name(number, False) for number, source in enumerate(sources, 1)]
+    for is_numbered in (False, True):
+        counts = Counter(names)
+        for place, source in enumerate(sources):
+            if counts[names[place]] > 1 and not source.name:
+                names[place] = source.default_name(place + 1, not is_numbered) + f" {place + 1}" * is_numbered
+    return names
 
 
 def _beside(folder: Path, value: Any) -> Any:

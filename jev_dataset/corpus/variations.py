@@ -1,5 +1,7 @@
 """What `mix` changes in the records that it keeps: their source's name, their wordings, and derived nouls."""
 
+import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,12 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..errors import JevError, show
 from ..records.labels import NOUL_OPTIONS, as_text
-from ..records.questions import Question
+from ..records.questions import Question, weight_of
+from ..records.record import digest, state_digest
 from ..records.schema import QUESTION_TYPE, SCHEMA
-from ..records.values import MAX_QUESTIONS, dumps, loads
-
-_ORIGINAL = "{instructions}"
+from ..records.values import MAX_QUESTIONS, JsonObject, dumps, loads
+from ..tables.cells import ABSENT, cell_at, label_text, look_of
+from ..tables.columns import PLACEHOLDER
 
 
 def _with_column(rows: pa.Table, name: str, values: Any) -> pa.Table:
@@ -49,17 +53,34 @@ def named(rows: pa.Table, name: str, replace: bool) -> pa.Table:
     return _with_column(rows, "extra", pa.array(extras, pa.string()))
 
 
-def reworded(rows: pa.Table, wordings: Mapping[str, Sequence[str]], random: np.random.Generator) -> pa.Table:
-    """Give each question that has wordings one of them. `{instructions}` in it stands for the question's own."""
+def _filled(wording: str, fields: JsonObject) -> str:
+    """Return a wording with the field that each pair of braces names. Braces around anything but a name stay."""
+
+    def fill(match: re.Match[str]) -> str:
+        value = cell_at(fields, match[1], ABSENT)
+        if value is ABSENT and match[1].partition(".")[0].isidentifier():
+            detail = f"`wordings` has {show(match[0])}, which is a label or none of the fields {show(list(fields))}"
+            raise JevError("wrong setting", detail)
+        return match[0] if value is ABSENT else "" if value is None else label_text(value)
+
+    return PLACEHOLDER.sub(fill, wording)
+
+
+def reworded(rows: pa.Table, wordings: Mapping[str, Sequence[str]], seed: int) -> pa.Table:
+    """Give each question that has wordings one of them. The state draws it, so that repeats stay repeats."""
     if not wordings:
         return rows
     questions, owners = _flat(rows)
     instructions = questions.field("instructions").to_pylist()
-    for place, (name, draw) in enumerate(zip(questions.field("name").to_pylist(), random.random(len(owners)))):
+    states: list[Any] = rows["state"].to_pylist()
+    extras = rows["extra"].to_pylist()
+    for place, (name, row) in enumerate(zip(questions.field("name").to_pylist(), owners.tolist())):
         if texts := wordings.get(name):
-            text = texts[int(draw * len(texts))]
-            if isinstance(text, str) and _ORIGINAL in text:
-                text = text.replace(_ORIGINAL, as_text(loads(instructions[place] or '""') or ""))
+            text = texts[digest(f"{seed} {state_digest(states[row])}".encode()) % len(texts)]
+            if isinstance(text, str) and "{" in text:
+                state = loads(states[row])
+                fields = (state if isinstance(state, dict) else {}) | loads(extras[row] or "{}")
+                text = _filled(text, fields | {"state": state, "instructions": loads(instructions[place] or "null")})
             instructions[place] = dumps(text)
     fields = {part.name: questions.field(part.name) for part in QUESTION_TYPE}
     fields["instructions"] = pa.array(instructions, pa.string())
@@ -67,20 +88,29 @@ def reworded(rows: pa.Table, wordings: Mapping[str, Sequence[str]], random: np.r
 
 
 def _noul_of(choice: Question, name: str, is_true: bool, draw: float) -> Question:
-    """Return a yes/no question about the choice's right option, or about the one of its others that `draw` picks."""
-    right = choice.right_option or 0
-    other = int(draw * (len(choice.options) - 1))
-    option = right if is_true else other + (other >= right)
-    description = loads(choice.descriptions[option] or "null")
-    shown = choice.options[option]
-    if description not in (None, "", shown):
-        shown += f": {as_text(description)}"
+    """Return a yes/no question about the choice's right option, or about the one of its others that `draw` picks.
+
+    Options that have the same text are one answer.
+    """
+    described = [loads(description or "null") for description in choice.descriptions]
+    texts = [option if text in (None, "") else as_text(text) for option, text in zip(choice.options, described)]
+    answers = defaultdict(list)
+    for option, text in enumerate(texts):
+        answers[look_of(text)].append(option)
+    right = answers.pop(look_of(texts[choice.right_option or 0]))
+    options = right if is_true or not answers else list(answers.values())[int(draw * len(answers))]
+    names = [choice.options[option] for option in options]
+    shown = " or ".join(names) + (f": {texts[options[0]]}" if texts[options[0]] not in names else "")
     asked = as_text(loads(choice.instructions or "null") or "")
     instructions = dumps(f'{asked} Is the answer "{shown}"?'.lstrip())
-    noul = Question(name, "noul", instructions, NOUL_OPTIONS, [None, None], int(is_true), None, None, None)
+    extra = None
+    if weight_of(choice.extra) != 1:
+        gold = "label" if choice.soft is None else "soft"
+        extra = dumps({"type": None, "instructions": None, gold: None, "weight": loads(choice.extra or "")["weight"]})
+    noul = Question(name, "noul", instructions, NOUL_OPTIONS, [None, None], int(options is right), None, None, extra)
     if choice.soft is None:
         return noul
-    share = choice.soft[option] / sum(choice.soft)
+    share = min(1, sum(choice.soft[option] for option in options) / sum(choice.soft))
     return noul._replace(label=None, soft=[1 - share, share])
 
 

@@ -1,6 +1,7 @@
 """One record: validated into the stored form, and back to the canonical one."""
 
 import hashlib
+import re
 import unicodedata
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ FORMAT_VERSION = 2
 KEY_COLUMNS = ("id", "source", "group")
 _CORE_COLUMNS = ("state", "questions", "extra", "jev_format")
 _MEMO_BYTES = 4 << 20
+_WHOLE_WORDS = re.compile(r"\S.{0,65536}\S*", re.DOTALL)  # split one by one, since words take ten times a text's memory
 BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\u200b\u200c\u200d\u2060\ufeff"
 
 
@@ -158,7 +160,8 @@ def state_digest(state: str) -> int:
 
 def _folded(value: Json) -> Json:
     if isinstance(value, str):
-        return " ".join((value.lower() if value.isascii() else unicodedata.normalize("NFKC", value).casefold()).split())
+        text = value.lower() if value.isascii() else unicodedata.normalize("NFKC", value).casefold()
+        return " ".join(" ".join(words.split()) for words in _WHOLE_WORDS.findall(text))
     if isinstance(value, dict):
         return {key: _folded(item) for key, item in value.items()}
     return list(map(_folded, value)) if isinstance(value, list) else value

@@ -19,7 +19,7 @@ from .cells import (
 from .settling import Settling, truth_in
 from .survey import shares_in
 
-_PLACEHOLDER = re.compile(r"\{([^{}\n]+)\}")
+PLACEHOLDER = re.compile(r"\{([^{}\n]+)\}")
 UNOFFERED = "unoffered"  # a question's field for a label that is none of its options
 
 
@@ -125,7 +125,7 @@ class Column(Settling):
                 return match[0]
             return "" if (value := cell_at(row, match[1])) is None else label_text(value)
 
-        return _PLACEHOLDER.sub(fill, self.instructions)
+        return PLACEHOLDER.sub(fill, self.instructions)
 
     def weight(self, row: JsonObject) -> JsonObject:
         """Return the field that gives a question the row's weight. An empty cell gives none."""
@@ -145,7 +145,7 @@ class Column(Settling):
     @cached_property
     def in_braces(self) -> list[str]:
         """Return what the instructions have in braces, which may be the names of columns."""
-        return _PLACEHOLDER.findall(self.instructions) if isinstance(self.instructions, str) else []
+        return PLACEHOLDER.findall(self.instructions) if isinstance(self.instructions, str) else []
 
     def check_placeholders(self) -> None:
         """Refuse a label in the instructions. The type must be settled, since a multi's `{label}` is its own."""

@@ -1,7 +1,7 @@
 """`from_table`: a record for each row of an ordinary table."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -125,6 +125,7 @@ class Conversion:
             inside = [name for name in paths for root, _ in roots_of(name) if root in shown]
             if leaked := {*inside, *set(shown) & set(labelled + lists)}:
                 raise ValueError(f"{sorted(leaked)} would be both a label and part of the state")
+        self._labelled = {*labelled, *lists}
         self._used = {*shown, *labelled, *lists, *inputs, *weights}
         for column in self.columns:
             try:
@@ -136,6 +137,10 @@ class Conversion:
         questions = {column.name: column.settings() for column in self.columns}
         beside = {column: name for column, name in settings.beside.items() if "{split}" in name}  # of any later table
         self.settled = replace(settings, questions=questions, beside=beside)
+
+    def keep(self, paths: Iterable[str]) -> None:
+        """Let these columns stay fields of the records, even if the state or a question has them. Labels never stay."""
+        self._used -= {root for path in paths for root, _ in roots_of(path)} - self._labelled
 
     def _survey(self, needs_labels: bool) -> None:
         """Show each question its cells. A split whose only label is -1 has none, so those are not shown."""
@@ -275,6 +280,6 @@ def from_table(
     conversion = Conversion({split: [source] for split, source in sources.items()}, settings)
     made = {}
     for split in sources:
-        entries = Doubts(from_table=True).watching(good_entries(conversion.entries(split), on_error))
+        entries = Doubts(from_table=True).watching(good_entries(conversion.entries(split), on_error, f"{split} table"))
         made[split] = to_dataset(valid(entries))
     return datasets.DatasetDict(made) if isinstance(table, Mapping) else made["the"]

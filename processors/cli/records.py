@@ -61,7 +61,7 @@ def convert(parser: ArgumentParser) -> None:
 def split(parser: ArgumentParser) -> None:
     """Split records into train, validation and test.
 
-    A seeded hash decides, so records keep their side when the file grows. No state and no group is ever on two sides.
+    A seeded hash decides, so records keep their side when the file grows. No group or near copy is on two sides.
     """
     add = parser.add_argument
     add("data", metavar="DATA", help=flags.DATA_HELP)
@@ -93,6 +93,7 @@ def mix(parser: ArgumentParser) -> None:
     add("--balance", choices=("sqrt",), help="give each source a share by the square root of its size")
     add("--size", type=flags.positive, metavar="N", help="the most training records in all")
     add("--exclude", action="append", metavar="DATA", help="an evaluation set, whose near copies go; repeatable")
+    add("--copies", metavar="FILE", help="list each excluded record beside the one that it copies, as JSON Lines")
     add("--hold-out", action="append", metavar="SOURCE", help="put a whole source in validation; repeatable")
     add("--derive-nouls", type=flags.share, metavar="SHARE", help="of labelled choices that also give a noul")
     add("--seed", type=int, help="default: 0")

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBas
 from typing_extensions import Unpack
 
 from jev_dataset import JevError
-from jev_dataset.corpus.editing import MapOptions
+from jev_dataset.corpus.editing import MapOptions, for_split
 from jev_dataset.errors import warn
 from jev_dataset.io.edited import in_arrow
 from jev_dataset.io.outputs import writing
@@ -106,7 +106,7 @@ class MappedProcessor:
             encoded: Any = type(data)()
             for name, split in data.items():
                 try:
-                    encoded[name] = self._map(split, batch_size, options, keep)
+                    encoded[name] = self._map(split, batch_size, for_split(options, name), keep)
                 except JevError as error:
                     error.file = ", ".join(filter(None, [f"the {name} split", error.file]))
                     error.split = name

@@ -11,7 +11,7 @@ import pyarrow as pa
 from datasets import Dataset, IterableDataset
 
 from jev_dataset import JevError, mix
-from jev_dataset.analysis.splits import hold_out_rows
+from jev_dataset.corpus.splits import hold_out_rows
 from jev_dataset.display.terminal import note
 from jev_dataset.io.names import kind_of_split
 from jev_dataset.reader import Reader
@@ -46,8 +46,8 @@ class LoadedSource:
                 raise ValueError(f"{place} is encoded already, so it takes only `weight` and `teacher_mix`")
             corpus = mix([source], seed=recipe.arguments.seed, **recipe.reading)
             self.reader = Reader(corpus)
-            if repeated := sum(counts.repeated for counts in corpus.report.sources):
-                note(f"{repeated:,} records of {source.name or place} repeat earlier ones, and are left out.")
+            if dropped := sum(counts.repeated + counts.excluded for counts in corpus.report.sources):
+                note(f"{dropped:,} records of {source.name or place} repeat or nearly copy others, and are left out.")
         self.reader.defaults = defaults
         self.reader.unknown_labels = "add"
         self.name = "the synthetic example" if recipe.example else source.name or place

@@ -1,17 +1,17 @@
-"""`mix` builds one corpus from many sources, and finds near copies."""
+"""`mix` builds one corpus from many sources. `test_copies.py` has its near copies."""
 
+import json
 import random
 from collections import Counter
 from pathlib import Path
 
+import datasets
 import pytest
 
 import jev_dataset
 import processors
 from jev_dataset import JevError, mix
-from jev_dataset.analysis.copies import NONE, CopyIndex
-from jev_dataset.analysis.words import words_of
-from jev_dataset.records.values import dumps
+from jev_dataset.corpus.report import MixReport
 
 from ..support.records import noul, write
 
@@ -37,11 +37,6 @@ def source(name, count, **settings):
 
 def plain(data):
     return list(map(jev_dataset.to_record, data))
-
-
-def copies(indexed, states):
-    index = CopyIndex(words_of(list(map(dumps, indexed))))
-    return index.search([words_of(list(map(dumps, part))) for part in (states[:1], states[1:])]).tolist()
 
 
 def test_nothing_is_lost_and_the_report_adds_up():
@@ -128,43 +123,157 @@ def test_mistakes_are_refused(sources, settings, cause):
         mix(sources, **settings)
 
 
-@pytest.mark.parametrize("words", [4, 9, 15, 80])
-def test_case_spacing_and_added_words_hide_no_copy(words):
-    originals = [text(number, words) for number in range(50)]
-    draws = random.Random(0)
-    disguised = []
-    for original in originals:
-        parts = original.upper().split()
-        for added in ["please", "do", "help"]:
-            parts.insert(draws.randrange(len(parts) + 1), added)
-        disguised.append(" \n ".join(parts) + "!")
-    others = [text(-1 - number, words) + " x" for number in range(50)]
-    assert copies(originals, disguised) == copies(disguised, originals) == list(range(50))
-    assert copies(originals, [{"body": state} for state in originals]) == list(range(50))
-    assert copies(originals, [text(f"other {state}", words) for state in others]) == [NONE] * 50
+def kept(corpus):
+    return {counts.source: counts.kept for counts in corpus.report.sources}
 
 
-def test_a_shared_run_is_a_copy_unless_it_is_boilerplate():
-    footer = text("footer", 30)
-    indexed = [f"{text(1, 16)} same {footer}", "我的包裹到现在还没有送到", "?!"]
-    states = [f"{text(-number, 16)} {'same' * (number == 2)} {footer}" for number in range(2, 40)]
-    states += [
-        f"{text('a', 40)} {text(1, 13)} {text('b', 40)}",
-        f"{text('a', 40)} {text(1, 12)} x",
-        "你好，我的包裹到现在还没有送到",
-        "...",
+def test_sources_of_one_name_stay_apart(tmp_path):
+    for folder, name, count in [("a", "train.jsonl", 30), ("b", "train.jsonl", 100), ("b", "train.v2.jsonl", 7)]:
+        (tmp_path / folder).mkdir(exist_ok=True)
+        write(tmp_path / folder / name, records(folder + name, count))
+    first = {"data": tmp_path / "a/train.jsonl", "max_records": 5}
+    assert kept(mix([first, tmp_path / "b/train.jsonl"])) == {"a/train": 5, "b/train": 100}
+    found = mix([first, *sorted(tmp_path.glob("b/*")), source("train", 9)], max_records=8)
+    assert kept(found) == {"a/train": 5, "train 2": 8, "train 3": 7, "train": 8}
+
+
+def test_a_sources_cap_spares_another_whose_records_name_the_same_source():
+    one, other = ([{**record, "source": "web"} for record in records(name, 40)] for name in "ab")
+    assert kept(mix([{"data": one, "max_records": 5}, other])) == {"web": 45}
+    assert kept(mix([{"data": one, "max_records": 30}, other], max_records=10)) == {"web": 40}
+
+
+def test_a_size_is_shared_among_many_sources():
+    sizes = [1 + number % 9 for number in range(400)]
+    data = [{**noul(f"{name}x{n}"), "source": str(name)} for name, size in enumerate(sizes) for n in range(size)]
+    counts = kept(mix([data], size=1500, balance="sqrt"))
+    scale = next(step / 1000 for step in range(3000) if sum(min(n, step / 1000 * n**0.5) for n in sizes) >= 1500)
+    assert sum(counts.values()) == 1500
+    assert all(abs(counts[str(name)] - min(n, scale * n**0.5)) < 1.01 for name, n in enumerate(sizes))
+
+
+def test_wordings_tell_tasks_apart_before_repeats_go():
+    data = records("a", 20) * 2
+    asks = {"a": ["Who takes it?", "Who is in charge?"], "b": ["Who caused it?"], "c": ["Who caused it?"]}
+    corpus = mix([{"data": data, "name": name, "wordings": {"team": texts}} for name, texts in asks.items()])
+    assert kept(corpus) == {"a": 20, "b": 20, "c": 0}
+
+
+@pytest.mark.parametrize("state", ["text", ["text", "who"]])
+def test_a_wording_is_filled_from_the_row_but_never_from_its_label(state):
+    rows = [{"text": f"Row {n}", "who": f"Ann{n}", "claim": f"c{n}", "ok": n % 2, "at": {"day": n}} for n in range(4)]
+    table = {"data": rows, "state": state, "questions": {"ok": "Is {claim} so?"}, "max_records": 4}
+    corpus = mix([table | {"wordings": {"ok": ["{who} says {claim} of {text} on {at.day} {1, 2}: {instructions}"]}}])
+    asked = sorted(record["questions"]["ok"]["instructions"] for record in plain(corpus["train"]))
+    assert asked == [f"Ann{n} says c{n} of Row {n} on {n} {{1, 2}}: Is c{n} so?" for n in range(4)]
+    for wording in ("Is it {ok}?", "Is it {clam}?"):
+        with pytest.raises(JevError, match="`wordings` has"):
+            mix([table | {"wordings": {"ok": [wording]}}])
+
+
+def choice(state, **fields):
+    return {"state": state, "questions": {"q": {"type": "choice", "criteria": ["a", "b"], "label": "a", **fields}}}
+
+
+def test_weights_count_among_repeats_and_pass_to_derived_nouls():
+    data = [choice("s", weight=0), choice("s"), choice("s", weight=1), choice("s", weight=2.5, soft=[3, 1])]
+    corpus = mix([[*data, choice("s", weight=0.0)]], derive_nouls=1)
+    weights = [[asked.get("weight", 1) for asked in record["questions"].values()] for record in plain(corpus["train"])]
+    assert sorted(weights) == [[0, 0], [1, 1], [2.5, 2.5]]
+    assert list(jev_dataset.load(plain(corpus["train"]))["train"]) == list(corpus["train"])
+
+
+@pytest.mark.parametrize("gold, share", [({"label": "C"}, True), ({"label": None, "soft": [2, 1, 1]}, 0.75)])
+def test_options_of_one_text_are_one_answer(gold, share):
+    data = [choice(f"s{n}", criteria={"A": "a cat", "B": "a dog", "C": "A cat."}, **gold) for n in range(30)]
+    derived = [record["questions"]["q.noul"] for record in plain(mix([data], derive_nouls=1)["train"])]
+    assert {(asked["instructions"], asked.get("label", asked.get("soft"))) for asked in derived} == {
+        ('Is the answer "A or C: a cat"?', share),
+        ('Is the answer "B: a dog"?', 1 - share),
+    }
+
+
+def test_only_what_is_kept_reaches_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    path = write(tmp_path / "a.jsonl", records("a", 3000))
+    corpus = mix([path], max_records=10, exclude=records("a", 1500))
+    assert len(corpus["train"]) == 10 and all(int(name[1:]) >= 1500 for name in corpus["train"]["id"])
+    assert sum(file.stat().st_size for file in tmp_path.glob("cache/**/*")) < Path(path).stat().st_size / 20
+
+
+def test_a_stream_that_changes_between_two_passes_is_refused():
+    class Changing(list):
+        def __iter__(self):
+            self.reverse()
+            return super().__iter__()
+
+    with pytest.raises(JevError, match="data that changes"):
+        mix([{"data": Changing(records("a", 9)), "max_records": 3}])
+
+
+def licences(data):
+    return {(counts.source, counts.licence) for counts in MixReport.of(data).sources}
+
+
+def test_licences_travel_with_the_records(tmp_path):
+    corpus = mix([source("a", 40, licence="MIT"), source("b", 9, licence="CC0"), source("c", 9)], tmp_path / "corpus")
+    train = corpus["train"]
+    stream = corpus.report.attach(train.to_iterable_dataset())
+    jev_dataset.split(tmp_path / "corpus", output=tmp_path / "parts")
+    corpus.save_to_disk(tmp_path / "saved")
+    for data in [
+        corpus.filter(lambda row: row["source"] != "c").shuffle(0).map(lambda row: {"note": 1}),
+        train.select([3, 1]).flatten_indices(),
+        train.train_test_split(0.5),
+        stream.filter(bool),
+        *(jev_dataset.map(given, dict) for given in (corpus, train.select([]), stream)),
+        jev_dataset.map(tmp_path / "corpus", dict),
+        jev_dataset.split(corpus),
+        tmp_path / "parts",
+        *(mix([given]) for given in (corpus, tmp_path / "corpus/train.parquet", tmp_path / "saved")),
+    ]:
+        assert licences(data) == {("a", "MIT"), ("b", "CC0"), ("c", None)}
+    joined = datasets.concatenate_datasets([train, mix([source("d", 3, licence="BSD")])["train"]])
+    assert licences(mix([{"data": joined, "licence": "own"}])) == {
+        ("a", "MIT"),
+        ("b", "CC0"),
+        ("c", "own"),
+        ("d", "BSD"),
+    }
+    renamed = mix([{"data": corpus, "name": "all"}])
+    assert [(counts.licence, counts.kept) for counts in renamed.report.sources if counts.licence == "CC0"] == [
+        ("CC0", 9)
     ]
-    assert copies(indexed, states) == [*[NONE] * 38, 0, NONE, 1, NONE]
+    ((_, licence),) = licences(mix([renamed]))
+    assert set(licence.split("; ")) == {"MIT", "CC0", "not stated"}
 
 
-def test_validate_finds_near_copies_across_splits():
-    train = [noul(text(number)) for number in range(1500)]
-    found = jev_dataset.validate({"train": train, "test": [noul("new"), noul(f"Hi! {text(1200).upper()}"), train[3]]})
-    warned = [(warning.cause, warning.line, warning.detail.rpartition(" ")[2]) for warning in found.warnings]
-    assert sorted(warned) == [
-        ("near copy of a state in another split", 2, "1201"),
-        ("state shared between splits", 3, "4"),
+def test_reports_are_merged_and_attached():
+    first = mix([source("a", 4, licence="MIT"), source("b", 2)]).report
+    merged = MixReport.merged([first, None, mix([source("a", 9, licence="MIT", max_records=3)]).report])
+    assert [list(row.values()) for row in merged.to_dict()["sources"]] == [
+        ["a", "train", "MIT", 13, 0, 0, 6, 7],
+        ["b", "train", None, 2, 0, 0, 0, 2],
     ]
+    data = jev_dataset.load(records("a", 2))
+    data["train"].info.description = "Our own words."
+    assert MixReport.of(data) is None and MixReport.of(merged.attach(first.attach(data))) == merged
+    assert data["train"].info.description.startswith("Our own words.") and first.sources[0].read == 4
+
+
+def test_each_excluded_record_is_listed_beside_its_match(cli):
+    write("suite.jsonl", [{"id": "s1", **noul("Where is my card?")}])
+    Path("a").mkdir()
+    write("a/train.jsonl", [noul("New"), {"id": 7, **noul("so where is my CARD")}, noul({"text": "Late again!"})])
+    write("a/test.jsonl", [noul("late again")])
+    Path("corpus.yaml").write_text("sources: [{data: a, max_records: 1}]\nexclude: suite.jsonl\n")
+    cli("mix", "corpus.yaml", "-o", "corpus", "--copies", "copies.jsonl")
+    assert [list(json.loads(line).values()) for line in Path("copies.jsonl").read_text().splitlines()] == [
+        ["a", "train", 7, "so where is my CARD", "suite", "train", "s1", "Where is my card?"],
+        ["a", "train", None, {"text": "Late again!"}, "a", "test", None, "late again"],
+    ]
+    for path in ("suite.jsonl", "a/test.jsonl", "corpus.yaml"):
+        assert "also an input" in cli("mix", "corpus.yaml", "-o", "other", "--copies", path, status=1).err
 
 
 def test_the_command_writes_a_corpus_that_pushes_with_its_licences(cli):

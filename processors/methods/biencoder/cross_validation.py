@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from datasets import Dataset
 
-from jev_dataset.analysis.splits import units_of
+from jev_dataset.corpus.splits import units_of
 
 from ... import ragged
 from ...collator import JevCollator
