@@ -76,7 +76,10 @@ class Jev(datasets.ArrowBasedBuilder):
         if isinstance(data_files, DataFilesDict):  # pinned here, so that the commit is part of the cache's key
             pin = Pins(kwargs.get("token"))
             data_files = DataFilesDict(
-                {split: DataFilesList(list(map(pin, files)), files.origin_metadata) for split, files in data_files.items()}
+                {
+                    split: DataFilesList(list(map(pin, files)), files.origin_metadata)
+                    for split, files in data_files.items()
+                }
             )
         super().__init__(*args, data_files=data_files, **kwargs)
         self._code_hash = self.hash
@@ -143,7 +146,9 @@ class Jev(datasets.ArrowBasedBuilder):
             taken.clear()
             yield table
 
-    def _from_columns(self, batches: Iterable[tuple[int, pa.RecordBatch]], name: str, notes: Notes) -> Iterator[pa.Table]:
+    def _from_columns(
+        self, batches: Iterable[tuple[int, pa.RecordBatch]], name: str, notes: Notes
+    ) -> Iterator[pa.Table]:
         check = ColumnCheck()
         for before, batch in batches:
             if (records := check.records(batch)) is None:

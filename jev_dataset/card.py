@@ -15,10 +15,10 @@ from huggingface_hub import DatasetCard
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from .analysis.census import Counts
-from .corpus.report import MixReport
 from .display import markdown
 from .io.names import is_data_file, is_sheet, sort_into_splits
 from .io.remote import Files
+from .io.report import MixReport
 from .records.record import FORMAT_VERSION, Record
 from .records.schema import FEATURES
 
@@ -50,8 +50,10 @@ FROM (SELECT *, unnest(questions) AS q FROM 'hf://datasets/{repo}/{folder}/{spli
 # What releases before the markers wrote, and a push writes anew. Whatever the owner has added stays.
 _UNMARKED = [
     re.escape(_ABOUT) + r"\n\n\| split \| records \|.*\n(\|.*\n)+\n?",
-    r"## Loading\n\n```python\nfrom datasets import load_dataset\n\ndata = .*\n```\n\n" + re.escape(_TO_RECORD) + "\n\n?",
-    r'## Example\n\n(`{3,})json\n\{\n(  .*\n)+(\}|\.\.\. \(shortened\))\n\1\n\n?',
+    r"## Loading\n\n```python\nfrom datasets import load_dataset\n\ndata = .*\n```\n\n"
+    + re.escape(_TO_RECORD)
+    + "\n\n?",
+    r"## Example\n\n(`{3,})json\n\{\n(  .*\n)+(\}|\.\.\. \(shortened\))\n\1\n\n?",
     r"## Schema\n\n\| column \| type \| meaning \|\n(\|.*\n)+(?<= \|\n)\n?",
 ]
 

@@ -25,11 +25,10 @@ from typing_extensions import Unpack
 
 from .analysis.census import Census
 from .card import Card, SplitSize, folder_of
-from .corpus.report import MixReport
 from .display import markdown
 from .display.results import Written
 from .display.terminal import note, progress
-from .errors import setting, warn
+from .errors import setting
 from .io.digests import file_digest
 from .io.names import CORPUS_FILE
 from .io.notes import good_entries, no_records
@@ -37,6 +36,7 @@ from .io.outputs import PathLike, staged_folder
 from .io.pieces import footer_of, is_stored
 from .io.reading import Entry
 from .io.remote import Files, Token, open_for_ranges, read_text, retrying
+from .io.report import MixReport
 from .io.writing import parquet_writer
 from .keywords import checks_keywords
 from .reader import Data, Reader, ReadingOptions
@@ -123,8 +123,9 @@ def _write_shard(entries: Iterator[Entry], path: Path, most_bytes: int, report: 
         footer[_NOTE_KEY] = msgspec.json.encode(_Note(1, f"{digest % _MODULUS:x}", census.counts().totals(), report))
 
 
-def _write_shards(folder: str, most_bytes: int, report: MixReport | None, reader: Reader, split: str) -> list[Path]:
+def _write_shards(folder: str, most_bytes: int, reader: Reader, split: str) -> list[Path]:
     entries = progress(good_entries(reader.in_place(split)), split)
+    report = reader.report
     own = Path(tempfile.mkdtemp(dir=folder))
     paths: list[Path] = []
     for first in entries:
@@ -176,7 +177,9 @@ class _Update:
 
     def _read(self, head: _Head, splits: Files, new: Mapping[str, Path]) -> dict[str, list[_Facts]]:
         """Return the facts of each split's files. A file's footer is fetched once, however often the head moves."""
-        keys = {name: str(new[name]) if name in new else head.files[name] for names in splits.values() for name in names}
+        keys = {
+            name: str(new[name]) if name in new else head.files[name] for names in splits.values() for name in names
+        }
         unread = {key: f"{head.root}/{name}" for name, key in keys.items() if key not in self._facts}
         with ThreadPoolExecutor(8) as pool:
             self._facts |= zip(unread, pool.map(partial(_facts_of, token=self._token), unread.values()))
@@ -187,7 +190,9 @@ class _Update:
                 f"new shards. First rewrite it with jev_dataset.push({self._repo!r}, {self._repo!r}{names}), or choose "
                 f"another {setting('config_name')}"
             )
-        return {split: [facts for name in names if (facts := self._facts[keys[name]])] for split, names in splits.items()}
+        return {
+            split: [facts for name in names if (facts := self._facts[keys[name]])] for split, names in splits.items()
+        }
 
     def _name(self, head: _Head, card: Card, most_files: int) -> None:
         """Name the new shards. A name that ends in its file's digest takes the place of no other file."""
@@ -244,11 +249,12 @@ class _Update:
         texts = {}
         if is_switched:
             card.declare(self._config, wanted, listing)
-            reports = (MixReport.from_json(shard.report) for shard in itertools.chain(*facts.values()) if shard.report)
-            report = MixReport.merged(list(reports))
+            report = MixReport.of_texts(shard.report for shard in itertools.chain(*facts.values()) if shard.report)
             card.describe(self._config, {split: _total(shards) for split, shards in facts.items()}, report)
             if not (self._append and card.has_usage):  # a gated repository's card is open to all
-                card.show_usage(self._repo, self._config, next(iter(self._shards)), None if head.is_gated else self._example)
+                card.show_usage(
+                    self._repo, self._config, next(iter(self._shards)), None if head.is_gated else self._example
+                )
             if report:
                 texts[f"{self._folder}/{CORPUS_FILE}"] = report.to_json()
             elif f"{self._folder}/{CORPUS_FILE}" in head.files:
@@ -258,6 +264,15 @@ class _Update:
         texts[_CARD] = str(card)
         additions = {name: new[name] for name in missing[:most_files]}
         return _Step(additions, texts, deletions, is_switched, [name for name in stale if name not in deletions])
+
+    def preview(self, folder: Path) -> None:
+        """Put in a folder what a new repository would get."""
+        step = self.next_step(_Head("", {}, _title(self._repo)), len(self._digests))
+        (folder / self._folder).mkdir()
+        for name, path in step.additions.items():
+            path.rename(folder / name)
+        for name, text in step.texts.items():
+            (folder / name).write_bytes(text.encode())
 
     def note_done(self, step: _Step) -> None:
         self._done = step
@@ -314,7 +329,9 @@ class _Upload:
         if not retrying(partial(self._api.repo_exists, self._repo, repo_type="dataset")):
             retrying(partial(self._api.create_repo, self._repo, repo_type="dataset", private=private, exist_ok=True))
         if self._revision and not self._revision.startswith("refs/pr/") and not self._create_pr:
-            retrying(partial(self._api.create_branch, self._repo, branch=self._revision, repo_type="dataset", exist_ok=True))
+            retrying(
+                partial(self._api.create_branch, self._repo, branch=self._revision, repo_type="dataset", exist_ok=True)
+            )
         while not self._update.is_finished:
             retrying(self._commit)
         return self._place
@@ -370,22 +387,20 @@ def push(
     _check_names(repo, config_name, reader.wanted)
     size = str(max_shard_size or MAX_SHARD_SIZE)
     most_bytes = int(size) if size.isdigit() else convert_file_size_to_int(size)
-    with staged_folder(dry_run) if dry_run else tempfile.TemporaryDirectory() as folder:
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            write = partial(_write_shards, scratch, most_bytes, MixReport.read(reader))
-            shards = {name: list(itertools.chain(*reader.in_processes(name, write))) for name in reader.wanted}
-            for name in (name for name, paths in shards.items() if not paths):
+    output = staged_folder(dry_run) if dry_run else tempfile.TemporaryDirectory()
+    with output as folder, tempfile.TemporaryDirectory(dir=folder) as scratch:
+        shards = {}
+        for name in reader.wanted:
+            shards[name] = list(
+                itertools.chain(*reader.in_processes(name, partial(_write_shards, scratch, most_bytes)))
+            )
+            if not shards[name]:
                 raise no_records(reader.path, name)
-            update = _Update(repo, config_name, shards, append, reader.token)
-            if dry_run:
-                step = update.next_step(_Head("", {}, _title(repo)), sum(map(len, shards.values())))
-                Path(folder, folder_of(config_name)).mkdir()
-                for name, path in step.additions.items():
-                    path.rename(Path(folder, name))
-                for name, text in step.texts.items():
-                    Path(folder, name).write_bytes(text.encode())
-                return Written(update.added, os.fspath(dry_run))
-            place = _Upload(repo, update, revision, create_pr, reader.token).run(private)
+        update = _Update(repo, config_name, shards, append, reader.token)
+        if dry_run:
+            update.preview(Path(folder))
+            return Written(update.added, os.fspath(dry_run))
+        place = _Upload(repo, update, revision, create_pr, reader.token).run(private)
     for name in (name for name, count in update.added.items() if not count):
         note(f"The {name} split of {repo} has these records already.")
     return Written(update.added, place)

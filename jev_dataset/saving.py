@@ -50,7 +50,9 @@ def save(
     if wants_parts(output, num_shards, shard_index):
         check_target(".parquet", to)
         reader = Reader(rereadable(data), split, **reading)
-        return PartsJob(ShardFolder(output, num_shards, shard_index, reader.token), reader, reader.wanted, {}).run(write)
+        return PartsJob(ShardFolder(output, num_shards, shard_index, reader.token), reader, reader.wanted, {}).run(
+            write
+        )
     reader = Reader(data, split, **reading)
     output = os.fspath(output)
     check_target(output, to)

@@ -19,7 +19,7 @@ from .io.digests import digest_of
 from .io.names import JOB_FILE, PART, is_data_file, is_sheet
 from .io.notes import Notes
 from .io.outputs import PathLike, is_address
-from .io.remote import Token, filesystem, open_for_ranges, prepare_output, published
+from .io.remote import Token, names_in, open_for_ranges, prepare_output, published
 from .io.sources import JOB_VERSION, read_job
 from .reader import Reader
 from .reader.scanning import Shard
@@ -30,7 +30,9 @@ def launched() -> tuple[int, int]:
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
-def wants_parts(output: PathLike | None, num_shards: int | None, shard_index: int | None, by_default: bool = True) -> bool:
+def wants_parts(
+    output: PathLike | None, num_shards: int | None, shard_index: int | None, by_default: bool = True
+) -> bool:
     """Tell whether an output is a folder of parts. `by_default` says what a local name with no extension is."""
     name = os.fspath(output or "")
     if not name or is_data_file(name) or is_sheet(name):
@@ -62,15 +64,6 @@ class ShardFolder:
         if os.path.isfile(self.address):
             raise NotADirectoryError(f"{output} is a file; give a folder")
         prepare_output(self.address, token)
-
-    def names(self) -> list[str]:
-        """Return what the folder holds now."""
-        system, root = filesystem(self.address, self.token)
-        system.invalidate_cache(root)
-        try:
-            return sorted(os.path.basename(path) for path in system.ls(root, detail=False))
-        except FileNotFoundError:
-            return []
 
     def place_of(self, name: str) -> str:
         return f"{self.address}/{name}"
@@ -110,7 +103,7 @@ class PartsJob:
         data = digest_of(f"{split} {reader.digest(split)}".encode() for split in splits)
         own = {"another number of shards": str(folder.count), "other data": data, **facts}
         self._digest = digest_of([json.dumps(own).encode()])[:8]
-        self._present = folder.names()
+        self._present = names_in(folder.address, folder.token)
         for name in self._present:
             if (is_data_file(name) or is_sheet(name)) and not PART.fullmatch(name):
                 raise FileExistsError(f"{folder.address} holds other data, such as {show(name)}; choose another folder")
@@ -126,16 +119,24 @@ class PartsJob:
             self._note(facts)
 
     def _note(self, facts: Mapping[str, str]) -> None:
-        job = {"format_version": JOB_VERSION, "splits": self._splits, "commit": self._reader.commit, "facts": facts}
+        report = self._reader.report
+        job = {
+            "splits": self._splits,
+            "commit": self._reader.commit,
+            "facts": facts,
+            "report": report and report.to_json(),
+        }
         with self.folder.writing(JOB_FILE) as path:
-            path.write_text(json.dumps({**job, "reports": self._reader.reports}, indent=2) + "\n", encoding="utf-8")
+            path.write_text(json.dumps({"format_version": JOB_VERSION, **job}, indent=2) + "\n", encoding="utf-8")
 
     def agree(self, facts: Mapping[str, str]) -> None:
         """Refuse facts that differ from the folder's, and note those that are new, for the other shards to hold to."""
         job = read_job(self.folder.address, self.folder.token) or {"facts": {}, "commit": None}
         for difference in (words for words, digest in facts.items() if job["facts"].get(words, digest) != digest):
             has_moved = difference == "other data" and job["commit"] not in (None, self._reader.commit)
-            raise self.folder.refusal(difference + f", which {setting('data_revision', job['commit'])} reads" * has_moved)
+            raise self.folder.refusal(
+                difference + f", which {setting('data_revision', job['commit'])} reads" * has_moved
+            )
         if not facts.keys() <= job["facts"].keys():
             self._note({**job["facts"], **facts})
 

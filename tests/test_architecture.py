@@ -17,7 +17,7 @@ from .support.records import ROOT
 LAYERS = {
     "jev_dataset": [
         "errors keywords", "display", "records", "migrations", "io example", "builder tables", "reader",
-        "analysis loading saving", "corpus", "hub",
+        "sharding", "analysis loading saving", "corpus", "card", "hub",
     ],
     "processors": [
         "ragged options methods", "migrations backbones", "layouts", "policy tokenization", "encoding",

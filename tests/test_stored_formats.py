@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 
-from jev_dataset.corpus.report import MixReport
+from jev_dataset.io.report import MixReport
 from processors import ByteTokenizer, CompletionProcessor, JevProcessor, Predictor, RestrictedBPETokenizer, evaluate
 from processors.preparing.folders import EncodedFolder
 

@@ -4,13 +4,15 @@ import contextlib
 import itertools
 import json
 import math
+import os
+import shutil
 import sqlite3
 import struct
 import tempfile
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import IO, Any, NamedTuple, cast
 
 import msgspec
@@ -21,6 +23,7 @@ from ..display.results import Block, Line, Result
 from ..display.terminal import printable, progress
 from ..errors import JevError, setting, show, warn
 from ..io.doubts import Doubts
+from ..io.notes import no_records
 from ..io.outputs import PathLike, staged_file
 from ..io.reading import Entry
 from ..keywords import checks_keywords
@@ -49,6 +52,19 @@ class Finding(NamedTuple):
     detail: str
 
 
+class _Tallies(NamedTuple):
+    """What an audit holds beside its database, which is at `path`."""
+
+    path: str
+    valid: int
+    invalid: int
+    errors: Counter[str]
+    warnings: Counter[str]
+    positions: dict[str | None, Counter[int]]
+    places: list[str]
+    doubts: Doubts
+
+
 def _answer(question: Question, right: int) -> bytes:
     """Return what was asked and what is right, whatever the order of a choice's options."""
     options = list(zip(question.options, question.descriptions))
@@ -59,11 +75,13 @@ def _answer(question: Question, right: int) -> bytes:
 class Audit:
     """Feed it entries with `add`, call `finish`, then read the counts and the findings."""
 
-    def __init__(self, doubts: Doubts, has_splits: bool = False) -> None:
-        self.valid = self.invalid = 0
+    def __init__(self, doubts: Doubts, has_splits: bool = False, path: str = "") -> None:
+        self.valid = 0
+        self.invalid = 0
         self.errors: Counter[str] = Counter()
         self.warnings: Counter[str] = Counter()
-        self._db = sqlite3.connect("", check_same_thread=False)  # an unnamed database lives in a temporary file
+        self._db = sqlite3.connect(path, check_same_thread=False)  # an unnamed database lives in a temporary file
+        self._db.execute("PRAGMA synchronous = OFF")
         self._db.execute("CREATE TABLE findings (cause, finding)")
         self._db.execute("CREATE TABLE records (state, id, split, file, line, answers)")
         self._db.execute("CREATE TABLE names (question PRIMARY KEY, name)")
@@ -128,6 +146,40 @@ class Audit:
             self._answer_of = {}
             self._disagreeing = set()
             self._misweighted = set()
+
+    def hand_over(self, path: str) -> _Tallies:
+        """Finish the database at `path`, and return the rest of what `take_over` needs in another process."""
+        self._flush()
+        self._db.commit()
+        self._db.close()
+        if self._states:
+            with open(f"{path}.states", "wb") as file:
+                self._states.save(file)
+        counts = self.valid, self.invalid, self.errors, self.warnings
+        return _Tallies(path, *counts, dict(self._positions), list(self._places), self._doubts)
+
+    def take_over(self, split: str, other: _Tallies) -> None:
+        """Go on as if the entries of another audit, which were all of this split, had been added here."""
+        self._flush()
+        places = [self._places.setdefault(name, len(self._places)) for name in other.places]
+        with contextlib.closing(sqlite3.connect(other.path)) as theirs:
+            rows = (
+                (*row[:2], places[row[2]], places[row[3]], *row[4:]) for row in theirs.execute("SELECT * FROM records")
+            )
+            self._db.executemany("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)", rows)
+            self._db.executemany("INSERT INTO findings VALUES (?, ?)", theirs.execute("SELECT * FROM findings"))
+            self._db.executemany("INSERT OR IGNORE INTO names VALUES (?, ?)", theirs.execute("SELECT * FROM names"))
+        if self._states and other.valid:
+            self._splits.extend(itertools.repeat(self._places[split], other.valid))
+            with open(f"{other.path}.states", "rb") as file:
+                self._states.extend(file)
+        self.valid += other.valid
+        self.invalid += other.invalid
+        self.errors += other.errors
+        self.warnings += other.warnings
+        self._doubts.update(other.doubts)
+        for name, counts in other.positions.items():
+            self._positions[name] += counts
 
     def _meet(self, question: Question) -> None:
         right = question.right_option
@@ -304,6 +356,20 @@ def _scratch_space() -> Iterator[None]:
         raise OSError(f"cannot write a scratch database in {tempfile.gettempdir()}: {error}; {advice}") from error
 
 
+def _audit_shard(scratch: str, has_splits: bool, reader: Reader, split: str) -> tuple[_Tallies, int]:
+    """Audit a shard, with its bad lines in a file beside the database. Also count those whose text is unknown."""
+    path = os.path.join(tempfile.mkdtemp(dir=scratch), "audit")
+    audit = Audit(reader.doubts(), has_splits, path)
+    unsaved = 0
+    with _scratch_space(), open(f"{path}.rejects", "w", encoding="utf-8", errors="surrogateescape") as rejected:
+        for entry in progress(reader.scan()[split], split):
+            audit.add(split, entry)
+            if isinstance(entry.result, JevError):
+                rejected.write(entry.text and entry.text + "\n")
+                unsaved += not entry.text
+        return audit.hand_over(path), unsaved
+
+
 @checks_keywords
 def validate(
     data: Data,
@@ -324,22 +390,24 @@ def validate(
     (False, 49, 'no questions')
     """
     reader = Reader(data, split, **reading)
-    audit = Audit(reader.doubts(), has_splits=split is None and len(reader.splits) > 1)
+    has_splits = len(reader.wanted) > 1
+    audit = Audit(reader.doubts(), has_splits)
     unsaved = 0
     with _scratch_space(), contextlib.ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
         if rejects:
             reader.protect(rejects)
-            path = stack.enter_context(staged_file(rejects))
-            rejected = stack.enter_context(open(path, "w", encoding="utf-8", errors="surrogateescape"))
-        for name, entries in reader.scan().items():
-            before = audit.valid + audit.invalid
-            for entry in progress(entries, name):
-                audit.add(name, entry)
-                if rejects and isinstance(entry.result, JevError):
-                    rejected.write(entry.text and entry.text + "\n")
-                    unsaved += not entry.text
-            if audit.valid + audit.invalid == before:
-                audit.add(name, Entry(reader.name, 0, "", JevError("no records", f"in the {name} split", reader.name)))
+            rejected = stack.enter_context(open(stack.enter_context(staged_file(rejects)), "wb"))
+        for name in reader.wanted:
+            shards = reader.in_processes(name, partial(_audit_shard, scratch, has_splits))
+            for tallies, unknown in shards:
+                audit.take_over(name, tallies)
+                if rejects:
+                    with open(f"{tallies.path}.rejects", "rb") as lines:
+                        shutil.copyfileobj(lines, rejected)
+                    unsaved += unknown
+            if not any(tallies.valid + tallies.invalid for tallies, _ in shards):
+                audit.add(name, Entry(reader.name, 0, "", no_records(reader.name, name)))
         audit.finish()
     if unsaved:
         warn(f"{unsaved:,} bad records are not in {rejects}, as their text could not be read")

@@ -2,14 +2,16 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass, field
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, Protocol
 
-from typing_extensions import Unpack
+from typing_extensions import Self, Unpack
 
 from ..display.results import Block, Cell, Line, Result, Table
 from ..display.terminal import progress
+from ..io.notes import good_entries
 from ..keywords import checks_keywords
 from ..reader import Data, Reader, ReadingOptions
 from ..records.questions import KINDS, Question
@@ -90,6 +92,15 @@ class _Tally:
             labels = self.labels[_capped(question.name, self.labels, _MOST_QUESTIONS)]
             labels[_capped(question.options[right], labels, _MOST_LABELS)] += times
 
+    def update(self, other: "_Tally") -> None:
+        self.totals.update(other.totals)
+        self.types.update(other.types)
+        self.options.update(other.options)
+        for name, theirs in other.labels.items():
+            labels = self.labels[_capped(name, self.labels, _MOST_QUESTIONS)]
+            for label, times in theirs.items():
+                labels[_capped(label, labels, _MOST_LABELS)] += times
+
     def counts(self) -> Counts:
         return Counts(
             records=self.totals["records"],
@@ -125,6 +136,11 @@ class Census:
                 for tally in self._tallies(source or source_of(questions[identity].extra)):
                     tally.add(questions[identity], times)
 
+    def update(self, other: "Census") -> None:
+        self._all.update(other._all)
+        for source, tally in other._sources.items():
+            self._sources[_capped(source, self._sources, _MOST_SOURCES)].update(tally)
+
     def counts(self) -> Counts:
         counts = self._all.counts()
         if any(self._sources):
@@ -132,18 +148,38 @@ class Census:
         return counts
 
 
-def take_census(reader: Reader, also: Callable[[list[Record]], None] | None = None) -> Counts:
-    """Count all the records. `also` is shown every batch of records, so that other counts can share the pass."""
+class Counting(Protocol):
+    """Whatever counts records, and can take in what another of its kind has counted."""
+
+    def empty(self) -> Self: ...
+
+    def add(self, records: list[Record]) -> None: ...
+
+    def update(self, other: Self) -> None: ...
+
+
+def _count(like: Counting | None, reader: Reader, split: str) -> tuple[Census, Counting | None]:
+    census = Census()
+    also = like and like.empty()
+    entries = progress(good_entries(reader.in_place(split)), split)
+    while records := [entry.record for entry in itertools.islice(entries, 256)]:
+        census.add(records)
+        if also:
+            also.add(records)
+    return census, also
+
+
+def take_census(reader: Reader, also: Counting | None = None) -> Counts:
+    """Count all the records. `also` counts them too, so that it can share the pass."""
     whole = Census()
     splits = {}
-    for split, entries in reader.good().items():
+    for split in reader.wanted:
         of_split = Census()
-        remaining = progress(entries, split)
-        while records := [entry.record for entry in itertools.islice(remaining, 256)]:
-            whole.add(records)
-            of_split.add(records)
-            if also:
-                also(records)
+        for census, others in reader.in_processes(split, partial(_count, also)):
+            of_split.update(census)
+            if also and others:
+                also.update(others)
+        whole.update(of_split)
         splits[split] = of_split.counts()
     counts = whole.counts()
     counts.splits = splits

@@ -1,12 +1,14 @@
 """States as runs of hashed words, in which letter case, spacing and punctuation play no part."""
 
 import re
+import shutil
 import tempfile
 import unicodedata
 import weakref
+import zlib
 from array import array
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -157,6 +159,7 @@ class States:
         self.digests = array("Q")
         self.unordered = array("Q")
         self.sources = array("q")
+        self._numbers = (self.counts, self.digests, self.unordered, self.sources)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._texts: list[bytes] = []  # the values of the states that wait, their paths, and each state's first
@@ -173,7 +176,7 @@ class States:
         self._firsts.append(len(self._texts))
         self._texts += texts
         self._paths.extend(path for _, *paths in values for path in paths)
-        self.sources.append(hash(source))
+        self.sources.append(zlib.crc32(source.encode()))
         self._size += len(state)
         if self._size >= _PIECE:
             self.flush()
@@ -197,6 +200,20 @@ class States:
         self._paths = array("q")
         self._firsts = []
         self._size = 0
+
+    def save(self, file: IO[bytes]) -> None:
+        """Write the states for `extend`, which another process can call."""
+        self.flush()
+        np.save(file, np.array([np.asarray(numbers).view(np.uint64) for numbers in self._numbers]))
+        self._file.seek(0)
+        shutil.copyfileobj(self._file, file)
+
+    def extend(self, file: IO[bytes]) -> None:
+        self.flush()
+        for numbers, more in zip(self._numbers, np.load(file)):
+            numbers.frombytes(more.tobytes())
+        shutil.copyfileobj(file, self._file)
+        self._file.flush()
 
     def stored(self) -> "StoredWords":
         self.flush()

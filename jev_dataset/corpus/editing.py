@@ -20,7 +20,6 @@ from ..records.questions import Question
 from ..records.record import FORMAT_VERSION, Record, id_of, to_record
 from ..records.schema import FEATURES, SCHEMA, Splits, to_table
 from ..records.values import Json, loads
-from .report import MixReport
 
 PlainRecord = dict[str, Any]
 Edit = Callable[[PlainRecord], Mapping[str, Any] | Sequence[Mapping[str, Any]] | None]
@@ -109,8 +108,6 @@ def map_records(data: Data, function: Edit, *, batch_size: int = 1000, **options
         return by_split
     if not isinstance(data, Dataset | IterableDataset) or not holds_rows(data):
         loaded = Reader(data).load()
-        if report := MixReport.of(data):
-            report.attach(loaded)
         is_one = isinstance(data, Dataset | IterableDataset)
         return map_records(loaded["train"] if is_one else loaded, function, batch_size=batch_size, **options)
     fixed = {"batched": True, "batch_size": batch_size, "with_indices": True, "features": FEATURES}

@@ -16,6 +16,7 @@ from ..analysis.words import States
 from ..errors import JevError, setting, show, warn
 from ..io.names import kind_of_split
 from ..io.outputs import PathLike, check_new_folder, staged_file, staged_folder
+from ..io.report import MixReport, SourceCounts
 from ..io.storing import store
 from ..keywords import checks_keywords, pick
 from ..reader import ReadingOptions
@@ -23,7 +24,6 @@ from ..records.record import id_of
 from ..records.schema import SCHEMA
 from ..records.values import JsonObject, encode, loads
 from . import variations
-from .report import MixReport, SourceCounts
 from .selection import EVALUATION, SPLITS, Fate, Part, Pool, tables_of
 from .sources import Described, Source, check_count, names_of, read_corpus
 
@@ -81,7 +81,7 @@ def _parts(sources: Sequence[Source], reading: ReadingOptions, seed: int, are_ex
     for source, name in zip(sources, names_of(sources)):
         reader = source.reader(reading)
         reader.labels = "optional" if are_excluded else reader.labels
-        for split in [source.split] if source.split else reader.splits:
+        for split in reader.wanted:
             kind = "train" if source.split or are_excluded else kind_of_split(split)
             if kind is None:
                 detail = f"{show(split)} is no kind of train, validation or test; choose one with `split`"

@@ -20,7 +20,6 @@ from ..records.questions import weight_of
 from ..records.record import digest, state_digest
 from ..records.schema import SCHEMA, in_parts
 from ..tables.columns import PLACEHOLDER
-from .report import MixReport
 from .sources import Source
 from .variations import reworded
 
@@ -102,8 +101,7 @@ class Part:
 
     def survey(self, states: States | None) -> Iterator[pa.Table]:
         """Read the records once, and yield them. A source that is a corpus keeps the licences of its own sources."""
-        report = MixReport.of(self.source.data) or MixReport.of(self.reader.parts[self.split].rows)
-        licences = report.licences() if report else {}
+        licences = self.reader.report.licences() if self.reader.report else {}
         known: dict[tuple[str, str | None], int] = {}
         tasks = [np.zeros(0, np.int32)]
         digests = [np.zeros(0, np.int64)]

@@ -24,7 +24,6 @@ from ..keywords import checks_keywords
 from ..reader import Data, Reader, ReadingOptions, rereadable
 from ..records.record import Record, digest, group_of, is_blank, source_of, state_digest
 from ..records.values import encode, loads
-from .report import MixReport
 
 _SIDES = ("train", "validation", "test")
 _FORMATS = ("jsonl", "jsonl.gz", "parquet")
@@ -172,7 +171,7 @@ def split(
         warn(f"No record fell to {' or '.join(empty)}: there are too few distinct states or groups.")
     else:
         _warn_of_skew(counts, {"validation": validation, "test": 0 if held else test})
-    report = MixReport.of(data)
+    report = reader.report
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", JevWarning)  # the first pass gave them
         if not output:

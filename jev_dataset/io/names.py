@@ -77,7 +77,9 @@ def sort_into_splits(files: dict[str, str]) -> dict[str, list[str]]:
     if len(parts) < len(files):
         files = {path: relative for path, relative in files.items() if path not in parts or "/" not in relative}
     shards = {path: shard[1] for path, relative in files.items() if (shard := _SHARD.fullmatch(relative))}
-    named = shards or {path: split for path, relative in files.items() if (split := parts.get(path) or _split_of(relative))}
+    named = shards or {
+        path: split for path, relative in files.items() if (split := parts.get(path) or _split_of(relative))
+    }
     splits: dict[str, list[str]] = {}
     for path, split in sorted((named or dict.fromkeys(files, "train")).items()):
         splits.setdefault(split, []).append(path)

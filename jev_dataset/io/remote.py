@@ -15,6 +15,7 @@ from urllib.parse import unquote
 
 import datasets
 import fsspec
+from filelock import FileLock
 from huggingface_hub import CommitOperationAdd, HfApi, constants, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 from huggingface_hub.utils import parse_ratelimit_headers
@@ -134,7 +135,9 @@ def _upload(files: dict[str, Path], token: Token) -> None:
         additions = [CommitOperationAdd(place["path"], files[place.string]) for place in places]
         where: dict[str, Any] = {"repo_type": "dataset", "revision": _revision_in(places[0])}
         message = f"Add {places[-1]['path']}"
-        retrying(lambda: HfApi(token=token).create_commit(places[0]["repo"], additions, commit_message=message, **where))
+        retrying(
+            lambda: HfApi(token=token).create_commit(places[0]["repo"], additions, commit_message=message, **where)
+        )
         return
     for address, local in files.items():
         system, path = filesystem(address, token)
@@ -149,7 +152,9 @@ def prepare_output(address: str, token: Token = None) -> None:
     if (place := HUB_ADDRESS.fullmatch(address)) and not HfApi(token=token).repo_exists(
         place["repo"], repo_type="dataset"
     ):
-        retrying(lambda: HfApi(token=token).create_repo(place["repo"], repo_type="dataset", private=True, exist_ok=True))
+        retrying(
+            lambda: HfApi(token=token).create_repo(place["repo"], repo_type="dataset", private=True, exist_ok=True)
+        )
         filesystem(address, token)[0].invalidate_cache()
 
 
@@ -170,6 +175,32 @@ def published(output: PathLike, token: Token = None, last: str = "") -> Iterator
         inside = sorted(path.iterdir(), key=lambda file: file.name == last) if path.is_dir() else []
         _upload({f"{address}/{file.name}": file for file in inside} or {address: path}, token)
     filesystem(address, token)[0].invalidate_cache()
+
+
+def names_in(folder: str, token: Token = None) -> list[str]:
+    """Return what a local or remote folder holds now."""
+    system, root = filesystem(folder, token)
+    if not commit_of(folder):
+        system.invalidate_cache(root)
+    try:
+        return sorted(os.path.basename(path) for path in system.ls(root, detail=False))
+    except FileNotFoundError:
+        return []
+
+
+def mirrored(folder: str, token: Token = None) -> Path:
+    """Return a copy of a remote folder in the cache of `datasets`, which is fetched again only if the folder changes."""
+    folder = Pins(token)(folder.rstrip("/"))
+    system, root = filesystem(folder, token)
+    system.invalidate_cache(root)
+    names = [path.removeprefix(root).lstrip("/") for path in system.find(root)]
+    digest = digest_of(f"{name} {content_digest(f'{folder}/{name}', token)}".encode() for name in names)
+    copy = Path(datasets.config.HF_DATASETS_CACHE, "jev-mirrors", digest)
+    with FileLock(f"{copy}.lock"):
+        if not copy.exists():
+            with staged(copy) as path:
+                system.get([f"{root}/{name}" for name in names], [str(path / name) for name in names])
+    return copy
 
 
 def is_offline() -> bool:

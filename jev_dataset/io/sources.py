@@ -16,7 +16,7 @@ from huggingface_hub.repocard import REGEX_YAML_BLOCK
 from ..errors import JevError, show, warn
 from .names import JOB_FILE, PART, is_data_file, is_sheet, sort_into_splits
 from .outputs import is_address
-from .remote import Files, Pins, Token, filesystem, read_text, remembered
+from .remote import Files, Pins, Token, filesystem, names_in, read_text, remembered
 
 ALL_CONFIGS = "*"
 JOB_VERSION = 1
@@ -45,8 +45,7 @@ def read_job(folder: str, token: Token) -> dict[str, Any] | None:
 def check_finished(files: Iterable[str], token: Token) -> None:
     """Refuse files that are among a job's parts, if their folder lacks some parts or mixes those of several jobs."""
     for folder in {os.path.dirname(path) for path in files if PART.fullmatch(os.path.basename(path))}:
-        system, root = filesystem(folder, token)
-        parts = [part for path in system.ls(root, detail=False) if (part := PART.fullmatch(os.path.basename(path)))]
+        parts = list(filter(None, map(PART.fullmatch, names_in(folder, token))))
         if len({(part["count"], part["job"]) for part in parts}) > 1:
             detail = "they come from other data, another model or another number of shards"
             raise JevError("parts of different jobs", detail, display_name(folder), fatal=True)
@@ -118,10 +117,9 @@ def _class_folders(base: str) -> dict[str, list[str]]:
 
 def _by_name(base: str, token: Token, tables: bool, left_out: str | None) -> dict[str, list[str]]:
     is_local = not is_address(base)
-    if is_local:
-        paths = list(walk(base)) if os.path.isdir(base) else []
-    else:
-        paths = _matching(["**"], base, token)
+    if is_local and not os.path.isdir(base):
+        return {}
+    paths = list(walk(base)) if is_local else _matching(["**"], base, token)
     sheets = list(filter(is_sheet, paths)) * is_local
     others = [path for path in paths if is_data_file(path)]
     others = [path for path in others if path != left_out]

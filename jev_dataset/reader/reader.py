@@ -29,6 +29,7 @@ from ..io.notes import Notes, check_on_error, good_entries, no_records, read_who
 from ..io.outputs import PathLike, check_file, is_address, refuse_overwrite
 from ..io.reading import Asking, Entry, check_dialect, valid
 from ..io.remote import Token, commit_of, content_digest, read_text
+from ..io.report import MixReport, carried
 from ..io.sources import is_hub_id, read_job, walk
 from ..io.storing import store
 from ..keywords import pick
@@ -297,12 +298,12 @@ class Reader:
         other = copy.copy(self)
         other._shard = shard
         other._notes = notes
+        other._loaded = {}
         return other
 
     def in_processes(self, split: str, work: Callable[["Reader", str], Returned]) -> list[Returned]:
         """Return what `work` makes of each of `num_proc` shards of a split, in their order. They run side by side."""
-        self.survey()
-        if (count := self.num_proc or 1) == 1 or not self.scanner(split).is_divisible:
+        if (count := self.num_proc or 1) == 1 or self._has_table or not self.scanner(split).is_divisible:
             return [work(self, split)]
         shards = [self.shard(Shard(index, count, True, True), Notes(self.doubts())) for index in range(count)]
         notes = Notes(self.doubts())
@@ -314,15 +315,19 @@ class Reader:
         notes.warn(of_unlabelled=True)
         return made
 
+    @property
+    def _is_partial(self) -> bool:
+        return bool(self._slice) or not self._shard.is_whole
+
     def _is_rewritten(self, split: str) -> bool:
         """Tell whether the split's records are other than what its files hold."""
-        if self.table or self.given or self._slice:
+        if self.table or self.given or self._is_partial:
             return True
         return bool(self.defaults.questions) and self.scanner(split).lacks_questions
 
     def _without_builder(self, split: str, cache_dir: str | None) -> Split:
         rows = self.parts[split].rows
-        if self.given or self._slice or not holds_rows(rows):
+        if self.given or self._is_partial or not holds_rows(rows):
             records = valid(good_entries(self.in_place(split, of_unlabelled=False)))
             return store(to_tables(records), cache_dir) if self.parts[split].files else to_dataset(records)
         if isinstance(rows, IterableDataset):
@@ -360,6 +365,9 @@ class Reader:
             part = self._loaded[name]
             loaded[name] = part.to_iterable_dataset() if streaming and isinstance(part, Dataset) else part
         streams = any(isinstance(part, IterableDataset) for part in loaded.values())
+        for name in wanted:
+            if self.report and loaded[name] is not self.parts[name].rows:  # that one is the user's own, and has it
+                self.report.attach(loaded[name])
         return (IterableDatasetDict if streams else DatasetDict)({name: loaded[name] for name in wanted})
 
     def stored(self, split: str) -> Dataset:
@@ -375,15 +383,18 @@ class Reader:
         return inputs + [file for path in paths for file in paths_beside(path, beside).values()]
 
     @cached_property
-    def reports(self) -> list[str]:
-        """Return the reports of `mix` that lie beside the files of a folder or a repository, as JSON texts."""
+    def report(self) -> MixReport | None:
+        """Return what `mix` reported of these records. It lies beside their files, or in their `info`."""
         files = list(itertools.chain(*self.files.values()))
         is_folder = self.path and not is_data_file(self.path) and not is_sheet(self.path)
-        reports = []
-        for folder in dict.fromkeys(map(os.path.dirname, files)) if is_folder else ():
-            job = read_job(folder, self.token) if any(PART.search(path) for path in files) else None
-            reports += job["reports"] if job else filter(None, [read_text(f"{folder}/{CORPUS_FILE}", self.token)])
-        return reports
+        of_splits = (
+            path for path in files if is_folder or (kind_of_split(os.path.basename(path)) and not is_address(path))
+        )
+        texts = [text for part in self.parts.values() for text in carried(part.rows)]
+        for folder in dict.fromkeys(map(os.path.dirname, of_splits)):
+            job = read_job(folder, self.token) if any(map(PART.search, files)) else None
+            texts.append(job["report"] if job else read_text(f"{folder}/{CORPUS_FILE}", self.token))
+        return MixReport.of_texts(filter(None, texts))
 
     @property
     def commit(self) -> str | None:

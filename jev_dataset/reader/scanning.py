@@ -184,7 +184,9 @@ class FileScanner(Scanner):
 
     def between(self, numbers: range) -> Iterator[Entry]:
         before = 0
-        for piece in itertools.takewhile(lambda _: before < numbers.stop, self.files):
+        for piece in self.files:
+            if before >= numbers.stop:
+                return
             if rows := self._rows_in(piece):
                 start, stop = (min(1, max(0, (number - before) / rows)) for number in (numbers.start, numbers.stop))
                 yield from self.read([piece._replace(start=start, stop=stop)] * (start < stop))

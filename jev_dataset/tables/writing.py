@@ -122,7 +122,9 @@ def _write_parquet(path: Path, columns: Names, rows: Rows, types: Mapping[str, p
     remaining = rows()
 
     def cell(row: Mapping[str, Any], name: str) -> Any:
-        return row.get(name) if types.get(name, pa.string()) != pa.string() or row.get(name) is None else _text(row[name])
+        return (
+            row.get(name) if types.get(name, pa.string()) != pa.string() or row.get(name) is None else _text(row[name])
+        )
 
     with pq.ParquetWriter(path, schema, compression="zstd") as parquet:
         while batch := list(islice(remaining, 1000)):

@@ -117,7 +117,9 @@ def add_server(parser: argparse.ArgumentParser) -> None:
 
 
 def add_shards(parser: argparse.ArgumentParser) -> None:
-    about = "Give each machine the same folder and --num-shards. Under torchrun or accelerate launch, neither is needed."
+    about = (
+        "Give each machine the same folder and --num-shards. Under torchrun or accelerate launch, neither is needed."
+    )
     group = parser.add_argument_group("sharing the work", about)
     group.add_argument("--num-shards", type=positive, metavar="N", help="default: 1, or the launcher's processes")
     group.add_argument("--shard-index", type=int, metavar="I", help="from 0 to N-1 (default: all that are missing)")

@@ -80,7 +80,13 @@ def label(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("teacher", metavar="MODEL", type=flags.models, help="a folder, a Hub id, or a System One server's URL")
     add("data", metavar="DATA", help=flags.DATA_HELP)
-    add("-o", "--output", required=True, metavar="OUT", help="a .jsonl, .jsonl.gz or .parquet file, or a folder of parts")
+    add(
+        "-o",
+        "--output",
+        required=True,
+        metavar="OUT",
+        help="a .jsonl, .jsonl.gz or .parquet file, or a folder of parts",
+    )
     flags.add_json(parser)
     flags.add_shards(parser)
     flags.add_predictor(parser)

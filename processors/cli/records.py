@@ -108,7 +108,7 @@ def mix(parser: ArgumentParser) -> None:
 def push(parser: ArgumentParser) -> None:
     """Publish records on the Hub, as Parquet shards and a card.
 
-    Plain load_dataset opens the result. A push replaces only its own splits of its own config, and our part of the card.
+    Plain load_dataset opens the result. A push replaces only the same splits of one config, and our part of the card.
     """
     add = parser.add_argument
     add("data", metavar="DATA", help=flags.DATA_HELP)

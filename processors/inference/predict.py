@@ -112,7 +112,9 @@ def _write_table(responses: Iterator[Response], reader: Reader, split: str, outp
             typed = {key: name for table in tables for key, name in table.typed.items()}
             columns = {key: typed.get(key, key) for key in (*table_columns, *added.names)}
             types = {**types_of(every_row()), **dict(zip(added.names, added.schema.types))} if is_parquet else {}
-            write_table(output, columns, lambda: ({**row, **new} for row, new in zip(own_rows(), cells(), strict=True)), types)
+            write_table(
+                output, columns, lambda: ({**row, **new} for row, new in zip(own_rows(), cells(), strict=True)), types
+            )
     return count
 
 
@@ -177,6 +179,8 @@ def predict(
 
     if folder:
         settings = encode([explain, labelled and labelled.digest(labelled.choose("train"))]).decode()
-        return PartsJob(folder, reader, [split], {"another model": answers_digest(predictor), "other settings": settings}).run(write)
+        return PartsJob(
+            folder, reader, [split], {"another model": answers_digest(predictor), "other settings": settings}
+        ).run(write)
     with published(output, reader.token) as path:
         return Written({split: write(reader, split, path)}, os.fspath(output))

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 import numpy as np
-import pyarrow as pa
 from typing_extensions import Unpack
 
 from jev_dataset import JevError
@@ -15,6 +14,7 @@ from jev_dataset.display.results import Block, Cell, Result, Table
 from jev_dataset.errors import setting, warn
 from jev_dataset.keywords import checks_keywords
 from jev_dataset.reader import Data, Reader, rereadable
+from jev_dataset.records.record import Record
 from jev_dataset.records.schema import to_table
 from jev_dataset.tables.sheets import Wanted
 from jev_dataset.tables.sources import Table as Rows
@@ -58,8 +58,17 @@ class Lengths:
         self._positions = 0
         self._counts: dict[str, Counter[int]] = {name: Counter() for name in ("state", "option", "question", "record")}
 
-    def add(self, table: pa.Table) -> None:
-        parts = self.processor.assemble(table)
+    def empty(self) -> "Lengths":
+        return Lengths(self.processor)
+
+    def update(self, other: "Lengths") -> None:
+        self.stats += other.stats
+        self._positions = max(self._positions, other._positions)
+        for name, counts in other._counts.items():
+            self._counts[name].update(counts)
+
+    def add(self, records: list[Record]) -> None:
+        parts = self.processor.assemble(to_table(records))
         self.stats += TokenStats.of(parts.table(self.processor.features))
         columns = parts.columns
         states = parts.whole_lengths[parts.states]
@@ -159,7 +168,7 @@ def stats(
         return _of_completions(data, backbone, options)
     reader = Reader.of(rereadable(data), split, options)
     lengths = Lengths(processor_of(backbone or TINY, reader, {**options, "on_overflow": "skip"}))
-    counts = take_census(reader, lambda records: lengths.add(to_table(records)))
+    counts = take_census(reader, lengths)
     if unreadable := lengths.stats.unreadable():
         warn(unreadable)
     limits = vars(lengths.processor.settings)

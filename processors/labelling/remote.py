@@ -78,7 +78,9 @@ class RemoteTeacher(Teacher):
         if concurrency < 1:
             raise ValueError(f"{setting('concurrency')} must be at least 1, not {concurrency}")
         self.name = url + (f" ({server_model})" if server_model else "")
-        self.key = str(digest(encode(server_model or url)))  # where the model is named, each shard may have its own server
+        self.key = str(
+            digest(encode(server_model or url))
+        )  # where the model is named, each shard may have its own server
         self.server_model = server_model
         self.api_key = os.environ.get(self.key_variable, "").strip()
         self._concurrency = concurrency
@@ -148,7 +150,9 @@ class RemoteTeacher(Teacher):
         with self._lock:
             if version and (self.version or version) != version:
                 advice = f"Ask for that one with {setting('server_model')}, or choose another output"
-                raise ValueError(f"{self.name} now answers with {version!r}, but the job has answers of {self.version!r}. {advice}")
+                raise ValueError(
+                    f"{self.name} now answers with {version!r}, but the job has answers of {self.version!r}. {advice}"
+                )
             self.version = self.version or version
 
     def _note_limit(self, most: int, asked: int) -> None:

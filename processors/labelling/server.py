@@ -21,7 +21,7 @@ _TOO_MANY = re.compile(
 
 
 def worded(question: Question) -> JsonObject:
-    """Return a question as the API takes it. The API wants a noul to say something, so one with no words says its name."""
+    """Return a question as the API takes it. A noul must say something, so one with no words says its name."""
     asked = bare_question(question)
     is_mute = question.type == "noul" and asked.get("instructions") is None and not any(question.descriptions)
     return {**asked, "instructions": question.name} if is_mute else asked

@@ -60,7 +60,9 @@ class Teacher(ABC):
 
     def refuse_total_failure(self) -> None:
         if self.failed and self.failed == self.records:
-            raise ValueError("\n  ".join([f"{self.name} answered none of the {self.records:,} records:", *self._reasons]))
+            raise ValueError(
+                "\n  ".join([f"{self.name} answered none of the {self.records:,} records:", *self._reasons])
+            )
 
     def report(self, outcome: str) -> None:
         """Warn of the failed records, and of what became of them. If all failed, it is an error."""

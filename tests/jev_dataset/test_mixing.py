@@ -11,7 +11,7 @@ import pytest
 import jev_dataset
 import processors
 from jev_dataset import JevError, mix
-from jev_dataset.corpus.report import MixReport
+from jev_dataset.io.report import MixReport
 
 from ..support.records import noul, write
 

@@ -10,9 +10,10 @@ import pytest
 from huggingface_hub import DatasetCard
 
 import jev_dataset
-from jev_dataset import JevError, hub as pushing, push
-from jev_dataset.corpus.report import MixReport
+from jev_dataset import hub as pushing
+from jev_dataset import push
 from jev_dataset.io import remote
+from jev_dataset.io.report import MixReport
 
 from ..support.records import FIXTURES, TICKET, exactly, make_records, noul, read
 
@@ -76,8 +77,14 @@ def test_what_the_owner_has_stays(hub, ending):
     assert plain() == {"train": numbered(90, 92)}
     assert theirs.items() <= repository.files.items()
     header, text = DatasetCard(card(hub)).data, DatasetCard(card(hub)).text
-    assert (header.license, header.extra_gated_prompt, header.tags) == ("cc-by-4.0", "Ask first.", ["support", "jev", "decision"])
-    assert text.startswith("# Our corpus\n\nWritten by its owner.\n".replace("\n", ending)) and text.endswith("later word.\n")
+    assert (header.license, header.extra_gated_prompt, header.tags) == (
+        "cc-by-4.0",
+        "Ask first.",
+        ["support", "jev", "decision"],
+    )
+    assert text.startswith("# Our corpus\n\nWritten by its owner.\n".replace("\n", ending)) and text.endswith(
+        "later word.\n"
+    )
     assert text.count("## Schema") == text.count("| test | 1 | 1 | 1 |") == 1
 
 
@@ -94,7 +101,10 @@ def test_other_configs_keep_their_files_and_a_view_follows(hub):
     push(numbered(0, 4), "org/set", config_name="a", max_shard_size=200)
     header = DatasetCard(card(hub))
     sample = min(name for name in hub.repos["org/set"].files if name.startswith("a/"))
-    header.data.configs += [{"config_name": "all", "data_files": "*/train-*"}, {"config_name": "sample", "data_files": sample}]
+    header.data.configs += [
+        {"config_name": "all", "data_files": "*/train-*"},
+        {"config_name": "sample", "data_files": sample},
+    ]
     header.data.dataset_info = [header.data.dataset_info, {**header.data.dataset_info, "config_name": "all"}]
     hub.repos["org/set"].put({"README.md": str(header)})
     before = plain(config="sample")
@@ -129,7 +139,7 @@ def test_many_shards_take_several_commits_and_appear_at_once(hub, append, monkey
     before, new = numbered(0, 9), numbered(20, 30)
     push(before, "org/set", max_shard_size=1)
     repository = hub.repos["org/set"]
-    with pytest.raises(JevError, match="no data files"):
+    with pytest.raises(FileNotFoundError, match="unfinished"):
         read("org/set", revision=list(repository.commits)[1])
     first = len(repository.commits)
     statuses = iter([None, 403])
@@ -194,7 +204,9 @@ def test_an_earlier_releases_repository_takes_an_append(hub):
 
 
 def test_a_repository_in_an_older_schema_names_the_step(hub):
-    repository = hub.create("org/set", {"data/train-00000-of-00001.parquet": (FIXTURES / "v1" / "records.parquet").read_bytes()})
+    repository = hub.create(
+        "org/set", {"data/train-00000-of-00001.parquet": (FIXTURES / "v1" / "records.parquet").read_bytes()}
+    )
     before, files = read("org/set"), dict(repository.files)
     for data, options in [(numbered(0, 2), {"append": True}), ({"test": numbered(0, 2)}, {})]:
         with pytest.raises(ValueError, match=r"jev_dataset\.push\(.*\)") as raised:
@@ -210,7 +222,12 @@ def test_licences_survive_the_hub(hub):
     push(jev_dataset.mix([{"data": numbered(3, 5), "name": "b", "licence": "CC0"}]), "org/set", append=True)
     jev_dataset.save("org/set", "parts", num_shards=2)
     wanted = {"a": "MIT", "b": "CC0"}
-    for data in ("org/set", "parts", jev_dataset.load("org/set", streaming=True), jev_dataset.map(jev_dataset.load("org/set"), dict)):
+    for data in (
+        "org/set",
+        "parts",
+        jev_dataset.load("org/set", streaming=True),
+        jev_dataset.map(jev_dataset.load("org/set"), dict),
+    ):
         assert MixReport.of(jev_dataset.mix([data])).licences() == wanted
     push("parts", "org/other")
     assert MixReport.of(jev_dataset.load("org/other")).licences() == wanted and "`CC0`" in card(hub)

@@ -44,10 +44,16 @@ def source(kind):
         "rows": lambda: write("d.jsonl", rows),
         "rows in parquet": lambda: pd.DataFrame(rows).to_parquet("d.parquet") or "d.parquet",
         "parquet": lambda: with_groups("d.parquet", RECORDS, 7),
-        "files": lambda: [with_groups("a.parquet", RECORDS[:3], 2), write("b.jsonl", []), write("c.jsonl", RECORDS[3:])],
+        "files": lambda: [
+            with_groups("a.parquet", RECORDS[:3], 2),
+            write("b.jsonl", []),
+            write("c.jsonl", RECORDS[3:]),
+        ],
         "dataset": lambda: load(RECORDS)["train"],
         "list": lambda: RECORDS,
-        "table": lambda: Path("d.csv").write_text("text,kind\n" + "".join(f"t{n},k{n // 20}\n" for n in range(45))) and "d.csv",
+        "table": lambda: (
+            Path("d.csv").write_text("text,kind\n" + "".join(f"t{n},k{n // 20}\n" for n in range(45))) and "d.csv"
+        ),
     }
     return makers[kind](), TABLE if kind == "table" else {}
 
@@ -64,9 +70,14 @@ def test_parts_and_slices_equal_one_read(kind):
         for index in random.Random(0).sample(range(count), count):
             save(data, f"parts{count}", num_shards=count, shard_index=index, **options)
         assert exactly(read(f"parts{count}")) == exactly(whole)
-    assert min(pq.read_metadata(path).num_rows for path in Path("parts4").glob("*.parquet")) >= len(whole) // 7
+    assert max(pq.read_metadata(path).num_rows for path in Path("parts4").glob("*.parquet")) <= len(whole) // 3 + 1
     assert len(pd.read_parquet("parts23")) == datasets.load_dataset("parts23")["train"].num_rows == len(whole)
-    for bounds, chosen in {":5": slice(5), "2:9": slice(2, 9), "-4:": slice(-4, None), "80%:": slice(len(whole) * 4 // 5, None)}.items():
+    for bounds, chosen in {
+        ":5": slice(5),
+        "2:9": slice(2, 9),
+        "-4:": slice(-4, None),
+        "80%:": slice(len(whole) * 4 // 5, None),
+    }.items():
         assert [jev_dataset.to_record(row) for row in load(data, split=f"train[{bounds}]", **options)] == whole[chosen]
     save(data, "sliced", split="train[2:]", num_shards=3, **options)
     assert read("sliced") == whole[2:]
@@ -87,7 +98,11 @@ def test_shares_cover_each_file_once_and_end_with_files_where_they_can():
 def test_a_rerun_writes_only_what_is_missing_and_other_jobs_are_refused():
     data = {"train": write("train.jsonl", RECORDS), "extra": write("extra.jsonl", RECORDS[:2])}
     save(data, "parts", num_shards=3, shard_index=1)
-    for unfinished in (lambda: load("parts"), lambda: load("parts/*.parquet"), lambda: datasets.load_dataset("jev", data_dir="parts")):
+    for unfinished in (
+        lambda: load("parts"),
+        lambda: load("parts/*.parquet"),
+        lambda: datasets.load_dataset("jev", data_dir="parts"),
+    ):
         with pytest.raises(JevError, match="lacks part 0, 2 of 3"):
             unfinished()
     first = next(Path("parts").glob("train-*"))
@@ -120,7 +135,7 @@ def test_outputs_spare_their_input_and_an_address_never_becomes_a_folder():
     with pytest.raises(ValueError, match="need a folder"):
         save("data", "out.parquet", num_shards=2)
     with pytest.raises(ValueError, match="must be local"):
-        jev_dataset.split("data", "hf://datasets/org/name/split")
+        jev_dataset.split("data", output="hf://datasets/org/name/split")
     assert os.listdir() == ["data"]
 
 
@@ -146,7 +161,7 @@ def test_errors_in_a_later_shard_name_their_line():
     assert read("parts") == RECORDS
 
 
-def test_any_fsspec_address_takes_files_and_parts(tmp_path):
+def test_any_fsspec_address_takes_files_and_parts(tmp_path, hub):
     root = f"memory://{tmp_path.name}"
     save(RECORDS, f"{root}/one.jsonl.gz")
     save(f"{root}/one.jsonl.gz", f"{root}/parts", num_shards=2, shard_index=1)
@@ -203,7 +218,10 @@ def test_all_configs_join_and_name_their_records(hub, streaming):
     configs += "".join(f"- {{config_name: {name}, data_dir: {name}}}\n" for name in "ab") + "---\n"
     files = {"a/train.jsonl": [noul("a"), own], "b/test.jsonl": [noul("t")]}
     texts = {name: "\n".join(map(json.dumps, records)) for name, records in files.items()}
-    hub.create("org/set", {"README.md": configs, **texts, "b/train.parquet": Path(with_groups("p", [noul("b")], 1)).read_bytes()})
+    hub.create(
+        "org/set",
+        {"README.md": configs, **texts, "b/train.parquet": Path(with_groups("p", [noul("b")], 1)).read_bytes()},
+    )
     wanted = [{**noul("a"), "source": "a"}, own, {**noul("b"), "source": "b"}]
     assert read("org/set", config="*", streaming=streaming) == wanted
     assert [row["source"] for row in load("org/set", "*", split="test", streaming=streaming)] == ["b"]
@@ -219,7 +237,10 @@ def test_many_files_cost_few_calls_and_the_token_reaches_them(hub):
     for how in (
         lambda: read(pattern, token="hf_own"),
         lambda: read("hf://datasets/org/set/d", token="hf_own", streaming=True),
-        lambda: [jev_dataset.to_record(row) for row in datasets.load_dataset("jev", data_files=pattern, token="hf_own")["train"]],
+        lambda: [
+            jev_dataset.to_record(row)
+            for row in datasets.load_dataset("jev", data_files=pattern, token="hf_own")["train"]
+        ],
     ):
         hub.calls.clear()
         assert how() == wanted
@@ -252,8 +273,14 @@ def test_a_resharded_stream_has_a_shard_for_each_row_group():
 
 def test_processes_find_what_one_process_does():
     repeated = [RECORDS[0], noul(label="?"), noul(label=None), noul("late"), noul("late", label=False)]
-    data = {"train": write("train.jsonl", [noul(label="!"), *RECORDS, *repeated]), "test": with_groups("t.parquet", RECORDS[:9], 2)}
-    assert jev_dataset.validate(data, num_proc=3, rejects="a").to_dict() == jev_dataset.validate(data, rejects="b").to_dict()
+    data = {
+        "train": write("train.jsonl", [noul(label="!"), *RECORDS, *repeated]),
+        "test": with_groups("t.parquet", RECORDS[:9], 2),
+    }
+    assert (
+        jev_dataset.validate(data, num_proc=3, rejects="a").to_dict()
+        == jev_dataset.validate(data, rejects="b").to_dict()
+    )
     assert Path("a").read_text() == Path("b").read_text() != ""
     results = []
     for options in ({}, {"num_proc": 3}):

@@ -39,7 +39,9 @@ class Repository:
         return self.commits[self.head]
 
     def put(self, files):
-        self.commit({**self.files, **{name: text.encode() if isinstance(text, str) else text for name, text in files.items()}})
+        self.commit(
+            {**self.files, **{name: text.encode() if isinstance(text, str) else text for name, text in files.items()}}
+        )
 
 
 def _listing(files):
@@ -150,7 +152,9 @@ class Handler(BaseHTTPRequestHandler):
         sha = repository.commit(files, f"refs/pr/{number}" if creates_pr else branch)
         repository.sizes.append(len(steps))
         place = f"{self.server.url}/datasets/{name}"
-        self.reply({"commitUrl": f"{place}/commit/{sha}", "commitOid": sha, "pullRequestUrl": f"{place}/discussions/{number}"})
+        self.reply(
+            {"commitUrl": f"{place}/commit/{sha}", "commitOid": sha, "pullRequestUrl": f"{place}/discussions/{number}"}
+        )
 
     do_GET = do_HEAD = do_POST = do_PUT = route
 

@@ -1,7 +1,6 @@
 """What `mix` did with each source. It travels with the corpus, in each split's `info` and in its folder."""
 
 import json
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
@@ -13,9 +12,9 @@ import msgspec
 from ..display import markdown
 from ..display.results import Block, Line, Result, Table
 from ..errors import JevError
-from ..io.names import CORPUS_FILE, kind_of_split
-from ..io.outputs import PathLike
 from ..records.schema import Splits
+from .names import CORPUS_FILE
+from .outputs import PathLike
 
 REPORT_VERSION = 1
 _LINE = re.compile(r'^\{"jev_corpus":.*', re.MULTILINE)  # of a description, which may join those of several data sets
@@ -23,15 +22,10 @@ _COUNTS = ("read", "excluded", "repeated", "capped", "kept")
 _Data = TypeVar("_Data", bound=Splits)
 
 
-def _carried(data: object) -> list[str]:
-    """Return the reports, as JSON text, that lie in a data set's `info` or in the folder of its files."""
+def carried(data: object) -> list[str]:
+    """Return the reports, as JSON text, that lie in a data set's `info`."""
     if isinstance(data, Mapping):
-        return [text for split in data.values() for text in _carried(split)]
-    if isinstance(data, str | os.PathLike):
-        given = os.path.expanduser(data)
-        is_split = os.path.isfile(given) and kind_of_split(os.path.basename(given))
-        path = os.path.join(os.path.dirname(given) if is_split else given, CORPUS_FILE)
-        return [Path(path).read_text("utf-8").strip()] if os.path.isfile(path) else []
+        return [text for split in data.values() for text in carried(split)]
     return _LINE.findall(getattr(getattr(data, "info", None), "description", ""))
 
 
@@ -74,9 +68,14 @@ class MixReport(Result):
 
     @classmethod
     def of(cls, data: object) -> "MixReport | None":
-        """Return the report of a corpus, of one of its splits or of its folder. That of several corpora is merged."""
-        texts = dict.fromkeys(_carried(data))
-        return cls.merged(map(cls.from_json, texts)) if texts else None
+        """Return the report of a corpus or of one of its splits. That of several corpora is merged."""
+        return cls.of_texts(carried(data))
+
+    @classmethod
+    def of_texts(cls, texts: Iterable[str]) -> "MixReport | None":
+        """Return one report from several as JSON. The same text counts once, since each split carries the whole."""
+        reports = list(map(cls.from_json, dict.fromkeys(map(str.strip, texts))))
+        return cls.merged(reports) if reports else None
 
     @classmethod
     def merged(cls, reports: Iterable["MixReport | None"]) -> "MixReport":
@@ -94,6 +93,10 @@ class MixReport(Result):
         for split in data.values() if isinstance(data, Mapping) else [data]:
             split.info.description = f"{_LINE.sub('', split.info.description).strip()}\n\n{self.to_json()}".lstrip()
         return data
+
+    def of_split(self, split: str) -> "MixReport":
+        """Return the sources of one split, or all of them if the records have gone to a split of another name."""
+        return MixReport([counts for counts in self.sources if counts.split == split] or self.sources)
 
     def licences(self) -> dict[str, str]:
         """Return the licence of each source that has one. The records of one source may have come under several."""
