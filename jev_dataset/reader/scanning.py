@@ -1,10 +1,11 @@
 """Reads one split entry by entry: all of it, a slice or a shard. Files, tables and rows in memory each have a case."""
 
 import itertools
+import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
 from typing import IO, Any, NamedTuple
 
 import pandas as pd
@@ -27,6 +28,9 @@ from ..tables.sources import Table
 from .parts import Part
 
 _TRIED = 100
+_BLOCK_BYTES = 4 << 20
+_SMALLEST_BLOCK = 1 << 9
+Block = Callable[[], Iterator[Entry]]
 
 
 class Shard(NamedTuple):
@@ -79,6 +83,10 @@ class Scanner(ABC):
 
     def shard(self, shard: Shard) -> Iterator[Entry]:
         return self.entries() if shard.is_whole else self.between(shard.of(range(self.count)))
+
+    def blocks(self, wanted: int) -> list[Block]:
+        """Return all the entries as runs that can be read in any order: about so many, or more if they are large."""
+        return [self.entries]
 
 
 class TableScanner(Scanner):
@@ -134,6 +142,12 @@ class RowScanner(Scanner):
             return super().between(numbers)
         chosen = range(len(self._rows))[numbers.start : numbers.stop]
         return self._parsed(self._rows.select(chosen), chosen.start) if chosen else iter(())
+
+    def blocks(self, wanted: int) -> list[Block]:
+        if not isinstance(self._rows, IterableDataset):
+            return super().blocks(wanted)
+        count = self._rows.num_shards
+        return [partial(self._parsed, self._rows.shard(count, index)) for index in range(count)]
 
 
 class FileScanner(Scanner):
@@ -202,6 +216,16 @@ class FileScanner(Scanner):
             return self.entries()
         files = [piece._replace(is_coarse=shard.is_coarse) for piece in self.files]
         return self.read(divide(files, self.sizes, shard.total)[shard.number], shard.has_all_lines)
+
+    def blocks(self, wanted: int) -> list[Block]:
+        total = sum(self.sizes)
+        size = max(_SMALLEST_BLOCK, min(_BLOCK_BYTES, total / wanted))
+        pieces = []
+        for file, file_bytes in zip(self.files, self.sizes):
+            name = file.path.lower()
+            count = math.ceil(file_bytes / size) if name.endswith((".parquet", ".jsonl", ".ndjson")) else 1
+            pieces += divide([file._replace(is_coarse=not name.endswith(".parquet"))], [file_bytes], max(1, count))
+        return [partial(self.read, share) for share in pieces]
 
 
 class Slice(NamedTuple):
