@@ -5,7 +5,7 @@ Each of its cases has a search that misses no pair, and that does not compare ev
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from scipy import sparse
@@ -25,7 +25,7 @@ _CROWD = 12  # states that may share a path; where more do, it goes on for as ma
 _DEEPEST = 256
 _BLOCK = 1 << 17  # states that are indexed at once, unless more than that are looked up
 _RUNS_AT_ONCE = 1 << 22
-_MOST_PASSES = 16
+_MOST_PARTS = 16
 _LAST = np.uint32(2**32 - 1)  # it stands after a state's words
 
 Pairs = Iterator[tuple[np.ndarray, np.ndarray]]
@@ -53,6 +53,11 @@ class _Lookup:
         sizes = np.searchsorted(self.keys, hashes[places], "right") - slots
         for batch in batches(sizes):
             yield np.repeat(places[batch], sizes[batch]), ranges(slots[batch], sizes[batch])
+
+
+def _end_to_end(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    ours, theirs = zip(*pairs)
+    return np.concatenate(ours), np.concatenate(theirs)
 
 
 def _firsts(keys: np.ndarray) -> np.ndarray:
@@ -168,14 +173,15 @@ def _quoted(stored: StoredWords, digests: np.ndarray, shorter: np.ndarray, longe
     order = distinct[np.argsort(keys[distinct])]
     openings = _Lookup(keys[order])
     for states, words in stored.read(longer):
-        hashes, starts = words.runs(_FEWEST_QUOTED)
         spans = Spans(words.hashes)
-        for places, slots in openings.find_all(hashes):
-            sizes = stored.counts[shorter[order[slots]]]
-            owners = words.owners(starts[places])
-            fits = (starts[places] + sizes <= (words.starts + words.counts)[owners]) & (sizes < words.counts[owners])
-            found, slots = wholes.find(spans.hashes(starts[places[fits]], sizes[fits]))
-            yield shorter[slots], states[owners[fits][found]]
+        stops = np.cumsum(words.counts)
+        for hashes, starts in words.runs(_FEWEST_QUOTED):
+            for places, slots in openings.find_all(hashes):
+                sizes = stored.counts[shorter[order[slots]]]
+                owners = words.owners(starts[places])
+                fits = (starts[places] + sizes <= stops[owners]) & (sizes < words.counts[owners])
+                found, slots = wholes.find(spans.hashes(starts[places[fits]], sizes[fits]))
+                yield shorter[slots], states[owners[fits][found]]
 
 
 def _most_sharing(states: np.ndarray | int) -> np.ndarray:
@@ -183,34 +189,40 @@ def _most_sharing(states: np.ndarray | int) -> np.ndarray:
     return np.clip(np.sqrt(states), *_BOILERPLATE_LIMITS)
 
 
+def _distinct(hashes: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    first = np.unique(hashes + owners.view(np.uint64), return_index=True)[1]
+    return hashes[first], owners[first]
+
+
+def _runs_of(stored: StoredWords, states: np.ndarray, part: int, parts: int) -> Pairs:
+    """Yield the runs whose hashes fall in one of so many parts, once for each state that has them."""
+    for some, words in stored.read(states):
+        pieces = []
+        for hashes, starts in words.runs(_RUN):
+            is_chosen = hashes % np.uint64(parts) == part
+            pieces.append(_distinct(hashes[is_chosen], some[words.owners(starts[is_chosen])]))
+        yield _distinct(*_end_to_end(pieces))
+
+
 def _sort_runs(stored: StoredWords, states: np.ndarray, sources: np.ndarray, is_focus: np.ndarray) -> list[_Lookup]:
     """Return the runs that are boilerplate, and those that a state in focus shares with any other.
 
-    Each pass takes the runs with some of the hashes, so that they need not all be in memory.
+    The runs are counted in parts, so that they need not all be in memory.
     """
     most_in_source = np.zeros(len(sources))
     _, inverse, sizes = np.unique(sources[states], return_inverse=True, return_counts=True)
     most_in_source[states] = _most_sharing(sizes)[inverse]
-    passes = min(_MOST_PASSES, 1 + int(stored.counts[states].sum()) // _RUNS_AT_ONCE)
+    parts = min(_MOST_PARTS, 1 + int(stored.counts[states].sum()) // _RUNS_AT_ONCE)
     boilerplate = []
     shared = []
-    for remainder in range(passes):
-        parts = []
-        for some, words in stored.read(states):
-            hashes, starts = words.runs(_RUN)
-            chosen = np.flatnonzero(hashes % np.uint64(passes) == remainder)
-            holders = some[words.owners(starts[chosen])]
-            distinct = np.unique(hashes[chosen] + holders.view(np.uint64), return_index=True)[1]
-            parts.append((hashes[chosen[distinct]], holders[distinct]))
-        hashes, holders = map(np.concatenate, zip(*parts))
+    for part in range(parts):
+        hashes, holders = _end_to_end(_runs_of(stored, states, part, parts))
         runs, counts = np.unique(hashes, return_counts=True)
-        common = _Lookup(runs[counts > _BOILERPLATE_LIMITS[0]]).find(hashes)[0]
-        _, first, in_source = np.unique(
-            hashes[common] + sources[holders[common]], return_index=True, return_counts=True
-        )
-        boilerplate.append(hashes[common[first]][in_source > most_in_source[holders[common[first]]]])
         boilerplate.append(runs[counts > _most_sharing(len(states))])
         shared.append(np.intersect1d(runs[counts > 1], hashes[is_focus[holders]]))
+        common = _Lookup(runs[counts > _BOILERPLATE_LIMITS[0]]).find(hashes)[0]
+        _, first, counts = np.unique(hashes[common] + sources[holders[common]], return_index=True, return_counts=True)
+        boilerplate.append(hashes[common[first]][counts > most_in_source[holders[common[first]]]])
     return [_Lookup(np.unique(np.concatenate(runs))) for runs in (boilerplate, shared)]
 
 
@@ -221,13 +233,14 @@ def _sharing_runs(stored: StoredWords, states: np.ndarray, sources: np.ndarray, 
         return
     rows = []
     for some, words in stored.read(states):
-        hashes, starts = words.runs(_RUN)
-        common = starts[boilerplate.find(hashes)[0]]
-        places, slots = shared.find(hashes)
-        starts = starts[places]
-        is_clear = np.searchsorted(common, starts - _RUN, "right") == np.searchsorted(common, starts + _RUN)
-        cells = np.ones(is_clear.sum(), bool), (words.owners(starts[is_clear]), slots[is_clear])
-        rows.append(sparse.csr_matrix(cells, (len(some), len(shared.keys))))
+        common = np.concatenate([starts[boilerplate.find(hashes)[0]] for hashes, starts in words.runs(_RUN)])
+        row = sparse.csr_matrix((len(some), len(shared.keys)), dtype=bool)
+        for hashes, starts in words.runs(_RUN):
+            places, slots = shared.find(hashes)
+            starts = starts[places]
+            is_clear = np.searchsorted(common, starts - _RUN, "right") == np.searchsorted(common, starts + _RUN)
+            row += sparse.csr_matrix((is_clear, (words.owners(starts), slots)), row.shape)
+        rows.append(row)
     runs_of = sparse.vstack(rows, "csr", np.int32)
     holders_of = runs_of.T.tocsr()
     focus = np.flatnonzero(is_focus[states])
@@ -305,6 +318,6 @@ def units(states: States, groups: np.ndarray) -> np.ndarray:
 
 
 def _joined(links: list[tuple[np.ndarray, np.ndarray]], count: int) -> np.ndarray:
-    ours, theirs = map(np.concatenate, zip(*links))
+    ours, theirs = _end_to_end(links)
     graph = sparse.coo_matrix((np.ones(len(ours), bool), (ours, theirs)), (count, count))
     return _firsts(connected_components(graph, directed=False)[1])

@@ -1,5 +1,6 @@
 """States as runs of hashed words, in which letter case, spacing and punctuation play no part."""
 
+import functools
 import re
 import tempfile
 import unicodedata
@@ -23,7 +24,7 @@ _DECIMAL_POINT = re.compile(r"\.(?<=\d\.)(?=\d)")
 _WORD_BYTES = bytes(byte if byte > 127 or chr(byte).isalnum() else ord(" ") for byte in range(256))
 _FEWEST_IN_TEXT = 3  # words; a shorter value of an object, such as true or 12, means nothing without its key
 _BASE = 0x9E3779B97F4A7C15
-_INVERSE = pow(_BASE, -1, 1 << 64)
+_STEP = 1 << 14  # values that are summed at once
 _PIECE = 1 << 18  # letters or words that are handled at once, so that the arrays stay in the processor's cache
 _MOST_STATES = 4096  # that are handled at once
 
@@ -48,16 +49,29 @@ def batches(sizes: np.ndarray, most: int = _PIECE) -> Iterator[slice]:
         start = stop
 
 
+@functools.cache
+def _powers(exponent: int) -> np.ndarray:
+    """Return the first powers of `_BASE ** exponent`, modulo 2 to the 64."""
+    return np.cumprod(np.full(_STEP, pow(_BASE, exponent, 1 << 64), np.uint64))
+
+
 class Spans:
     """Gives any span of the values a hash, which does not depend on where the span is."""
 
     def __init__(self, values: np.ndarray) -> None:
-        self._inverses = np.cumprod(np.full(len(values) + 1, _INVERSE, np.uint64))
         self._sums = np.zeros(len(values) + 1, np.uint64)
-        np.cumsum(np.cumprod(np.full(len(values), _BASE, np.uint64)) * values, out=self._sums[1:])
+        for step, start in enumerate(range(0, len(values), _STEP)):
+            some = values[start : start + _STEP]
+            self._sums[start + 1 : start + 1 + _STEP] = some * _powers(1)[: len(some)] * _powers(_STEP)[step]
+        np.cumsum(self._sums, out=self._sums)
 
     def hashes(self, starts: np.ndarray, sizes: np.ndarray | int) -> np.ndarray:
-        return mixed((self._sums[starts + sizes] - self._sums[starts]) * self._inverses[starts])
+        hashes = self._sums[starts + sizes]
+        for first in range(0, len(starts), _STEP):
+            some = starts[first : first + _STEP]
+            inverses = _powers(-1)[some % _STEP] * _powers(-_STEP)[some // _STEP]
+            hashes[first : first + _STEP] = mixed((hashes[first : first + _STEP] - self._sums[some]) * inverses)
+        return hashes
 
 
 class Words(NamedTuple):
@@ -74,10 +88,12 @@ class Words(NamedTuple):
         """Return the state of the word at each place."""
         return np.searchsorted(np.cumsum(self.counts), places, "right")
 
-    def runs(self, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the hash of every run of so many words within a state, and the place of its first word."""
+    def runs(self, length: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the hash of every run of so many words within a state, and its first word's place, some at a time."""
         places = ranges(self.starts, np.maximum(self.counts - length + 1, 0))
-        return Spans(self.hashes).hashes(places, length), places
+        spans = Spans(self.hashes)
+        for some in np.split(places, range(_PIECE, len(places), _PIECE)):
+            yield spans.hashes(some, length), some
 
 
 class _Characters(dict[int, str]):

@@ -160,8 +160,8 @@ def state_digest(state: str) -> int:
 
 def _folded(value: Json) -> Json:
     if isinstance(value, str):
-        text = value.lower() if value.isascii() else unicodedata.normalize("NFKC", value).casefold()
-        return " ".join(" ".join(words.split()) for words in _WHOLE_WORDS.findall(text))
+        pieces = (unicodedata.normalize("NFKC", piece[0]).casefold() for piece in _WHOLE_WORDS.finditer(value))
+        return " ".join(" ".join(piece.split()) for piece in pieces)
     if isinstance(value, dict):
         return {key: _folded(item) for key, item in value.items()}
     return list(map(_folded, value)) if isinstance(value, list) else value
