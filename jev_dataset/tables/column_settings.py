@@ -1,5 +1,6 @@
 """Checks the settings of one of a table's questions. docs/tables.md lists them."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,10 @@ _KEYS = ("column", "columns", "type", "instructions", "criteria", "start", "sepa
 _SHAPE_KEYS = ("votes", "raters", "best", "each", "rename", "weight_column", "placeholders")
 OWN_KEYS = ("instructions_column", "criteria_column", "criteria_columns")  # of a question that each row words itself
 _TYPES = ("choice", "score", "noul", "multi")
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[^\W\d_]+|\d+", look_of(re.sub("(?<=[a-z])(?=[A-Z])", " ", name))))
 
 
 def _names_in(value: Any) -> list[str]:
@@ -53,7 +58,8 @@ class ColumnSettings:
         if not isinstance(self.criteria, dict | list | None):
             raise refuse("criteria of the wrong shape", f"{show(self.criteria)} is not a list or an object")
         self.start = None if spec.get("start") is None else number_in(label_text(spec["start"]))
-        if self.start is None and spec.get("start") is not None:
+        self.numbers_are_texts = spec.get("start") == "text"
+        if self.start is None and spec.get("start") is not None and not self.numbers_are_texts:
             raise refuse("start is not a number", show(spec["start"]))
         self.kind = self.kind or ("multi" if self.separator else None)
         self._read_renames(spec.get("rename") or {})
@@ -84,15 +90,41 @@ class ColumnSettings:
         """Return a class's new name. An old one counts in any letter case, as labels do."""
         return self.renames.get(name) or self._by_look.get(look_of(name), name) if self.renames else name
 
+    def option_named(self, name: str, options: list[str]) -> str:
+        """Return the option that a column or a key is named for, in any letter case; or else the name itself."""
+        name = self.renamed(name)
+        alike = [name] if name in options else [option for option in options if look_of(option) == look_of(name)]
+        return alike[0] if len(alike) == 1 else name
+
+    def options_of_columns(self, options: list[str]) -> list[str]:
+        """Return the option that each of the columns stands for: by name if all have one, and otherwise by place.
+
+        A column's place is refused if its name suggests another.
+        """
+        named = [self.option_named(column, options) for column in self.columns]
+        if set(named) <= set(options) or len(named) != len(options):
+            return named
+        for name, own in zip(named, options):
+            hinted = [option for option in options if option not in named and set() < _words(option) <= _words(name)]
+            if (suggested := [name] if name in options else hinted) and own not in suggested:
+                detail = f"{show(name)} is in the place of {show(own)}, and its name suggests {show(suggested[0])}"
+                advice = "List the columns in the options' order, or give each its option's name with `rename`"
+                raise JevError("ambiguous column", f"{detail}. {advice}", question=self.name)
+        return options
+
     @property
     def has_own_options(self) -> bool:
         return bool(self.row_columns.keys() - {"instructions_column"})
 
     @property
+    def has_own_keys(self) -> bool:
+        """Tell whether only the keys of an object of votes can name the options."""
+        return len(self.votes) == 1 and not self.criteria and self.kind != "noul"
+
+    @property
     def varies(self) -> bool:
         """Tell whether each row words the question itself."""
-        has_own_keys = len(self.votes) == 1 and not self.criteria and self.kind != "noul"
-        return bool(self.row_columns or self.each or self.placeholders or has_own_keys)
+        return bool(self.row_columns or self.each or self.placeholders or self.has_own_keys)
 
     @property
     def inputs(self) -> list[str]:
@@ -102,7 +134,8 @@ class ColumnSettings:
     def settings(self) -> JsonObject:
         """Return what was settled, as settings that give the same question on any table."""
         settled = {"columns": self.columns, "type": self.kind, "instructions": self.instructions}
-        optional = {"criteria": self.criteria, "start": self.start, "separator": self.separator}
+        start = "text" if self.numbers_are_texts else self.start
+        optional = {"criteria": self.criteria, "start": start, "separator": self.separator}
         shapes = {"one_hot": self.one_hot, "votes": self.votes, "raters": self.has_raters, "best": self.best}
         shapes |= {"each": self.each, "rename": self.renames, "placeholders": self.placeholders}
         shapes |= {"weight_column": self.weight_column}

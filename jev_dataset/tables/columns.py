@@ -105,9 +105,10 @@ class Column(Settling):
     def _marks(self, cells: list[Json]) -> list[float] | None:
         """Return the 0 or 1 in each class's column. An empty cell is 0, unless all are."""
         labels = [next(iter(self._labels(cell)), "") for cell in cells]
-        if len(labels) != len(self.names):
+        if len(labels) != len(self.names) or set(self._classes) != set(self.names):
             raise JevError("vector of the wrong length", f"{len(labels)} columns for {len(self.names)} options")
-        marks = [label and not is_not_available(label) and _yes_or_no(label) for label in labels]
+        in_order = map(dict(zip(self._classes, labels)).__getitem__, self.names)
+        marks = [label and not is_not_available(label) and _yes_or_no(label) for label in in_order]
         return [float(mark or 0) for mark in marks] if any(labels) else None
 
     def asks(self, row: JsonObject) -> Json:

@@ -23,7 +23,7 @@ from .own_options import OwnOptions
 from .scopes import scopes_of
 from .settings import Format, Questions, State, TableSettings
 from .sheets import Wanted
-from .sources import Table, TableSource
+from .sources import Table, TableSource, share_lines
 from .votes import Voted
 
 Labels = Literal["needed", "optional", "ignored"]
@@ -118,6 +118,7 @@ class Conversion:
             split: [Table(source, wanted, f"{split} table", settings.beside) for source in _own(parts, settings)]
             for split, parts in sources.items()
         }
+        share_lines(self.tables)
         tables = [table for parts in self.tables.values() for table in parts]
         self._survey(needs_labels=labels == "needed")
         for table in tables:

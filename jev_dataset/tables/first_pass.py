@@ -14,7 +14,9 @@ class ColumnSurvey:
     def __init__(self, column: Column, reads_labels: bool) -> None:
         self.column = column
         has_own = isinstance(column, OwnOptions)
-        self._observes = reads_labels or not (column.kind == "noul" or column.criteria or has_own)
+        self._observes = (
+            reads_labels or column.has_own_keys or not (column.kind == "noul" or column.criteria or has_own)
+        )
         self._may_hide = not has_own
         self._has_labels = has_own
         self._held: list[tuple[JsonObject, str, int]] = []

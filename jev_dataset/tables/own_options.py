@@ -11,7 +11,7 @@ from ..errors import JevError, show
 from ..records.labels import as_text, position
 from ..records.record import is_blank
 from ..records.values import Json, JsonObject
-from .cells import cell_at, is_dash, label_text, number_in, unpacked
+from .cells import bracketed, cell_at, is_dash, label_text, number_in, unpacked
 from .columns import Column, about
 
 _NAMES = ("label", "key", "id", "name")
@@ -92,6 +92,8 @@ class OwnOptions(Column):
         self._unmatched = 0  # numbers that are no option of their row
         self._first_unmatched = ("", "", 0)  # its text, its file and its line
         self._matched = Counter[float]()  # the other numbers, by how far each is from its option's place
+        self._starts = {0, 1}  # those from which every number could count a place
+        self._has_other_options = False  # whose texts could not be places
         self._right = Counter[str]()  # the right options or their places, until there are two
 
     def _offered(self, row: JsonObject) -> Offered:
@@ -103,11 +105,17 @@ class OwnOptions(Column):
     def _row_labels(self, row: JsonObject, options: JsonObject) -> list[str] | None:
         """Return the row's labels, or None if it has none. A dash or -1 means that, unless it is one of its options."""
         cell = cell_at(row, self.columns[0])
-        cell = self._parts(cell, self.columns[0]) if self.kind == "multi" else cell
-        cells = cell if self.kind == "multi" and isinstance(cell, list) else [cell]
+        if self.kind == "multi":
+            cell = self._parts(cell, self.columns[0])
+        elif isinstance(cell, str) and not _options_named(cell.strip(), options):
+            cell = items if isinstance(items := unpacked(cell), list) else bracketed(cell) or cell
+        is_option = self.kind != "multi" and isinstance(cell, list) and _options_named(label_text(cell), options)
+        cells = cell if isinstance(cell, list) and not is_option else [cell]
         labels = [label_text(part) for part in cells if not is_blank(part)]
         blanks = [label for label in labels if is_dash(label) or number_in(label) == -1]
         meant = [label for label in labels if label not in blanks or _options_named(label, options)]
+        if self.kind != "multi" and len(set(meant)) > 1:
+            raise JevError("several answers in one row", f"{show(meant)}; give `type: multi` if a row may have more")
         return meant if meant or cell == [] else None
 
     def observe(self, row: JsonObject, file: str, line: int) -> None:
@@ -123,6 +131,11 @@ class OwnOptions(Column):
             if len(self._right) < 2 and (named or len(label) <= 2):
                 self._right[named[0] if named else label] += 1
             number = number_in(label)
+            if number is not None and self._starts:
+                numbers = {number_in(as_text(name if text is None else text)) for name, text in options.items()}
+                self._has_other_options |= not numbers <= set(range(len(places) + 1))
+                is_name = options.get(label) is not None
+                self._starts = {start for start in self._starts if not is_name and number - start in range(len(places))}
             if number is None or number < 0:
                 continue
             self._lowest = min(number, self._lowest)
@@ -149,6 +162,15 @@ class OwnOptions(Column):
             raise JevError("ambiguous column", "which number is the first option? Give `start`", question=self.name)
         return start
 
+    def _check_texts(self) -> None:
+        """Refuse numbers that are options' texts, if they fit the places too although other options do not."""
+        if self._starts and not any(self._matched.keys() <= {start} for start in (0, 1)):
+            advice = "Give `start: 0` or `start: 1` if they count places, or else `start: text`"
+            if self._has_other_options:
+                detail = f"each number could be an option's text or another option's place. {advice}"
+                raise JevError("ambiguous column", detail, question=self.name)
+            self._warn(f"the numbers were read as options' texts, though they could be places. {advice}.")
+
     def _always_right(self, columns: list[str]) -> str | None:
         """Return the column that every label names, if its name would give the answer away."""
         if self.kind != "choice" or len(self._right) != 1 or self._right.total() < 2 or merely_count(columns):
@@ -168,8 +190,11 @@ class OwnOptions(Column):
         if self.best and (self.best not in columns or self.kind != "choice"):
             detail = f"`best` is one of a choice's `criteria_columns`, and {show(self.best)} is not"
             raise JevError("wrong setting", detail, question=self.name)
-        if self.start is None and self._unmatched:
-            self.start = self._infer_first_place()
+        if self.start is None and not self.numbers_are_texts:
+            if self._unmatched:
+                self.start = self._infer_first_place()
+            else:
+                self._check_texts()
         if not self.best and len(columns) > 1 and (best := self._always_right(columns)):
             self.best = best
             self._warn(f"{show(best)} is right in every row, so the columns' names and order are kept from the model.")

@@ -45,6 +45,7 @@ class Settling(ColumnSettings):
         self._seen = Survey()
         self._sums = CountCheck()
         self._are_vectors = False
+        self._classes: list[str] = []  # the option of each column, where a column is a class
         self._unoffered: set[str] = set()
         self._bracketed: dict[str, str] = {}
         self._read_as: dict[str, str | None] = {}  # labels that stand for another spelling, or for an empty cell
@@ -256,7 +257,8 @@ class Settling(ColumnSettings):
         has two 1s.
         """
         is_open = self.kind in ("choice", "multi") and len(self.columns) > 1
-        is_open = is_open and self.names in ([], list(map(self.renamed, self.columns)))
+        named = {self.option_named(column, self.names) for column in self.columns}
+        is_open = is_open and set(self.names) in (set(), named)
         if not is_open or self._seen.has_lists or not self._seen.counts:
             return False
         if odd := [label for label in self._given if truth_in(label) is None]:
@@ -294,6 +296,7 @@ class Settling(ColumnSettings):
             self.kind = self.kind or "choice"
             self.criteria = self.criteria or list(map(self.renamed, self.columns))
             self.names = [as_text(name) for name in self.criteria]
+            self._classes = self.options_of_columns(self.names)
             return
         self._settle_brackets()
         if categories and self.kind != "noul":

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -18,7 +19,7 @@ from ..io.outputs import PathLike
 from ..io.sources import display_name
 from ..records.schema import Split
 from ..records.values import Json, JsonObject
-from .beside import paths_beside, with_column
+from .beside import Lines, check_sharing, paths_beside, with_column
 from .cells import ABSENT, cell_at, label_text, plain
 from .sheets import Names, Wanted, read_csv, read_workbook, refuse_repeats, unique_names
 from .tools import label_studio_controls, rows_under_key, tool_of
@@ -77,13 +78,13 @@ class Table:
             source = list(source)
         self.source: Any = source
 
-    def _find_beside(self, source: TableSource, beside: Mapping[str, str]) -> dict[str, str]:
+    def _find_beside(self, source: TableSource, beside: Mapping[str, str]) -> dict[str, Lines]:
         """Return the files of the columns that stand beside the table. One that no job needs may be missing."""
         paths = paths_beside(os.path.expanduser(source), beside) if isinstance(source, str | os.PathLike) else {}
         for column in beside:
             if column in self.wanted.needed and paths and not os.path.isfile(paths[column]):
                 raise JevError("no such file", f"`beside` has {show(column)} in it", display_name(paths[column]))
-        return {column: path for column, path in paths.items() if os.path.isfile(path)}
+        return {column: Lines(path) for column, path in paths.items() if os.path.isfile(path)}
 
     @property
     def _own(self) -> Wanted:
@@ -176,8 +177,8 @@ class Table:
         """Yield each row with its line, and with cells of the types that the table holds."""
         missing = [] if self.wanted.as_typed else list(self.wanted.needed)
         rows = self._with_header(self._numbered())
-        for column, path in self.beside.items():
-            rows = with_column(rows, column, path, self.wanted.format.encoding)
+        for column, lines in self.beside.items():
+            rows = with_column(rows, column, lines, self.wanted.format.encoding)
         for line, row in rows:
             if not isinstance(row, Mapping):
                 problem = row if isinstance(row, JevError) else JevError("row is not an object", show(row))
@@ -214,3 +215,17 @@ class Table:
 
     def __iter__(self) -> Iterator[tuple[int, JsonObject]]:
         return ((line, self.cells(row)) for line, row in self.as_stored())
+
+
+def share_lines(tables: Mapping[str, list[Table]]) -> None:
+    """Where one file stands beside several tables, give each table the next of its lines."""
+    sharing = defaultdict(list)
+    for split, table in ((split, table) for split, parts in tables.items() for table in parts):
+        for column, lines in table.beside.items():
+            sharing[column, os.path.realpath(lines.path)].append((split, table))
+    for (column, path), members in sharing.items():
+        if len({table.name for _, table in members}) > 1:
+            check_sharing(path, {split for split, _ in members}, [table.name for _, table in members])
+            stops = list(itertools.accumulate(sum(1 for _ in table._numbered()) for _, table in members))
+            for (_, table), start, stop in zip(members, [0, *stops], stops):
+                table.beside[column] = Lines(path, start, stops[-1] - stop)

@@ -22,7 +22,12 @@ _QUESTIONS = 8
 _COUNTED = re.compile(r"(.*\D)\d{1,2}|(.*[-_ ]|op|)[A-Ha-h]|(.*[a-z])[A-H]")
 _OPTIONS = re.compile(r"opt|choice|ans|ending|candidate|sol|alternative", re.IGNORECASE)
 _LABEL = re.compile(r"label|answer|correct|gold|target", re.IGNORECASE)
-_SOLUTION = re.compile(r"rationale|explanation|solution|reasoning|support|answer", re.IGNORECASE)
+_SOLUTION = re.compile(r"solution|support|answer", re.IGNORECASE)
+_REASON = re.compile(
+    r"rational|expla[in]|reason|justif|critique|thought|(?<![a-z])(why|cot)(?![a-z])"
+    r"|(annotat|rater|reviewer|label|judge|gold)[a-z]*[-_ .]?(note|comment|feedback)",
+    re.IGNORECASE,
+)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -96,7 +101,7 @@ def needs_questions(source: TableSource) -> JevError:
     Texts that nearly every row has are taken for the state, and columns whose cells repeat for labels.
     """
     table = Table(source, Wanted())
-    cells = defaultdict(list)
+    cells: dict[str, list[str]] = defaultdict(list)
     try:
         for _, row in itertools.islice(table, _ROWS):
             for path, text in _leaves(
@@ -108,9 +113,12 @@ def needs_questions(source: TableSource) -> JevError:
             advice = f"{error.detail}; a table also needs {setting('questions', 'questions.yaml')}".lstrip("; ")
             return JevError(error.cause, advice, error.file, error.line, fatal=True)
     quiz = _own_options(cells)
-    if quiz:  # a worked solution gives the answer away
-        left_out = [quiz.label, *quiz.option_columns, *filter(_SOLUTION.search, cells)]
-        cells = defaultdict(list, {path: texts for path, texts in cells.items() if path not in left_out})
+    if quiz:
+        cells = {path: texts for path, texts in cells.items() if path not in (quiz.label, *quiz.option_columns)}
+    prose = [path for path in cells if _is_prose(cells[path])]
+    reasons = [path for path in (cells if quiz else prose) if _REASON.search(path) or (quiz and _SOLUTION.search(path))]
+    reasons = reasons if quiz or reasons != prose else []  # the only text is the state, whatever its name
+    cells = {path: texts for path, texts in cells.items() if path not in reasons}
     filled = [path for path in cells if len(cells[path]) >= 0.9 * max(map(len, cells.values()))]
     longest = max(filled, key=lambda path: sum(map(len, set(cells[path]))), default="COLUMN")
     state = [path for path in filled if path == longest or _is_prose(cells[path])] or [longest]
@@ -124,6 +132,8 @@ def needs_questions(source: TableSource) -> JevError:
     style: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "width": 1000}
     starter = yaml.safe_dump({"state": state}, default_flow_style=None, **style) if len(state) > 1 else ""
     starter += yaml.dump({**({} if starter else {"state": longest}), "questions": questions}, None, _Dumper, **style)
+    if reasons:
+        starter += f"# Left out, since they may give the answer away: {show(reasons)}\n"
     names = ", ".join(map(show, list(table.columns)[:_COLUMNS]))
     advice = f"Say what they mean in a file like this one, and give it as {setting('questions', 'questions.yaml')}:"
     return JevError(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ..errors import JevError, show
 from ..records.record import is_blank
-from ..records.values import Json, JsonObject
+from ..records.values import MAX_OPTIONS, Json, JsonObject
 from .cells import cell_at, is_not_available, label_text, number_in, unpacked
 from .own_options import Offered, OwnOptions
 
@@ -21,23 +21,59 @@ def _weight(cell: Json) -> float:
 class Voted(OwnOptions):
     """The options are the `criteria`, the row's own, the columns of `votes`, or else the keys of its one cell."""
 
+    def __init__(self, name: str, spec: Json) -> None:
+        super().__init__(name, spec)
+        self._keys = dict[str, None]()  # those of all the objects, in the order in which they first came
+        self._objects = 0
+        self._with_zeros = 0
+        self._have_same_keys = True
+        self._have_same_order = True
+        self._has_lone_key = False
+
     def observe(self, row: JsonObject, file: str, line: int) -> None:
-        """There is nothing to learn from the cells."""
+        votes = self._votes(row) if self.has_own_keys and not self.has_own_options else None
+        if isinstance(votes, dict) and votes and len(self._keys) <= MAX_OPTIONS:
+            keys = dict.fromkeys(map(self.renamed, votes))
+            self._have_same_keys &= not self._keys or keys == self._keys
+            self._have_same_order &= not self._keys or list(keys) == list(self._keys)
+            self._keys |= keys
+            self._objects += 1
+            self._with_zeros += any(number_in(label_text(cell)) == 0 for cell in votes.values())
+            self._has_lone_key |= len(keys) == 1
+
+    def _settle_keys(self) -> None:
+        """Give every row all the keys as its options, where a row's own keys or their order would tell its answer.
+
+        They stay a row's own if objects list options without votes, or if each row has new ones.
+        """
+        are_classes = len(self._keys) <= MAX_OPTIONS and (self._has_lone_key or len(self._keys) <= self._objects)
+        if self._have_same_keys or (are_classes and 2 * self._with_zeros < self._objects):
+            self.criteria = self.names = sorted(self._keys)
+            if not self._have_same_keys:
+                self._warn(f"the objects leave out options without votes, so each row gets all of {show(self.names)}.")
 
     def settle(self, categories: list[str] | None, ordered: bool) -> None:
         if self.best or (self.has_own_options and (self.criteria or self.kind in ("score", "noul"))):
             raise JevError("wrong setting", "`votes` takes `criteria` or a row's own options", question=self.name)
         self.kind = self.kind or "choice"
+        if not self._have_same_order:
+            self._settle_keys()
         if len(self.votes) > 1 and not (self.criteria or self.has_own_options or self.kind == "noul"):
             self.criteria = self.names = list(map(self.renamed, self.votes))
+        options = list(map(str, self.row_columns.get("criteria_columns", self.names)))
+        if (
+            len(self.votes) > 1
+            and self.kind != "noul"
+            and set(named := self.options_of_columns(options)) <= set(options)
+        ):
+            self._classes = named
 
     def _votes(self, row: JsonObject) -> Json:
-        """Return the row's votes, as a list or by option. Columns count by name only where the options have theirs."""
-        if len(self.votes) == 1:
-            return unpacked(cell_at(row, self.votes[0]))
-        by_column = {name: cell_at(row, name) for name in self.votes}
-        is_named = self.kind == "noul" or set(map(self.renamed, self.votes)) == set(self.names)
-        return by_column if is_named else list(by_column.values())
+        """Return the row's votes, as a list or by option."""
+        cells = [cell_at(row, name) for name in self.votes]
+        if len(cells) == 1:
+            return unpacked(cells[0])
+        return dict(zip(self._classes or self.votes, cells)) if self._classes or self.kind == "noul" else cells
 
     def _offered_with(self, row: JsonObject, votes: Json) -> Offered:
         if self.has_own_options:
@@ -52,7 +88,8 @@ class Voted(OwnOptions):
         if is_blank(votes):
             return {}
         if isinstance(votes, dict):
-            pairs: list[tuple[str | None, Json]] = [(self.renamed(key), cell) for key, cell in votes.items()]
+            names = [self.option_named(key, list(offered.options)) for key in votes]
+            pairs: list[tuple[str | None, Json]] = list(zip(names, votes.values()))
         elif isinstance(votes, list) and len(votes) == len(offered.places):
             pairs = list(zip(offered.places, votes))
         else:

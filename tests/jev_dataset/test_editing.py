@@ -1,5 +1,7 @@
 """Records are data: the stock methods of `datasets` work on them, and `jev_dataset.map` edits them as plain dicts."""
 
+from functools import partial
+
 import datasets
 import pyarrow.parquet as pq
 import pytest
@@ -10,7 +12,7 @@ import jev_dataset
 from jev_dataset import JevError
 from processors import ByteTokenizer, JevProcessor
 
-from ..support.records import FIXTURES, TICKET, canonical_records, exactly, noul, read
+from ..support.records import FIXTURES, TICKET, canonical_records, exactly, noul, read, write
 
 RECORDS = [
     {"id": 7, **noul("seven", label=True), "source": "faq", "group_id": "g1"},
@@ -154,3 +156,16 @@ def test_to_pandas_has_a_row_for_each_question():
         [None, None, {"k": 1}, "c", "choice", ["a", "b"], "b"],
     ]
     assert jev_dataset.to_pandas({"train": RECORDS[:1], "test": RECORDS[1:2]})["split"].tolist() == ["train", "test"]
+
+
+@pytest.mark.parametrize("option", ["cache_file_name", "new_fingerprint"])
+def test_each_split_has_a_cache_of_its_own(option, tmp_path):
+    write(tmp_path / "train.jsonl", [noul(f"{option} {number}") for number in range(3)])
+    write(tmp_path / "test.jsonl", [noul("held out")])
+    data = jev_dataset.load(tmp_path)
+    processor = JevProcessor(ByteTokenizer())
+    for name, job in [("map", partial(jev_dataset.map, function=dict)), ("encode", processor.encode_dataset)]:
+        given = {option: name if option == "new_fingerprint" else str(tmp_path / f"{name}.arrow")}
+        wanted = {split: list(rows) for split, rows in job(data).items()}
+        for _ in range(2):
+            assert {split: list(rows) for split, rows in job(data, **given).items()} == wanted

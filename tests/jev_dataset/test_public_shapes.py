@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 
 import datasets
+import pandas as pd
 import pytest
+import yaml
 
 import jev_dataset
 from jev_dataset import JevError, from_table
@@ -123,6 +125,98 @@ def test_splits_with_names_of_their_own(tmp_path):
     sizes = {"train": 1, "test": 2, "validation_matched": 1, "validation_mismatched": 1}
     assert jev_dataset.load(tmp_path).num_rows == sizes
     assert jev_dataset.load(tmp_path, split="test_r2")["state"] == ['"test_r2"']
+
+
+@pytest.mark.parametrize(
+    "columns, settings",
+    [
+        (["Spam", "Fine"], {"criteria": ["fine", "spam"]}),
+        (["spam", "FINE."], {"criteria": ["fine", "rude", "spam"]}),
+        (["junk", "Fine"], {"criteria": ["fine", "spam"], "rename": {"junk": "spam"}}),
+        (["n1", "n2"], {"criteria": ["spam", "fine"]}),
+        (["spam", "not_spam"], {"criteria": ["spam", "fine"]}),
+    ],
+)
+def test_columns_find_their_options(columns, settings):
+    rows = rows_of(**dict(zip(columns, [[1], [0]])))
+    soft = asked(rows, {"votes": columns, **settings})[0]["q"]["soft"]
+    assert [option for option in soft if soft[option]] == ["spam"]
+    if len(settings["criteria"]) == 2:
+        assert asked(rows, {"columns": columns, "one_hot": True, **settings})[0]["q"]["label"] == "spam"
+
+
+def test_a_class_is_known_by_its_name_in_every_form_of_votes():
+    settings = {"type": "choice", "criteria": ["fine", "spam"]}
+    assert (
+        asked(rows_of(Spam=[1, 0], Fine=[0, 1]), {"columns": ["Spam", "Fine"], **settings})[0]["q"]["label"] == "spam"
+    )
+    assert asked(rows_of(v=[{"Spam": 2}]), {"votes": "v", **settings})[0]["q"]["soft"] == {"fine": 0, "spam": 2}
+    own = {"criteria_columns": ["A", "B"], "votes": ["b", "a"]}
+    assert asked(rows_of(A=["x"], B=["y"], a=[0], b=[2]), own)[0]["q"]["soft"] == {"A": 0, "B": 2}
+
+
+@pytest.mark.parametrize("columns", [["spam", "ok"], ["spam_votes", "fine_votes"], ["nSpam", "n2"]])
+def test_a_column_in_another_options_place_is_refused(columns):
+    for settings in ({"votes": columns}, {"columns": columns, "one_hot": True}):
+        with pytest.raises(JevError, match="in the place of 'fine'.*`rename`"):
+            asked(rows_of(**dict(zip(columns, [[1], [0]]))), {"criteria": ["fine", "spam"], **settings})
+
+
+@pytest.mark.parametrize(
+    "votes, options",
+    [
+        ([{"spam": 3}, {"rude": 1, "fine": 2}, {}], [["fine", "rude", "spam"]] * 3),
+        (["{'b': 2, 'a': 1}", "{'b': 2, 'c': 1}", "{'c': 3, 'a': 0}"], [list("abc")] * 3),
+        ([{"b": 3, "a": 0}, {"a": 3, "b": 0}], [list("ab")] * 2),
+        ([{"b": 3, "a": 0}, {"b": 0, "a": 3}], [list("ba")] * 2),
+        ([{"b": 1, "a": 0}, {"b": 0, "c": 1}, {"a": 1, "c": 0}], [list("ba"), list("bc"), list("ac")]),
+        ([{"Rome": 2, "Oslo": 1}, {"cat": 1, "dog": 2}], [["Rome", "Oslo"], ["cat", "dog"]]),
+    ],
+)
+def test_the_keys_of_votes_do_not_tell_the_answer(votes, options):
+    for labels in ("needed", "ignored"):
+        reader = Reader(rows_of(v=votes), questions={"q": {"votes": "v"}}, state="text")
+        reader.labels = labels
+        assert [row["questions"][0]["options"] for row in reader.stored("train")] == options
+
+
+def test_one_file_beside_several_tables(cli):
+    settings = {"state": "text", "beside": {"q": "labels.txt"}, "questions": ["q"]}
+    Path("d").mkdir()
+    for name in ("train-2", "train-3"):
+        write(f"d/{name}.jsonl", [{"text": f"{name} {number}"} for number in range(2)])
+    Path("d/labels.txt").write_text("a\nb\nc\nd\n\n")
+    assert jev_dataset.to_pandas("d", questions=settings)["label"].tolist() == list("abcd")
+    for text, refusal in [("a\nb\n", "2 lines for 4 rows"), ("a\n", "1 lines for 4"), ("a\n" * 5, "5 lines for 4")]:
+        Path("d/labels.txt").write_text(text)
+        with pytest.raises(JevError, match=refusal):
+            jev_dataset.load("d", questions=settings)
+    for name, refusal in [("train-10", "no clear order"), ("test", "{split}")]:
+        write(f"d/{name}.jsonl", [{"text": name}])
+        with pytest.raises(JevError, match=refusal):
+            jev_dataset.load("d", questions=settings)
+
+
+@pytest.mark.parametrize("name", ["rationale", "Explanation", "label_reason", "annotator notes"])
+def test_the_starter_file_leaves_the_reason_for_a_label_out(name):
+    reasons = {name: [f"Case {number} is plainly a matter for billing, as anyone can see" for number in range(8)]}
+    rows = rows_of(q=["billing", "cancel"] * 4, mail=[f"Please look at order {n}" for n in range(8)], **reasons)
+    for columns, state in [(["q", "mail", name], "mail"), (["q", name], name)]:
+        with pytest.raises(JevError) as refusal:
+            jev_dataset.load(pd.DataFrame(rows)[columns])
+        assert yaml.safe_load(str(refusal.value).partition("\n\n")[2]) == {
+            "state": state,
+            "questions": {"q": "What is the q?"},
+        }
+
+
+def test_an_empty_split_is_named():
+    data = {"train": [noul()], "test": []}
+    for job in (jev_dataset.load, jev_dataset.stats, jev_dataset.to_pandas, lambda data: jev_dataset.mix([data])):
+        with pytest.raises(JevError, match="test split.*no records"):
+            job(data)
+    with pytest.raises(JevError, match="test table: no records"):
+        from_table({"train": rows_of(q=["a", "b"]), "test": []}, "text", ["q"])
 
 
 def test_a_file_beside_the_table_is_no_output(cli):

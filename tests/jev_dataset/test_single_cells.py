@@ -43,6 +43,27 @@ def test_a_multiple_choice_label_is_its_option(options, answers, wanted):
     assert quiz(options, answers) == wanted
 
 
+def test_numbers_that_fit_as_texts_and_as_places_need_start():
+    options = ["2,3,9", "1,7,3", "3,2,5"]
+    with pytest.raises(JevError, match="`start: text`"):
+        quiz(options, [2, 3, 3])
+    assert quiz(options, [2, 3, 3], start=1) == list("BCC")
+    assert quiz(options, [2, 3, 3], start="text") == list("ACA")
+    assert quiz(options, [2, 7, 3]) == list("ABA")
+    assert quiz(["1,5,9", "7,2,8"], [1, 2]) == list("AB")  # both readings agree
+    with pytest.warns(JevWarning, match="could be places"):
+        quiz(NUMBERS, [2, 3, 1])
+
+
+def test_one_answer_may_stand_in_a_list():
+    options = ["x,y,z"] * 3
+    for answers in ([[1], [0], []], ["[1]", "[0]", "[]"], [["y"], ["A"], None], ["['B']", "[x]", ""]):
+        assert quiz(options, answers) == ["B", "A", None]
+    assert quiz(["[1],[0],1"] * 2, ["[0]", [1]]) == ["B", "A"]
+    with pytest.raises(JevError, match="line 2.*`type: multi`"):
+        quiz(options, [["x"], ["x", "y"]])
+
+
 def test_one_mistyped_number_does_not_turn_the_others_into_places():
     with pytest.raises(JevError, match="line 3.*'0' is none of its row's options"):
         quiz(["2,3,1", "3,1,2", "3,2,1"], ["2", "1", "0"])
