@@ -155,7 +155,7 @@ class JevCollator(TrainerCallback):
             else np.arange(len(targets))
         )
         if self.max_options:
-            order = order[options.sampled(counts, kinds, targets, self.max_options, rng)[order]]
+            order = order[options.sampled(counts, kinds, targets, self.max_options, rng.random(len(targets)))[order]]
         return order
 
     def _thinned(self, ids: np.ndarray, spans: Spans, entropy: list[int]) -> np.ndarray:

@@ -1,5 +1,7 @@
 """`pack`: several sequences in one. A pack is its members' columns end to end."""
 
+import itertools
+
 import datasets
 import numpy as np
 import pyarrow as pa
@@ -9,7 +11,7 @@ from jev_dataset.records.schema import Splits
 
 from . import ragged
 from .batching.bins import fill_bins
-from .layouts.markers import CHOICE, Markers
+from .batching.options import sampled
 from .layouts.spans import find_spans
 from .processor import JevProcessor
 
@@ -17,19 +19,34 @@ _TARGETS = ("gold", "teacher", "teacher_mix", "weights", "class_weights")
 PACKED_COLUMNS = ("input_ids", "question_types", "state_digests", *_TARGETS)
 _CARRIED_COLUMNS = (*PACKED_COLUMNS, "asked", "source")
 _WINDOW = 8192
+_ARRANGED_TOKENS = 1 << 18  # at a time, since a layout makes many arrays of that length
 
 
-def shown_lengths(table: pa.Table, markers: Markers, has_bos: bool, max_options: int | None) -> np.ndarray:
-    """Return each sequence's tokens; with `max_options`, about as many as the collator will leave."""
-    sequences = table["input_ids"]
-    lengths = ragged.lengths_of(sequences)
+def _arranged_lengths(table: pa.Table, processor: JevProcessor, max_options: int | None) -> np.ndarray:
+    row = as_one_pack(table)
+    kinds = row["question_types"]
+    stored = find_spans(row["input_ids"], processor.markers, processor.bos_token_id is not None)
+    arrays, spans = processor.layout.arrange(row["input_ids"].astype(np.int64), stored, kinds)
+    first_records = np.searchsorted(stored.records, ragged.offsets_of(ragged.lengths_of(table["input_ids"]))[:-1])
+    lengths = np.diff(spans.records[first_records], append=len(arrays["input_ids"]))
     if max_options is None:
         return lengths
-    spans = find_spans(ragged.values_of(sequences), markers, has_bos)
-    kinds = table["question_types"]
-    option_tokens = ragged.sums(spans.option_ends - spans.options + 1, spans.option_counts)
-    dropped = np.maximum(0, spans.option_counts - max_options) * (ragged.values_of(kinds) == CHOICE)
-    return lengths - ragged.sums(option_tokens * dropped // spans.option_counts, ragged.lengths_of(kinds))
+    sizes = spans.option_ends - spans.options + 1
+    is_shown = sampled(spans.option_counts, kinds, row["gold"] + row["teacher"], max_options, 1 / sizes)
+    return lengths - ragged.sums(sizes * ~is_shown, ragged.lengths_of(table["gold"]))
+
+
+def shown_lengths(table: pa.Table, processor: JevProcessor, max_options: int | None = None) -> np.ndarray:
+    """Return each sequence's tokens in a batch, where a layout may have put others in the markers' place.
+
+    With `max_options`, that is the most that the collator can leave.
+    """
+    lengths = ragged.lengths_of(table["input_ids"])
+    if processor.layout.reads_markers and max_options is None:
+        return lengths
+    starts = np.unique(ragged.offsets_of(lengths)[:-1] // _ARRANGED_TOKENS, return_index=True)[1]
+    parts = (table[start:stop] for start, stop in itertools.pairwise([*starts, len(table)]))
+    return np.concatenate([_arranged_lengths(part, processor, max_options) for part in parts])
 
 
 def join_sequences(table: pa.Table, bins: list[list[int]]) -> pa.Table:
@@ -54,19 +71,19 @@ def as_one_pack(table: pa.Table) -> dict[str, np.ndarray]:
     return {name: ragged.values_of(table[name]) for name in PACKED_COLUMNS if name in table.column_names}
 
 
-def _pack_window(table: pa.Table, budget: int, markers: Markers, has_bos: bool, max_options: int | None) -> pa.Table:
-    return join_sequences(table, fill_bins(shown_lengths(table, markers, has_bos, max_options).tolist(), budget))
+def _pack_window(table: pa.Table, processor: JevProcessor, budget: int, max_options: int | None) -> pa.Table:
+    return join_sequences(table, fill_bins(shown_lengths(table, processor, max_options).tolist(), budget))
 
 
 def pack(encoded: Splits, processor: JevProcessor, budget: int, max_options: int | None = None) -> Splits:
-    """Join sequences into packs of at most `budget` tokens. Records in one pack never see each other.
+    """Join sequences into packs of at most `budget` tokens in a batch. Records in one pack never see each other.
 
     Shuffle first: sequences are joined with their neighbours. One that is longer than the budget stays whole and alone.
     Of the columns that `encode_dataset` kept, a pack has only `source`, with one entry for each question.
 
     Args:
         encoded: A `Dataset`, a stream, or a dict of either, from `processor.encode_dataset`.
-        max_options: The collator's setting. The budget then counts the tokens expected after sampling.
+        max_options: The collator's setting. The budget then counts the longest options that it may sample.
 
     >>> processor = processors.JevProcessor(processors.ByteTokenizer())
     >>> packs = processors.pack(processor.encode_dataset(jev_dataset.load("data")), processor, budget=1024)
@@ -86,12 +103,7 @@ def pack(encoded: Splits, processor: JevProcessor, budget: int, max_options: int
         batched=True,
         batch_size=_WINDOW,
         features=datasets.Features({name: known[name] for name in _CARRIED_COLUMNS if name in known}),
-        fn_kwargs={
-            "budget": budget,
-            "markers": processor.markers,
-            "has_bos": processor.bos_token_id is not None,
-            "max_options": max_options,
-        },
+        fn_kwargs={"processor": processor, "budget": budget, "max_options": max_options},
         **(stored_only if isinstance(encoded, datasets.Dataset) else {}),
     )
     return packed.with_format(None)

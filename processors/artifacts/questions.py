@@ -21,6 +21,7 @@ from ..policy.policy import question_key
 from .repeats import Repeats
 
 QUESTIONS_VERSION = 3
+ORIGIN_FIELD = "jev_table"  # in a record that `label` made from a table: the settings of that, without the questions
 _RECORDS = 1000
 _FEW = 1024
 _SEQUENCES = 250

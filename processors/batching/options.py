@@ -18,14 +18,12 @@ def reversed_order(counts: np.ndarray, movable: np.ndarray) -> np.ndarray:
     return np.lexsort((keys, ragged.owners(counts)))
 
 
-def sampled(
-    counts: np.ndarray, kinds: np.ndarray, targets: np.ndarray, limit: int, rng: np.random.Generator
-) -> np.ndarray:
-    """Return which options to show: of a choice, every one with some target probability, and wrong ones up to
-    `limit`.
+def sampled(counts: np.ndarray, kinds: np.ndarray, targets: np.ndarray, limit: int, keys: np.ndarray) -> np.ndarray:
+    """Return which options to show: of a choice, every one with some target probability, and up to `limit` the wrong
+    ones with the lowest of the `keys`, which are not negative.
     """
     needed = (targets > 0) | np.repeat(kinds != CHOICE, counts)
-    order = np.lexsort((np.where(needed, -1, rng.random(len(targets))), ragged.owners(counts)))
+    order = np.lexsort((np.where(needed, -1, keys), ragged.owners(counts)))
     rank = np.empty(len(targets), np.int64)
     rank[order] = ragged.ranges(np.zeros_like(counts), counts)
     return needed | (rank < limit)

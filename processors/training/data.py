@@ -16,7 +16,7 @@ from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting
 from jev_dataset.records.schema import Split
 from jev_dataset.tables.convert import Conversion
-from jev_dataset.tables.settings import TableSettings
+from jev_dataset.tables.settings import TableSettings, settings_of
 
 from .. import ragged
 from ..artifacts.folder import Artifacts
@@ -118,7 +118,11 @@ class RunData:
                 return questions
         parts = (source.records("validation") if source.stored else source.splits["train"] for source in self.sources)
         most = STREAM_LABELS if self.recipe.streaming else None
-        return QuestionSet.of([part for part in parts if part is not None], self.table, most, known)
+        questions = QuestionSet.of([part for part in parts if part is not None], self.table, most, known)
+        if not self.table and (origin := self.sources[0].origin()) and (table := questions.defaults.as_table()):
+            table = settings_of({**origin, "questions": table.questions})
+            return replace(questions, defaults=replace(questions.defaults, table=table))
+        return questions
 
     def question_set(self) -> QuestionSet:
         """Return the questions that the trained model will have."""
@@ -242,8 +246,7 @@ class RunData:
             return sequences
         if self.budget is None:
             sample = next(iter(sequences.with_format("arrow").iter(SAMPLE)))
-            lengths = shown_lengths(sample, processor.markers, processor.bos_token_id is not None, recipe.max_options)
-            self.budget = default(sample, lengths)
+            self.budget = default(sample, shown_lengths(sample, processor, recipe.max_options))
         return pack(sequences, processor, self.budget, recipe.max_options)
 
     def training_sequences(self, processor: JevProcessor) -> Split:
@@ -293,4 +296,6 @@ class RunData:
             sources = np.array(records.with_format("arrow")["source"][:].to_pylist(), "O")
             sources = np.where(sources.astype(bool), sources, self.source_names("validation"))
             joined = joined.add_column("source", sources[records_of(joined.with_format("arrow")[:])].tolist())
+        if self.recipe.arguments.load_best_model_at_end and not TokenStats.of(joined).loss_valid_tokens:
+            raise JevError("no labelled questions", "the validation split needs labels to choose the best checkpoint")
         return pack(joined, processor, self.budget) if self.recipe.packing and self.budget else joined

@@ -16,9 +16,11 @@ from jev_dataset.display.terminal import note
 from jev_dataset.io.names import kind_of_split
 from jev_dataset.reader import Reader
 from jev_dataset.records.schema import Split, in_parts
+from jev_dataset.records.values import JsonObject, loads
 from jev_dataset.tables.asking import DefaultQuestions
 
 from ..artifacts.frequencies import Frequencies, count_labels
+from ..artifacts.questions import ORIGIN_FIELD
 from ..encoding.columns import Columns
 from ..preparing.folders import EncodedFolder, is_encoded
 from ..processor import JevProcessor
@@ -155,6 +157,11 @@ class LoadedSource:
             starts = np.linspace(0, len(records) - 32, SAMPLE // 32).astype(int).tolist()
             return pa.concat_tables([records.with_format("arrow")[start : start + 32] for start in starts])
         return next(iter(records.with_format("arrow").iter(SAMPLE)))
+
+    def origin(self) -> JsonObject | None:
+        """Return how the table was read that `label` made these records from, if it did."""
+        extra = None if self.stored else self.sample()["extra"][0].as_py()
+        return loads(extra or "{}").get(ORIGIN_FIELD)
 
     def frequencies(self) -> Frequencies:
         if self.stored:

@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 import jev_dataset
 import processors
 from jev_dataset.example import example_records
-from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone, methods
+from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone, methods, packing
 
 from ..support.oracle import assert_close, encode, logits_of, option_logits
 from ..support.records import flat, make_records
@@ -153,3 +153,18 @@ def test_it_exports_or_refuses_by_name(run, layout, tmp_path):
             each(RECORDS[0])["answers"] for each in (predictor, Predictor.from_pretrained(tmp_path / "onnx"))
         )
         assert given["team"]["probabilities"] == pytest.approx(wanted["team"]["probabilities"], abs=1e-4)
+
+
+@pytest.mark.parametrize("max_options", [None, 2])
+def test_a_packs_budget_counts_what_the_collator_gives(layout, backbone, max_options, monkeypatch):
+    monkeypatch.setattr(packing, "_ARRANGED_TOKENS", 1000)
+    processor = JevProcessor.from_backbone(backbone, option_layout=layout)
+    rows = encode(processor, [*ASKED, *RECORDS])
+    alone = [JevCollator(processor)([row])["input_ids"].shape[1] for row in rows]
+    assert packing.shown_lengths(rows.with_format("arrow")[:], processor).tolist() == alone
+    budget = 2 * max(alone)
+    collator = JevCollator(processor, True, max_options=max_options)
+    packs = processors.pack(rows, processor, budget, max_options)
+    for epoch in range(3):
+        collator.set_epoch(epoch)
+        assert 0.8 * budget < max(collator([row])["input_ids"].shape[1] for row in packs) <= budget
