@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from accelerate.hooks import remove_hook_from_module
 from transformers import AutoConfig, AutoModel, PreTrainedModel
+from transformers.modeling_utils import remove_tied_weights_from_state_dict, revert_weight_conversion
 
 from jev_dataset.errors import setting, warn
 from jev_dataset.io.outputs import PathLike
@@ -46,6 +48,19 @@ _CPU_TOKENS = 1024
 _DEVICE_TOKENS = 16384
 # Trainer and PEFT read these from the outermost model, to learn that it must not be moved or that it is quantized.
 _PLACEMENT = ("hf_device_map", "is_quantized", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit")
+# Left in a folder by an earlier model, these would make it load as that kind of model.
+_OF_OTHER_KINDS = ("adapter_config.json", "adapter_model.safetensors", "decision.json")
+
+
+def _as_in_memory(backbone: PreTrainedModel, stored: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Rename and fuse a checkpoint's weights as `from_pretrained` does. Any that it does not know stay."""
+    present = revert_weight_conversion(backbone, remove_tied_weights_from_state_dict(backbone.state_dict(), backbone))
+    if stored.keys() <= present.keys():
+        stored = present | stored  # one shard may hold only some of the experts that make a tensor
+    options = {"dtype": backbone.dtype, "attn_implementation": "eager", "output_loading_info": True}
+    loaded, report = type(backbone).from_pretrained(None, config=backbone.config, state_dict=stored, **options)
+    known = {name: tensor for name, tensor in loaded.state_dict().items() if name not in report["missing_keys"]}
+    return known | {name: stored[name] for name in stored.keys() & report["unexpected_keys"]}
 
 
 class PackedDecisionModel(PreTrainedModel):
@@ -207,6 +222,9 @@ class PackedDecisionModel(PreTrainedModel):
             fixed = {"use_safetensors": True, "output_loading_info": True}
             model, report = super().from_pretrained(name, *args, **options | fixed)
             refuse_missing(name, report["missing_keys"])
+            if options.get("device_map") is not None:  # the head is given the backbone, which its hook would move
+                remove_hook_from_module(model)
+                remove_hook_from_module(model.head, recurse=True).to(model.backbone.device)
             refuse_rounded_keys(name, model.head)
         if os.path.isdir(name):
             unmap(model)
@@ -217,12 +235,21 @@ class PackedDecisionModel(PreTrainedModel):
         return (model, report) if options.get("output_loading_info") else model
 
     def load_state_dict(self, state_dict: Mapping[str, torch.Tensor], *args: object, **options: object) -> Any:
-        """Load weights.
+        """Load weights, by their names in memory or as a checkpoint stores them.
 
-        It also takes the backbone's weights alone, which is what `Trainer` finds in a plain model's checkpoint.
+        `Trainer` hands over a checkpoint's tensors as they are, and passes over those with other names. A plain model's
+        checkpoint is its backbone's, as transformers saves that.
         """
-        if not any(name.startswith(("backbone.", "head.")) for name in state_dict):
-            state_dict = {f"backbone.{name}": tensor for name, tensor in state_dict.items()}
+        names = self.state_dict().keys()
+        if self.head.saves_plain and names.isdisjoint(state_dict):
+            state_dict = {f"backbone.{name}": state_dict[name] for name in state_dict}
+        elif names >= state_dict.keys():
+            return super().load_state_dict(state_dict, *args, **options)
+        stored = {
+            name.removeprefix("backbone."): state_dict[name] for name in state_dict if name.startswith("backbone.")
+        }
+        state_dict = {name: state_dict[name] for name in state_dict if not name.startswith("backbone.")}
+        state_dict |= {f"backbone.{name}": tensor for name, tensor in _as_in_memory(self.backbone, stored).items()}
         return super().load_state_dict(state_dict, *args, **options)
 
     def check_processor(self, processor: JevProcessor) -> None:
@@ -260,7 +287,7 @@ class PackedDecisionModel(PreTrainedModel):
     def save_pretrained(self, directory: PathLike, *args: object, **options: Any) -> None:
         """Save the weights, and the files that hold for them.
 
-        Weights keep the names that they have in memory, since `Trainer` would skip renamed ones when it resumes.
+        A plain model's weights are named as other programs expect. Any other keeps the names that it has in memory.
         """
         if self.head.saves_plain:
             weights = options.pop("state_dict", None) or {}
@@ -270,7 +297,8 @@ class PackedDecisionModel(PreTrainedModel):
             super().save_pretrained(directory, *args, **{"save_original_format": False, **options})
         share_weights_like(directory, "config.json")
         artifacts = self.recorder.artifacts
-        write_files(directory, {**artifacts.files(), **self.head.policy_files(self.config, artifacts.policy)})
+        files = {**artifacts.files(), **self.head.policy_files(self.config, artifacts.policy)}
+        write_files(directory, {**dict.fromkeys(_OF_OTHER_KINDS), **files})
 
     def push_to_hub(self, *args: object, **options: object) -> str:
         """Push the model as for any transformers model. The record of the training states is not sent."""

@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import os
+import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -18,7 +19,7 @@ from typing_extensions import Unpack
 
 from jev_dataset.errors import JevError, setting, show, warn
 from jev_dataset.io.edited import holds_rows, in_arrow, settled
-from jev_dataset.io.outputs import PathLike
+from jev_dataset.io.outputs import PathLike, refuse_overwrite, writing
 from jev_dataset.io.reading import Entry, parse_objects
 from jev_dataset.keywords import pick
 from jev_dataset.reader import Reader
@@ -27,9 +28,9 @@ from jev_dataset.records.schema import Split, in_parts, to_tables
 from jev_dataset.records.values import Json, JsonObject, dumps
 
 from . import ragged
-from .artifacts.folder import Artifacts, read_documents, read_members, write_files
+from .artifacts.folder import Artifacts, move_in, read_documents, read_members, write_files
 from .artifacts.trained_on import TrainedOn
-from .backbones.kinds import OURS, Kind, kind_of
+from .backbones.kinds import OURS, Kind, is_url, kind_of
 from .encoding.stats import TokenStats
 from .options import EncodingOptions, Loading, LoadingOptions, Opening
 from .policy.answers import Answer, Response
@@ -56,6 +57,11 @@ class PredictorOptions(LoadingOptions, EncodingOptions, total=False):
 
     device_map: str | Mapping[str, str | int]
     quantization_config: object
+
+
+def _is_column(value: object) -> bool:
+    """Tell whether a value may hold a cell of each row, as those of a batch and of `DataFrame.to_dict` do."""
+    return pd.api.types.is_list_like(value) and not (isinstance(value, Mapping) and str in map(type, value))
 
 
 class Predictor:
@@ -150,7 +156,8 @@ class Predictor:
         """Open a folder or a Hub id. An adapter is merged into its base, and an export runs without torch.
 
         An untrained backbone answers zero-shot, and a causal language model needs an `option_layout` for that.
-        A list of models answers as one, by the sum of their log-probabilities. `debias` is as for `with_debias`.
+        A list of models, or "A+B", answers as one, by the sum of their log-probabilities. `debias` is as for
+        `with_debias`.
         With `autocast` set to "bfloat16" or "float16", the backbone multiplies in 16 bits.
         `max_len`, `max_state`, `max_option`, `truncate` and `on_overflow` override the processor's own.
         """
@@ -161,6 +168,7 @@ class Predictor:
     @classmethod
     def open(cls, model: "Model", opening: Opening) -> "Predictor":
         """Return the predictor for whatever a function takes as its `model`."""
+        model = split_names(model)
         if isinstance(model, Predictor):
             if unused := opening.changes():
                 raise ValueError(f"{', '.join(unused)} cannot apply to a Predictor that is already loaded")
@@ -215,11 +223,20 @@ class Predictor:
         return other
 
     def save_pretrained(self, directory: str | os.PathLike[str]) -> None:
-        """Save the model and its processor, with this predictor's calibration and questions."""
+        """Save the model and its processor, with this predictor's calibration and questions.
+
+        It takes the place of any model of ours in that folder, and other files stay.
+        """
         folder = Path(directory)
-        self.scorer.save(folder)
-        self.artifacts.save(folder)
-        write_files(folder, self.scorer.policy_files(folder, self.policy))
+        folder.mkdir(parents=True, exist_ok=True)
+        with writing(folder), tempfile.TemporaryDirectory(".partial", ".model.", folder) as scratch:
+            staging = Path(scratch)
+            self.scorer.save(staging)
+            self.artifacts.save(staging)
+            write_files(staging, self.scorer.policy_files(staging, self.policy))
+            if (staging / "adapter_config.json").exists():
+                refuse_overwrite(folder, [self.scorer.place])  # an adapter needs its base
+            move_in(staging, folder)
 
     def copy(self) -> "Predictor":
         """Return another predictor on the same model, whose own attributes may be changed."""
@@ -313,6 +330,10 @@ class Predictor:
         """Return small tables, from a loaded data set or stream, from records in any dialect, or from texts."""
         if isinstance(records, Dataset | IterableDataset) and holds_rows(records):
             return map(settled, in_parts(in_arrow(records).iter(_RECORDS)))
+        if isinstance(records, str | Mapping | pd.DataFrame):  # whose letters or keys would be answered as texts
+            raise TypeError(
+                f"`stream` takes a Dataset, or an iterable of records or texts, and no {type(records).__name__}"
+            )
         requests = ({"state": record} if isinstance(record, str) else record for record in records)
         return to_tables(parse_objects(requests, asking=self._ask))
 
@@ -388,7 +409,21 @@ class Predictor:
             return self._frame(records)
         if not isinstance(records, str | Mapping):
             return list(self.stream(records))
-        return self.answer([self.parse(records)])[0]
+        try:
+            request = self.parse(records)
+        except JevError as error:
+            if isinstance(records, str) or not records or not all(map(_is_column, records.values())):
+                raise
+            advice = "Give a DataFrame, a Dataset or a list of records"
+            raise JevError("a dict of columns", f"{advice}. A dict is one record, and as that: {error.cause}") from None
+        return self.answer([request])[0]
 
 
 Model = PathLike | Predictor | Sequence[PathLike | Predictor]
+
+
+def split_names(model: Model) -> Model:
+    """Return the names in `A+B`, and any other model as it is. A path that exists is never split, and nor is a URL."""
+    if isinstance(model, str) and "+" in model and not is_url(model) and not os.path.exists(model):
+        return model.split("+")
+    return model

@@ -9,8 +9,11 @@ jev_ensemble.json, member-*/       in place of weights, for several models as on
 label_frequencies.json, jev_run.json, README.md      documents, which play no part in the answers
 """
 
+import filecmp
 import json
+import os
 import re
+import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -21,9 +24,10 @@ from jev_dataset.records.questions import Question
 
 from .. import migrations
 from ..backbones.files import check_version, find_file, reading
-from ..backbones.kinds import ENSEMBLE_FILE
+from ..backbones.kinds import ENSEMBLE_FILE, Kind
 from ..options import LOCAL, Hub
 from ..policy.policy import POLICY_VERSION, Policy, question_key
+from .export import GRAPH
 from .frequencies import FREQUENCIES_FILE
 from .questions import QUESTIONS_VERSION, QuestionSet, wording_of
 from .trained_on import TRAINED_ON_VERSION, TrainedOn
@@ -43,6 +47,8 @@ _MODEL_FILE = re.compile(
     r"|vocab\.txt|merges\.txt|(tokenizer|spiece|spm|sentencepiece\.bpe)\.model|chat_template\.jinja"
     r"|jev_(processor|questions|policy|ensemble)\.json|(label_frequencies|decision|generation_config|_jev_trained_on)\.json"
 )
+_EXPORT_FILES = (Kind.EXPORT.value, GRAPH, f"{GRAPH}.data", "labels.json")
+_DESCRIPTIONS = ("config.json", ENSEMBLE_FILE, Kind.EXPORT.value)
 
 
 def is_model_file(name: str) -> bool:
@@ -125,6 +131,38 @@ def write_files(folder: PathLike, files: Files) -> None:
             Path(folder, name).unlink(missing_ok=True)
 
 
+def _earlier_model(folder: Path) -> list[Path]:
+    """Return the files and the members' folders of the model of ours that `folder` holds, if it holds one."""
+    names = [name for name in os.listdir(folder) if is_model_file(name)]
+    if (folder / Kind.EXPORT.value).exists():
+        names += _EXPORT_FILES
+    if ENSEMBLE_FILE in names:
+        names += read_members(folder)
+    return [folder / name for name in (*names, RUN_FILE)] if any("jev_" in name for name in names) else []
+
+
+def move_in(staging: Path, folder: Path) -> None:
+    """Put a staged model in the place of the one in `folder`. Another README stays, and the card goes beside it.
+
+    Nothing loads without the file that describes it, so the old one goes first and the new one comes last.
+    """
+    folder.mkdir(exist_ok=True)
+    if (staging / CARD).exists() and (folder / CARD).exists() and not filecmp.cmp(staging / CARD, folder / CARD, False):
+        os.replace(staging / CARD, staging / SPARE_CARD)
+    for old in sorted(_earlier_model(folder), key=lambda path: not path.name.endswith(_DESCRIPTIONS)):
+        new = staging / old.name
+        if old.is_dir() and not old.is_symlink():
+            new.mkdir(exist_ok=True)  # so that a member which has no successor is replaced by nothing
+        elif old.exists():
+            if new.exists():
+                shutil.copymode(old, new)
+            old.unlink()
+    for new in sorted(staging.iterdir(), key=lambda path: path.name.endswith(_DESCRIPTIONS)):
+        (move_in if new.is_dir() else os.replace)(new, folder / new.name)
+    if not any(folder.iterdir()):
+        folder.rmdir()
+
+
 @dataclass(frozen=True)
 class Artifacts:
     """All that a model has beside its weights and its processor. `trained_on` is None where it must not be written."""
@@ -169,9 +207,4 @@ class Artifacts:
         }
 
     def save(self, folder: PathLike) -> None:
-        """Write the files. Another README that is there already stays, and the card goes beside it."""
-        files = dict(self.files())
-        card = Path(folder, CARD)
-        if CARD in files and card.exists() and card.read_bytes() != self.documents[CARD].encode():
-            files[SPARE_CARD] = files.pop(CARD)
-        write_files(folder, files)
+        write_files(folder, self.files())

@@ -144,8 +144,8 @@ def _alone(backbone: PreTrainedModel, ids: torch.Tensor, path: Path, state: int 
 
 
 def gap(given: torch.Tensor, wanted: torch.Tensor) -> float:
-    """Return the largest difference, relative to the largest wanted value."""
-    return float(((given - wanted).abs().max() / wanted.abs().max()).nan_to_num(float("inf")))
+    """Return the largest difference, relative to the largest wanted value. A `device_map` may keep the two apart."""
+    return float(((given.to(wanted.device) - wanted).abs().max() / wanted.abs().max()).nan_to_num(float("inf")))
 
 
 def _encoder_error(backbone: PreTrainedModel, path: Path) -> float:

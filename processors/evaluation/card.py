@@ -14,6 +14,7 @@ from ..artifacts.folder import CARD, RUN_FILE, SPARE_CARD, Files, read_documents
 from ..backbones.files import public_name
 from ..policy.policy import Policy
 from ..predictor import Predictor
+from .bootstrap import Intervals
 from .metrics import Metrics
 from .summary import SourceMean, Summary
 from .wording import beside_baseline
@@ -34,12 +35,15 @@ class BesideFrozen(TypedDict):
     tuned: Metrics | None
 
 
-class HeldOut(TypedDict):
-    """The figures on the sources that training never saw. With `kept_untrained`, the backbone was the better one."""
+class HeldOutMean(SourceMean):
+    intervals: Intervals
 
-    untrained: SourceMean
-    trained: SourceMean
-    kept_untrained: bool
+
+class HeldOut(TypedDict):
+    """The figures on the sources that training never saw."""
+
+    untrained: HeldOutMean
+    trained: HeldOutMean
 
 
 class RunRecord(TypedDict):
@@ -88,7 +92,7 @@ def _card(run: RunRecord) -> str:
     steps = f"{run['steps']:,} at a learning rate of {run['learning_rate']:.2g}"
     if is_frozen:
         steps = "none: the head was fitted on the frozen encoder"
-    if (held_out := run.get("held_out")) and held_out["kept_untrained"]:
+    if (held_out := run.get("held_out")) and held_out.get("kept_untrained"):  # as an earlier release stored it
         steps = "none: the untrained backbone did better on the held-out sources"
     facts: list[list[str]] = [
         ["backbone", code(run["backbone"])],

@@ -23,7 +23,7 @@ from ..inference.opening import defaults_of, path_of, paths_of
 from ..labelling.choice import open_teacher, refuse_unused
 from ..labelling.teacher import LocalTeacher
 from ..options import Hub, Opening, ServerOptions, TeacherOptions
-from ..predictor import Model, Predictor
+from ..predictor import Model, Predictor, split_names
 from . import wording
 from .bootstrap import Difference, paired
 from .calibration import warn_of_collapse
@@ -177,6 +177,7 @@ def _score(
 
 
 def _name(model: Model) -> str:
+    model = split_names(model)
     if isinstance(model, Predictor):
         return model.name
     if not isinstance(model, str | os.PathLike):

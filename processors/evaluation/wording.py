@@ -15,14 +15,14 @@ from .summary import Group, Summary
 Cells = tuple[list[str], list[list[str]]]  # a header, and rows
 
 
-def _interval(intervals: Intervals, name: str) -> str:
+def interval(intervals: Intervals, name: str) -> str:
     return " to ".join(f"{end:.3f}" for end in intervals.get(name, []))
 
 
 def overall(summary: Summary) -> Cells:
     baseline = headline(summary["baseline"])
     rows = [
-        [HEADINGS.get(name, name), f"{value:.3f}", _interval(summary["intervals"], name), f"{baseline[name]:.3f}"]
+        [HEADINGS.get(name, name), f"{value:.3f}", interval(summary["intervals"], name), f"{baseline[name]:.3f}"]
         for name, value in headline(summary).items()
     ]
     rows.insert(1, ["macro-F1", f"{summary['macro_f1']:.3f}", "", ""])
@@ -31,7 +31,7 @@ def overall(summary: Summary) -> Cells:
 
 def differences(difference: Difference) -> Cells:
     rows = [
-        [HEADINGS.get(name, name), f"{value:.3f}", _interval(difference.intervals, name)]
+        [HEADINGS.get(name, name), f"{value:.3f}", interval(difference.intervals, name)]
         for name, value in difference.values.items()
     ]
     return ["metric", "difference", "95% interval"], rows
@@ -92,7 +92,7 @@ def differences_by_question(differences: Mapping[str, Difference]) -> Cells:
         [
             name,
             f"{difference.values['accuracy']:+.3f}",
-            _interval(difference.intervals, "accuracy"),
+            interval(difference.intervals, "accuracy"),
             f"{difference.values['nll']:+.3f}",
         ]
         for name, difference in differences.items()

@@ -45,7 +45,7 @@ from ..layouts.rendering import render
 from ..options import Hub, ModelOptions, Opening
 from ..packing import as_one_pack
 from ..policy.policy import Policy, question_key
-from ..predictor import Model, Predictor
+from ..predictor import Model, Predictor, split_names
 from ..scorers.modes import answering
 from ..scorers.onnx import OnnxScorer
 from .graph import Graph
@@ -283,6 +283,8 @@ def export(
     >>> processors.export(model, "onnx").columns
     9
     """
+    if not isinstance(split_names(model), str | os.PathLike | Predictor):
+        raise ValueError("several models as one cannot be exported; export each, or a student that they have taught")
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
         raise OSError(f"exporting needs {', '.join(missing)}: pip install 'jev-dataset[onnx]'")
     with staged_folder(output) as folder:

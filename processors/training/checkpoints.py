@@ -1,28 +1,31 @@
 """A checkpoint knows its run's data and settings, and only that run resumes from it."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, fields
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from jev_dataset.errors import setting, warn
 from jev_dataset.records.values import JsonObject
 
 from ..backbones.files import public_name
-from ..model import PackedDecisionModel
-from ..options import EncodingOptions, Loading
+from ..options import EncodingOptions
 from ..processor import JevProcessor
 from .plan import Plan
+from .recipe import RunOptions
 
 _FILE = "jev_checkpoint.json"
-# The length of a run and its output folder are not among these.
-_OF_RECIPE = "streaming packing shuffle_options max_options lora_rank freeze_backbone dropout head_learning_rate"
-_OF_ARGUMENTS = (
-    "seed data_seed learning_rate weight_decay optim lr_scheduler_type adam_beta1 adam_beta2 max_grad_norm "
-    "per_device_train_batch_size gradient_accumulation_steps world_size"
+# A resumed run must have every option of the recipe and of `TrainingArguments` as before, apart from these.
+_MAY_CHANGE = (
+    *("max_steps", "num_train_epochs", "early_stopping", "*resume*", "restore_*", "ignore_data_skip"),  # its length
+    *("init_from", "output_dir", "*save_*", "*hub*", "enable_jit_checkpoint"),  # where its files are
+    *("*eval*", "*_metrics", "do_*", "prediction_loss_only", "error_rate", "unfamiliar_rate"),  # how it is scored
+    *("log*", "report_to", "run_name", "project", "trackio_*", "disable_tqdm", "debug", "include_*"),  # what it says
+    *("bf16", "fp16", "tf32", "*_checkpointing*", "torch_*", "*liger*", "use_*", "full_determinism"),  # how it computes
+    *("dataloader_[mnp]*", "ddp_*", "fsdp*", "deepspeed", "accelerator_config", "parallelism_config", "local_rank"),
 )
 
 
@@ -51,6 +54,12 @@ def stored_layout(checkpoint: Path | None) -> EncodingOptions:
     return {"option_layout": json.loads(path.read_bytes())["option_layout"]} if path and path.exists() else {}
 
 
+def _compared(kind: type, values: dict[str, Any]) -> JsonObject:
+    """Return the values of a dataclass's fields, without those that may change."""
+    names = (field.name for field in fields(kind) if field.init)
+    return {name: values[name] for name in names if not any(fnmatch(name, free) for free in _MAY_CHANGE)}
+
+
 class Identity(TrainerCallback):
     def __init__(self, plan: Plan) -> None:
         recipe = plan.recipe
@@ -58,46 +67,38 @@ class Identity(TrainerCallback):
         processor = plan.processor
         identity: JsonObject = {
             "format_version": 1,
+            **_compared(RunOptions, vars(recipe)),
+            **_compared(TrainingArguments, plan.arguments.to_dict()),
+            **asdict(processor.settings),
+            # What the run has made of an option takes its place.
             "data": [[source.digest(), source.source.weight, source.source.teacher_mix] for source in data.sources],
             "backbone": public_name(recipe.start),
+            "revision": recipe.hub.revision,
+            "subfolder": recipe.hub.subfolder,
+            "dtype": str(recipe.loading.weights.get("dtype", "float32")).removeprefix("torch."),
             "tokenizer": processor.plain.digest,
+            "prompt": processor.prompt_settings(),
             "token_budget": data.budget,
-            **asdict(processor.settings),
-            **{name: getattr(recipe, name) for name in _OF_RECIPE.split()},
             "teacher_mix": data.teacher_mix,
             "drop_tokens": plan.drop_tokens,
-            **{name: getattr(plan.arguments, name) for name in _OF_ARGUMENTS.split()},
+            "world_size": plan.arguments.world_size,
         }
         self._text = json.dumps(identity, indent=2) + "\n"
 
     def check(self, checkpoint: Path) -> None:
-        if not (stored := stored_identity(checkpoint)):
-            return warn(f"{checkpoint} does not say what it was trained on, so it is taken to be from this run.")
+        stored = stored_identity(checkpoint)
         present = json.loads(self._text)
         changed = [
-            f"other {name}" if name in ("data", "tokenizer") else f"{name} {value}, not {present.get(name)}"
-            for name, value in stored.items()
-            if value != present.get(name)
+            f"other {name}" if name in ("data", "tokenizer") else f"{name} {stored[name]}, not {value}"
+            for name, value in present.items()
+            if stored.get(name, value) != value
         ]
         if changed:
             advice = f"To start from its weights, use {setting('init_from')}"
             raise ValueError(f"{checkpoint} is from another run, which had {'; '.join(changed)}. {advice}.")
+        if present.keys() - stored.keys():
+            warn(f"{checkpoint} does not give all of its settings, so it is taken to be from this run.")
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if args.should_save:
             Path(args.output_dir, f"checkpoint-{state.global_step}", _FILE).write_text(self._text, encoding="utf-8")
-
-
-def load_renamed(model: PackedDecisionModel, checkpoint: Path, loading: Loading) -> None:
-    """Load a checkpoint whose weights have other names.
-
-    Older checkpoints hold some architectures' weights under other names, which `Trainer` would pass over.
-    """
-    stored: set[str] = set()
-    for path in checkpoint.glob("model*.safetensors"):
-        with safe_open(path, "pt") as file:
-            stored.update(file.keys())
-    if {
-        name if name.startswith(("backbone.", "head.")) else f"backbone.{name}" for name in stored
-    } - model.state_dict().keys():
-        model.load_state_dict(PackedDecisionModel.from_pretrained(checkpoint, **loading.keywords()).state_dict())

@@ -14,7 +14,7 @@ from jev_dataset.errors import JevError, JevWarning, setting, warn
 from jev_dataset.example import example_records
 from jev_dataset.records.questions import KINDS
 
-from ..artifacts.folder import read_documents, read_trained_on
+from ..artifacts.folder import CARD, RUN_FILE, move_in, read_documents, read_trained_on, write_files
 from ..artifacts.frequencies import Frequencies
 from ..artifacts.trained_on import TrainedOn
 from ..evaluation.calibration import warn_of_collapse
@@ -40,8 +40,8 @@ from ..policy.policy import Policy
 from ..predictor import Predictor
 from .balancing import fit_offsets
 from .data import RunData
-from .folder import FROZEN, STAGING, move_in
-from .held_out import check_held_out, untrained_backbone
+from .folder import FROZEN, STAGING
+from .held_out import held_out_mean, held_out_records, untrained_backbone
 from .plan import Fitted
 from .recipe import Recipe
 from .result import EXAMPLE_MESSAGE, Run
@@ -177,6 +177,8 @@ def _without_own_texts(summary: Summary, scored: Scored) -> Summary:
 
 def _place(staged: Path, folder: Path, record: RunRecord, frequencies: Frequencies) -> None:
     frequencies.save(staged)
+    earlier_run = read_documents(folder).get(RUN_FILE)  # it tells `store_run` whether the README was edited
+    write_files(staged, {"training_args.bin": None, CARD: None, RUN_FILE: earlier_run})
     move_in(staged, folder)
     store_run(folder, record)
 
@@ -231,16 +233,15 @@ def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord, fitte
     plan = method_of(str(record["processor"]["option_layout"])).plan_class()
     plan.after_trainer(staged, recipe)
     record["questions"] = list(data.question_set().defaults.questions or ()) or None
+    _place(staged, folder, record, frequencies)
     try:
-        try:
-            check_held_out(staged, recipe, data, record)
-        finally:
-            _place(staged, folder, record, frequencies)
-        if (held_out := record["held_out"]) and held_out["kept_untrained"]:
-            fitted = Fitted(has_all_states=False)
-        if plan.shows_untrained and not held_out:
+        held_out = held_out_records(data)
+        untrained = held_out_mean(untrained_backbone(recipe, record), held_out) if held_out else None
+        if plan.shows_untrained and not untrained:
             record["untrained"] = _untrained(folder, recipe, data, record, frequencies)
         predictor, scores = _choose(folder, recipe, data, record, frequencies, fitted)
+        if untrained and (trained := held_out_mean(predictor, held_out)):
+            record["held_out"] = {"untrained": untrained, "trained": trained}
     except Exception:
         warn(f"The model is saved in {folder}, but scoring it failed. `calibrate` and `evaluate` can try again.")
         raise

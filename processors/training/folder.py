@@ -1,4 +1,4 @@
-"""A run's output folder: which of its files are ours, who may write to it, and how a model takes its place."""
+"""A run's output folder: who may write to it, and where a model waits until it takes its place."""
 
 import contextlib
 import os
@@ -10,9 +10,8 @@ from filelock import FileLock, Timeout
 
 from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting
-from jev_dataset.io.outputs import refuse_overwrite, replace
+from jev_dataset.io.outputs import refuse_overwrite
 
-from ..artifacts.folder import is_model_file
 from ..processor import JevProcessor
 from .recipe import Recipe
 
@@ -63,19 +62,3 @@ def claimed(recipe: Recipe) -> Iterator[Path]:
         lock.release()
         if is_new and not any(folder.iterdir()):
             folder.rmdir()
-
-
-def move_in(staging: Path, folder: Path) -> None:
-    """Put a staged model in its folder.
-
-    Nothing loads without a config, so the old one goes first and the new one comes last.
-    """
-    new = [path for path in staging.iterdir() if path.name not in ("training_args.bin", "README.md")]
-    for path in new:
-        if (folder / path.name).exists():
-            shutil.copymode(folder / path.name, path)
-    for path in sorted(folder.iterdir(), key=lambda path: not path.name.endswith("config.json")):
-        if is_model_file(path.name) and (path.name.endswith("config.json") or not (staging / path.name).exists()):
-            path.unlink()
-    for path in sorted(new, key=lambda path: path.name.endswith("config.json")):
-        replace(path, folder / path.name)

@@ -1,21 +1,22 @@
-"""Checks a trained model against its untrained backbone, on the sources that training never saw."""
+"""Sets a trained model beside its untrained backbone, on the sources that training never saw."""
 
-import os
-import shutil
+import math
 import warnings
-from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from datasets import Dataset
+from scipy.special import ndtri, stdtrit
 
 from jev_dataset.errors import JevError, JevWarning, warn
 
 from .. import methods
 from ..artifacts.frequencies import Frequencies
 from ..backbones.kinds import Kind, kind_of
-from ..evaluation.card import HeldOut, RunRecord
+from ..evaluation.bootstrap import Intervals
+from ..evaluation.card import HeldOutMean, RunRecord
+from ..evaluation.metrics import Outcomes
+from ..evaluation.scored import Scored, members_of
 from ..evaluation.scoring import score_model
 from ..evaluation.summary import SourceMean, mean_over_sources
 from ..options import Opening
@@ -23,10 +24,9 @@ from ..predictor import Predictor
 from ..preparing.choice import TINY
 from ..scorers.untrained import own_layout
 from .data import RunData
-from .folder import FROZEN
 from .recipe import Recipe
 
-FINE_TUNED = "fine-tuned"
+_UPPER_QUANTILE = 0.975
 
 
 def untrained_backbone(recipe: Recipe, record: RunRecord) -> Predictor | None:
@@ -47,7 +47,7 @@ def untrained_backbone(recipe: Recipe, record: RunRecord) -> Predictor | None:
         return Predictor.from_pretrained(recipe.start, str(recipe.arguments.device), **keywords)
 
 
-def _held_out_records(data: RunData) -> Dataset | None:
+def held_out_records(data: RunData) -> Dataset | None:
     """Return the validation records whose source has no training record. A stream is not read through for that."""
     validation = data.records("validation")
     if validation is None or data.recipe.streaming or (training := data.records("train")) is None:
@@ -58,34 +58,35 @@ def _held_out_records(data: RunData) -> Dataset | None:
     return validation.select(rows) if len(rows) else None
 
 
-def _mean(predictor: Predictor, records: Dataset) -> SourceMean:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", JevWarning)  # the closing evaluation gives those that matter
-        return mean_over_sources(score_model(predictor, records, Frequencies(), "Scoring held-out sources")[0])
+def _intervals(scored: Scored, mean: SourceMean) -> Intervals:
+    """Return Wilson's 95% interval for the accuracy, and Student's for the NLL unless there is only one record.
+
+    A source may have one record, which resampling would take for certain. A mean over sources is about as sure as a
+    plain mean over `size` records.
+    """
+    counts = np.array([len(set(scored.records[members])) for members in members_of(scored.tags["source"]).values()])
+    size = float(len(counts) ** 2 / (1 / counts).sum())
+    accuracy = mean["accuracy"]
+    pull = float(ndtri(_UPPER_QUANTILE)) ** 2 / size
+    centre = (accuracy + pull / 2) / (1 + pull)
+    reach = math.sqrt(pull * accuracy * (1 - accuracy) + pull**2 / 4) / (1 + pull)
+    intervals = {"accuracy": [max(0.0, centre - reach), min(1.0, centre + reach)]}
+    if counts.sum() > 1:
+        reach = float(stdtrit(counts.sum() - 1, _UPPER_QUANTILE) * Outcomes(scored).nll.std(ddof=1)) / math.sqrt(size)
+        intervals["nll"] = [max(0.0, mean["nll"] - reach), mean["nll"] + reach]
+    return intervals
 
 
-def check_held_out(staged: Path, recipe: Recipe, data: RunData, record: RunRecord) -> None:
-    """Note both models' figures. If the backbone is better, stage it, and put the trained model in a folder beside."""
-    records = _held_out_records(data)
-    if records is None or (backbone := untrained_backbone(recipe, record)) is None:
-        return
+def held_out_mean(predictor: Predictor | None, records: Dataset) -> HeldOutMean | None:
+    """Return a model's figures before any temperature, or None if there is no model or it cannot be scored."""
+    if predictor is None:
+        return None
     try:
-        before = _mean(backbone, records)
-        del backbone  # one model is loaded at a time
-        keywords = recipe.reloading.keywords()
-        after = _mean(Predictor.from_pretrained(staged, str(recipe.arguments.device), **keywords), records)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", JevWarning)  # the closing evaluation gives those that matter
+            scored = score_model(predictor, records, Frequencies(), "Scoring held-out sources")[0]
     except JevError as error:
         warn(f"The model was not compared with its backbone on the held-out sources: {error}")
-        return
-    is_worse = after["accuracy"] < before["accuracy"]
-    record["held_out"] = HeldOut(untrained=before, trained=after, kept_untrained=is_worse)
-    if is_worse and (backbone := untrained_backbone(recipe, record)):
-        folder = Path(recipe.arguments.output_dir)
-        for name in (FINE_TUNED, FROZEN):
-            shutil.rmtree(folder / name, ignore_errors=True)
-        backbone.save_pretrained(folder / FROZEN)
-        (staged / "training_args.bin").unlink(missing_ok=True)  # a pickle, with local paths
-        os.rename(staged, folder / FINE_TUNED)
-        os.rename(folder / FROZEN, staged)
-        record["questions"] = None
-        record["processor"] = asdict(backbone.processor.settings)
+        return None
+    mean = mean_over_sources(scored)
+    return {**mean, "intervals": _intervals(scored, mean)}

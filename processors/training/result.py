@@ -1,7 +1,6 @@
 """`Run`: what `train` returns."""
 
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +10,10 @@ from jev_dataset.display.results import Block, Cell, Line, Result, Table, paragr
 from ..evaluation.card import BesideFrozen, HeldOut, RunRecord
 from ..evaluation.evaluate import Evaluation
 from ..evaluation.metrics import HEADINGS, Metrics, headline
-from ..evaluation.wording import beside_baseline, stored_thresholds
+from ..evaluation.wording import beside_baseline, interval, stored_thresholds
 from ..policy.answers import Response
 from ..policy.thresholds import Safe
 from ..predictor import Predictor
-from .held_out import FINE_TUNED
 
 EXAMPLE_MESSAGE = "I am really annoyed! You billed me twice. Please fix this right now."
 _QUESTIONS_SHOWN = 12
@@ -38,13 +36,13 @@ def _beside_frozen(beside: BesideFrozen) -> Iterator[Block]:
         yield Line("Fine-tuning did harm on the validation split, so the frozen head was kept.")
 
 
-def _held_out(held_out: HeldOut, folder: str) -> Iterator[Block]:
-    stages = {"untrained backbone": held_out["untrained"], "trained": held_out["trained"]}
-    rows: list[list[Cell]] = [[stage, mean["accuracy"], mean["nll"]] for stage, mean in stages.items()]
-    yield Table(f"The mean over {held_out['trained']['sources']:,} held-out sources", ["", "accuracy", "NLL"], rows)
-    if held_out["kept_untrained"]:
-        place = os.path.join(folder, FINE_TUNED)
-        yield Line(f"Training did harm there, so the untrained backbone was kept. The trained model is in {place}")
+def _held_out(held_out: HeldOut) -> Table:
+    rows: list[list[Cell]] = []
+    for stage, mean in {"untrained backbone": held_out["untrained"], "trained": held_out["trained"]}.items():
+        bounds = mean["intervals"]
+        rows.append([stage, mean["accuracy"], interval(bounds, "accuracy"), mean["nll"], interval(bounds, "nll")])
+    header = ["", "accuracy", "95% interval", "NLL", "95% interval"]
+    return Table(f"The mean over {held_out['trained']['sources']:,} held-out sources", header, rows)
 
 
 @dataclass(repr=False)
@@ -91,7 +89,7 @@ class Run(Result):
         if metrics and (untrained := self.record["untrained"]):
             yield _stages("Before and after training", untrained_backbone=untrained, trained=metrics)
         if held_out := self.record["held_out"]:
-            yield from _held_out(held_out, self.output_dir)
+            yield _held_out(held_out)
         if beside := self.record["frozen"]:
             yield from _beside_frozen(beside)
         if set((temperatures := self.predictor.policy.temperatures).values()) - {1}:

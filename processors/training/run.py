@@ -18,7 +18,7 @@ from jev_dataset.io.outputs import PathLike, writing
 from jev_dataset.reader import Data
 
 from ..evaluation.card import RunRecord
-from .checkpoints import Identity, find_checkpoint, load_renamed, stored_identity
+from .checkpoints import Identity, find_checkpoint, stored_identity
 from .closing import finish
 from .data import RunData
 from .folder import FROZEN, STAGING, claimed
@@ -64,7 +64,6 @@ def _fine_tune(trainer: Trainer, plan: Plan, staging: Path, record: RunRecord) -
     trainer.add_callback(identity := Identity(plan))
     if checkpoint:
         identity.check(checkpoint)
-        load_renamed(trainer.model, checkpoint, recipe.reloading)
     output = trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     if trainer.is_fsdp_enabled:
         trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")

@@ -150,3 +150,36 @@ def test_with_few_labels_the_confidence_comes_back(encoder, tmp_path):
     still = processors.train(records, encoder, tmp_path / "still", freeze_backbone=True)
     idle = processors.train(records, encoder, tmp_path / "idle", learning_rate=0, max_steps=1)
     torch.testing.assert_close(idle.predictor.model.head.table, still.predictor.model.head.table, atol=1e-2, rtol=0)
+
+
+def taught(count):
+    asked = {"type": "noul", "instructions": "Is it late?"}
+    return [
+        {"state": f"{'late' if n % 2 else 'thanks'} {n}", "questions": {"q": {**asked, "teacher": 0.1 + n % 2 * 0.8}}}
+        for n in range(count)
+    ]
+
+
+@pytest.mark.parametrize("flags", [[], ["--class-weight", "balanced"], ["--option-layout", "passages"]])
+def test_a_frozen_student_needs_no_label(flags, cli, encoder):
+    done = cli(
+        "train", write("taught.jsonl", taught(60)), "--backbone", encoder, "-o", "m", "--freeze-backbone", *flags
+    )
+    student = Predictor.from_pretrained("m")
+    assert "calibrates" not in done.err and "not scored" in done.out
+    assert student("late 99")["answers"]["q"]["noul"] > 0.5 > student("thanks 98")["answers"]["q"]["noul"]
+
+
+def test_a_student_reads_the_tables_that_its_teacher_labelled(cli, encoder):
+    origin = {"jev_table": {"state": "message", "id": "key"}}
+    records = [record | origin for record in taught(8)]
+    cli("train", write("taught.jsonl", records), "--backbone", encoder, "-o", "m", "--freeze-backbone")
+    Path("new.csv").write_text("key,message\nk1,late 99\n")
+    wanted = Predictor.from_pretrained("m")("late 99")["answers"]["q"]["noul"]
+    response = cli("predict", "m", "new.csv").json
+    assert (response["id"], response["answers"]["q"]["noul"]) == ("k1", pytest.approx(wanted, abs=1e-5))
+
+
+def test_early_stopping_on_teachers_alone_is_refused(encoder, tmp_path):
+    with pytest.raises(ValueError, match="validation split needs labels"):
+        processors.train({"train": taught(8), "validation": taught(4)}, encoder, tmp_path, early_stopping=1)

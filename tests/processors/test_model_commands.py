@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+import jev_dataset
+from jev_dataset import JevError
 from jev_dataset.example import example_records
 from processors import JevProcessor, Predictor
 from processors.labelling import label as labelling
@@ -16,6 +18,7 @@ from processors.policy.policy import Policy
 
 from ..support.oracle import asked_alone, build
 from ..support.records import TICKET, ask, exactly, make_records, noul, read, write
+from ..support.tickets import tickets
 
 ODD = [TICKET, ask(type="choice", criteria=["only"]), ask(type="score", criteria=[None, {"a": 1}, [2], True])]
 TEST = example_records()["test"]
@@ -202,3 +205,18 @@ def test_label_resumes_but_only_from_the_same_input(cli, trained, monkeypatch):
         assert Path("out.jsonl").read_bytes() == Path("whole.jsonl").read_bytes()
         os.remove("out.jsonl")
     assert sorted(os.listdir()) == ["in.jsonl", "whole.jsonl"]
+
+
+def test_a_dict_of_columns_is_called_that(router):
+    predictor = Predictor.from_pretrained(router)
+    frame = tickets(2)
+    batch = jev_dataset.load(make_records(2), split="train")[:]
+    for columns in (frame.to_dict("list"), frame.to_dict(), dict(frame), {"state": frame["text"]}, batch):
+        with pytest.raises(JevError, match="a dict of columns: Give a DataFrame"):
+            predictor(columns)
+    with pytest.raises(JevError, match="^records, line 1: no state"):
+        predictor({"text": "a", "tags": ["b"]})
+    assert predictor({"state": ["Hello.", "My parcel is late."]})["answers"]  # one state, which is a list
+    for wrong in ({"state": ["a", "b"]}, frame, "ab"):
+        with pytest.raises(TypeError, match="`stream` takes"):
+            next(predictor.stream(wrong))

@@ -13,22 +13,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import EarlyStoppingCallback, PreTrainedModel, Trainer, TrainerCallback, TrainingArguments
 
 import processors
 from jev_dataset import JevWarning
 from jev_dataset.example import example_records
-from processors import JevCollator, PackedDecisionModel, Predictor, compute_metrics
+from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor, compute_metrics
 from processors.cli.main import main
 from processors.policy.policy import Policy
 from processors.preparing.folders import EncodedFolder
 from processors.training import closing
 
+from ..support.classifiers import save_classifier
 from ..support.oracle import build, encode
-from ..support.records import make_records, noul, write
+from ..support.records import flat, make_records, noul, write
 from ..support.sentences import save_encoder
-from ..support.zoo import ZOO, save_backbone
+from ..support.zoo import ZOO, save_backbone, save_language_model
 
 RECORDS = make_records(8)
 
@@ -51,12 +52,25 @@ def test_only_the_same_run_resumes(train):
     train()
     before, last = contents("m"), ["--resume-from-checkpoint", "last"]
     assert "other data" in train(*last, data=write("other.jsonl", RECORDS[::-1]), status=1).err
-    for flags in (["--learning-rate", 0.5], ["--seed", 7], ["--token-budget", 77], ["--max-state", 9]):
-        assert flags[0][2:].replace("-", "_") in train(*last, *flags, status=1).err
+    changes = {"learning_rate": 0.5, "seed": 7, "token_budget": 77, "max_state": 9, "class_weight": "balanced"}
+    changes |= {"warmup_steps": 1, "adam_epsilon": 0.1, "lr_scheduler_kwargs": '{"a": 1}', "dtype": "bfloat16"}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in changes.items()]
+    said = train(*last, *flags, status=1).err.partition("error:")[2]
+    assert [name for name in changes if name not in said] == []
     assert contents("m") == before
     moved = shutil.copy("data.jsonl", "moved.jsonl")
     longer = ["--max-steps", 4, "--resume-from-checkpoint", "m/checkpoint-2", "-o", "elsewhere", "--json"]
-    assert train(*longer, data=moved).json["steps"] == 4
+    done = train(*longer, "--logging-steps", 1, "--save-steps", 3, "--error-rate", 0.1, data=moved)
+    assert done.json["steps"] == 4 and "taken to be" not in done.err
+
+
+def test_class_weights_cannot_be_left_out_of_a_resumed_run(train):
+    train("--class-weight", "balanced")
+    resume = ["--max-steps", 3, "--resume-from-checkpoint", "m/checkpoint-2"]
+    assert "class_weight balanced, not None" in train(*resume, status=1).err
+    path = Path("m/checkpoint-2/jev_checkpoint.json")  # an older one has fewer settings
+    path.write_text(path.read_text().replace('"class_weight": "balanced",', ""))
+    assert "taken to be from this run" in train(*resume).err
 
 
 def test_an_older_checkpoint_resumes_in_its_own_layout(train, tmp_path):
@@ -78,6 +92,54 @@ def test_every_weight_comes_back_from_a_checkpoint(name, tmp_path):
     Trainer(other, TrainingArguments(tmp_path, use_cpu=True))._load_from_checkpoint(str(tmp_path))
     for loaded in (other, PackedDecisionModel.from_pretrained(tmp_path)):
         assert all(torch.equal(one, two) for one, two in zip(model.parameters(), loaded.parameters(), strict=True))
+
+
+def with_older_names(folder):
+    path = Path(folder, "model.safetensors")
+    weights = {
+        name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta"): tensor.clone()
+        for name, tensor in load_file(path).items()
+    }
+    save_file(weights, path, {"format": "pt"})
+    return folder
+
+
+# Each is stored under other names than it has in memory, or has a part that is called "head" or "backbone".
+PLAIN = {
+    "qwen3_moe": lambda folder: (save_language_model("qwen3_moe", folder, tie_word_embeddings=True), "letters"),
+    "mamba": lambda folder: (save_language_model("mamba", folder, vocab_size=720), "letters"),
+    "gpt_neox": lambda folder: (save_language_model("gpt_neox", folder), "letters"),
+    "bert": lambda folder: (with_older_names(save_classifier("bert", folder)), "entailment-tree"),
+    "modernbert": lambda folder: (save_classifier("modernbert", folder), "entailment-tree"),
+    "bart": lambda folder: (save_classifier("bart", folder), "entailment"),
+}
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "3KB"])
+@pytest.mark.parametrize("name", PLAIN)
+def test_every_weight_comes_back_from_a_plain_models_checkpoint(name, shard_size, tmp_path):
+    backbone, layout = PLAIN[name](tmp_path / "backbone")
+    model = PackedDecisionModel.from_backbone(backbone, JevProcessor.from_backbone(backbone, option_layout=layout))
+    wanted = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    model.save_pretrained(tmp_path, max_shard_size=shard_size)
+    for parameter in model.parameters():
+        parameter.data = parameter.data + 1
+    Trainer(model, TrainingArguments(tmp_path, use_cpu=True))._load_from_checkpoint(str(tmp_path))
+    assert [key for key, tensor in model.state_dict().items() if not tensor.equal(wanted[key])] == []
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "bert"])
+def test_early_stopping_saves_one_whole_checkpoint(name, tmp_path):
+    backbone, layout = PLAIN[name](tmp_path / "backbone")
+    data = {
+        split: [noul(f"{split} {n}", label=split == "train") for n in range(4)] for split in ("train", "validation")
+    }
+    settings = {"option_layout": layout, "early_stopping": 1, "max_steps": 20, "learning_rate": 1e-3, "warmup_steps": 0}
+    run = processors.train(data, backbone, tmp_path / "m", **settings)
+    last = tmp_path / f"m/checkpoint-{run.record['steps']}"
+    best = Path(json.loads((last / "trainer_state.json").read_text())["best_model_checkpoint"])
+    saved, of_best, of_last = ((path / "model.safetensors").read_bytes() for path in (tmp_path / "m", best, last))
+    assert saved == of_best != of_last
 
 
 @pytest.mark.parametrize("older", [False, True])
@@ -124,6 +186,47 @@ def test_only_our_own_files_are_touched(train, cli):
     assert "will be replaced" in said and "README.new.md" in said
     assert {Path("m", name).read_text() for name in own} == {"mine"} and not Path("m/adapter_config.json").exists()
     assert stat.S_IMODE(os.stat("m/model.safetensors").st_mode) == 0o600
+
+
+@pytest.mark.filterwarnings("ignore::jev_dataset.JevWarning")
+def test_a_saved_model_takes_the_place_of_any_other(trained, exported, classifier, language_model, backbone, tmp_path):
+    processor = JevProcessor.from_backbone(backbone)
+    adapted = processors.add_lora(PackedDecisionModel.from_backbone(backbone, processor), processor, 2)
+    model, nli, export = map(Predictor.from_pretrained, (trained, classifier, exported))
+    letters = Predictor.from_pretrained(language_model, option_layout="letters")
+    three, two = Predictor.from_pretrained([letters, nli, model]), Predictor.from_pretrained([nli, export])
+    record = {"state": "It is late.", "questions": export.questions}
+    folder = tmp_path / "m"
+    folder.mkdir()
+    (folder / "notes.txt").write_text("mine")
+
+    def names(place):
+        return {path.relative_to(place) for path in place.rglob("*") if path.is_file() and "README" not in path.name}
+
+    for number, new in enumerate([model, three, two, export, Predictor(adapted, processor), letters, nli, export, two]):
+        new.save_pretrained(folder)
+        new.save_pretrained(tmp_path / str(number))
+        assert names(folder) == names(tmp_path / str(number)) | {Path("notes.txt")}
+        assert flat(Predictor.from_pretrained(folder)(record)["answers"]) == pytest.approx(flat(new(record)["answers"]))
+    Predictor.from_pretrained(folder).save_pretrained(folder)
+    assert flat(Predictor.from_pretrained(folder)(record)["answers"]) == pytest.approx(flat(two(record)["answers"]))
+
+    for old, new in [(Predictor(adapted, processor), model), (letters, nli)]:  # as the stock Trainer saves
+        old.save_pretrained(folder)
+        new.model.save_pretrained(folder)
+        new.processor.save_pretrained(folder)
+        assert flat(Predictor.from_pretrained(folder)(record)["answers"]) == pytest.approx(flat(new(record)["answers"]))
+
+
+@pytest.mark.filterwarnings("ignore::jev_dataset.JevWarning")
+def test_saving_destroys_neither_a_backbone_nor_an_adapters_base(trained, classifier, tmp_path):
+    backbone, base = shutil.copytree(classifier, tmp_path / "nli"), shutil.copytree(trained, tmp_path / "base")
+    before = contents(tmp_path)
+    Predictor.from_pretrained([backbone, base]).save_pretrained(backbone)
+    loaded = Predictor.from_pretrained(base)
+    with pytest.raises(ValueError, match="also an input"):
+        Predictor(processors.add_lora(loaded.model, loaded.processor, 2), loaded.processor).save_pretrained(base)
+    assert before.items() <= contents(tmp_path).items()
 
 
 def test_a_second_run_into_a_folder_is_refused(backbone, tmp_path):

@@ -1,7 +1,8 @@
-"""New questions: the bias comes out, several models answer as one, and training may not do harm unnoticed."""
+"""New questions: the bias comes out, several models answer as one, and training is set beside its backbone."""
 
 import numpy as np
 import pytest
+from scipy.stats import binomtest
 
 import jev_dataset
 import processors
@@ -141,20 +142,41 @@ def test_evaluate_gives_the_mean_over_sources(trained):
     assert summary["mean_over_sources"]["nll"] == pytest.approx(wanted) != summary["nll"]
 
 
-@pytest.mark.parametrize("backbone_is_right", [True, False])
-@pytest.mark.parametrize("kind", ["nli", "encoder"])
-def test_the_better_model_on_held_out_sources_is_kept(kind, backbone_is_right, request, tmp_path):
-    backbone = request.getfixturevalue(kind)
-    untrained = Predictor.from_pretrained(backbone)
-    held_out = []
-    for record in example_records()["test"][:20]:
-        probabilities = untrained({**NEW, "state": record["state"]})["answers"]["new"]["probabilities"]
-        label = (max if backbone_is_right else min)(probabilities, key=probabilities.get)
-        held_out.append({"state": record["state"], "questions": {"new": {**NEW["questions"]["new"], "label": label}}})
-    corpus = jev_dataset.mix([{"data": RECORDS, "name": "seen"}, {"data": held_out, "name": "new"}], hold_out="new")
-    run = processors.train(corpus, backbone, tmp_path, max_steps=4, learning_rate=3e-2)
-    figures = run.record["held_out"]
-    assert figures["untrained"]["accuracy"] == backbone_is_right and "held-out sources" in repr(run)
-    assert figures["kept_untrained"] == backbone_is_right == (tmp_path / "fine-tuned").exists()
-    assert not list(tmp_path.glob("fine-tuned/*.bin"))
-    assert processors.evaluate(tmp_path, held_out, resamples=0).accuracy >= backbone_is_right
+def shares_of(model, records):
+    predictor = Predictor.from_pretrained(model)
+    return np.array([shares(predictor, {**NEW, "state": record["state"]}) for record in records])
+
+
+@pytest.mark.parametrize("kind, sizes", [("nli", [1]), ("nli", [15, 5]), ("encoder", [20])])
+def test_the_trained_model_is_saved_and_shown_beside_its_backbone(kind, sizes, request, tmp_path):
+    backbone, states = request.getfixturevalue(kind), example_records()["test"][: sum(sizes)]
+    question, sources = NEW["questions"]["new"], np.repeat(["a", "b"][: len(sizes)], sizes).tolist()
+    held_out = [  # the backbone has each of them right
+        {"state": record["state"], "source": source, "questions": {"new": {**question, "label": label}}}
+        for record, source, label in zip(
+            states, sources, np.take(question["criteria"], shares_of(backbone, states).argmax(1)).tolist()
+        )
+    ]
+    other = question["criteria"][shares_of(backbone, states[:1]).argmin()]
+    training = [{"state": record["state"], "questions": {"new": {**question, "label": other}}} for record in RECORDS]
+    settings = {"max_steps": 4, "learning_rate": 1e-2, "save_strategy": "no"}
+    run = processors.train({"train": training, "validation": held_out}, backbone, tmp_path, **settings)
+    untrained, trained = run.record["held_out"]["untrained"], run.record["held_out"]["trained"]
+    wanted = processors.evaluate(tmp_path, held_out, resamples=0).summary["mean_over_sources"]["accuracy"]
+    assert trained["accuracy"] == wanted < untrained["accuracy"] == 1
+    assert len(run.predictor.trained_on) and not [path for path in tmp_path.iterdir() if path.is_dir()]
+    size = sizes[0]  # two sources of 15 and 5 records are as sure as one of 15
+    for figures in (untrained, trained):
+        low, high = figures["intervals"]["accuracy"]
+        assert low <= figures["accuracy"] <= high and f"{low:.3f} to {high:.3f}" in repr(run)
+        assert ("nll" in figures["intervals"]) == (size > 1)
+    assert untrained["intervals"]["accuracy"] == pytest.approx(binomtest(size, size).proportion_ci(method="wilson"))
+
+
+def test_a_list_of_models_may_be_written_with_a_plus(nli, encoder, cli):
+    both = f"{nli}+{encoder}"
+    assert shares(Predictor.from_pretrained(both)) == pytest.approx(shares(Predictor.from_pretrained([nli, encoder])))
+    assert processors.evaluate(both, RECORDS, resamples=0).nll == processors.evaluate([nli, encoder], RECORDS).nll
+    with pytest.raises(ValueError, match="several models as one"):
+        processors.export(both, "out")
+    assert "several models as one" in cli("export", both, "-o", "out", status=1).err

@@ -4,14 +4,17 @@ Importing that changes the process, so `test_devices.py` runs this file in one o
 """
 
 import os
+import re
+from functools import partial
 
 import pytest
 import torch
-from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from accelerate import dispatch_model
 from transformers import Trainer, TrainingArguments
+from transformers.integrations import accelerate as dispatching
 
 import processors
-from processors import JevCollator, Predictor
+from processors import JevCollator, PackedDecisionModel, Predictor
 from processors.attention import per_question, recurrent
 from processors.methods.entailment import pairs
 from processors.methods.passages import readout as passages
@@ -123,16 +126,36 @@ def test_recomputed_parts_have_the_same_dropout(case, classifier, tmp_path, monk
     assert_close(*found)
 
 
-@pytest.mark.parametrize("name", ["likelihood", "letters", "sequential"])
-def test_a_backbone_may_be_spread_over_two_devices(name, language_model):
-    model, processor = start(language_model, name)
-    wanted = option_logits(model, one_pack(processor, ASKED)).detach()
-    spread = start(language_model, name)[0].backbone
-    prefix = "" if name == "sequential" else "model."
-    places = {"embed_tokens": DEVICE, "rotary_emb": DEVICE, "layers.0": DEVICE, "layers.1": "cpu", "norm": "cpu"}
-    places = {prefix + module: device for module, device in places.items()} | ({"lm_head": DEVICE} if prefix else {})
-    for module, device in places.items():  # as `dispatch_model` does between GPUs
-        add_hook_to_module(spread.get_submodule(module).to(device), AlignDevicesHook(device))
-    model.backbone = spread
-    model.head.to(DEVICE)
-    assert_close(option_logits(model, moved(one_pack(processor, ASKED))).cpu(), wanted)
+def spread_over(model):
+    """A `device_map` that has the second layer and all behind it on the CPU."""
+    names = [name for name, _ in model.named_modules() if re.search(r"(layers?\.\d|\bembeddings)$", name)]
+    leaves = [name for name, module in model.named_modules() if not list(module.children())]
+    names += [name for name in leaves if not name.startswith(tuple(names))]
+    return {name: "cpu" if re.search(r"\.1$|norm$|pooler|classifier", name) else DEVICE for name in names}
+
+
+def test_a_backbone_may_be_spread_over_two_devices(layout, backbone, monkeypatch, tmp_path):  # noqa: F811
+    if layout.startswith("entailment"):
+        pytest.skip("its probe compares logits on two devices")
+    # The CPU then computes its layers as a second GPU would, where it would otherwise only store them.
+    monkeypatch.setattr(dispatching, "dispatch_model", partial(dispatch_model, main_device="cpu"))
+    model, processor = start(backbone, layout)
+    batch = one_pack(processor, ASKED)
+    wanted = option_logits(model, batch).detach(), Predictor(model, processor)(ASKED)
+    spread = PackedDecisionModel.from_backbone(backbone, processor, device_map=spread_over(model.backbone))
+    assert spread.verdict.path == model.verdict.path
+    assert {parameter.device.type for parameter in spread.parameters()} == {"cpu", DEVICE.type}
+    spread.load_state_dict(model.state_dict())
+    batch = {name: values.to(spread.device) for name, values in batch.items()}
+    assert_close(option_logits(spread, batch).cpu(), wanted[0])
+    assert flat(Predictor(spread, processor)(ASKED)) == pytest.approx(flat(wanted[1]), abs=1e-4)
+    found = gradients(spread(**batch).loss, spread.get_input_embeddings()).cpu()
+    assert_close(found, gradients(model(**one_pack(processor, ASKED)).loss, model.get_input_embeddings()))
+
+    Predictor(model, processor).save_pretrained(tmp_path)
+    places = spread_over(model.backbone)
+    if not model.head.saves_plain:
+        places = {f"backbone.{name}": device for name, device in places.items()} | {"head": "cpu"}
+    loaded = Predictor(PackedDecisionModel.from_pretrained(tmp_path, device_map=places), processor)
+    assert_close(option_logits(loaded.model, batch).cpu(), wanted[0])
+    assert {parameter.device.type for parameter in loaded.model.parameters()} == {"cpu", DEVICE.type}

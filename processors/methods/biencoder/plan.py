@@ -190,7 +190,7 @@ class BiEncoderPlan(Plan):
                 model, Unlabelled(model, collator, frozen, data.unlabelled_sequences(processor, MOST_STATES))
             )
         out_of_fold = None
-        if records is not None and frozen.covered == 1:
+        if records is not None and frozen.covered == 1 and Columns(records.with_format("arrow")[:]).has_label.any():
             self.say(f"All {frozen.sequences:,} records train the head, and cross-validation calibrates it")
             out_of_fold = cross_validated(model, processor, records, frozen)
         familiarity = Familiarity.fit(frozen.problem.vectors.numpy())

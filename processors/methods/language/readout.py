@@ -72,7 +72,9 @@ class LanguageReadout(Readout):
         try:
             with torch.no_grad():
                 theirs = backbone.eval()(input_ids=ids, use_cache=False).logits.float()
-                ours = vocabulary_logits(backbone, text_model(backbone)(input_ids=ids, use_cache=False)[0])
+                ours = vocabulary_logits(backbone, text_model(backbone)(input_ids=ids, use_cache=False)[0]).to(
+                    theirs.device
+                )
         finally:
             config._attn_implementation = asked
             backbone.train(training)
