@@ -26,15 +26,27 @@ def _upgrade_wording(saved: Stored) -> None:
         rename |= {"question": None, "other_questions": []}
 
 
+def _upgrade_hypotheses(prompt: Stored) -> None:
+    """Have a prompt keep the hypotheses and the shares of the bias that its model was measured with."""
+    if prompt.get("name") == "likelihood":
+        prompt |= {"reads_stems": True, "debiases_bare": True}
+    if prompt.get("name") == "entailment":
+        prompt |= {"reads_stems": True, "drops_verbs": True, "keeps_braces": True}
+
+
 def upgrade_processor(saved: Stored, version: int) -> None:
     if version < 4:
         _upgrade_wording(saved)
+    if version < 5:
+        _upgrade_hypotheses(saved.get("prompt") or {})
 
 
 def upgrade_manifest(saved: Stored, version: int) -> None:
     """Upgrade the `encoding.json` of an encoded folder."""
     if version < 2:
         _upgrade_wording(saved["processor"])
+    if version < 3:
+        _upgrade_hypotheses(saved["processor"].get("prompt") or {})
 
 
 def upgrade_frequencies(saved: Stored, version: int) -> None:

@@ -239,6 +239,7 @@ class Predictor:
             raise ValueError("the model gave logits that are not finite; its training may have diverged")
         self._cautions.warn_of_new(self.question_set, raw.columns, raw.untrained)
         self._cautions.warn_of_twins(raw.columns)
+        self._cautions.warn_of_wording(self.question_set, raw)
         logits = raw.as_asked().with_offsets(self.policy.offsets)
         if self.scorer.bias_shares and self.policy.debias:
             bias = self._neutral.bias(logits, self.scorer, self.scorer.bias_shares, self.artifacts, reverse)

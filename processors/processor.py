@@ -23,7 +23,8 @@ from jev_dataset.records.values import Json, JsonObject
 
 from . import methods
 from .backbones.config import describe
-from .backbones.files import check_config, find_file, reading, refuse_static_embeddings, refuse_unimported
+from .backbones.files import find_file, reading
+from .backbones.foreign import refuse_foreign
 from .backbones.kinds import PROCESSOR_FILE
 from .encoding.assembly import Assembly, sequence_features
 from .encoding.columns import RecordBatch, as_table
@@ -138,12 +139,11 @@ class JevProcessor(MappedProcessor):
         """
         hub = Hub.of(options)
         overrides = _overrides(options)
-        if check_config(name, hub) in (None, "model2vec"):  # say what it is, if it is no transformers model
-            refuse_unimported(name, hub)
-            refuse_static_embeddings(name, hub)
+        layout = overrides.pop("option_layout", None)
+        refuse_foreign(name, hub, for_pointer=layout in (None, methods.ANY_BACKBONE, methods.ANY_ORDER))
         two_way, takes_mask, limit = describe(os.fspath(name), hub)
         general = methods.ANY_ORDER if two_way and takes_mask else methods.ANY_BACKBONE
-        layout = overrides.pop("option_layout", None) or _layout_made_for(os.fspath(name), hub) or general
+        layout = layout or _layout_made_for(os.fspath(name), hub) or general
         tokenizer = overrides.pop("tokenizer", None)
         tokenizer = load_tokenizer(name, hub) if tokenizer is None else tokenizer
         defaults = methods.method_of(layout).layout_class(layout).settings_for(os.fspath(name), tokenizer, limit, hub)

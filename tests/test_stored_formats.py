@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 
+import processors
 from jev_dataset.corpus.report import MixReport
 from processors import ByteTokenizer, CompletionProcessor, JevProcessor, Predictor, RestrictedBPETokenizer, evaluate
 from processors.preparing.folders import EncodedFolder
@@ -15,6 +16,7 @@ from .support.records import FIXTURES, TICKET, exactly, flat, read
 
 V1 = FIXTURES / "v1"
 V4 = FIXTURES / "v4"
+WORDING = FIXTURES / "v5" / "wording"
 
 
 def test_records_and_encoded_rows():
@@ -98,6 +100,35 @@ def test_version_4_with_a_tree_and_a_likelihood_model_as_one(name):
         given = flat(Predictor.from_pretrained(V4 / name)(saved["records"]))
     wanted = flat(saved["responses"][name])
     assert {key: given[key] for key in wanted} == pytest.approx(wanted, abs=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::jev_dataset.JevWarning")
+@pytest.mark.parametrize("version", ["4", "5"])
+@pytest.mark.parametrize("member", ["member-1", "member-2"])
+def test_a_processor_keeps_its_wording_and_its_shares_of_the_bias(member, version, tmp_path):
+    saved = json.loads((WORDING / "answers.json").read_text())
+    folder = shutil.copytree(V4 / "ensemble" / member, tmp_path / "model")
+    if version == "5":
+        shutil.copy(WORDING / member / "jev_processor.json", folder)
+    Predictor.from_pretrained(folder).save_pretrained(tmp_path / "again")
+    wanted = flat(saved["answers"][version][member])
+    for model in (folder, tmp_path / "again"):
+        given = flat(Predictor.from_pretrained(model)(saved["record"])["answers"])
+        assert {key: given[key] for key in wanted} == pytest.approx(wanted, abs=3e-6)
+
+
+def test_an_encoded_folder_keeps_its_wording(classifier, tmp_path):
+    processors.encode([TICKET], classifier, tmp_path / "new")
+    assert not EncodedFolder(tmp_path / "new").prompt.drops_verbs
+    (path,) = (tmp_path / "new").glob("*/encoding.json")
+    manifest = json.loads(path.read_text()) | {"format_version": 2}
+    manifest["processor"]["prompt"] = {"name": "entailment"}
+    path.write_text(json.dumps(manifest))
+    assert EncodedFolder(tmp_path / "new").prompt == JevProcessor.from_pretrained(V4 / "ensemble" / "member-1").prompt
+
+    (shard,) = shutil.copytree(V4 / "encoded", tmp_path / "stored").iterdir()
+    shutil.copy(WORDING / "encoding.json", shard)
+    EncodedFolder(shard.parent).check(JevProcessor(ByteTokenizer(), option_layout="isolated"))
 
 
 def test_a_corpus_and_sequences_of_version_2():

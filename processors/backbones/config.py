@@ -11,7 +11,8 @@ from jev_dataset.errors import setting
 
 from ..options import LOCAL, Hub
 from .errors import UnsupportedBackbone
-from .files import check_config
+from .files import check_config, refuse_static_embeddings
+from .foreign import refuse_foreign
 
 WINDOWED = "sliding_attention"
 _MASKABLE_LAYERS = {"full_attention", WINDOWED, "attention"}
@@ -101,7 +102,9 @@ def position_limit(config: PreTrainedConfig, offset: int = 0) -> int | None:
 
 
 def text_config(name: str, hub: Hub = LOCAL) -> PreTrainedConfig:
-    check_config(name, hub)
+    if check_config(name, hub) in (None, "model2vec"):  # say what it is, if it is no transformers model
+        refuse_foreign(name, hub)
+        refuse_static_embeddings(name, hub)
     config = AutoConfig.from_pretrained(name, **hub.keywords())
     if config.model_type == "jev_packed":
         raise UnsupportedBackbone(f"{name} is already a decision model; continue from it with {setting('init_from')}")

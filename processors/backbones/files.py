@@ -16,8 +16,6 @@ from jev_dataset.io.outputs import PathLike
 from ..options import LOCAL, Hub
 from .errors import UnsupportedBackbone
 
-HEAD_FILES = {"Kev": "head.pt", "K2-Type": "pointer_head.safetensors"}
-
 
 def find_file(name: PathLike, file: str, hub: Hub = LOCAL) -> str | None:
     """Return a file of a model's folder or Hub repository, if it has one."""
@@ -49,6 +47,14 @@ def reading(path: PathLike, text: str | bytes | None = None) -> Iterator[Any]:
     ) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} is damaged: {cause}") from None
+
+
+def read_json(name: PathLike, file: str, hub: Hub = LOCAL) -> dict[str, Any]:
+    """Return the object in one of a model's JSON files. It is empty if the model has no such file."""
+    if (path := find_file(name, file, hub)) is None:
+        return {}
+    with reading(path) as saved:
+        return saved
 
 
 def check_version(path: PathLike, saved: dict[str, Any], newest: int) -> int:
@@ -93,13 +99,6 @@ def commit_of(name: PathLike, hub: Hub = LOCAL) -> str | None:
 def public_name(name: str) -> str:
     """Return a name that may be published, which of a local path is only the last part."""
     return os.path.basename(os.path.abspath(name)) if os.path.exists(name) or os.path.isabs(name) else name
-
-
-def refuse_unimported(name: str | os.PathLike[str], hub: Hub = LOCAL) -> None:
-    for family, file in HEAD_FILES.items():
-        if find_file(name, file, hub):
-            advice = f"make a model of it with `jev-dataset import {name} -o DIR`, or `processors.import_checkpoint`"
-            raise FileNotFoundError(f"{name} looks like a {family} checkpoint; {advice}")
 
 
 def refuse_static_embeddings(name: PathLike, hub: Hub) -> None:

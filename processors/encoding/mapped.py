@@ -21,7 +21,8 @@ from jev_dataset.keywords import checks_keywords
 from jev_dataset.records.schema import Splits
 from jev_dataset.records.values import JsonObject
 
-from ..backbones.files import check_config, check_reachable, check_version, find_file, reading, refuse_unimported
+from ..backbones.files import check_config, check_reachable, check_version, find_file, reading
+from ..backbones.foreign import refuse_foreign
 from ..migrations import upgrade_processor
 from ..options import LOCAL, Hub
 from ..tokenization import byte, restricted  # noqa: F401  (they register with AutoTokenizer)
@@ -151,7 +152,7 @@ class MappedProcessor:
         path = find_file(name, cls.file_name, hub)
         if path is None:
             check_reachable(name, cls.file_name, hub)
-            refuse_unimported(name, hub)
+            refuse_foreign(name, hub)
             raise FileNotFoundError(f"{name} has no {cls.file_name}; was it saved with its {cls.__name__}?")
         with reading(path) as saved:
             upgrade_processor(saved, check_version(path, saved, PROCESSOR_VERSION))

@@ -9,7 +9,7 @@ from ..methods import layout_names
 
 # Stored in saved processors and in every sequence. A change to the tokens or the columns raises it.
 ENCODING_VERSION = 2
-PROCESSOR_VERSION = 4
+PROCESSOR_VERSION = 5
 _CHOICES: dict[str, Collection[str]] = {
     "truncate": ("tail", "head", "middle"),
     "on_overflow": ("raise", "skip"),

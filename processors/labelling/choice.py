@@ -2,22 +2,28 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from jev_dataset.errors import setting
 from jev_dataset.keywords import pick
 
 from .. import methods
-from ..backbones.files import refuse_unimported
+from ..backbones.errors import UnsupportedBackbone
+from ..backbones.files import find_file
+from ..backbones.foreign import DECISION_FILE, refuse_foreign
 from ..backbones.kinds import is_url
 from ..encoding.mapped import load_tokenizer
 from ..inference.opening import path_of
+from ..modeling.loading import parameter_count
 from ..options import Loading, Opening, ServerOptions, TeacherOptions
 from ..predictor import Model, Predictor
 from ..scorers.loading import device_of
 from ..scorers.untrained import needs_layout
 from .server import ServerTeacher
 from .teacher import LocalTeacher, Teacher
+
+_ENOUGH_FOR_LETTERS = 1_500_000_000  # parameters; much smaller models cannot connect a letter with an option
 
 
 def refuse_unused(models: Sequence[Model], options: TeacherOptions) -> None:
@@ -34,22 +40,27 @@ def refuse_unused(models: Sequence[Model], options: TeacherOptions) -> None:
         raise ValueError(f"{setting(unused[0])} is for a model, and not for a server or saved responses")
 
 
+def _open_chat_model(name: str, opening: Opening) -> Predictor:
+    """Open a chat model in the layout that suits its size. One with a `decision.json` was made for letters."""
+    if not load_tokenizer(name, opening.hub).chat_template:
+        advice = f"to ask it as a language model, give {setting('option_layout', methods.LANGUAGE_MODEL)}"
+        kinds = "a trained decision model, an NLI model, a sentence encoder, nor a chat model"
+        raise ValueError(f"{name} is neither {kinds}; {advice}")
+    dtype = "float32" if device_of(opening.device).type == "cpu" else "auto"
+    loading = Loading(opening.hub, {"dtype": dtype, **opening.loading.weights})
+    opening = replace(opening, loading=loading, encoding={"on_overflow": "skip", **opening.encoding})
+    if parameter_count(name, opening.hub) < _ENOUGH_FOR_LETTERS and not find_file(name, DECISION_FILE, opening.hub):
+        with suppress(UnsupportedBackbone):  # a backbone that cannot isolate options has only letters
+            return Predictor.open(name, opening.with_layout(methods.LANGUAGE_MODEL))
+    return Predictor.open(name, opening.with_layout(methods.CHAT_MODEL))
+
+
 def open_teacher(model: Model, opening: Opening, server: ServerOptions) -> Teacher:
     """Return the teacher that suits a model. Each kind takes the options that concern it."""
     name = path_of(model)
     if name and is_url(name):
         return ServerTeacher(name, **server)
     if name and not opening.encoding.get("option_layout") and needs_layout(name, opening):
-        refuse_unimported(name, opening.hub)
-        if not load_tokenizer(name, opening.hub).chat_template:
-            advice = f"to ask it as a language model, give {setting('option_layout', methods.LANGUAGE_MODEL)}"
-            kinds = "a trained decision model, an NLI model, a sentence encoder, nor a chat model"
-            raise ValueError(f"{name} is neither {kinds}; {advice}")
-        dtype = "float32" if device_of(opening.device).type == "cpu" else "auto"
-        as_chat = replace(
-            opening,
-            loading=Loading(opening.hub, {"dtype": dtype, **opening.loading.weights}),
-            encoding={"on_overflow": "skip", **opening.encoding, "option_layout": methods.CHAT_MODEL},
-        )
-        return LocalTeacher(Predictor.open(model, as_chat), all_or_none=True)
+        refuse_foreign(name, opening.hub)
+        return LocalTeacher(_open_chat_model(name, opening), all_or_none=True)
     return LocalTeacher(Predictor.open(model, opening))

@@ -45,12 +45,12 @@ def text_model(model: PreTrainedModel) -> PreTrainedModel:
     raise UnsupportedBackbone(f"{model.config.model_type} has no text model that runs on its own")
 
 
-def refuse_missing(name: PathLike, missing: Iterable[str]) -> None:
+def refuse_missing(name: PathLike, missing: Iterable[str], reads_pooler: bool = False) -> None:
     """Refuse a checkpoint that lacks weights. transformers would give a tensor that the checkpoint lacks random values.
 
-    A pooler is never read.
+    Only a classifier reads its pooler.
     """
-    if lacking := sorted(key for key in missing if "pooler" not in key):
+    if lacking := sorted(key for key in missing if reads_pooler or "pooler" not in key):
         raise UnsupportedBackbone(f"{name} is not whole: it lacks {lacking[0]}" + " and more" * (len(lacking) > 1))
 
 
@@ -71,6 +71,14 @@ def _loader(auto_class: Any, config: PreTrainedConfig) -> Any:
     return AutoModelForImageTextToText if auto_class is AutoModelForCausalLM and is_within else auto_class
 
 
+def parameter_count(name: str, hub: Hub) -> int:
+    """Return the size of a language model, without reading its weights."""
+    config = AutoConfig.from_pretrained(name, **hub.keywords())
+    with torch.device("meta"):
+        empty = _loader(AutoModelForCausalLM, config).from_config(config, trust_remote_code=bool(hub.trust_remote_code))
+    return empty.num_parameters()
+
+
 def load_backbone(
     source: PathLike | PreTrainedModel, auto_class: Any, loading: Loading
 ) -> tuple[PreTrainedModel, RemoteCode | None]:
@@ -87,14 +95,8 @@ def load_backbone(
         loader = _loader(auto_class, AutoConfig.from_pretrained(name, **loading.hub.keywords()))
         source, report = loader.from_pretrained(name, **defaults | options, output_loading_info=True)
         used = set(map(id, (text_model(source) if auto_class is AutoModel else source).parameters()))
-        refuse_missing(
-            name,
-            (
-                key
-                for key, parameter in source.named_parameters()
-                if key in report["missing_keys"] and id(parameter) in used
-            ),
-        )
+        read = {key for key, parameter in source.named_parameters() if id(parameter) in used}
+        refuse_missing(name, read.intersection(report["missing_keys"]), reads_pooler=auto_class is not AutoModel)
     elif options:
         raise TypeError(f"{', '.join(options)} can only be given with a backbone's name")
     backbone = text_model(source) if auto_class is AutoModel else source

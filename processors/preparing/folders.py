@@ -26,7 +26,6 @@ from jev_dataset.records.values import JsonObject
 from ..artifacts.frequencies import FREQUENCIES_FILE, Frequencies, count_labels
 from ..backbones.files import check_version, reading
 from ..encoding.assembly import sequence_features
-from ..encoding.settings import ENCODING_VERSION
 from ..encoding.stats import TokenStats
 from ..layouts.prompts import Prompt, prompt_of
 from ..migrations import upgrade_manifest, upgrade_sequences
@@ -35,6 +34,7 @@ from ..processor import JevProcessor
 from .choice import processor_of
 
 _MANIFEST = "encoding.json"
+_MANIFEST_VERSION = 3
 _DIFFERENCES = {"digests": "other data", "shards": "another number of shards", "processor": "other settings"}
 
 
@@ -48,7 +48,7 @@ def _manifest(
     data: datasets.DatasetDict, reader: Reader, processor: JevProcessor, count: int, fitted: str | None
 ) -> JsonObject:
     return {
-        "format_version": ENCODING_VERSION,
+        "format_version": _MANIFEST_VERSION,
         "shards": count,
         "records": {split: len(records) for split, records in data.items()},
         "digests": {split: reader.digest(split) for split in data},
@@ -59,7 +59,7 @@ def _manifest(
 
 def _read_manifest(shard: Path) -> dict[str, Any]:
     with reading(shard / _MANIFEST) as saved:
-        upgrade_manifest(saved, check_version(shard / _MANIFEST, saved, ENCODING_VERSION))
+        upgrade_manifest(saved, check_version(shard / _MANIFEST, saved, _MANIFEST_VERSION))
         return saved
 
 

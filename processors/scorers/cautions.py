@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 
 from jev_dataset.errors import show, warn
+from jev_dataset.records.record import is_blank
+from jev_dataset.records.values import loads
 
 from .. import ragged
 from ..artifacts.questions import QuestionSet, wording_of
 from ..encoding.columns import Columns
 from ..encoding.twins import warn_of_twins
+from .base import Logits
 
 _WARNINGS = 5
 _NAMED = 3
@@ -22,6 +25,7 @@ class Cautions:
     def __init__(self) -> None:
         self._warned: set[str] = set()
         self._has_warned_of_twins = False
+        self._miswritten: set[str] = set()
 
     def warn_of_twins(self, columns: Columns) -> None:
         """Warn once, if a record asks the same under two names."""
@@ -29,6 +33,23 @@ class Cautions:
         if not self._has_warned_of_twins and len(set(columns.keys[:count])) < count:
             self._has_warned_of_twins = True
             warn_of_twins(columns.questions.field("name")[:count].to_pylist(), columns.keys[:count])
+
+    def warn_of_wording(self, known: QuestionSet, logits: Logits) -> None:
+        """Warn of a noul that asks nothing, and of a `{}` that is not filled in, unless the model has learnt them."""
+        prompt = logits.assembly and logits.assembly.layout.prompt
+        for question in logits.columns.distinct_questions[1]:
+            if question.name in self._miswritten or wording_of(question) in (known.wordings or ()):
+                continue
+            texts = [loads(text or "null") for text in (question.instructions, *question.descriptions[:2])]
+            if question.type == "noul" and is_blank(texts):
+                problem = "asks nothing, since a model never reads a question's name. Give it `instructions`."
+            elif prompt and isinstance(texts[0], str) and "{}" in prompt.question(question):
+                problem = "has `{}` in its instructions, which is read as two braces here. No option takes their place."
+            else:
+                continue
+            if len(self._miswritten) < _WARNINGS:
+                self._miswritten.add(question.name)
+                warn(f"The question {show(question.name)} {problem}")
 
     def warn_of_new(self, known: QuestionSet, columns: Columns, untrained: np.ndarray | None) -> None:
         """Warn of a question or an option that the model was not trained on.

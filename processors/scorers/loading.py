@@ -9,7 +9,7 @@ from jev_dataset.io.outputs import PathLike
 
 from .. import methods
 from ..artifacts.folder import Artifacts
-from ..backbones.files import refuse_unimported
+from ..backbones.foreign import refuse_foreign
 from ..backbones.kinds import Kind
 from ..model import PackedDecisionModel
 from ..modeling.recording import Recorder
@@ -34,7 +34,7 @@ def device_of(device: str | None) -> torch.device:
 def _untrained_layout(name: str, kind: Kind, opening: Opening) -> str:
     if layout := own_layout(name, kind, opening):
         return layout
-    refuse_unimported(name, opening.hub)
+    refuse_foreign(name, opening.hub)
     advice = f"to ask a language model as it is, give {setting('option_layout', methods.LANGUAGE_MODEL)}"
     raise FileNotFoundError(f"{name} has no {JevProcessor.file_name}, so it is not a decision model; {advice}")
 

@@ -47,15 +47,18 @@ class NeutralScores:
     def bias(
         self, logits: Logits, scorer: Scorer, shares: BiasShares, artifacts: Artifacts, reverse: bool
     ) -> np.ndarray:
-        """Return what to subtract from each option's logit. It is 0 in a question that the model has learnt."""
+        """Return what to subtract from each option's logit.
+
+        It is 0, and no neutral state is read, for a question that the model has learnt or whose share is 0.
+        """
         which, questions = logits.columns.distinct_questions
         is_answered = np.bincount(which, logits.answered, len(questions)) > 0
-        is_new = [not artifacts.has_learnt(question) for question in questions]
+        is_biased = [shares.of(question) and not artifacts.has_learnt(question) for question in questions]
         keys = [repr((scorer.updates, reverse, question[:5])) for question in questions]
         if len(self._known) > _CACHED:
             self._known = {}
         known = self._known  # another thread may replace it
-        chosen = [place for place in range(len(questions)) if is_answered[place] and is_new[place]]
+        chosen = [place for place in range(len(questions)) if is_answered[place] and is_biased[place]]
         waiting = [place for place in chosen if keys[place] not in known]
         for start in range(0, len(waiting), _AT_ONCE):
             places = waiting[start : start + _AT_ONCE]

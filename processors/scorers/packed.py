@@ -51,7 +51,7 @@ class PackedScorer(Scorer):
     def fingerprint(self) -> Json:
         tensors = self.model.state_dict().values()
         sample = [tensor.flatten()[:: 1 + tensor.numel() // 64].float().tolist() for tensor in tensors]
-        return [sample, vars(self.processor.settings)]
+        return [sample, vars(self.processor.settings), self.processor.prompt_settings()]
 
     def with_budget(self, budget: int) -> Scorer:
         return type(self)(self.model, self.processor, budget)

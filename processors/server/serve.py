@@ -19,6 +19,7 @@ from jev_dataset.errors import JevWarning, warn
 from jev_dataset.keywords import checks_keywords
 
 from .. import methods
+from ..backbones.foreign import refuse_foreign
 from ..backbones.kinds import Kind, kind_of
 from ..inference.opening import path_of, paths_of
 from ..options import ModelOptions, Opening
@@ -103,6 +104,8 @@ def serve(
     if any(needs_layout(path, opening) for path in paths_of(model)):
         opening = opening.with_layout(opening.encoding.get("option_layout") or methods.LANGUAGE_MODEL)
     elif kind in (Kind.UNKNOWN, Kind.SERVER):
+        if name and os.path.isdir(name):
+            refuse_foreign(name, opening.hub)
         raise FileNotFoundError(f"{name} has no {Kind.DECISION_MODEL.value}, so it is not a trained decision model")
     with _bound(host, port) as listener:
         predictor = Predictor.open(model, opening)

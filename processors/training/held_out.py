@@ -14,6 +14,7 @@ from jev_dataset.errors import JevError, JevWarning, warn
 
 from .. import methods
 from ..artifacts.frequencies import Frequencies
+from ..backbones.errors import UnsupportedBackbone
 from ..backbones.kinds import Kind, kind_of
 from ..evaluation.card import HeldOut, RunRecord
 from ..evaluation.scoring import score_model
@@ -44,7 +45,10 @@ def untrained_backbone(recipe: Recipe, record: RunRecord) -> Predictor | None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", JevWarning)  # that it is untrained
         keywords = {**recipe.loading.keywords(), **settings, "option_layout": layout}
-        return Predictor.from_pretrained(recipe.start, str(recipe.arguments.device), **keywords)
+        try:
+            return Predictor.from_pretrained(recipe.start, str(recipe.arguments.device), **keywords)
+        except UnsupportedBackbone:
+            return None
 
 
 def _held_out_records(data: RunData) -> Dataset | None:

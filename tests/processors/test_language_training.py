@@ -47,6 +47,37 @@ def test_no_labels_are_needed(layout, language_model, cli):
         pytest.importorskip("onnxruntime") and processors.export("m", "onnx")
 
 
+def test_bare_answers_are_left_alone_and_read_no_neutral_state(language_model, monkeypatch):
+    predictor = Predictor.from_pretrained(language_model, option_layout="likelihood")
+    offers = [["late", "lost"], {"A": "late", "B": "lost"}, {"ending0": "late", "ending1": "lost"}]
+    records = [{"state": "Hello.", "questions": {"q": {"type": "choice", "criteria": offer}}} for offer in offers]
+    raw = predictor.with_debias(False)(records[0])["answers"]["q"]["probabilities"]
+    monkeypatch.delattr("processors.scorers.neutral.neutral_logits")
+    for response in predictor(records):
+        assert list(response["answers"]["q"]["probabilities"].values()) == pytest.approx(list(raw.values()), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "name, is_large, file, layout",
+    [
+        ("llama", False, None, "likelihood"),
+        ("llama", True, None, "letters"),
+        ("llama", False, "decision.json", "letters"),
+        ("bloom", False, None, "letters"),
+    ],
+)
+def test_a_chat_model_is_asked_as_suits_its_size(name, is_large, file, layout, tmp_path, monkeypatch):
+    folder = save_language_model(name, tmp_path)
+    size = sum(tensor.numel() for tensor in load_file(tmp_path / "model.safetensors").values())
+    monkeypatch.setattr("processors.labelling.choice._ENOUGH_FOR_LETTERS", size + (not is_large))
+    if file:
+        (tmp_path / file).write_text("{}")
+    chosen, named = (
+        processors.evaluate(folder, FEW["test"][:2], resamples=0, **given) for given in ({}, {"option_layout": layout})
+    )
+    assert chosen.nll == pytest.approx(named.nll)
+
+
 def test_train_chooses_the_layout(language_model, backbone, tmp_path, capsys):
     def chosen(start, **settings):
         run = processors.train({"train": FEW["train"][:4]}, start, tmp_path / "m", **QUICK, **settings)

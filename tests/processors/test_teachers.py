@@ -134,7 +134,8 @@ def test_unlabelled_texts_to_a_student(server, cli):
     ] == pytest.approx(0.75, abs=0.1)
 
 
-def test_a_chat_model_answers_as_the_pipeline_does(tmp_path):
+def test_a_large_chat_model_answers_as_the_pipeline_does(tmp_path, monkeypatch):
+    monkeypatch.setattr("processors.labelling.choice._ENOUGH_FOR_LETTERS", 1000)
     pytest.importorskip("transformers.decision")
     tokenizer = make_tokenizer(chat_template="{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}a:\n")
     tokenizer.add_tokens(["Yes", "No"])

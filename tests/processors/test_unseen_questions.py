@@ -39,7 +39,7 @@ def shares(predictor, record=NEW):
 
 @pytest.mark.parametrize(
     "layout, bare, described, level, noul",
-    [("entailment", 0.3, 0.3, 0.6, 0.5), ("likelihood", 0.6, 0.9, 0.9, 0.9)],
+    [("entailment", 0.3, 0.3, 0.6, 0.5), ("likelihood", 0, 0.9, 0.9, 0.9)],
 )
 def test_the_scores_on_neutral_states_are_subtracted_once(
     layout, bare, described, level, noul, nli, language_model, monkeypatch

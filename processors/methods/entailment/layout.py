@@ -14,14 +14,16 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from ... import ragged
+from ...backbones.foreign import cross_encoder_settings
+from ...backbones.kinds import Kind
 from ...layouts.bias import BiasShares
 from ...layouts.layout import MAX_OPTION, MAX_STATE, Arranged, Layout
 from ...layouts.markers import NOUL, Frame
 from ...layouts.prompts import Prompt
 from ...layouts.spans import Spans
 from ...layouts.splice import Splice
-from ...options import Hub
-from .checkpoints import scores_pairs
+from ...options import Hub, Opening
+from .checkpoints import default_prompt, saved_classes, scores_pairs
 from .prompts import HypothesisPrompt
 
 _UNLIMITED = 1 << 20  # a pair is read on its own, so a long sequence costs no attention
@@ -93,11 +95,19 @@ class Pairs(Layout):
         """Return the processor's defaults. A state gets five eighths of the positions, since a pair holds more."""
         positions = positions or MAX_STATE
         limits = {"max_state": min(MAX_STATE, positions * 5 // 8), "max_option": min(MAX_OPTION, positions // 4)}
-        return limits if cls.has_branches else {**limits, "max_len": _UNLIMITED}
+        settings = {**limits, "prompt": HypothesisPrompt(default_prompt(name, tokenizer, hub))}
+        return settings if cls.has_branches else {**settings, "max_len": _UNLIMITED}
 
     @classmethod
     def is_made_for(cls, name: str, hub: Hub) -> bool:
         return not cls.has_branches and scores_pairs(name, hub)
+
+    @classmethod
+    def suits_untrained(cls, name: str, kind: Kind, opening: Opening) -> bool:
+        """Take any classifier, so that one whose classes do not serve is told so."""
+        hub = opening.hub
+        is_encoder = kind is Kind.SENTENCE_ENCODER and not cross_encoder_settings(name, hub)
+        return cls.is_made_for(name, hub) if is_encoder else saved_classes(name, hub) is not None
 
     def reorders(self, kinds: np.ndarray) -> np.ndarray:
         return np.zeros(len(kinds), bool)

@@ -33,7 +33,9 @@ class EntailmentPlan(Plan):
             return None
         reason = "the backbone's own head scores pairs of texts"
         traits = describe(recipe.start, recipe.hub)
-        if traits.two_way and (traits.takes_mask or is_relative(text_config(recipe.start, recipe.hub))):
+        config = text_config(recipe.start, recipe.hub)
+        reads_first_token = getattr(config, "classifier_pooling", "cls") in ("cls", "bos")
+        if traits.two_way and reads_first_token and (traits.takes_mask or is_relative(config)):
             return Choice("entailment-tree", f"{reason}, and it can read each state once")
         return Choice("entailment", reason)
 

@@ -25,7 +25,7 @@ from .checkpoints import entailment_class, scores_pairs
 from .layout import Role
 from .pairs import find_pairs, pair_logits
 from .relative import is_relative, probe_relative
-from .tree import branch_logits, head_logits, runs_tree
+from .tree import branch_logits, head_logits, reads_first_token, runs_tree
 
 
 def log_odds(logits: torch.Tensor, entailment: int) -> torch.Tensor:
@@ -86,13 +86,14 @@ class EntailmentReadout(Readout):
         if entailment_class(config) is None:
             raise UnsupportedBackbone(
                 f"{name or config.model_type} has the classes {', '.join(config.id2label.values())}; this layout takes "
-                "a reranker, or a classifier whose `id2label` names one class entailment"
+                "a reranker, or a classifier whose `id2label`, in config.json, names one class entailment"
             )
         if getattr(processor.layout, "has_branches", False):
             verdict = cls.probe(backbone)
-            if not runs_tree(verdict.path):
+            if not (runs_tree(verdict.path) and reads_first_token(backbone)):
+                reason = "its head reads every token" if runs_tree(verdict.path) else verdict.rejected[0]
                 raise UnsupportedBackbone(
-                    f"{config.model_type} cannot read a state once, since {verdict.rejected[0]}; "
+                    f"{config.model_type} cannot read a state once, since {reason}; "
                     f"use {setting('option_layout', 'entailment')}"
                 )
         return {}

@@ -10,6 +10,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from ...attention.host import on_device
 from ...attention.paths import PackedPath, Path, run_backbone
 from ...attention.per_question import Layers
+from ...attention.probe import probing
 from ...backbones.config import window_of
 from ...modeling.readout import Batch
 from .layout import Role
@@ -43,6 +44,13 @@ def head_logits(backbone: PreTrainedModel, hidden: torch.Tensor) -> torch.Tensor
     head._modules = {**head._modules, backbone.base_model_prefix: _Replay(BaseModelOutputWithPooling(hidden, pooled))}
     ones = torch.ones(hidden.shape[:2], dtype=torch.long, device=hidden.device)
     return type(backbone).forward(head, input_ids=ones, attention_mask=ones).logits
+
+
+def reads_first_token(backbone: PreTrainedModel) -> bool:
+    """Tell whether the head reads the first token alone, which is all that a branch gives it."""
+    first = torch.linspace(-1, 1, backbone.config.hidden_size, device=backbone.device)
+    with probing(backbone):
+        return torch.equal(*(head_logits(backbone, torch.stack([first, rest])[None]) for rest in (first, -first)))
 
 
 def _masked_states(encoder: PreTrainedModel, path: PackedPath, batch: Batch) -> Layers:

@@ -8,7 +8,6 @@ question. The chat template's tokens, the letters and the last line are put in b
 import json
 import string
 import unicodedata
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,8 @@ from jev_dataset.records.values import Json, loads
 
 from ... import ragged
 from ...backbones.errors import UnsupportedBackbone
-from ...backbones.files import find_file
+from ...backbones.files import read_json
+from ...backbones.foreign import DECISION_FILE
 from ...layouts.layout import Arranged
 from ...layouts.markers import CHOICE, NOUL, Frame
 from ...layouts.prompts import Context, Prompt
@@ -28,7 +28,6 @@ from ...layouts.splice import Splice
 from ...options import Hub
 from ..language.layout import ANCHOR, LanguageLayout, LanguagePrompt
 
-DECISION_FILE = "decision.json"
 _LETTERS = list(string.ascii_uppercase)
 _WORDS = ["Yes", "No"]
 _LONGEST_JOIN = 256
@@ -183,14 +182,9 @@ class Letters(LanguageLayout):
     def settings_for(
         cls, name: str, tokenizer: PreTrainedTokenizerBase, positions: int | None, hub: Hub
     ) -> dict[str, Any]:
-        path = find_file(name, DECISION_FILE, hub)
-        decision = json.loads(Path(path).read_bytes()) if path else {}
-        is_plain = decision.get("noul_options", ["true"])[0] == "true" and not decision.get("adapter")
-        if not is_plain or decision.get("chat_template") or find_file(name, "decision_template.jinja", hub):
-            advice = "run it with `transformers serve`, and give that server's URL in its place"
-            raise UnsupportedBackbone(f"{name} has a decision prompt of its own; {advice}")
+        labels = read_json(name, DECISION_FILE, hub).get("labels")
         settings = super().settings_for(name, tokenizer, positions, hub)
-        return {**settings, "max_option": _UNCUT, "prompt": LettersPrompt(decision.get("labels"))}
+        return {**settings, "max_option": _UNCUT, "prompt": LettersPrompt(labels)}
 
     def reorders(self, kinds: np.ndarray) -> np.ndarray:
         return kinds == CHOICE

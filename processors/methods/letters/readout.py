@@ -16,13 +16,13 @@ from ... import ragged
 from ...attention.host import on_device, on_host, spread
 from ...attention.paths import Path
 from ...backbones.files import find_file, reading
+from ...backbones.foreign import DECISION_FILE
 from ...modeling.configuration import PackedDecisionConfig
 from ...modeling.readout import Batch, Scores
 from ...options import Hub
 from ...policy.policy import Policy
 from ...processor import JevProcessor
 from ..language.readout import LanguageReadout, token_log_probs
-from .layout import DECISION_FILE
 
 _LEAST_MASS = 0.1
 

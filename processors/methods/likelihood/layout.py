@@ -41,6 +41,8 @@ class LikelihoodPrompt(LanguagePrompt):
         drops_short_names: No option's name of one character or of digits is read.
         tokenizes_parts: The state, the question and each option are tokenized apart.
         weighs_evenly: The tokens behind an option's first colon count as much as those before it.
+        reads_stems: Names such as `sol1` and `sol2` are read, although they merely count.
+        debiases_bare: A share of the bias comes out of bare answers too.
     """
 
     name = "likelihood"
@@ -48,6 +50,8 @@ class LikelihoodPrompt(LanguagePrompt):
     drops_short_names: bool = False
     tokenizes_parts: bool = False
     weighs_evenly: bool = False
+    reads_stems: bool = False
+    debiases_bare: bool = False
 
     @property
     def state_suffix(self) -> str:  # type: ignore[override]
@@ -83,7 +87,7 @@ class LikelihoodPrompt(LanguagePrompt):
             return [f"{before} {_WORDS[name]}" for name in question.options]
         named = super().options(question)
         texts = list(named)
-        counts = merely_count(question.options)
+        counts = merely_count(question.options, not self.reads_stems)
         for place, (name, stored) in enumerate(zip(question.options, question.descriptions)):
             description = loads(stored or "null")
             is_short = len(name) == 1 or name.isdecimal()
@@ -103,13 +107,14 @@ class Likelihood(LanguageLayout):
     prompt: LikelihoodPrompt
     isolates_options = True
     keeps_long_questions = True
-    bias_shares = BiasShares(bare=0.6, described=0.9, score=0.9, noul=0.9)
     padding = {"next_ids": IGNORE}
     too_long_advice = "shorten the instructions"
     poor_advice = "another learning rate, or a larger backbone"
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt | None = None) -> None:
         self.prompt = prompt if isinstance(prompt, LikelihoodPrompt) else LikelihoodPrompt()
+        bare = 0.6 if self.prompt.debiases_bare else 0
+        self.bias_shares = BiasShares(bare, described=0.9, score=0.9, noul=0.9, with_stems=not self.prompt.reads_stems)
         opener = next((token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None), 0)
         self.frame = Frame(Frame.of(tokenizer).before, (), opener)
         self.colon = tokenizer.encode(f"{ANCHOR}:", add_special_tokens=False)[-1]

@@ -21,7 +21,8 @@ from jev_dataset.records.questions import KINDS
 
 from ...artifacts.folder import Artifacts
 from ...artifacts.trained_on import TrainedOn
-from ...backbones.files import HEAD_FILES, check_reachable, find_file
+from ...backbones.files import check_reachable, find_file
+from ...backbones.foreign import HEAD_FILES
 from ...layouts.prompts import KevPrompt
 from ...model import PackedDecisionModel
 from ...modeling.configuration import PackedDecisionConfig
