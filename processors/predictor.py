@@ -69,7 +69,8 @@ class Predictor:
     answer says whether it `needs_review`, and gives the `review_reason`.
 
     >>> predict = processors.Predictor.from_pretrained(model)
-    >>> response = predict({"state": "I am furious.", "questions": {"angry": {"type": "noul"}}})
+    >>> angry = {"type": "noul", "instructions": "Is the customer angry?"}
+    >>> response = predict({"state": "I am furious.", "questions": {"angry": angry}})
     >>> 0 <= response["answers"]["angry"]["noul"] <= 1
     True
     >>> list(predict("I am furious.")["answers"])
