@@ -67,6 +67,11 @@ class SplitSize(NamedTuple):
     totals: Sequence[int] | None
 
 
+def with_header(card: str) -> str:
+    """Return a card with a header, since the card classes log a warning for one that has none."""
+    return card if REGEX_YAML_BLOCK.search(card) else "---\n{}\n---\n" + card
+
+
 def folder_of(config: str) -> str:
     """Return the folder in which `datasets` keeps a config's shards."""
     return "data" if config == "default" else config
@@ -87,7 +92,7 @@ class Card:
     """The card of a repository that has these files. A card that names no config has the one that its files suggest."""
 
     def __init__(self, text: str, listing: Collection[str]) -> None:
-        self._card = DatasetCard(text if REGEX_YAML_BLOCK.search(text) else "---\n{}\n---\n" + text)
+        self._card = DatasetCard(with_header(text))
         self._listing = listing
         self._entries: dict[str, _Entry] = {
             str(entry["config_name"]): entry for entry in self._card.data.get("configs") or []

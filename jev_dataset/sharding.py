@@ -76,7 +76,7 @@ class ShardFolder:
         """Yield each of this process's shards with its reader. What the reads have to say is said once, at the end."""
         notes = Notes(reader.doubts())
         for index in self.indices:
-            yield index, reader.shard(Shard(index, self.count), notes)
+            yield index, reader.shard(Shard(index, self.count), notes) if self.count > 1 else reader
         notes.warn(of_unlabelled=True)
 
     def refusal(self, difference: str) -> FileExistsError:

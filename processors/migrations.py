@@ -47,6 +47,7 @@ def upgrade_manifest(saved: Stored, version: int) -> None:
         _upgrade_wording(saved["processor"])
     if version < 3:
         _upgrade_hypotheses(saved["processor"].get("prompt") or {})
+        saved["splits"] = list(saved.pop("records"))
 
 
 def upgrade_frequencies(saved: Stored, version: int) -> None:

@@ -39,7 +39,7 @@ from .modeling.numbers import number_of
 from .modeling.output import DecisionOutput
 from .modeling.readout import Batch, Readout
 from .modeling.recording import Recorder
-from .modeling.trainer import data_parallel_refused, refuse_label_smoothing
+from .modeling.trainer import check_engine, data_parallel_refused, refuse_label_smoothing
 from .modeling.views import answers_of
 from .options import Hub, Loading
 from .processor import JevProcessor
@@ -282,6 +282,8 @@ class PackedDecisionModel(PreTrainedModel):
         if self.training and labels is not None and self._unlabelled_batches is not None:
             self._check_labels(labels)
         if self.training and torch.is_grad_enabled():
+            if not torch.compiler.is_compiling() and not self.recorder.updates:
+                check_engine()
             self.recorder.add_training_batch(state_digests)
 
     def save_pretrained(self, directory: PathLike, *args: object, **options: Any) -> None:

@@ -71,7 +71,7 @@ def as_one_pack(table: pa.Table) -> dict[str, np.ndarray]:
     return {name: ragged.values_of(table[name]) for name in PACKED_COLUMNS if name in table.column_names}
 
 
-def _pack_window(table: pa.Table, processor: JevProcessor, budget: int, max_options: int | None) -> pa.Table:
+def pack_table(table: pa.Table, processor: JevProcessor, budget: int, max_options: int | None) -> pa.Table:
     return join_sequences(table, fill_bins(shown_lengths(table, processor, max_options).tolist(), budget))
 
 
@@ -99,7 +99,7 @@ def pack(encoded: Splits, processor: JevProcessor, budget: int, max_options: int
     # A stream would remove these columns from the result, where they have the same names.
     stored_only = {"desc": "Packing", "remove_columns": encoded.column_names}
     packed = encoded.with_format("arrow").map(
-        _pack_window,
+        pack_table,
         batched=True,
         batch_size=_WINDOW,
         features=datasets.Features({name: known[name] for name in _CARRIED_COLUMNS if name in known}),

@@ -95,7 +95,7 @@ def settled(rows: pa.Table) -> pa.Table:
 
 def with_source(rows: pa.Table, source: str) -> pa.Table:
     """Return the rows, with this source for the records that name none."""
-    return settled(rows.set_column(SCHEMA.names.index("source"), "source", rows["source"].fill_null(source)))
+    return settled(rows.set_column(SCHEMA.names.index("source"), "source", rows["source"].fill_null(pa.scalar(source))))
 
 
 def as_arrow(batch: Mapping[str, Any]) -> pa.Table:

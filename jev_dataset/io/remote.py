@@ -189,7 +189,7 @@ def names_in(folder: str, token: Token = None) -> list[str]:
 
 
 def mirrored(folder: str, token: Token = None) -> Path:
-    """Return a copy of a remote folder in the cache of `datasets`, which is fetched again only if the folder changes."""
+    """Return a copy of a remote folder in the cache of `datasets`. It is fetched again only if it changes."""
     folder = Pins(token)(folder.rstrip("/"))
     system, root = filesystem(folder, token)
     system.invalidate_cache(root)

@@ -390,7 +390,7 @@ class Reader:
         of_splits = (
             path for path in files if is_folder or (kind_of_split(os.path.basename(path)) and not is_address(path))
         )
-        texts = [text for part in self.parts.values() for text in carried(part.rows)]
+        texts: list[str | None] = [text for part in self.parts.values() for text in carried(part.rows)]
         for folder in dict.fromkeys(map(os.path.dirname, of_splits)):
             job = read_job(folder, self.token) if any(map(PART.search, files)) else None
             texts.append(job["report"] if job else read_text(f"{folder}/{CORPUS_FILE}", self.token))

@@ -35,6 +35,8 @@ from .trained_on import TRAINED_ON_VERSION, TrainedOn
 POLICY_FILE = "jev_policy.json"
 QUESTIONS_FILE = "jev_questions.json"
 TRAINED_ON_FILE = "_jev_trained_on.json"  # `Trainer` pushes no file whose name starts with an underscore
+# It pushes a checkpoint whole, apart from this folder, which `upload_folder` always leaves out.
+_IN_CHECKPOINT = f".cache/huggingface/{TRAINED_ON_FILE}"
 ENSEMBLE_VERSION = 1
 RUN_FILE = "jev_run.json"
 CARD = "README.md"
@@ -65,7 +67,8 @@ def read_questions(name: PathLike, hub: Hub = LOCAL) -> QuestionSet:
 
 def read_trained_on(name: PathLike, hub: Hub = LOCAL) -> TrainedOn:
     """Read a model's training states. A published copy has none, so only an untrained one's is whole."""
-    if path := find_file(name, TRAINED_ON_FILE, hub):
+    unpublished = Path(name, _IN_CHECKPOINT)
+    if path := unpublished if unpublished.exists() else find_file(name, TRAINED_ON_FILE, hub):
         with reading(path) as saved:
             check_version(path, saved, TRAINED_ON_VERSION)
             return TrainedOn.from_json(saved)
@@ -120,6 +123,10 @@ def read_documents(name: PathLike, hub: Hub = LOCAL) -> dict[str, str]:
 
 def write_files(folder: PathLike, files: Files) -> None:
     """Write every file before any takes its place."""
+    if TRAINED_ON_FILE in files:
+        is_checkpoint = re.fullmatch(r"checkpoint-\d+", Path(folder).name)
+        place, other = (_IN_CHECKPOINT, TRAINED_ON_FILE) if is_checkpoint else (TRAINED_ON_FILE, _IN_CHECKPOINT)
+        files = {**files, place: files[TRAINED_ON_FILE], other: None}
     with ExitStack() as stack:
         for name, content in files.items():
             if content is not None:

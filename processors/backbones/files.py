@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -97,8 +98,10 @@ def commit_of(name: PathLike, hub: Hub = LOCAL) -> str | None:
 
 
 def public_name(name: str) -> str:
-    """Return a name that may be published, which of a local path is only the last part."""
-    return os.path.basename(os.path.abspath(name)) if os.path.exists(name) or os.path.isabs(name) else name
+    """Return a name that may be published. Of anything but a name on the Hub, that is only the last part."""
+    if re.fullmatch(r"hf://.*|[^/\\]*|\w[\w.-]*/\w[\w.-]*", name) and not os.path.exists(name):
+        return name
+    return os.path.basename(os.path.abspath(name.partition("?")[0]))
 
 
 def refuse_static_embeddings(name: PathLike, hub: Hub) -> None:

@@ -1,7 +1,6 @@
 """Flags that several commands share. Nothing heavy is imported here, so that `--help` is quick."""
 
 import argparse
-import os
 from typing import Any
 
 from ..methods import layout_names
@@ -21,11 +20,6 @@ def share(text: str) -> float:
     if not 0 <= float(text) <= 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not between 0 and 1")
     return float(text)
-
-
-def models(text: str) -> str | list[str]:
-    """Return a model's name, or the names in `A+B`. A path that exists is never split, and nor is a URL."""
-    return text.split("+") if "+" in text and "://" not in text and not os.path.exists(text) else text
 
 
 class _OneOrMore(argparse.Action):

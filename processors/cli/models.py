@@ -24,7 +24,7 @@ def predict(parser: ArgumentParser) -> None:
     and whether it needs review. Any other gets one System One response a line.
     """
     add = parser.add_argument
-    add("model", metavar="MODEL", type=flags.models, help="a folder or a Hub id")
+    add("model", metavar="MODEL", help="a folder or a Hub id")
     add("data", metavar="DATA", help=flags.DATA_HELP)
     add("-o", "--output", metavar="FILE", help="default: standard output")
     add("--explain", action="store_true", help="give each answer the passages that it rests on")
@@ -41,10 +41,10 @@ def evaluate(parser: ArgumentParser) -> None:
     and by group, beside the label-frequency baseline, with 95% intervals that resample records.
     """
     add = parser.add_argument
-    add("model", metavar="MODEL", type=flags.models, help="a folder, a Hub id, a server's URL, or responses")
+    add("model", metavar="MODEL", help="a folder, a Hub id, a server's URL, or responses")
     add("data", metavar="DATA", help=flags.DATA_HELP)
     add("--error-rate", type=flags.share, metavar="RATE", help="among automated answers (default: 0.05)")
-    add("--compare", metavar="OTHER", type=flags.models, help="a second MODEL, for a paired interval of the difference")
+    add("--compare", metavar="OTHER", help="a second MODEL, for a paired interval of the difference")
     add("--changes", metavar="FILE", help="with --compare, write the rows whose answer differs")
     add("--off-topic", metavar="DATA", help="texts that fit no option: how many are sent to review?")
     add("--report", metavar="HTML", help="write a page with plots, confusion tables and the most confident mistakes")
@@ -60,7 +60,7 @@ def evaluate(parser: ArgumentParser) -> None:
 def calibrate(parser: ArgumentParser) -> None:
     """Fit a temperature on held-out data, and store it with the model."""
     add = parser.add_argument
-    add("model", metavar="MODEL", type=flags.models, help="a model's folder; with -o, also a Hub id or a backbone")
+    add("model", metavar="MODEL", help="a model's folder; with -o, also a Hub id or a backbone")
     add("data", metavar="DATA", help=flags.DATA_HELP)
     add("-o", "--output", metavar="DIR", help="save a calibrated copy here, as an untrained backbone needs")
     add("--unfamiliar-rate", type=flags.share, metavar="RATE", help="ordinary texts to review as unfamiliar (0.05)")
@@ -78,7 +78,7 @@ def label(parser: ArgumentParser) -> None:
     All else stays as it is. It streams; after a kill, the same command goes on where it stopped.
     """
     add = parser.add_argument
-    add("teacher", metavar="MODEL", type=flags.models, help="a folder, a Hub id, or a System One server's URL")
+    add("teacher", metavar="MODEL", help="a folder, a Hub id, or a System One server's URL")
     add("data", metavar="DATA", help=flags.DATA_HELP)
     add(
         "-o",
@@ -99,7 +99,7 @@ def review(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("data", metavar="DATA", help=flags.DATA_HELP)
     add("--backbone", metavar="NAME", help="an encoder, to check each label against the other records")
-    add("--model", metavar="MODEL", type=flags.models, help="a trained model, to rank the unlabelled records")
+    add("--model", metavar="MODEL", help="a trained model, to rank the unlabelled records")
     add("-o", "--output", metavar="FILE", help="a .csv, .xlsx, .parquet or .jsonl file")
     add("--limit", type=flags.positive, metavar="N", help="the most rows to keep (default: 10000)")
     flags.add_json(parser)
@@ -113,7 +113,7 @@ def drift(parser: ArgumentParser) -> None:
     The exit status is 1 if it has, and 2 after an error. It also shows groups of unfamiliar texts, to add as classes.
     """
     add = parser.add_argument
-    add("model", metavar="MODEL", type=flags.models, help="a folder or a Hub id")
+    add("model", metavar="MODEL", help="a folder or a Hub id")
     add("data", metavar="DATA", help=flags.DATA_HELP)
     add("--report", metavar="HTML", help="write a page with plots")
     flags.add_json(parser)
@@ -146,7 +146,7 @@ def export(parser: ArgumentParser) -> None:
 def serve(parser: ArgumentParser) -> None:
     """Answer System One requests at /v1/systemone. If JEV_API_KEY is set, they must bring that key."""
     add = parser.add_argument
-    add("model", metavar="MODEL", type=flags.models, help="a model, an export, a sentence encoder or a language model")
+    add("model", metavar="MODEL", help="a model, an export, a sentence encoder or a language model")
     add("--host", help="default: localhost")
     add("--port", type=flags.positive, help="default: 8000")
     flags.add_predictor(parser)

@@ -72,6 +72,7 @@ def train(parser: argparse.ArgumentParser) -> None:
     add("--token-budget", type=flags.positive, metavar="N", help="tokens in a pack (default: by data and device)")
     add("--no-packing", dest="packing", action="store_false", help="do not pack; a batch then has 8 sequences")
     add("--streaming", action="store_true", help="read the training data on demand; needs --max-steps")
+    add("--shuffle-buffer", type=flags.positive, metavar="N", help="records of a stream to shuffle (default: 10000)")
     add("--eval-split", metavar="SPLIT", help="the split of the closing table; `validation` leaves test unread")
     add("--error-rate", type=flags.share, metavar="RATE", help="store safe thresholds (default for a table: 0.05)")
     add(

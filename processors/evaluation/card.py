@@ -4,13 +4,15 @@ import json
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TypedDict
+from typing import TypedDict, cast
 
-from jev_dataset.display.markdown import block, code, table
-from jev_dataset.errors import warn
+from huggingface_hub import ModelCard
+
+from jev_dataset.card import with_header
+from jev_dataset.display.markdown import block, code, table, with_section
 from jev_dataset.records.values import JsonObject
 
-from ..artifacts.folder import CARD, RUN_FILE, SPARE_CARD, Files, read_documents, write_files
+from ..artifacts.folder import CARD, RUN_FILE, read_documents, write_files
 from ..backbones.files import public_name
 from ..policy.policy import Policy
 from ..predictor import Predictor
@@ -50,7 +52,9 @@ class RunRecord(TypedDict):
     """What `jev_run.json` holds."""
 
     backbone: str
+    base_model: str | None  # the backbone, if it came from the Hub
     data: list[str]
+    data_commits: list[str | None]  # of each source that came from the Hub
     processor: JsonObject
     steps: int
     epochs: float
@@ -103,7 +107,6 @@ def _card(run: RunRecord) -> str:
         ["temperature", temperatures or "1 (not calibrated)"],
     ]
     sections = [
-        "---\nlibrary_name: transformers\ntags:\n- jev\n- decision\n---",
         "# A typed decision model",
         "It answers `choice`, `score` and `noul` (yes/no) questions about a state, with a probability for each option.",
         _use(run),
@@ -115,39 +118,46 @@ def _card(run: RunRecord) -> str:
     return "\n\n".join(sections) + "\n"
 
 
-def _write_all(folder: Path, files: Files) -> None:
-    if SPARE_CARD in files:
-        warn(f"{folder / CARD} was edited, so it stays. The model's new card is {SPARE_CARD} beside it.")
-    write_files(folder, files)
+def _published(run: RunRecord) -> RunRecord:
+    """Return a run's record without what may be private: local paths, and the sources that its records name."""
+    metrics = run["metrics"] and {**run["metrics"], "by": {**run["metrics"]["by"], "source": {}}}
+    names = {"backbone": public_name(run["backbone"]), "data": list(map(public_name, run["data"]))}
+    return cast(RunRecord, {**run, **names, "metrics": metrics})
 
 
-def _run_files(documents: Mapping[str, str], run: RunRecord) -> dict[str, str]:
-    """Return the run's record and its card.
-
-    The card takes the README's place unless that is no longer what the earlier run gave.
-    """
-    run = {**run, "backbone": public_name(run["backbone"]), "data": list(map(public_name, run["data"]))}
-    earlier = _card(json.loads(documents[RUN_FILE])) if RUN_FILE in documents else None
-    card = CARD if documents.get(CARD, earlier) == earlier else SPARE_CARD
-    return {RUN_FILE: json.dumps({"format_version": 1, **run}, indent=2) + "\n", card: _card(run)}
+def run_files(documents: Mapping[str, str], run: RunRecord) -> dict[str, str]:
+    """Return the run's record and its card. Our part of the card lies between markers, and the rest stays as it is."""
+    run = _published(run)
+    card = ModelCard(with_header(documents.get(CARD, "")))
+    if RUN_FILE in documents:
+        earlier = json.loads(documents[RUN_FILE])
+        card.data.base_model = None if card.data.base_model == earlier.get("base_model") else card.data.base_model
+        if "base_model" not in earlier:  # a release that wrote no markers
+            card.text = card.text.replace(_card(earlier), "")
+    card.data.library_name = card.data.library_name or "transformers"
+    card.data.tags = list(dict.fromkeys([*(card.data.tags or []), "jev", "decision"]))
+    card.data.base_model = run.get("base_model") or card.data.base_model
+    card.text = with_section(card.text, "model", _card(run))
+    saved = {"format_version": 1, "base_model": None, **run}
+    return {RUN_FILE: json.dumps(saved, indent=2) + "\n", CARD: str(card)}
 
 
 def recalibrated(documents: Mapping[str, str], policy: Policy) -> dict[str, str]:
     """Return the run's record and the card, with new temperatures."""
     if RUN_FILE not in documents:
         return {}
-    return _run_files(
+    return run_files(
         documents, json.loads(documents[RUN_FILE]) | {"temperatures": policy.temperatures, "recalibrated": True}
     )
 
 
 def store_run(folder: Path, run: RunRecord) -> None:
-    _write_all(folder, _run_files(read_documents(folder), run))
+    write_files(folder, run_files(read_documents(folder), run))
 
 
 def store_calibration(folder: Path, predictor: Predictor, policy: Policy, run: RunRecord | None = None) -> None:
     """Write the policy, with the run's record and the card that show it."""
     documents = read_documents(folder)
-    documents = _run_files(documents, run) if run else recalibrated(documents, policy)
+    documents = run_files(documents, run) if run else recalibrated(documents, policy)
     artifacts = replace(predictor.artifacts, policy=policy, documents=documents)
-    _write_all(folder, {**artifacts.files(), **predictor.scorer.policy_files(folder, policy)})
+    write_files(folder, {**artifacts.files(), **predictor.scorer.policy_files(folder, policy)})

@@ -30,7 +30,7 @@ from .calibration import warn_of_collapse
 from .fitting import count_states
 from .metrics import Outcomes
 from .report import to_html
-from .rows import changed_rows, write_rows
+from .rows import answer_rows, changed_rows, write_rows
 from .scored import Scored
 from .scoring import Reordered, order_sensitivity, score_model, score_responses, score_teacher
 from .summary import Summary, SummaryOptions, groups_of, summarise
@@ -89,6 +89,13 @@ class Evaluation(Result):
         rows = {("all", "all"): self.summary, **groups}
         index = pd.MultiIndex.from_tuples(rows, names=["by", "group"])
         return pd.DataFrame(list(rows.values()), index, [*self.summary["baseline"], *_SAFE])
+
+    def answers(self) -> pd.DataFrame:
+        """Return a row for each labelled question, to see where the model fails.
+
+        A record with no `id` has its number, from 1. `probability` is that of the `prediction`, and `loss` is the NLL.
+        """
+        return answer_rows(self._scored, self._records)
 
     def _compared(self, most: int | None = None) -> Iterator[Table]:
         if self.difference:

@@ -1,15 +1,18 @@
 """Gives each question of the scored data the name that its metrics go by. Sources may share a name, as in `label`."""
 
+import re
 from collections import Counter
 
 import numpy as np
 
+from jev_dataset.io.digests import digest_of
 from jev_dataset.records.questions import Question
 from jev_dataset.records.values import loads
 
 from ..layouts.rendering import render
 from .scored import Scored, members_of
 
+_PLAIN_NAME = re.compile(r"[\w -]*")
 _OFTEN = 10
 _CHARACTERS = 40
 
@@ -34,10 +37,11 @@ def _parts(scored: Scored, members: np.ndarray) -> list[np.ndarray]:
 def _hints(scored: Scored, part: np.ndarray) -> list[str]:
     """Return what could tell a question from its namesakes, the plainest first."""
     sources = set(scored.tags["source"][part])
-    source = sources.pop() if len(sources) == 1 else ""
+    named = sources.pop() if len(sources) == 1 else ""
+    source = named if _PLAIN_NAME.fullmatch(named) else ""  # a title is published, and a source may be a private path
     question: Question = scored.tags["asked"][part[0]]
     if len(set(scored.tags["key"][part])) > 1 or len(set(scored.tags["copy"][part].tolist())) == 1:
-        return [source, "various", "various", f"various, {question.type} {source}".strip()]
+        return [source, "various", "various", f"various, {question.type} {source or named and digest_of([named.encode()])[:8]}".strip()]
     instructions = render(loads(question.instructions or '""'))[:_CHARACTERS]
     return [source, instructions, "/".join(question.options)[:_CHARACTERS], scored.tags["key"][part[0]][:8]]
 

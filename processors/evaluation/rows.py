@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from datasets import Dataset
 
 from jev_dataset.io.outputs import PathLike, staged_file
@@ -47,6 +48,33 @@ def write_rows(output: PathLike, rows: Sequence[JsonObject], first: Sequence[str
     with staged_file(output) as path, json_writer(path) as write:
         for row in rows:
             write(row)
+
+
+def answer_rows(scored: Scored, records: Dataset) -> pd.DataFrame:
+    """Return each question's label and prediction as a record has them: an option, a level's place, or a truth."""
+    outcomes = Outcomes(scored)
+    starts = ragged.offsets_of(scored.counts)[:-1]
+    extras = records.with_format("arrow")["extra"][:].to_pylist()
+    ids = {number: id_of(extras[number]) for number in set(scored.records.tolist())}
+
+    def typed(places: np.ndarray) -> pd.Series:
+        names = np.asarray(scored.names)[starts + places]
+        values = [
+            name if question.type == "choice" or place >= len(question.options) else place if question.type == "score" else bool(place)
+            for name, place, question in zip(names, places.tolist(), scored.tags["asked"])
+        ]
+        return pd.Series(values, dtype=object)
+
+    columns = {
+        "id": pd.Series([number + 1 if ids[number] is None else ids[number] for number in scored.records.tolist()]),
+        "source": [source or None for source in scored.tags["source"]],
+        "question": scored.tags["name"],
+        "label": typed(outcomes.expected),
+        "prediction": typed(outcomes.predicted),
+        "probability": outcomes.confidence,
+        "loss": outcomes.nll,
+    }
+    return pd.DataFrame(columns)
 
 
 def changed_rows(first: Scored, second: Scored, records: Dataset) -> list[JsonObject]:

@@ -108,7 +108,7 @@ class _Labelling:
                     self._agreed = self._teacher.version
                     self.job.agree({"the answers of another model": str(self._agreed)})
                 entry = waiting.popleft()
-                record = _as_written(entry) | self._added
+                record: dict[str, Any] = _as_written(entry) | self._added
                 for question, shares in zip(entry.record.questions, answers):
                     if shares is not None:
                         self._replaced += question.teacher is not None

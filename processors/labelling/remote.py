@@ -170,7 +170,7 @@ class RemoteTeacher(Teacher):
         """Return the probabilities, or why there are none; and whether all were known already."""
         key = digest(encode([self.name, record.state, [question[:5] for question in record.questions]]))
         stored = self.journal.recall(key, record)
-        answers = stored[0] if stored else [None for _ in record.questions]
+        answers: list[Shares | None] = stored[0] if stored else [None] * len(record.questions)
         missing = [place for place, shares in enumerate(answers) if shares is None]
         asked = len(missing)
         state = loads(record.state)

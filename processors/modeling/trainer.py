@@ -2,6 +2,7 @@
 
 from operator import itemgetter
 
+from accelerate.state import AcceleratorState, DistributedType, is_initialized
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import default_compute_objective
 
@@ -17,6 +18,21 @@ def refuse_label_smoothing(arguments: TrainingArguments) -> None:
     if arguments.label_smoothing_factor:
         name = setting("label_smoothing_factor")
         raise ValueError(f"{name} would replace the loss with one over tokens; use `soft` labels")
+
+
+def refuse_untested_engine(uses_deepspeed: bool, fsdp_version: int | None) -> None:
+    """Refuse the engines under which ranks whose batches take different numbers of passes would wait for ever."""
+    if uses_deepspeed or fsdp_version == 1:
+        engine = "DeepSpeed" if uses_deepspeed else "FSDP1"
+        raise ValueError(f"{engine} is not supported, since it may hang; use DDP, or FSDP2 with fsdp_config version 2")
+
+
+def check_engine() -> None:
+    """Check the engine that accelerate runs in this process, if it runs one."""
+    if is_initialized():
+        state = AcceleratorState()
+        fsdp_version = state.fsdp_plugin.fsdp_version if state.distributed_type == DistributedType.FSDP else None
+        refuse_untested_engine(state.distributed_type == DistributedType.DEEPSPEED, fsdp_version)
 
 
 def data_parallel_refused(gpus: int, program: str) -> ValueError:

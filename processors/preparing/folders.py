@@ -4,6 +4,8 @@ import glob
 import itertools
 import json
 import os
+import re
+import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -18,10 +20,12 @@ from jev_dataset.display.results import Block, Line, Result
 from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting
 from jev_dataset.io.digests import files_digest
-from jev_dataset.io.outputs import PathLike, refuse_overwrite, staged_folder
+from jev_dataset.io.outputs import PathLike, is_address, refuse_overwrite
+from jev_dataset.io.remote import Token, mirrored, names_in, open_for_ranges, read_text
 from jev_dataset.keywords import checks_keywords
 from jev_dataset.reader import Data, Reader, rereadable
 from jev_dataset.records.values import JsonObject
+from jev_dataset.sharding import ShardFolder
 
 from ..artifacts.frequencies import FREQUENCIES_FILE, Frequencies, count_labels
 from ..backbones.files import check_version, reading
@@ -44,14 +48,12 @@ def _identity(processor: JevProcessor) -> JsonObject:
     return {"tokenizer": processor.plain.digest, "bos": processor.bos_token_id, **asdict(processor.settings), **prompt}
 
 
-def _manifest(
-    data: datasets.DatasetDict, reader: Reader, processor: JevProcessor, count: int, fitted: str | None
-) -> JsonObject:
+def _manifest(reader: Reader, processor: JevProcessor, count: int, fitted: str | None) -> JsonObject:
     return {
         "format_version": _MANIFEST_VERSION,
         "shards": count,
-        "records": {split: len(records) for split, records in data.items()},
-        "digests": {split: reader.digest(split) for split in data},
+        "splits": reader.splits,
+        "digests": {split: reader.digest(split) for split in reader.splits},
         "processor": _identity(processor),
         "tokenizer": fitted,
     }
@@ -78,54 +80,63 @@ def _load_sequences(files: list[str]) -> datasets.Dataset:
     )
 
 
-def _finished_shards(folder: PathLike, manifest: JsonObject) -> list[Path]:
+def _shard_name(index: int, count: int) -> str:
+    return f"shard-{index:05d}-of-{count:05d}"
+
+
+def _finished_shards(folder: ShardFolder, manifest: JsonObject) -> list[str]:
     """Return the shards that an earlier run wrote. One from anything else is an error."""
-    manifests = sorted(Path(folder).glob(f"shard-*/{_MANIFEST}"))
-    for path in manifests:
-        stored = _read_manifest(path.parent)
+    names = (name for name in names_in(folder.address, folder.token) if name.startswith("shard-"))
+    texts = {name: text for name in names if (text := read_text(folder.place_of(f"{name}/{_MANIFEST}"), folder.token))}
+    for stored in map(json.loads, set(texts.values())):
+        is_older = stored["format_version"] != _MANIFEST_VERSION
+        upgrade_manifest(stored, check_version(folder.address, stored, _MANIFEST_VERSION))
         if changed := [words for key, words in _DIFFERENCES.items() if stored.get(key) != manifest[key]]:
-            raise FileExistsError(f"{path.parent} was encoded from {changed[0]}; choose another folder, or remove it")
-    return [path.parent for path in manifests]
+            raise folder.refusal(changed[0])
+        if is_older and len(texts) < folder.count:
+            raise folder.refusal("shards that an earlier release cut in other places")
+    return list(texts)
 
 
-def _write_shard(
-    data: datasets.DatasetDict,
-    processor: JevProcessor,
-    folder: Path,
-    index: int,
-    manifest: dict[str, Any],
-    num_proc: int | None,
-) -> TokenStats:
-    """Encode the `index`-th run of each split. Held-out splits also keep their records, to score."""
-    count = manifest["shards"]
+def _write_shard(reader: Reader, processor: JevProcessor, shard: Path, manifest: JsonObject) -> TokenStats:
+    """Encode a reader's part of each split. Held-out splits also keep their records, to score."""
     stats = TokenStats()
-    parts = {}
-    for split, records in data.items():
-        if (start := len(records) * index // count) < (stop := len(records) * (index + 1) // count):
-            parts[split] = records.select(range(start, stop))
-    with staged_folder(folder) as shard:
-        for split, encoded in processor.encode_dataset(datasets.DatasetDict(parts), num_proc=num_proc).items():
+    shard.mkdir()
+    with tempfile.TemporaryDirectory(dir=shard.parent, ignore_cleanup_errors=True) as scratch:
+        loaded = reader.load(cache_dir=scratch if manifest["shards"] != 1 else None)
+        parts = datasets.DatasetDict({split: records for split, records in loaded.items() if len(records)})
+        for split, encoded in processor.encode_dataset(parts, num_proc=reader.num_proc).items():
             encoded.to_parquet(shard / f"{split}.rows.parquet")
             stats += TokenStats.of(encoded)
             if split != "train":
                 parts[split].to_parquet(shard / f"{split}.records.parquet")
-        training = [parts["train"]] if "train" in parts else []
-        count_labels(training).save(shard)
-        processor.save_pretrained(shard)
-        (shard / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+        count_labels([parts["train"]] if "train" in parts else []).save(shard)
+    processor.save_pretrained(shard)
+    (shard / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
     return stats
 
 
-def is_encoded(source: Data) -> bool:
-    return isinstance(source, str | os.PathLike) and any(Path(source).glob(f"shard-*/{_MANIFEST}"))
+def _stats_of(shard: str, token: Token) -> Iterator[TokenStats]:
+    for name in (name for name in names_in(shard, token) if name.endswith(".rows.parquet")):
+        with open_for_ranges(f"{shard}/{name}", token) as file:
+            yield TokenStats.of(pq.ParquetFile(file, pre_buffer=False).read(["stats"], use_threads=False))
+
+
+def is_encoded(source: Data, token: Token = None) -> bool:
+    if not isinstance(source, str | os.PathLike):
+        return False
+    if is_address(source) and not os.fspath(source).startswith("http") and not Path(source).suffix:
+        return any(re.fullmatch(r"shard-\d+-of-\d+", name) for name in names_in(os.fspath(source), token))
+    return any(Path(source).glob(f"shard-*/{_MANIFEST}"))
 
 
 class EncodedFolder:
-    """A complete set of shards that were all encoded alike."""
+    """A complete set of shards that were all encoded alike. One at an address is fetched into the cache."""
 
-    def __init__(self, folder: PathLike) -> None:
+    def __init__(self, folder: PathLike, token: Token = None) -> None:
         self.folder = folder
-        self.shards = [path.parent for path in sorted(Path(folder).glob(f"shard-*/{_MANIFEST}"))]
+        local = mirrored(os.fspath(folder), token) if is_address(folder) else Path(folder)
+        self.shards = [path.parent for path in sorted(local.glob(f"shard-*/{_MANIFEST}"))]
         self.manifest, *others = map(_read_manifest, self.shards)
         if any(other != self.manifest for other in others):
             raise ValueError(f"the shards in {folder} come from different data, settings or shard counts")
@@ -133,6 +144,8 @@ class EncodedFolder:
             raise ValueError(
                 f"{folder} lacks shard {', '.join(map(str, sorted(missing)))} of {self.manifest['shards']}"
             )
+
+        self.splits: list[str] = self.manifest["splits"]
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -202,37 +215,32 @@ def encode(
     backbone: PathLike,
     output: PathLike,
     *,
-    num_shards: int = 1,
+    num_shards: int | None = None,
     shard_index: int | None = None,
     **options: Unpack[TokenizingOptions],
 ) -> Encoded:
     """Encode records once, into a folder that `train` takes as it is. A rerun writes only the missing shards.
 
     Args:
-        num_shards, shard_index: Machines can share the work, each with its own index. By default all are written.
+        num_shards, shard_index: Machines can share the work, as for `jev_dataset.save`.
         options: For reading the data, and for the processor.
 
     >>> processors.encode("data", "tiny", "encoded", num_shards=2).token_stats.processed
     80
     """
     reader = Reader.of(rereadable(data), None, options)
-    if num_shards < 1 or not 0 <= (shard_index or 0) < num_shards:
-        raise ValueError(f"{setting('shard_index')} must be from 0 to {num_shards - 1}, not {shard_index}")
     refuse_overwrite(output, [reader.name, backbone])
-    splits = reader.load()
+    folder = ShardFolder(output, num_shards, shard_index, reader.token)
+    reader.survey()
     processor = processor_of(backbone, reader, options)
+    manifest = _manifest(reader, processor, folder.count, options.get("tokenizer"))
+    finished = _finished_shards(folder, manifest)
     stats = TokenStats()
-    manifest = _manifest(splits, reader, processor, num_shards, options.get("tokenizer"))
-    finished = _finished_shards(output, manifest)
-    with reader.locating():
-        for index in range(num_shards) if shard_index is None else [shard_index]:
-            shard = Path(output, f"shard-{index:05d}-of-{num_shards:05d}")
-            if shard in finished:
-                note(f"{shard} is there already.")
-                stats = sum(
-                    (TokenStats.of(pq.read_table(path, columns=["stats"])) for path in shard.glob("*.rows.parquet")),
-                    stats,
-                )
-            else:
-                stats += _write_shard(splits, processor, shard, index, manifest, reader.num_proc)
+    for index, of_shard in folder.readers(reader):
+        if (name := _shard_name(index, folder.count)) in finished:
+            note(f"{folder.place_of(name)} is there already.")
+            stats = sum(_stats_of(folder.place_of(name), folder.token), stats)
+        else:
+            with of_shard.locating(), folder.writing(name, last=_MANIFEST) as shard:
+                stats += _write_shard(of_shard, processor, shard, manifest)
     return Encoded(os.fspath(output), stats)

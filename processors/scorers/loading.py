@@ -26,6 +26,8 @@ _AUTOCAST = {None: None, "bfloat16": torch.bfloat16, "float16": torch.float16}
 def device_of(device: str | None) -> torch.device:
     try:
         accelerator = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        if accelerator == "cuda" and device in (None, "cuda") and "LOCAL_RANK" in os.environ:
+            device = f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"  # as a launcher assigns it
         return torch.empty(0, device=device or accelerator).device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"cannot use the device {device!r}: {error}") from None

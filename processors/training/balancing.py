@@ -36,7 +36,7 @@ def _weights_of(spelled: bytes | None, counts: Counts) -> np.ndarray:
     return _balanced(np.array([known.get(option, 0) for option in question.options], np.float64))
 
 
-def _append_weights(sequences: pa.Table, counts: Counts) -> pa.Table:
+def append_weights(sequences: pa.Table, counts: Counts) -> pa.Table:
     which, spelled = distinct(pc.list_flatten(sequences["asked"].combine_chunks()))
     by_question = [_weights_of(question, counts) for question in spelled]
     weights = np.concatenate([np.zeros(0), *map(by_question.__getitem__, which)]).astype(np.float32)
@@ -47,7 +47,7 @@ def with_class_weights(sequences: Split, frequencies: Frequencies) -> Split:
     """Add the column `class_weights`, with a weight for each option."""
     features = datasets.Features({**sequences.features, "class_weights": datasets.List(datasets.Value("float32"))})
     options = {"batched": True, "features": features, "fn_kwargs": {"counts": dict(frequencies.counts)}}
-    return sequences.with_format("arrow").map(_append_weights, **options).with_format(None)
+    return sequences.with_format("arrow").map(append_weights, **options).with_format(None)
 
 
 def _offsets(frequencies: Frequencies, share: float) -> Offsets:

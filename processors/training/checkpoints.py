@@ -14,10 +14,10 @@ from jev_dataset.records.values import JsonObject
 from ..backbones.files import public_name
 from ..options import EncodingOptions
 from ..processor import JevProcessor
+from .folder import CHECKPOINT_FILE, stored_identity
 from .plan import Plan
 from .recipe import RunOptions
 
-_FILE = "jev_checkpoint.json"
 # A resumed run must have every option of the recipe and of `TrainingArguments` as before, apart from these.
 _MAY_CHANGE = (
     *("max_steps", "num_train_epochs", "early_stopping", "*resume*", "restore_*", "ignore_data_skip"),  # its length
@@ -27,26 +27,6 @@ _MAY_CHANGE = (
     *("bf16", "fp16", "tf32", "*_checkpointing*", "torch_*", "*liger*", "use_*", "full_determinism"),  # how it computes
     *("dataloader_[mnp]*", "ddp_*", "fsdp*", "deepspeed", "accelerator_config", "parallelism_config", "local_rank"),
 )
-
-
-def find_checkpoint(arguments: TrainingArguments) -> Path | None:
-    """Return the checkpoint to resume from. "last" is the newest that a kill did not leave unfinished."""
-    asked = arguments.resume_from_checkpoint
-    if str(asked).lower() not in ("last", "true"):
-        return None if str(asked).lower() in ("none", "false") else Path(asked)
-    states = [
-        path for path in Path(arguments.output_dir).glob("checkpoint-*/trainer_state.json") if path.stat().st_size
-    ]
-    if not states:
-        return None
-    newest = max(states, key=lambda path: path.stat().st_mtime_ns).parent
-    same_run = [path.parent for path in states if stored_identity(path.parent) == stored_identity(newest)]
-    return max(same_run, key=lambda path: int(path.name.split("-")[1]))
-
-
-def stored_identity(checkpoint: Path | None) -> dict[str, Any]:
-    """Return what a checkpoint says of its run. It is empty if there is no checkpoint, or that says nothing."""
-    return json.loads((checkpoint / _FILE).read_bytes()) if checkpoint and (checkpoint / _FILE).exists() else {}
 
 
 def stored_layout(checkpoint: Path | None) -> EncodingOptions:
@@ -72,6 +52,7 @@ class Identity(TrainerCallback):
             **asdict(processor.settings),
             # What the run has made of an option takes its place.
             "data": [[source.digest(), source.source.weight, source.source.teacher_mix] for source in data.sources],
+            "data_commits": data.commits,
             "backbone": public_name(recipe.start),
             "revision": recipe.hub.revision,
             "subfolder": recipe.hub.subfolder,
@@ -91,7 +72,7 @@ class Identity(TrainerCallback):
         changed = [
             f"other {name}" if name in ("data", "tokenizer") else f"{name} {stored[name]}, not {value}"
             for name, value in present.items()
-            if stored.get(name, value) != value
+            if stored.get(name, value) != value and name != "data_commits"  # another commit may have the same data
         ]
         if changed:
             advice = f"To start from its weights, use {setting('init_from')}"
@@ -101,4 +82,4 @@ class Identity(TrainerCallback):
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if args.should_save:
-            Path(args.output_dir, f"checkpoint-{state.global_step}", _FILE).write_text(self._text, encoding="utf-8")
+            Path(args.output_dir, f"checkpoint-{state.global_step}", CHECKPOINT_FILE).write_text(self._text, encoding="utf-8")

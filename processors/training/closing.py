@@ -177,7 +177,7 @@ def _without_own_texts(summary: Summary, scored: Scored) -> Summary:
 
 def _place(staged: Path, folder: Path, record: RunRecord, frequencies: Frequencies) -> None:
     frequencies.save(staged)
-    earlier_run = read_documents(folder).get(RUN_FILE)  # it tells `store_run` whether the README was edited
+    earlier_run = read_documents(folder).get(RUN_FILE)  # it tells `store_run` what an earlier run put in the card
     write_files(staged, {"training_args.bin": None, CARD: None, RUN_FILE: earlier_run})
     move_in(staged, folder)
     store_run(folder, record)

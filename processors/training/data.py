@@ -2,9 +2,9 @@
 
 import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import datasets
 import numpy as np
@@ -28,13 +28,13 @@ from ..encoding.columns import Columns
 from ..encoding.keeping import records_of
 from ..encoding.stats import TokenStats
 from ..layouts.markers import CHOICE
-from ..packing import pack, shown_lengths
+from ..packing import pack, pack_table, shown_lengths
 from ..policy.familiarity import MOST_STATES
 from ..processor import JevProcessor
-from .balancing import with_class_weights
+from .balancing import Counts, append_weights, with_class_weights
 from .recipe import Recipe
-from .sources import SAMPLE, STREAM_LABELS, LoadedSource
-from .streams import by_reader, endless
+from .sources import SAMPLE, STREAM_SAMPLE, LoadedSource
+from .streams import SHUFFLE_BUFFER, StreamSource, TrainingStream
 
 Budget = Callable[[pa.Table, np.ndarray], int]  # from a sample of sequences, and their lengths
 
@@ -54,14 +54,23 @@ def _with_teacher_mix(sequences: Split, alpha: float | None) -> Split:
     return sequences.with_format("arrow").map(_append_teacher_mix, **options).with_format(None)
 
 
+def _streamed(processor: JevProcessor | None, counts: Counts | None, alpha: float | None, rows: pa.Table) -> pa.Table:
+    """Return some rows of a stream as sequences, with the columns that the run adds. Encoded ones need no processor."""
+    sequences = processor(rows) if processor else rows
+    sequences = sequences if counts is None else append_weights(sequences, counts)
+    return (sequences if alpha is None else _append_teacher_mix(sequences, alpha)).drop_columns("asked")
+
+
 class RunData:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, commits: Sequence[str | None] = ()) -> None:
         self.recipe = recipe
         earlier = Artifacts.read(recipe.init_from, recipe.hub) if recipe.init_from else Artifacts()
         self.earlier = earlier.questions
         self.earlier_policy = earlier.policy
         self.earlier_states = len(earlier.trained_on or ())
-        self.sources = [LoadedSource(source, recipe, self.earlier.defaults) for source in recipe.sources]
+        pinned = zip(recipe.sources, itertools.chain(commits, itertools.repeat(None)))
+        self.sources = [LoadedSource(source, recipe, self.earlier.defaults, commit) for source, commit in pinned]
+        self.commits = [source.commit for source in self.sources]
         self._share_options()
         self.unlabelled = [source for source in self.sources if not source.has_target.all()]
         self.sources = [
@@ -71,6 +80,7 @@ class RunData:
         self.sequence_count: int | None = None  # in an epoch; a stream has none
         self.only_choices = False
         self.teacher_mix = recipe.teacher_mix
+        self.stream: TrainingStream | None = None
 
     def hold_out(self, allowed: bool) -> None:
         """Settle whether a single table spares rows for validation and test. Do so before reading any split."""
@@ -117,8 +127,7 @@ class RunData:
             if (questions := QuestionSet.of_sequences(encoded, len(encoded) + SAMPLE, known)).wordings:
                 return questions
         parts = (source.records("validation") if source.stored else source.splits["train"] for source in self.sources)
-        most = STREAM_LABELS if self.recipe.streaming else None
-        questions = QuestionSet.of([part for part in parts if part is not None], self.table, most, known)
+        questions = QuestionSet.of([part for part in parts if part is not None], self.table, None, known)
         if not self.table and (origin := self.sources[0].origin()) and (table := questions.defaults.as_table()):
             table = settings_of({**origin, "questions": table.questions})
             return replace(questions, defaults=replace(questions.defaults, table=table))
@@ -134,12 +143,11 @@ class RunData:
         return self.earlier.extended(questions)
 
     def training_states(self) -> TrainedOn:
-        """Return the labelled states of the train split, even if no step reaches them. Of a stream it is the start."""
+        """Return the labelled states of the train split, even if no step reaches them. Of a stream it is a sample."""
         digests = [np.zeros(0, np.int64)]
-        most = STREAM_LABELS // SAMPLE if self.recipe.streaming else None
         for source in self.sources:
             records: Split = source.stored.sequences("train") if source.stored else source.splits["train"]
-            for table in itertools.islice(records.with_format("arrow").iter(SAMPLE), most):
+            for table in records.with_format("arrow").iter(SAMPLE):
                 if source.stored:
                     digests.append(ragged.values_of(table["state_digests"]))
                 else:
@@ -152,10 +160,9 @@ class RunData:
         parts = [source.splits["train"] for source in self.sources if not source.stored]
         states: list[str] = []
         for records in parts:
-            is_stored = isinstance(records, Dataset)
             size = 0
             start = len(states)
-            mixed = records.shuffle(seed=0, keep_in_memory=True) if is_stored else records.take(STREAM_LABELS)
+            mixed = records.shuffle(seed=0, keep_in_memory=True)
             for table in mixed.with_format("arrow").iter(SAMPLE // 8):
                 for state in table["state"].filter(Columns(table).has_target).to_pylist():
                     if size < characters / len(parts) and len(states) - start < MOST_STATES / len(parts):
@@ -191,8 +198,7 @@ class RunData:
 
     def _check_targets(self, loaded: LoadedSource, sequences: Split) -> None:
         def has(column: str) -> bool:
-            most = STREAM_LABELS // SAMPLE if self.recipe.streaming else None
-            tables = itertools.islice(sequences.with_format("arrow").iter(SAMPLE), most)
+            tables = sequences.with_format("arrow").iter(SAMPLE)
             return any(ragged.values_of(table[column]).any() for table in tables)
 
         taught = loaded.source.teacher_mix is not None or self.teacher_mix is not None
@@ -203,7 +209,7 @@ class RunData:
                 taught = True
                 self.teacher_mix = 1.0  # a question with no label then trains on its teacher
                 note(f"No question in {loaded.name} has a label, so the model learns from their teacher.")
-        if isinstance(sequences, Dataset) and not taught and self.recipe.arguments.process_index == 0:
+        if not loaded.is_streamed and not taught and self.recipe.arguments.process_index == 0:
             stats = TokenStats.of(sequences)
             if bare := stats.questions - stats.loss_valid_tokens:
                 hint = f" {setting('teacher_mix', '1')} trains on their teachers." * has("teacher")
@@ -227,58 +233,48 @@ class RunData:
         sources = [source.source for source in self.sources]
         seed = self.recipe.arguments.seed
         parts = self._taught(parts)
-        if self.recipe.streaming:
-            parts = [endless(part, seed) for part in parts]
-        elif len(parts) > 1 and any(source.weight for source in sources):
-            parts = [part.shuffle(seed=seed) for part in parts]
-        else:
+        if len(parts) == 1 or self.recipe.streaming or not any(source.weight for source in sources):
             return datasets.concatenate_datasets(parts).shuffle(seed=seed)
-        if len(parts) == 1:
-            return parts[0]
+        parts = [part.shuffle(seed=seed) for part in parts]
         weights = np.array([source.weight or 1.0 for source in sources])
         shares = (weights / weights.sum()).tolist()
         return datasets.interleave_datasets(parts, shares, seed, stopping_strategy="all_exhausted")
 
-    def _packed(self, sequences: Split, processor: JevProcessor, default: Budget) -> Split:
-        recipe = self.recipe
-        sequences = sequences.remove_columns("asked")  # the run has read its questions already
-        if not recipe.packing:
-            return sequences
-        if self.budget is None:
-            sample = next(iter(sequences.with_format("arrow").iter(SAMPLE)))
-            self.budget = default(sample, shown_lengths(sample, processor, recipe.max_options))
-        return pack(sequences, processor, self.budget, recipe.max_options)
-
-    def training_sequences(self, processor: JevProcessor) -> Split:
-        """Return the sources, mixed and shuffled. Of streams, it is the start of each, which is for fitting a head."""
-        streaming = self.recipe.streaming
-        parts = [
-            source.stream(processor, 0, 1) if streaming else source.sequences("train", processor)
-            for source in self.sources
-        ]
+    def training_sequences(self, processor: JevProcessor) -> Dataset:
+        """Return the sources, mixed and shuffled. Of streams, it is a sample of each, which is for fitting a head."""
+        parts = [source.sequences("train", processor) for source in self.sources]
+        if self.recipe.streaming:
+            parts = [part.shuffle(seed=0).take(min(len(part), STREAM_SAMPLE // len(parts))) for part in parts]
         for source, part in zip(self.sources, parts):
             self._check_targets(source, part)
         heads = (next(iter(part.with_format("arrow").iter(SAMPLE))) for part in parts)
         self.only_choices = all((ragged.values_of(head["question_types"]) == CHOICE).all() for head in heads)
-        if streaming:
-            return datasets.concatenate_datasets(
-                [part.take(STREAM_LABELS // len(parts)) for part in self._taught(parts)]
-            )
         mixed = self._mixed(parts)
-        self.sequence_count = len(mixed)
+        self.sequence_count = None if self.recipe.streaming else len(mixed)
         return mixed
 
-    def for_training(self, processor: JevProcessor, sequences: Split, default: Budget) -> Split:
-        arguments = self.recipe.arguments
-        if not self.recipe.streaming:
-            return self._packed(sequences, processor, default)
+    def for_training(self, processor: JevProcessor, sequences: Dataset, default: Budget) -> Split:
+        """Return what `Trainer` reads. The run has read the sequences' questions already, so those are left out."""
+        recipe = self.recipe
+        if recipe.packing and self.budget is None:
+            sample = next(iter(sequences.with_format("arrow").iter(SAMPLE)))
+            self.budget = default(sample, shown_lengths(sample, processor, recipe.max_options))
+        budget = self.budget if recipe.packing else None
+        if not recipe.streaming:
+            sequences = sequences.remove_columns("asked")
+            return pack(sequences, processor, budget, recipe.max_options) if budget else sequences
+        arguments = recipe.arguments
         readers = arguments.world_size * max(1, arguments.dataloader_num_workers)
-
-        def build(reader: int) -> IterableDataset:
-            shares = [source.stream(processor, reader, readers) for source in self.sources]
-            return self._packed(self._mixed(shares), processor, default)
-
-        return by_reader(build, readers)
+        mixes = any(source.source.teacher_mix is not None for source in self.sources)
+        counts = dict(self._class_counts.counts) if recipe.class_weight else None
+        sources = []
+        for loaded in self.sources:
+            alpha = np.nan if loaded.source.teacher_mix is None else loaded.source.teacher_mix
+            encode = partial(_streamed, None if loaded.stored else processor, counts, alpha if mixes else None)
+            sources.append(StreamSource(loaded.blocks(processor, readers), encode, loaded.source.weight or 1.0))
+        packer = partial(pack_table, processor=processor, budget=budget, max_options=recipe.max_options) if budget else None
+        self.stream = TrainingStream(sources, packer, arguments, recipe.shuffle_buffer or SHUFFLE_BUFFER)
+        return self.stream.dataset(sequences.remove_columns("asked").with_format("arrow")[:1])
 
     def check_held_out(self, processor: JevProcessor) -> None:
         """Encode what the closing evaluation will read, so that a fault in it shows before training and not after."""

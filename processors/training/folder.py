@@ -1,25 +1,30 @@
 """A run's output folder: who may write to it, and where a model waits until it takes its place."""
 
 import contextlib
+import json
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
+from transformers import TrainingArguments
 
 from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting
-from jev_dataset.io.outputs import refuse_overwrite
+from jev_dataset.io.outputs import local_target, refuse_overwrite
 
 from ..processor import JevProcessor
 from .recipe import Recipe
 
+CHECKPOINT_FILE = "jev_checkpoint.json"
 STAGING = ".model.partial"
 FROZEN = ".frozen.partial"
 
 
 def _check(recipe: Recipe, folder: Path) -> None:
+    local_target(recipe.arguments.output_dir)
     inputs = [recipe.start, *(source.data for source in recipe.sources)]
     refuse_overwrite(folder, [path for path in inputs if isinstance(path, str | os.PathLike)])
     names = os.listdir(folder) if folder.exists() else []
@@ -62,3 +67,23 @@ def claimed(recipe: Recipe) -> Iterator[Path]:
         lock.release()
         if is_new and not any(folder.iterdir()):
             folder.rmdir()
+
+
+def find_checkpoint(arguments: TrainingArguments) -> Path | None:
+    """Return the checkpoint to resume from. "last" is the newest that a kill did not leave unfinished."""
+    asked = arguments.resume_from_checkpoint
+    if str(asked).lower() not in ("last", "true"):
+        return None if str(asked).lower() in ("none", "false") else Path(asked)
+    states = [
+        path for path in Path(arguments.output_dir).glob("checkpoint-*/trainer_state.json") if path.stat().st_size
+    ]
+    if not states:
+        return None
+    newest = max(states, key=lambda path: path.stat().st_mtime_ns).parent
+    same_run = [path.parent for path in states if stored_identity(path.parent) == stored_identity(newest)]
+    return max(same_run, key=lambda path: int(path.name.split("-")[1]))
+
+
+def stored_identity(checkpoint: Path | None) -> dict[str, Any]:
+    """Return what a checkpoint says of its run. It is empty if there is no checkpoint, or that says nothing."""
+    return json.loads((checkpoint / CHECKPOINT_FILE).read_bytes()) if checkpoint and (checkpoint / CHECKPOINT_FILE).exists() else {}

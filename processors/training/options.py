@@ -50,6 +50,7 @@ class TrainOptions(TokenizingOptions, LoadingOptions, TrainerOptions, total=Fals
     example: bool
     init_from: PathLike | None
     streaming: bool
+    shuffle_buffer: int | None
     packing: bool
     token_budget: int | None
     shuffle_options: bool

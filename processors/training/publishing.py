@@ -1,23 +1,36 @@
 """Pushes a run's model to the Hub. `Trainer` would also push a pickle of its arguments, with the token in it."""
 
 import os
+import shutil
 import tempfile
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from huggingface_hub import HfApi
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting, warn
-from jev_dataset.hub import replacing
+from jev_dataset.io.remote import retrying
 
-from ..artifacts.folder import RUN_FILE, TRAINED_ON_FILE, is_model_file
+from ..artifacts.folder import CARD, RUN_FILE, TRAINED_ON_FILE, is_model_file, read_documents
+from ..evaluation.card import RunRecord, run_files
 from ..predictor import Predictor
 from .recipe import Recipe
 
+IN_PROGRESS = "in-progress"
+
+
+def _model_files(folder: Path) -> dict[str, Path]:
+    return {name: folder / name for name in os.listdir(folder) if is_model_file(name) and name != TRAINED_ON_FILE}
+
 
 class Publisher(TrainerCallback):
-    """Takes the Hub's settings out of the arguments, so that `Trainer` neither pushes nor stores the token."""
+    """Takes the Hub's settings out of the arguments, so that `Trainer` neither pushes nor stores the token.
+
+    Only the finished model goes to the run's branch. The steps on the way go to a branch of their own, from a thread,
+    since the other ranks would wait for an upload.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
         arguments = recipe.arguments
@@ -25,6 +38,8 @@ class Publisher(TrainerCallback):
         self._repo = ""
         self._revision = arguments.hub_revision
         self._local_base = bool(recipe.lora_rank) and os.path.isdir(recipe.start)
+        self._thread = ThreadPoolExecutor(1)
+        self._midway: Future[None] | None = None
         wanted = arguments.push_to_hub
         arguments.push_to_hub = False
         arguments.hub_token = None
@@ -39,29 +54,54 @@ class Publisher(TrainerCallback):
         if self._revision:
             self._api.create_branch(self._repo, branch=self._revision, exist_ok=True)
 
-    def _upload(self, folder: Path, also: tuple[str, ...], message: str) -> None:
-        """Make one commit, which also removes what an earlier model left there."""
-        files = {name: folder / name for name in os.listdir(folder) if is_model_file(name) or name in also}
-        files.pop(TRAINED_ON_FILE, None)
-        there = self._api.list_repo_files(self._repo, revision=self._revision)
-        earlier = [name for name in there if is_model_file(name) or name in (RUN_FILE, "training_args.bin")]
-        self._api.create_commit(self._repo, replacing(earlier, files), commit_message=message, revision=self._revision)
+    def _commit(self, folder: Path, branch: str | None, message: str, run: RunRecord | None = None) -> None:
+        """Make one commit, which also removes what an earlier model left. The owner's part of the card stays."""
+        head = self._api.model_info(self._repo, revision=branch).sha
+        there = self._api.list_repo_files(self._repo, revision=head)
+        files: dict[str, Path | bytes] = dict(_model_files(folder))
+        if run:
+            documents = read_documents(folder)
+            if CARD in there:
+                paths = {name: self._api.hf_hub_download(self._repo, name, revision=head) for name in {CARD, RUN_FILE} & {*there}}
+                documents = {name: Path(path).read_bytes().decode("utf-8-sig") for name, path in paths.items()}
+            files |= {name: text.encode() for name, text in run_files(documents, run).items()}
+        earlier = (name for name in there if is_model_file(name) or name in (RUN_FILE, "training_args.bin"))
+        operations: list[CommitOperation] = [CommitOperationDelete(name) for name in earlier if name not in files]
+        operations += (CommitOperationAdd(name, content) for name, content in files.items())
+        self._api.create_commit(self._repo, operations, commit_message=message, revision=branch, parent_commit=head)
+
+    def _push_step(self, held: Path, step: int) -> None:
+        branch = f"{self._revision}-{IN_PROGRESS}" if self._revision else IN_PROGRESS
+        try:
+            self._api.create_branch(self._repo, branch=branch, exist_ok=True)
+            self._commit(held, branch, f"Training in progress, step {step}")
+        except Exception as error:  # whatever the network does, it must not cost the run
+            warn(f"Step {step:,} was not pushed: {error}")
+        finally:
+            shutil.rmtree(held, ignore_errors=True)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
-        midway = args.hub_strategy != "end" and state.global_step < state.max_steps
-        if self._repo and midway and not self._local_base and any(folder.glob("*.safetensors")):
-            try:
-                self._upload(folder, (), f"Training in progress, step {state.global_step}")
-            except Exception as error:  # whatever the network does, it must not cost the run
-                warn(f"Step {state.global_step:,} was not pushed: {error}")
+        is_midway = args.hub_strategy != "end" and state.global_step < state.max_steps
+        is_free = self._midway is None or self._midway.done()
+        if self._repo and is_midway and is_free and not self._local_base and any(folder.glob("*.safetensors")):
+            held = Path(tempfile.mkdtemp(dir=args.output_dir, prefix=".pushing."))  # Trainer may remove the checkpoint
+            for name, path in _model_files(folder).items():
+                try:
+                    os.link(path, held / name)
+                except OSError:  # a file system without links
+                    shutil.copyfile(path, held / name)
+            self._midway = self._thread.submit(self._push_step, held, state.global_step)
 
-    def publish(self, folder: Path, predictor: Predictor) -> None:
+    def wait(self) -> None:
+        self._thread.shutdown()
+
+    def publish(self, folder: Path, predictor: Predictor, run: RunRecord) -> None:
         if not self._repo:
             return
         if not self._local_base:
-            return self._upload(folder, (RUN_FILE, "README.md"), "End of training")
+            return retrying(lambda: self._commit(folder, self._revision, "End of training", run))
         note("The adapter's base is a local folder, so the merged model is pushed.")
         with tempfile.TemporaryDirectory(dir=folder, prefix=".merged.") as merged:
             predictor.save_pretrained(merged)
-            self._upload(Path(merged), (RUN_FILE, "README.md"), "End of training")
+            retrying(lambda: self._commit(Path(merged), self._revision, "End of training", run))

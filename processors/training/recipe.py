@@ -24,6 +24,7 @@ from ..modeling.trainer import (
     best_metric,
     data_parallel_refused,
     refuse_label_smoothing,
+    refuse_untested_engine,
     set_metric_direction,
 )
 from ..options import EncodingOptions, Hub, Loading
@@ -66,6 +67,7 @@ class RunOptions:
     init_from: str | None = None
     tokenizer: str | None = None
     streaming: bool = False
+    shuffle_buffer: int | None = None
     packing: bool = True
     token_budget: int | None = None
     shuffle_options: bool = True
@@ -126,6 +128,8 @@ class Recipe(RunOptions):
             raise ValueError(f"give {setting('freeze_backbone')} or {setting('lora_rank')}, and not both")
         if self.streaming and self.arguments.max_steps < 1:
             raise ValueError(f"{setting('streaming')} needs {setting('max_steps')}, since a stream has no length")
+        if self.shuffle_buffer is not None and (self.shuffle_buffer < 1 or not self.streaming):
+            raise ValueError(f"{setting('shuffle_buffer')} is a number of records above 0, for {setting('streaming')}")
         if self.init_from and self.tokenizer:
             raise ValueError(f"{setting('init_from')} brings its own tokenizer, so it takes no {setting('tokenizer')}")
         if self.early_stopping is not None and self.early_stopping < 1:
@@ -139,6 +143,10 @@ class Recipe(RunOptions):
     def _check_arguments(self) -> None:
         arguments = self.arguments
         refuse_label_smoothing(arguments)
+        refuse_untested_engine(
+            os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true",
+            int(arguments.fsdp_config.get("version", 2)) if arguments.fsdp else None,
+        )
         if arguments.n_gpu > 1:
             raise data_parallel_refused(arguments.n_gpu, "-m processors.cli train ...")
         if arguments.max_steps < 1 and not 0 < arguments.num_train_epochs < math.inf:
@@ -164,6 +172,7 @@ def _field_names(kind: type) -> list[str]:
 
 
 def _arguments(args: TrainingArguments | None, packing: bool, given: Mapping[str, object]) -> TrainingArguments:
+    refuse_untested_engine(bool(given.get("deepspeed") or (args and args.deepspeed)), None)  # before it is imported
     if args is not None:
         return dataclasses.replace(args, **{"accelerator_config": copy.copy(args.accelerator_config), **given})
     if "output_dir" not in given:

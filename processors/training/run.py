@@ -1,7 +1,9 @@
 """`train`: a whole run, which trains, calibrates, evaluates, and puts the model in place."""
 
+import contextlib
 import gc
 import math
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -18,10 +20,11 @@ from jev_dataset.io.outputs import PathLike, writing
 from jev_dataset.reader import Data
 
 from ..evaluation.card import RunRecord
-from .checkpoints import Identity, find_checkpoint, stored_identity
+from ..preparing.choice import TINY
+from .checkpoints import Identity
 from .closing import finish
 from .data import RunData
-from .folder import FROZEN, STAGING, claimed
+from .folder import FROZEN, STAGING, claimed, find_checkpoint, stored_identity
 from .options import TrainOptions
 from .plan import Fitted, Plan
 from .progress import quiet_libraries
@@ -37,7 +40,9 @@ _SMALLEST_BUDGET = 128
 def _record(plan: Plan) -> RunRecord:
     return RunRecord(
         backbone=plan.recipe.start,
+        base_model=plan.recipe.start if plan.recipe.backbone != TINY and not os.path.exists(plan.recipe.start) else None,
         data=[source.name for source in plan.data.sources],
+        data_commits=plan.data.commits,
         processor=asdict(plan.processor.settings),
         steps=0,
         epochs=0.0,
@@ -158,11 +163,13 @@ def train(
     """
     recipe = make_recipe(data, source, args, {"backbone": backbone, "output_dir": output_dir, **settings})
     arguments = recipe.arguments
-    with claimed(recipe) as folder:
-        run_data = RunData(recipe)
+    with claimed(recipe) as folder, contextlib.ExitStack() as stack:
+        resumed = stored_identity(find_checkpoint(arguments))
+        run_data = RunData(recipe, resumed.get("data_commits", ()))
         publisher = Publisher(recipe)
+        stack.callback(publisher.wait)
         staged = None
-        run_data.budget = recipe.token_budget or stored_identity(find_checkpoint(arguments)).get("token_budget")
+        run_data.budget = recipe.token_budget or resumed.get("token_budget")
         with quiet_libraries(arguments, any(source.is_large for source in run_data.sources)), writing(folder):
             while staged is None:
                 staged = _fit(recipe, run_data, [*callbacks, publisher], folder)
@@ -170,5 +177,5 @@ def train(
             if arguments.process_index != 0:
                 return None
             run = finish(folder, recipe, run_data, *staged)
-        publisher.publish(folder, run.predictor)
+        publisher.publish(folder, run.predictor, run.record)
     return run

@@ -28,9 +28,10 @@ from ..preparing.choice import TINY, processor_for
 from ..preparing.folders import EncodedFolder
 from ..processor import JevProcessor, ProcessorOptions
 from ..tuning.adapters import add_lora, load_model
-from .checkpoints import find_checkpoint, stored_layout
+from .checkpoints import stored_layout
 from .continuing import check_continuation
 from .data import RunData
+from .folder import find_checkpoint
 from .memory import tokens_that_fit
 from .plan import Choice, Fitted, Plan
 from .progress import ProgressBar, is_verbose
@@ -231,6 +232,7 @@ def build_trainer(plan: Plan, model: PackedDecisionModel, callbacks: Sequence[Tr
         packs = data.for_training(processor, plan.sequences, budget)
         validation = None if arguments.eval_strategy == "no" else data.for_validation(processor)
     head_rate = _settle(plan, model, packs)
+    arguments.ignore_data_skip |= bool(data.stream and data.stream.is_resumed)
     static = arguments.torch_compile or model.verdict.path.needs_static_shapes
     collator = JevCollator(
         processor,
@@ -245,7 +247,7 @@ def build_trainer(plan: Plan, model: PackedDecisionModel, callbacks: Sequence[Tr
         model,
         arguments,
         data_collator=collator,
-        callbacks=[collator, *callbacks],
+        callbacks=[collator, *filter(None, [data.stream]), *callbacks],
         processing_class=processor,
         train_dataset=packs,
         eval_dataset=validation,

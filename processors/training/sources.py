@@ -1,9 +1,13 @@
 """One source of a run: its splits, and the rows that it holds out or that have no label."""
 
+import contextlib
 import itertools
 import os
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import datasets
 import numpy as np
@@ -14,8 +18,10 @@ from jev_dataset import JevError, mix
 from jev_dataset.corpus.splits import hold_out_rows
 from jev_dataset.display.terminal import note
 from jev_dataset.io.names import kind_of_split
+from jev_dataset.io.notes import no_records
+from jev_dataset.io.reading import valid
 from jev_dataset.reader import Reader
-from jev_dataset.records.schema import Split, in_parts
+from jev_dataset.records.schema import Split, in_parts, to_dataset
 from jev_dataset.records.values import JsonObject, loads
 from jev_dataset.tables.asking import DefaultQuestions
 
@@ -25,10 +31,10 @@ from ..encoding.columns import Columns
 from ..preparing.folders import EncodedFolder, is_encoded
 from ..processor import JevProcessor
 from .recipe import Recipe, Source
-from .streams import share_of
+from .streams import Blocks, ReadBlocks, Shuffled, StoredBlocks, blocks_wanted
 
 SAMPLE = 1024
-STREAM_LABELS = 20_000
+STREAM_SAMPLE = 20_000
 _LARGE = 50 << 20  # bytes that take long enough to read to deserve a bar
 _HELD_OUT_SHARE = 0.15  # for each of validation and test
 _HELD_OUT_ROWS = 5000  # at most, for each
@@ -38,34 +44,54 @@ _SMALLEST_TABLE = 100  # a smaller one has no rows to spare
 class LoadedSource:
     """One source's splits, whether it holds records or the sequences that `encode` wrote."""
 
-    def __init__(self, source: Source, recipe: Recipe, defaults: DefaultQuestions) -> None:
+    def __init__(self, source: Source, recipe: Recipe, defaults: DefaultQuestions, commit: str | None) -> None:
+        """`commit` is the one that a resumed run began on. It takes the place of a branch, which may have moved."""
+        if commit and not re.fullmatch(r"[0-9a-f]{40}", {**recipe.reading, **source.reading}.get("data_revision") or ""):
+            source = replace(source, reading={**source.reading, "data_revision": commit})
         self.source = source
         self.recipe = recipe
         self.reader = source.reader(recipe.reading)
         place = self.reader.name
+        self.stored = EncodedFolder(place, self.reader.token) if is_encoded(source.data, self.reader.token) else None
+        self.commit = None if self.stored else self.reader.commit
         if source.max_records or source.wordings or source.split or source.name:
-            if is_encoded(source.data):
+            if self.stored:
                 raise ValueError(f"{place} is encoded already, so it takes only `weight` and `teacher_mix`")
-            corpus = mix([source], seed=recipe.arguments.seed, **recipe.reading)
+            pinned = replace(source, reading={**source.reading, "data_revision": self.commit}) if self.commit else source
+            corpus = mix([pinned], seed=recipe.arguments.seed, **recipe.reading)
             self.reader = Reader(corpus)
             if dropped := sum(counts.repeated + counts.excluded for counts in corpus.report.sources):
                 note(f"{dropped:,} records of {source.name or place} repeat or nearly copy others, and are left out.")
         self.reader.defaults = defaults
         self.reader.unknown_labels = "add"
         self.name = "the synthetic example" if recipe.example else source.name or place
-        self.stored = EncodedFolder(self.reader.name) if is_encoded(source.data) else None
         self.holds_out = True
-        if "train" not in (names := self.stored.manifest["records"] if self.stored else self.reader.splits):
+        if "train" not in (names := self.stored.splits if self.stored else self.reader.splits):
             raise JevError("no train split", f"there are {list(names)}", self.name)
 
     @property
     def is_one_table(self) -> bool:
         return not self.stored and self.reader.table is not None and self.reader.splits == ["train"]
 
+    @property
+    def is_streamed(self) -> bool:
+        """Tell whether the training records are read on demand. Tables and data sets in memory need not be."""
+        if self.stored or not self.recipe.streaming or self.reader.table:
+            return False
+        return bool(self.reader.parts["train"].files) or isinstance(self.reader.parts["train"].rows, IterableDataset)
+
     @cached_property
     def _loaded(self) -> Mapping[str, Split]:
-        """Return the splits. Those such as `validation_matched` together stand in for one that is missing."""
-        loaded = {} if self.stored else dict(self.reader.load(streaming=self.recipe.streaming))
+        """Return the splits. Those such as `validation_matched` together stand in for one that is missing.
+
+        Of a train split that is streamed, it is a sample from all over.
+        """
+        loaded = {} if self.stored else dict(self.reader.load(streaming=self.is_streamed))
+        if self.is_streamed:
+            start = Shuffled(ReadBlocks(self.reader, blocks_wanted(1)), 0, 1, STREAM_SAMPLE, [0]).one_pass()
+            loaded["train"] = to_dataset(valid(itertools.islice(start, STREAM_SAMPLE)))
+            if not len(loaded["train"]):
+                raise no_records(self.name, "train")
         for kind in {"validation", "test"} - loaded.keys():
             if names := [name for name in loaded if kind_of_split(name) == kind]:
                 loaded[kind] = datasets.concatenate_datasets(list(map(self.reader.stored, names)))
@@ -77,7 +103,7 @@ class LoadedSource:
 
         Streams and encoded data are not looked at.
         """
-        if self.stored or (self.recipe.streaming and not self.is_one_table):
+        if self.stored or self.is_streamed:
             return np.ones(0, bool)
         tables = in_parts(self.reader.stored("train").with_format("arrow").iter(8 * SAMPLE))
         return np.concatenate([np.ones(0, bool), *(Columns(table).has_target for table in tables)])
@@ -97,7 +123,6 @@ class LoadedSource:
         if not self._rows:
             return self._loaded
         parts = {split: self.reader.stored("train").select(rows) for split, rows in self._rows.items()}
-        parts |= {"train": parts["train"].to_iterable_dataset()} if self.recipe.streaming else {}
         return {**({} if self.is_one_table else self._loaded), **parts}
 
     @cached_property
@@ -131,7 +156,7 @@ class LoadedSource:
             return self.stored.sequences(split)
         if (records := self.records(split)) is None:
             return None
-        with self.reader.locating():
+        with contextlib.nullcontext() if self.is_streamed and split == "train" else self.reader.locating():
             try:
                 alone = datasets.DatasetDict({split: records})
                 return processor.encode_dataset(alone, num_proc=self.reader.num_proc)[split]
@@ -141,17 +166,18 @@ class LoadedSource:
                     error.record = int(self._rows[split][error.record])
                 raise
 
-    def stream(self, processor: JevProcessor, reader: int, readers: int) -> IterableDataset:
-        """Return one reader's training sequences. Records are shared out before they are encoded."""
-        if self.stored:
-            return share_of(self.sequences("train", processor).to_iterable_dataset(), reader, readers)
-        return processor.encode_dataset(share_of(self.splits["train"], reader, readers))
+    def blocks(self, processor: JevProcessor, readers: int) -> Blocks[Any]:
+        """Return the training data for a stream: records, or sequences if it is encoded."""
+        if self.is_streamed:
+            return ReadBlocks(self.reader, blocks_wanted(readers))
+        rows = self.sequences("train", processor) if self.stored else self.splits["train"]
+        return StoredBlocks(rows, blocks_wanted(readers))
 
     def digest(self) -> str:
         return self.stored.digest("train") if self.stored else self.reader.digest("train")
 
     def sample(self) -> pa.Table:
-        """Return some training records: the first of a stream, and otherwise from all over."""
+        """Return some training records from all over."""
         records = self._loaded["train"]
         if isinstance(records, Dataset) and len(records) > SAMPLE:
             starts = np.linspace(0, len(records) - 32, SAMPLE // 32).astype(int).tolist()
@@ -166,4 +192,4 @@ class LoadedSource:
     def frequencies(self) -> Frequencies:
         if self.stored:
             return self.stored.frequencies()
-        return count_labels([self.splits["train"]], STREAM_LABELS if self.recipe.streaming else None)
+        return count_labels([self.splits["train"]])

@@ -20,7 +20,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import pyarrow as pa
 import torch
-from datasets import Dataset
+from datasets import Dataset, Features, IterableDataset
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from jev_dataset.errors import setting
@@ -31,6 +31,7 @@ from jev_dataset.reader import Reader
 from jev_dataset.records.schema import to_tables
 
 from ..collator import EncodedRow
+from .folder import find_checkpoint
 
 SHUFFLE_BUFFER = 10_000
 _LANES = 64  # over all readers
@@ -192,7 +193,7 @@ class TrainingStream(TrainerCallback):
     def __init__(
         self,
         sources: Sequence[StreamSource],
-        pack: Callable[[pa.Table], pa.Table],
+        pack: Callable[[pa.Table], pa.Table] | None,
         arguments: TrainingArguments,
         buffer_size: int,
     ) -> None:
@@ -206,10 +207,21 @@ class TrainingStream(TrainerCallback):
         self._file_name = f"jev_stream_{self._rank}.json"
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._log_folder = self._scratch.name
-        self._resumed: dict[str, Any] = {}
+        # If a kill left the checkpoint without this file, `Trainer` reads up to its step instead.
+        saved = (checkpoint := find_checkpoint(arguments)) and checkpoint / self._file_name
+        self._resumed: dict[str, Any] = json.loads(saved.read_bytes()) if saved and saved.exists() else {}
+        self.is_resumed = bool(self._resumed)
+        if self._resumed and (workers := len(self._resumed["workers"])) != self._workers:
+            raise ValueError(f"{checkpoint} read its stream with {setting('dataloader_num_workers', str(workers))}")
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_scratch": None}  # only this process removes the folder
+
+    def dataset(self, example: pa.Table) -> IterableDataset:
+        """Return the stream, with a shard for each reader, since that is how accelerate and the loader hand them out."""
+        features = Features.from_arrow_schema((self._pack(example) if self._pack else example).schema)
+        slots = list(range(self._workers)) * self._ranks
+        return IterableDataset.from_generator(_packs_of, features, {"stream": self, "slots": slots})
 
     def _log(self, worker: int) -> Path:
         return Path(self._log_folder, f"{worker}.jsonl")
@@ -244,9 +256,9 @@ class TrainingStream(TrainerCallback):
             place = {"window": window, "before": before, "positions": [asdict(stream.position) for stream in streams]}
             with self._log(worker).open("a", encoding="utf-8") as log:
                 log.write(json.dumps(place) + "\n")
-            packs = self._pack(self._window(items, [self._seed, reader, window]))
-            if not len(packs):
-                raise ValueError("no record of the stream fits the limits")
+            if not len(sequences := self._window(items, [self._seed, reader, window])):
+                continue  # nothing in it fits the limits
+            packs = self._pack(sequences) if self._pack else sequences
             for batch in packs[max(0, start["used"] - before) :].to_batches(64):
                 yield from batch.to_pylist()
             before += len(packs)
@@ -266,15 +278,11 @@ class TrainingStream(TrainerCallback):
             saved = {"format_version": 1, "batches": batches, "workers": workers, "random": random}
             path.write_text(json.dumps(saved), encoding="utf-8")
 
-    def resume(self, checkpoint: Path, arguments: TrainingArguments) -> None:
-        """Go on from a checkpoint's place. If a kill left it without one, `Trainer` reads up to there instead."""
-        if (checkpoint / self._file_name).exists():
-            self._resumed = json.loads((checkpoint / self._file_name).read_bytes())
-            if (workers := len(self._resumed["workers"])) != self._workers:
-                raise ValueError(f"{checkpoint} read its stream with {setting('dataloader_num_workers', str(workers))}")
-            arguments.ignore_data_skip = True
-
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         """Restore the random numbers once more, since `Trainer` did before its new data loader drew from them."""
         if random := self._resumed.pop("random", None):
             torch.set_rng_state(torch.frombuffer(bytearray(base64.b64decode(random)), dtype=torch.uint8))
+
+
+def _packs_of(stream: TrainingStream, slots: list[int]) -> Iterator[EncodedRow]:
+    yield from stream.packs(slots[0])
