@@ -6,8 +6,8 @@ import warnings
 
 import pytest
 
-from jev_dataset.io.report import MixReport
 import processors
+from jev_dataset.io.report import MixReport
 from processors import ByteTokenizer, CompletionProcessor, JevProcessor, Predictor, RestrictedBPETokenizer, evaluate
 from processors.preparing.folders import EncodedFolder
 

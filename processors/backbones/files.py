@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path

@@ -129,14 +129,16 @@ def run_files(documents: Mapping[str, str], run: RunRecord) -> dict[str, str]:
     """Return the run's record and its card. Our part of the card lies between markers, and the rest stays as it is."""
     run = _published(run)
     card = ModelCard(with_header(documents.get(CARD, "")))
+    header = card.data
     if RUN_FILE in documents:
         earlier = json.loads(documents[RUN_FILE])
-        card.data.base_model = None if card.data.base_model == earlier.get("base_model") else card.data.base_model
         if "base_model" not in earlier:  # a release that wrote no markers
             card.text = card.text.replace(_card(earlier), "")
-    card.data.library_name = card.data.library_name or "transformers"
-    card.data.tags = list(dict.fromkeys([*(card.data.tags or []), "jev", "decision"]))
-    card.data.base_model = run.get("base_model") or card.data.base_model
+        elif header.get("base_model") == earlier["base_model"]:
+            header["base_model"] = None
+    header["library_name"] = header.get("library_name") or "transformers"
+    header["tags"] = list(dict.fromkeys([*(header.get("tags") or []), "jev", "decision"]))
+    header["base_model"] = run.get("base_model") or header.get("base_model")
     card.text = with_section(card.text, "model", _card(run))
     saved = {"format_version": 1, "base_model": None, **run}
     return {RUN_FILE: json.dumps(saved, indent=2) + "\n", CARD: str(card)}

@@ -41,7 +41,12 @@ def _hints(scored: Scored, part: np.ndarray) -> list[str]:
     source = named if _PLAIN_NAME.fullmatch(named) else ""  # a title is published, and a source may be a private path
     question: Question = scored.tags["asked"][part[0]]
     if len(set(scored.tags["key"][part])) > 1 or len(set(scored.tags["copy"][part].tolist())) == 1:
-        return [source, "various", "various", f"various, {question.type} {source or named and digest_of([named.encode()])[:8]}".strip()]
+        return [
+            source,
+            "various",
+            "various",
+            f"various, {question.type} {source or named and digest_of([named.encode()])[:8]}".strip(),
+        ]
     instructions = render(loads(question.instructions or '""'))[:_CHARACTERS]
     return [source, instructions, "/".join(question.options)[:_CHARACTERS], scored.tags["key"][part[0]][:8]]
 

@@ -60,7 +60,11 @@ def answer_rows(scored: Scored, records: Dataset) -> pd.DataFrame:
     def typed(places: np.ndarray) -> pd.Series:
         names = np.asarray(scored.names)[starts + places]
         values = [
-            name if question.type == "choice" or place >= len(question.options) else place if question.type == "score" else bool(place)
+            name
+            if question.type == "choice" or place >= len(question.options)
+            else place
+            if question.type == "score"
+            else bool(place)
             for name, place, question in zip(names, places.tolist(), scored.tags["asked"])
         ]
         return pd.Series(values, dtype=object)

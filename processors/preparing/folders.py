@@ -18,7 +18,6 @@ from typing_extensions import Unpack
 from jev_dataset import load
 from jev_dataset.display.results import Block, Line, Result
 from jev_dataset.display.terminal import note
-from jev_dataset.errors import setting
 from jev_dataset.io.digests import files_digest
 from jev_dataset.io.outputs import PathLike, is_address, refuse_overwrite
 from jev_dataset.io.remote import Token, mirrored, names_in, open_for_ranges, read_text

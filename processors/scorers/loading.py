@@ -64,4 +64,6 @@ def load_scorer(name: PathLike, kind: Kind, opening: Opening) -> Scorer:
         model = load_model(name, processor, opening.loading)
     model.name_or_path = os.fspath(name)
     model.autocast_dtype = _AUTOCAST[opening.autocast]
-    return processor.method.scorer_class()(model.to(device), processor, opening.token_budget)
+    if opening.loading.weights.get("device_map") is None:
+        model.to(device)
+    return processor.method.scorer_class()(model, processor, opening.token_budget)

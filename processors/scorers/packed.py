@@ -18,7 +18,7 @@ from ..collator import JevCollator
 from ..encoding.keeping import records_of
 from ..encoding.stats import TokenStats
 from ..model import PackedDecisionModel
-from ..packing import as_one_pack, join_sequences
+from ..packing import as_one_pack, join_sequences, shown_lengths
 from ..policy.policy import Policy
 from ..processor import JevProcessor
 from .base import Logits, Scorer
@@ -95,7 +95,7 @@ class PackedScorer(Scorer):
         counts = ragged.lengths_of(sequences["gold"])
         starts = ragged.offsets_of(counts)
         scored = np.flatnonzero(result.scored)
-        bins = fill_bins(ragged.lengths_of(sequences["input_ids"]).tolist(), budget)
+        bins = fill_bins(shown_lengths(sequences, self.processor).tolist(), budget)
         packed = join_sequences(sequences, bins)
         records = records_of(sequences)
         vectors = dict[int, np.ndarray]()

@@ -82,4 +82,6 @@ class Identity(TrainerCallback):
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if args.should_save:
-            Path(args.output_dir, f"checkpoint-{state.global_step}", CHECKPOINT_FILE).write_text(self._text, encoding="utf-8")
+            Path(args.output_dir, f"checkpoint-{state.global_step}", CHECKPOINT_FILE).write_text(
+                self._text, encoding="utf-8"
+            )

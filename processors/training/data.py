@@ -5,11 +5,12 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import cast
 
 import datasets
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset, IterableDataset
+from datasets import Dataset
 
 from jev_dataset import JevError, JevWarning
 from jev_dataset.display.terminal import note
@@ -56,7 +57,7 @@ def _with_teacher_mix(sequences: Split, alpha: float | None) -> Split:
 
 def _streamed(processor: JevProcessor | None, counts: Counts | None, alpha: float | None, rows: pa.Table) -> pa.Table:
     """Return some rows of a stream as sequences, with the columns that the run adds. Encoded ones need no processor."""
-    sequences = processor(rows) if processor else rows
+    sequences = cast(pa.Table, processor(rows)) if processor else rows
     sequences = sequences if counts is None else append_weights(sequences, counts)
     return (sequences if alpha is None else _append_teacher_mix(sequences, alpha)).drop_columns("asked")
 
@@ -272,7 +273,9 @@ class RunData:
             alpha = np.nan if loaded.source.teacher_mix is None else loaded.source.teacher_mix
             encode = partial(_streamed, None if loaded.stored else processor, counts, alpha if mixes else None)
             sources.append(StreamSource(loaded.blocks(processor, readers), encode, loaded.source.weight or 1.0))
-        packer = partial(pack_table, processor=processor, budget=budget, max_options=recipe.max_options) if budget else None
+        packer = (
+            partial(pack_table, processor=processor, budget=budget, max_options=recipe.max_options) if budget else None
+        )
         self.stream = TrainingStream(sources, packer, arguments, recipe.shuffle_buffer or SHUFFLE_BUFFER)
         return self.stream.dataset(sequences.remove_columns("asked").with_format("arrow")[:1])
 

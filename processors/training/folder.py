@@ -86,4 +86,8 @@ def find_checkpoint(arguments: TrainingArguments) -> Path | None:
 
 def stored_identity(checkpoint: Path | None) -> dict[str, Any]:
     """Return what a checkpoint says of its run. It is empty if there is no checkpoint, or that says nothing."""
-    return json.loads((checkpoint / CHECKPOINT_FILE).read_bytes()) if checkpoint and (checkpoint / CHECKPOINT_FILE).exists() else {}
+    return (
+        json.loads((checkpoint / CHECKPOINT_FILE).read_bytes())
+        if checkpoint and (checkpoint / CHECKPOINT_FILE).exists()
+        else {}
+    )

@@ -62,7 +62,10 @@ class Publisher(TrainerCallback):
         if run:
             documents = read_documents(folder)
             if CARD in there:
-                paths = {name: self._api.hf_hub_download(self._repo, name, revision=head) for name in {CARD, RUN_FILE} & {*there}}
+                paths = {
+                    name: self._api.hf_hub_download(self._repo, name, revision=head)
+                    for name in {CARD, RUN_FILE} & {*there}
+                }
                 documents = {name: Path(path).read_bytes().decode("utf-8-sig") for name, path in paths.items()}
             files |= {name: text.encode() for name, text in run_files(documents, run).items()}
         earlier = (name for name in there if is_model_file(name) or name in (RUN_FILE, "training_args.bin"))

@@ -40,7 +40,9 @@ _SMALLEST_BUDGET = 128
 def _record(plan: Plan) -> RunRecord:
     return RunRecord(
         backbone=plan.recipe.start,
-        base_model=plan.recipe.start if plan.recipe.backbone != TINY and not os.path.exists(plan.recipe.start) else None,
+        base_model=plan.recipe.start
+        if plan.recipe.backbone != TINY and not os.path.exists(plan.recipe.start)
+        else None,
         data=[source.name for source in plan.data.sources],
         data_commits=plan.data.commits,
         processor=asdict(plan.processor.settings),

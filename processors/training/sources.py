@@ -46,7 +46,8 @@ class LoadedSource:
 
     def __init__(self, source: Source, recipe: Recipe, defaults: DefaultQuestions, commit: str | None) -> None:
         """`commit` is the one that a resumed run began on. It takes the place of a branch, which may have moved."""
-        if commit and not re.fullmatch(r"[0-9a-f]{40}", {**recipe.reading, **source.reading}.get("data_revision") or ""):
+        asked = source.reading.get("data_revision") or recipe.reading.get("data_revision")
+        if commit and not re.fullmatch(r"[0-9a-f]{40}", asked or ""):
             source = replace(source, reading={**source.reading, "data_revision": commit})
         self.source = source
         self.recipe = recipe
@@ -57,7 +58,9 @@ class LoadedSource:
         if source.max_records or source.wordings or source.split or source.name:
             if self.stored:
                 raise ValueError(f"{place} is encoded already, so it takes only `weight` and `teacher_mix`")
-            pinned = replace(source, reading={**source.reading, "data_revision": self.commit}) if self.commit else source
+            pinned = (
+                replace(source, reading={**source.reading, "data_revision": self.commit}) if self.commit else source
+            )
             corpus = mix([pinned], seed=recipe.arguments.seed, **recipe.reading)
             self.reader = Reader(corpus)
             if dropped := sum(counts.repeated + counts.excluded for counts in corpus.report.sources):

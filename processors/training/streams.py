@@ -211,14 +211,15 @@ class TrainingStream(TrainerCallback):
         saved = (checkpoint := find_checkpoint(arguments)) and checkpoint / self._file_name
         self._resumed: dict[str, Any] = json.loads(saved.read_bytes()) if saved and saved.exists() else {}
         self.is_resumed = bool(self._resumed)
-        if self._resumed and (workers := len(self._resumed["workers"])) != self._workers:
+        self._starts = self._resumed.get("workers") or [{"window": 0, "before": 0, "used": 0}] * self._workers
+        if (workers := len(self._starts)) != self._workers:
             raise ValueError(f"{checkpoint} read its stream with {setting('dataloader_num_workers', str(workers))}")
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_scratch": None}  # only this process removes the folder
 
     def dataset(self, example: pa.Table) -> IterableDataset:
-        """Return the stream, with a shard for each reader, since that is how accelerate and the loader hand them out."""
+        """Return the stream, with a shard for each reader, which is how accelerate and the loader share it out."""
         features = Features.from_arrow_schema((self._pack(example) if self._pack else example).schema)
         slots = list(range(self._workers)) * self._ranks
         return IterableDataset.from_generator(_packs_of, features, {"stream": self, "slots": slots})
@@ -240,10 +241,10 @@ class TrainingStream(TrainerCallback):
         return pa.concat_tables(parts).take(np.argsort(turns))
 
     def packs(self, slot: int) -> Iterator[EncodedRow]:
-        """Yield the packs of one of this rank's workers. The data loader asks the first slot first, even on a resume."""
+        """Yield the packs of one of this rank's workers. The loader asks the first slot first, even on a resume."""
         worker = (slot + self._resumed.get("batches", 0)) % self._workers
         reader = self._rank * self._workers + worker
-        start = self._resumed["workers"][worker] if self._resumed else {"window": 0, "before": 0, "used": 0}
+        start = self._starts[worker]
         streams = [
             Shuffled(source.blocks, reader, self._ranks * self._workers, self._buffer_size, [self._seed, number])
             for number, source in enumerate(self._sources)
@@ -269,8 +270,9 @@ class TrainingStream(TrainerCallback):
         for worker in range(self._workers):
             used = len(range(worker, batches, self._workers)) * args.per_device_train_batch_size
             lines = self._log(worker).read_text("utf-8").split("\n")[:-1] if self._log(worker).exists() else []
-            first = self._resumed["workers"][worker] if self._resumed else {"window": 0, "before": 0}
-            place = next((place for place in map(json.loads, reversed(lines)) if place["before"] <= used), first)
+            place = next(
+                (place for place in map(json.loads, reversed(lines)) if place["before"] <= used), self._starts[worker]
+            )
             workers.append({**place, "used": used})
         random = base64.b64encode(torch.get_rng_state().numpy().tobytes()).decode()
         folder = Path(args.output_dir, f"checkpoint-{state.global_step}")

@@ -168,3 +168,11 @@ def test_a_packs_budget_counts_what_the_collator_gives(layout, backbone, max_opt
     for epoch in range(3):
         collator.set_epoch(epoch)
         assert 0.8 * budget < max(collator([row])["input_ids"].shape[1] for row in packs) <= budget
+
+
+def test_a_predictor_keeps_to_its_budget(language_model):
+    model, processor = start(language_model, "letters")
+    widths = []
+    model.register_forward_pre_hook(lambda _, __, batch: widths.append(batch["input_ids"].shape[1]), with_kwargs=True)
+    Predictor(model, processor, 1024)(RECORDS[:-1])
+    assert 800 < max(widths) <= 1024

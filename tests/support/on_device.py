@@ -135,8 +135,6 @@ def spread_over(model):
 
 
 def test_a_backbone_may_be_spread_over_two_devices(layout, backbone, monkeypatch, tmp_path):  # noqa: F811
-    if layout.startswith("entailment"):
-        pytest.skip("its probe compares logits on two devices")
     # The CPU then computes its layers as a second GPU would, where it would otherwise only store them.
     monkeypatch.setattr(dispatching, "dispatch_model", partial(dispatch_model, main_device="cpu"))
     model, processor = start(backbone, layout)
@@ -156,6 +154,6 @@ def test_a_backbone_may_be_spread_over_two_devices(layout, backbone, monkeypatch
     places = spread_over(model.backbone)
     if not model.head.saves_plain:
         places = {f"backbone.{name}": device for name, device in places.items()} | {"head": "cpu"}
-    loaded = Predictor(PackedDecisionModel.from_pretrained(tmp_path, device_map=places), processor)
+    loaded = Predictor.from_pretrained(tmp_path, device_map=places)
     assert_close(option_logits(loaded.model, batch).cpu(), wanted[0])
     assert {parameter.device.type for parameter in loaded.model.parameters()} == {"cpu", DEVICE.type}

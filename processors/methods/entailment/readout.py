@@ -55,7 +55,7 @@ def _probe_tree(backbone: PreTrainedModel) -> Verdict:
     was_training = backbone.training
     try:
         theirs = backbone.eval()(input_ids=ids).logits
-        ours = head_logits(backbone, backbone.base_model(input_ids=ids)[0])
+        ours = head_logits(backbone, backbone.base_model(input_ids=ids)[0]).to(theirs.device)
     except (AttributeError, TypeError, IndexError) as error:
         raise UnsupportedBackbone(f"its head does not run apart from its encoder: {error}") from None
     finally:
