@@ -24,7 +24,7 @@ _RAREST = 6  # words by which a state is found, before it is compared in full
 _CROWD = 12  # states that may share a path; where more do, it goes on for as many words
 _DEEPEST = 256
 _BLOCK = 1 << 17  # states that are indexed at once, unless more than that are looked up
-_RUNS_AT_ONCE = 1 << 22
+_RUNS_AT_ONCE = 1 << 23
 _MOST_PARTS = 16
 _LAST = np.uint32(2**32 - 1)  # it stands after a state's words
 
@@ -212,7 +212,7 @@ def _sort_runs(stored: StoredWords, states: np.ndarray, sources: np.ndarray, is_
     most_in_source = np.zeros(len(sources))
     _, inverse, sizes = np.unique(sources[states], return_inverse=True, return_counts=True)
     most_in_source[states] = _most_sharing(sizes)[inverse]
-    parts = min(_MOST_PARTS, 1 + int(stored.counts[states].sum()) // _RUNS_AT_ONCE)
+    parts = min(_MOST_PARTS, 1 + int(np.maximum(stored.counts[states] - _RUN, 0).sum()) // _RUNS_AT_ONCE)
     boilerplate = []
     shared = []
     for part in range(parts):

@@ -133,10 +133,13 @@ def _spelled(folded: str) -> bytes:
 
 
 def _values(value: Json, keys: int = 0, places: int = 0) -> Iterator[tuple[str, int, int]]:
-    """Yield a state's values as folded texts, each with hashes of its whole path and of its places in lists."""
+    """Yield a state's values as folded texts, each with hashes of its whole path and of its places in lists.
+
+    Python's hash of numbers is the same in every process, unlike that of a text.
+    """
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _values(item, hash((keys, key)), places)
+            yield from _values(item, hash((keys, zlib.crc32(key.encode()))), places)
     elif isinstance(value, list):
         for place, item in enumerate(value):
             yield from _values(item, hash((keys, place)), hash((places, place)))

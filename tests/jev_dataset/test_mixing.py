@@ -229,7 +229,7 @@ def test_licences_travel_with_the_records(tmp_path):
         *(jev_dataset.map(given, dict) for given in (corpus, train.select([]), stream)),
         jev_dataset.map(tmp_path / "corpus", dict),
         jev_dataset.split(corpus),
-        tmp_path / "parts",
+        jev_dataset.load(tmp_path / "parts"),
         *(mix([given]) for given in (corpus, tmp_path / "corpus/train.parquet", tmp_path / "saved")),
     ]:
         assert licences(data) == {("a", "MIT"), ("b", "CC0"), ("c", None)}

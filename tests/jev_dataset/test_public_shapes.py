@@ -213,9 +213,9 @@ def test_the_starter_file_leaves_the_reason_for_a_label_out(name):
 def test_an_empty_split_is_named():
     data = {"train": [noul()], "test": []}
     for job in (jev_dataset.load, jev_dataset.stats, jev_dataset.to_pandas, lambda data: jev_dataset.mix([data])):
-        with pytest.raises(JevError, match="test split.*no records"):
+        with pytest.raises(JevError, match="no records: in the test split"):
             job(data)
-    with pytest.raises(JevError, match="test table: no records"):
+    with pytest.raises(JevError, match="test table|test split"):
         from_table({"train": rows_of(q=["a", "b"]), "test": []}, "text", ["q"])
 
 
