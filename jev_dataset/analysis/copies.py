@@ -24,7 +24,7 @@ _RAREST = 6  # words by which a state is found, before it is compared in full
 _CROWD = 12  # states that may share a path; where more do, it goes on for as many words
 _DEEPEST = 256
 _BLOCK = 1 << 17  # states that are indexed at once, unless more than that are looked up
-_RUNS_AT_ONCE = 1 << 23
+_RUNS_AT_ONCE = 1 << 22
 _MOST_PARTS = 16
 _LAST = np.uint32(2**32 - 1)  # it stands after a state's words
 
