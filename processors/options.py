@@ -65,8 +65,9 @@ class ModelOptions(LoadingOptions, EncodingOptions, total=False):
 
 
 class ServerOptions(TypedDict, total=False):
-    """The name of the model to ask a server for, and how many requests to make at a time."""
+    """The API that a server speaks, the name of the model to ask it for, and how many requests to make at a time."""
 
+    api: str
     server_model: str | None
     concurrency: int
 

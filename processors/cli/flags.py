@@ -6,6 +6,7 @@ from typing import Any
 from ..methods import layout_names
 
 DIALECTS = ("jev", "kev", "gold", "expected", "answers", "rows")
+APIS = ("systemone", "chat")
 DATA_HELP = "records or a table: a file, a glob, a folder of splits, or a Hub id"
 READING = ("split", "dialect", "on_error", "config", "data_revision", "questions", "state", "num_proc")
 
@@ -105,7 +106,8 @@ def add_predictor(parser: argparse.ArgumentParser) -> None:
 
 
 def add_server(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("asking a server", "Its key is read from TYPESAFE_API_KEY.")
+    group = parser.add_argument_group("asking a server", "Its key is read from TYPESAFE_API_KEY, or OPENAI_API_KEY.")
+    group.add_argument("--api", choices=APIS, help="what the server speaks (default: systemone)")
     group.add_argument("--server-model", metavar="NAME", help="the model to ask for (default: the server's own)")
     group.add_argument("--concurrency", type=positive, metavar="N", help="requests at a time (default: 4)")
 

@@ -20,9 +20,12 @@ from ..options import Loading, Opening, ServerOptions, TeacherOptions
 from ..predictor import Model, Predictor
 from ..scorers.loading import device_of
 from ..scorers.untrained import needs_layout
+from .chat import ChatTeacher
+from .remote import RemoteTeacher
 from .server import ServerTeacher
 from .teacher import LocalTeacher, Teacher
 
+APIS: dict[str, type[RemoteTeacher]] = {"systemone": ServerTeacher, "chat": ChatTeacher}
 _ENOUGH_FOR_LETTERS = 1_500_000_000  # parameters; much smaller models cannot connect a letter with an option
 
 
@@ -55,11 +58,17 @@ def _open_chat_model(name: str, opening: Opening) -> Predictor:
     return Predictor.open(name, opening.with_layout(methods.CHAT_MODEL))
 
 
+def _open_server(url: str, api: str = "systemone", server_model: str | None = None, concurrency: int = 4) -> Teacher:
+    if api not in APIS:
+        raise ValueError(f"{setting('api')} is one of {', '.join(APIS)}, not {api!r}")
+    return APIS[api](url, server_model, concurrency)
+
+
 def open_teacher(model: Model, opening: Opening, server: ServerOptions) -> Teacher:
     """Return the teacher that suits a model. Each kind takes the options that concern it."""
     name = path_of(model)
     if name and is_url(name):
-        return ServerTeacher(name, **server)
+        return _open_server(name, **server)
     if name and not opening.encoding.get("option_layout") and needs_layout(name, opening):
         refuse_foreign(name, opening.hub)
         return LocalTeacher(_open_chat_model(name, opening), all_or_none=True)

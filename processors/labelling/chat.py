@@ -1,0 +1,177 @@
+"""Any server of OpenAI's chat completions, through the official client."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import Any
+
+from jev_dataset.errors import setting, show
+from jev_dataset.records.questions import Question
+from jev_dataset.records.record import Record
+from jev_dataset.records.values import Json, loads
+from jev_dataset.tables.cells import look_of
+
+from ..layouts.rendering import is_empty, render
+from .journal import Shares
+from .remote import TIMEOUT, RemoteTeacher, RequestFailed
+
+_ANSWER = r'"answer"\s*:\s*"'
+_MOST_TOKENS = 1024  # of a reply, which leaves a model some room to reason first
+# What a request does without, in this order, once the server has refused it in words that match.
+_CONCESSIONS: list[tuple[str, dict[str, int | None]]] = [
+    ("log_?probs", {"top_logprobs": 5}),
+    ("log_?probs", {"top_logprobs": None, "logprobs": None}),
+    ("response_format|schema|structured", {"response_format": None}),
+    ("temperature", {"temperature": None}),
+    ("max_completion_tokens", {"max_completion_tokens": None}),
+]
+
+
+def _names(question: Question) -> list[str]:
+    return ["no", "yes"] if question.type == "noul" else question.options
+
+
+def _prompt(state: Json, question: Question) -> str:
+    """Word one question. It comes before the state, so that a server can cache what all the records share."""
+    asked = loads(question.instructions or "null")
+    lines = [question.name if is_empty(asked) else render(asked), "", "The possible answers are:"]
+    for name, description in zip(_names(question), question.descriptions):
+        lines.append(f'- "{name}"' + (f": {render(loads(description))}" if description else ""))
+    reply = 'Reply only with {"answer": "..."}, which holds one of the possible answers exactly.'
+    return "\n".join([*lines, "", "<text>", render(state), "</text>", "", reply])
+
+
+def _named(reply: str, names: list[str]) -> int | None:
+    """Return the option that a reply gives as its `answer`, or that is all of it."""
+    reply = reply.rpartition("</think>")[2]
+    given = {reply.strip().strip("\"'*`")}
+    with suppress(ValueError):
+        answers = re.findall(r'"answer"\s*:\s*("(?:[^"\\]|\\.)*"|[0-9]+\b(?!\.))', reply)
+        given = {str(loads(answer)) for answer in answers} or given
+    exact = [place for place, name in enumerate(names) if name in given]
+    alike = exact or [place for place, name in enumerate(names) if look_of(name) in map(look_of, given)]
+    return alike[0] if len(alike) == len(given) == 1 else None
+
+
+def _bytes_of(token: dict[str, Any]) -> bytes:
+    return bytes(token["bytes"]) if token.get("bytes") else token["token"].encode()
+
+
+def _shares(tokens: list[dict[str, Any]], names: list[str], chosen: int) -> Shares:
+    """Return each option's probability, from the tokens that spell the chosen one and from their alternatives.
+
+    At each token, the options that are still possible share the probability of getting that far. An alternative counts
+    evenly for the options that it begins. Those that none begins share what the listed tokens leave.
+    """
+    spelled = [json.dumps(name, ensure_ascii=False)[1:].encode() for name in names]  # with the closing quote
+    text = b"".join(map(_bytes_of, tokens))
+    start = max((found.end() for found in re.finditer(_ANSWER.encode(), text)), default=0)
+    shares = [0.0] * len(names)
+    possible = list(range(len(names)))
+    reached = 1.0
+    end = 0
+
+    def begun_by(written: bytes) -> list[int]:
+        said = written[start:] if written[:start] == text[:start] else b""
+        return [place for place in possible if said and spelled[place][: len(said)] == said[: len(spelled[place])]]
+
+    for token in tokens:
+        before = text[:end]
+        end += len(own := _bytes_of(token))
+        if end <= start:
+            continue
+        if len(possible) == 1 or chosen not in (ahead := begun_by(before + own)):
+            break
+        listed = {_bytes_of(other): math.exp(other["logprob"]) for other in [*(token.get("top_logprobs") or ()), token]}
+        weights: dict[int, float] = {}
+        for other, probability in listed.items():
+            for place in (begun := begun_by(before + other) * (other != own)):
+                weights[place] = weights.get(place, 0.0) + probability / len(begun)
+        unlisted = set(possible) - weights.keys() - set(ahead)
+        left = max(0.0, 1 - sum(listed.values())) / max(1, len(unlisted))
+        weights |= dict.fromkeys(unlisted, min(left, *listed.values()))
+        if not listed[own]:  # a server marks a probability that it does not know as -9999
+            break
+        total = listed[own] + sum(weights.values())
+        for place, weight in weights.items():
+            shares[place] += reached * weight / total
+        reached *= listed[own] / total
+        possible = ahead
+    shares[chosen] += reached
+    return shares
+
+
+class ChatTeacher(RemoteTeacher):
+    """Each request asks one question, with a schema that allows only its options, and for log-probabilities.
+
+    A server that gives none teaches hard answers.
+    """
+
+    key_variable = "OPENAI_API_KEY"
+    most_questions = 1
+
+    def __init__(self, url: str, server_model: str | None = None, concurrency: int = 4) -> None:
+        base = url.rstrip("/").removesuffix("/chat/completions")
+        super().__init__(base, server_model, concurrency)
+        if not server_model:
+            raise ValueError(f"a chat API needs the model's name, as {setting('server_model')}")
+        if not find_spec("openai"):
+            raise OSError("asking a chat API needs openai: pip install 'jev-dataset[teacher]'")
+        import openai
+
+        self.key += " chat"
+        self._conceded: dict[str, int | None] = {}
+        http = openai.DefaultHttpxClient(follow_redirects=False)
+        self._client = openai.OpenAI(  # it wants a key even for a server that needs none
+            api_key=self.api_key or "none", base_url=base, max_retries=0, timeout=TIMEOUT, http_client=http
+        )
+
+    def _characters(self, record: Record) -> int:
+        return sum(len(_prompt(loads(record.state), question)) for question in record.questions)
+
+    def _complete(self, prompt: str, names: list[str], conceded: dict[str, int | None]) -> Any:
+        """Return the server's reply. What it has to do without for that, later requests do without too."""
+        import openai
+
+        properties = {"answer": {"type": "string", "enum": names}}
+        schema = {"type": "object", "properties": properties, "required": ["answer"], "additionalProperties": False}
+        wanted: dict[str, Any] = {
+            "model": self.server_model,
+            "messages": [{"role": "user", "content": prompt}],
+            "response_format": {"type": "json_schema", "json_schema": {"name": "r", "strict": True, "schema": schema}},
+            "logprobs": True,
+            "top_logprobs": 20,
+            "temperature": 0,
+            "max_completion_tokens": _MOST_TOKENS,
+            **conceded,
+        }
+        request = {name: value for name, value in wanted.items() if value is not None}
+        try:
+            reply = self._client.chat.completions.with_raw_response.create(**request).http_response
+        except openai.APIConnectionError as error:
+            raise RequestFailed(0, str(error)) from None
+        except openai.APIStatusError as error:
+            for words, changes in _CONCESSIONS if error.status_code in (400, 403, 422) else ():
+                is_new = any(request.get(name) not in (None, value) for name, value in changes.items())
+                if is_new and re.search(words, str(error), re.IGNORECASE):
+                    return self._complete(prompt, names, conceded | changes)
+            raise RequestFailed(error.status_code, str(error), error.response.headers) from None
+        self._conceded = self._conceded | conceded
+        return reply.json()
+
+    def _request(self, state: Json, questions: Sequence[Question]) -> tuple[list[Shares], str | None]:
+        (question,) = questions
+        names = _names(question)
+        try:
+            reply = self._complete(_prompt(state, question), names, self._conceded)
+            choice = reply["choices"][0]
+            said = choice["message"].get("content") or choice["message"].get("refusal") or ""
+            if (chosen := _named(said, names)) is None:
+                raise RequestFailed(200, f"its reply to {show(question.name)} names no option: {show(said)}")
+            tokens = (choice.get("logprobs") or {}).get("content") or []
+            return [_shares(tokens, names, chosen)], reply.get("model")
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise RequestFailed(200, f"its reply is not a chat completion ({error!r:.100})") from None
