@@ -17,6 +17,7 @@ import pyarrow as pa
 from datasets import Dataset, IterableDataset
 from typing_extensions import Unpack
 
+from jev_dataset.display.terminal import paced
 from jev_dataset.errors import JevError, setting, show, warn
 from jev_dataset.io.edited import holds_rows, in_arrow, settled
 from jev_dataset.io.outputs import PathLike, refuse_overwrite, writing
@@ -357,7 +358,7 @@ class Predictor:
                     "skipped": f"{error.cause}: {error.detail}",
                 }
 
-        for logits in self.stream_logits(to_tables(good())):
+        for logits in self.stream_logits(paced(to_tables(good()))):
             for response in self.responses(logits):
                 yield from skipped()
                 asked = waiting.popleft().record.questions

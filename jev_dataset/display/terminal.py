@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+import pyarrow as pa
 from tqdm.auto import tqdm
 
 _Item = TypeVar("_Item")
@@ -28,7 +29,18 @@ def note(text: str) -> None:
 
 def progress(items: Iterable[_Item], label: str, total: int | None = None, unit: str = "records") -> Iterator[_Item]:
     """Yield the same items, with a bar if they take long and a terminal is there to show it."""
-    yield from tqdm(items, label, total, unit=f" {unit}", delay=2, disable=None)
+    yield from tqdm(items, label, total, unit=f" {unit}", miniters=1, delay=2, disable=None)
+
+
+def paced(tables: Iterable[pa.Table], label: str = "", total: int | None = None) -> Iterator[pa.Table]:
+    """Yield the same rows in tables whose work takes a few seconds at most. With a `label`, a bar counts the rows."""
+    pace = Pace()
+    with tqdm(desc=label, total=total, unit=" records", miniters=1, delay=2, disable=None if label else True) as bar:
+        for table in tables:
+            for rows in pace.batches(range(len(table)), lambda _: 0):
+                yield table.slice(rows[0], len(rows))
+                pace.adjust()
+                bar.update(len(rows))
 
 
 class Pace:

@@ -77,8 +77,8 @@ class Reader:
         dialect, on_error, num_proc, questions, state: As in `load`.
 
     Attributes:
-        labels, unknown_labels: Whether the job needs them, and what a model's unknown ones become, as for `Conversion`.
-        defaults: A model's questions and table settings, for data that does not bring its own. Set all three first.
+        labels, unknown_labels, learns_unlabelled: What the job needs of the labels, as for `Conversion`.
+        defaults: A model's questions and table settings, for data that does not bring its own. Set all these first.
     """
 
     def __init__(
@@ -107,6 +107,7 @@ class Reader:
         self.defaults = DefaultQuestions()
         self.labels: Labels = "needed"
         self.unknown_labels: Unknown = "raise"
+        self.learns_unlabelled = False
         self._loaded: dict[str, Split] = {}
         self._scanners: dict[str, Scanner] = {}
         self._shard = WHOLE
@@ -185,7 +186,8 @@ class Reader:
         sources = {split: part.files or [part.rows] for split, part in self.parts.items()}
         unknown = self.unknown_labels if self.defaults.questions else "raise"
         may_lack = self.given is None and self.labels == "needed"  # a later export need not have every question
-        convert = partial(Conversion, sources, labels="optional" if may_lack else self.labels, unknown=unknown)
+        labels = "optional" if may_lack else self.labels
+        convert = partial(Conversion, sources, labels=labels, unknown=unknown, learns_unlabelled=self.learns_unlabelled)
         return convert(self.table) if self.given else as_saved_now(convert, self.table)
 
     @property
@@ -258,6 +260,13 @@ class Reader:
         scanner = self.scanner(split)
         numbers = self._slice.among(scanner) if self._slice else range(sys.maxsize)
         return numbers if self._shard.is_whole else self._shard.of(range(scanner.count)[numbers.start : numbers.stop])
+
+    def known_count(self, split: str) -> int | None:
+        """Return about how many entries this reader takes, if that is cheap to know."""
+        if (count := self.scanner(split).known_count) is None:
+            return None
+        taken = self._slice.among(self.scanner(split)) if self._slice else range(count)
+        return len(self._shard.of(range(count)[taken.start : taken.stop]))
 
     @property
     def is_first_shard(self) -> bool:

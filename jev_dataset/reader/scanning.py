@@ -1,5 +1,6 @@
 """Reads one split entry by entry: all of it, a slice or a shard. Files, tables and rows in memory each have a case."""
 
+import gzip
 import itertools
 import math
 import sys
@@ -29,6 +30,7 @@ from .parts import Part
 
 _TRIED = 100
 _BLOCK_BYTES = 4 << 20
+_COUNTED_BYTES = {".jsonl": 1 << 30, ".jsonl.gz": 1 << 25}  # whose lines are counted in a few seconds
 _SMALLEST_BLOCK = 1 << 9
 Block = Callable[[], Iterator[Entry]]
 
@@ -185,6 +187,17 @@ class FileScanner(Scanner):
     def count(self) -> int:
         counts = map(self._rows_in, self.files)
         return sum(sum(1 for _ in self.read([file])) if n is None else n for file, n in zip(self.files, counts))
+
+    def _lines_in(self, piece: Piece) -> int | None:
+        if not any(piece.path.endswith(end) and sum(self.sizes) <= most for end, most in _COUNTED_BYTES.items()):
+            return None
+        with gzip.open(piece.path) if piece.path.endswith(".gz") else open(piece.path, "rb") as file:
+            return sum(not line.isspace() for line in file)
+
+    @cached_property
+    def known_count(self) -> int | None:
+        counts = [None if is_address(file.path) else self._rows_in(file) or self._lines_in(file) for file in self.files]
+        return None if None in counts else sum(filter(None, counts))
 
     @cached_property
     def sizes(self) -> list[int]:

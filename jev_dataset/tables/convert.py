@@ -87,6 +87,7 @@ class Conversion:
         labels: "optional" lets a label column be missing, as long as the settings say what its options are.
             "ignored" also leaves the labels unread, for a job that only answers.
         unknown: What becomes of a label that is none of the options: an error, a new option, or a note in its question.
+        learns_unlabelled: Even where labels are needed, a question that gives its own options needs no column.
     """
 
     def __init__(
@@ -95,6 +96,7 @@ class Conversion:
         settings: TableSettings,
         labels: Labels = "needed",
         unknown: Unknown = "raise",
+        learns_unlabelled: bool = False,
     ) -> None:
         if not settings.state or not settings.questions:
             raise ValueError("name the column or columns of the state, and at least one question")
@@ -113,7 +115,10 @@ class Conversion:
         weights = [column.weight_column for column in of_row if column.weight_column]
         optional = [*labelled, *weights, *self._keys.values()]
         braced = [name for column in self.columns for name in column.in_braces]
-        wanted = Wanted(shown + inputs + optional * (labels == "needed"), optional + lists + braced, settings.format)
+        whole = [column for column in of_row if learns_unlabelled and (column.criteria or column.kind == "noul")]
+        spared = {column.name for column in whole if list(column.columns) == [column.name]}
+        needed = [name for name in optional if labels == "needed" and name not in spared]
+        wanted = Wanted(shown + inputs + needed, optional + lists + braced, settings.format)
         self.tables = {
             split: [Table(source, wanted, f"{split} table", settings.beside) for source in _own(parts, settings)]
             for split, parts in sources.items()

@@ -78,8 +78,9 @@ def label(parser: ArgumentParser) -> None:
     All else stays as it is. It streams; after a kill, the same command goes on where it stopped.
     """
     add = parser.add_argument
-    add("teacher", metavar="MODEL", help="a folder, a Hub id, or a System One server's URL")
+    add("teacher", metavar="MODEL", help="a folder, a Hub id, or a server's URL")
     add("data", metavar="DATA", help=flags.DATA_HELP)
+    add("--only", action="append", metavar="QUESTION", help="answer this question and leave the others; repeatable")
     add(
         "-o",
         "--output",

@@ -48,6 +48,7 @@ def train(parser: argparse.ArgumentParser) -> None:
         metavar="DATA[,KEY=VALUE]",
         help="one more source, with any of weight, teacher-mix, max-records, name, split, questions, config; repeat it",
     )
+    add("--labels", action="append", metavar="FILE", help="a file from `review`, with labels filled in; repeatable")
     add("--example", action="store_true", help="train on the small synthetic data set that ships with the package")
     add("--backbone", metavar="NAME", help="a Hub id or a folder, or `tiny` for a small decoder from scratch")
     add("--init-from", metavar="MODEL", help="continue from a trained decision model")

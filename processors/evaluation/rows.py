@@ -14,6 +14,7 @@ from jev_dataset.records.values import JsonObject, loads
 from jev_dataset.tables.writing import is_table_name, write_table
 
 from .. import ragged
+from ..artifacts.questions import ORIGIN_FIELD
 from ..layouts.rendering import render
 from .metrics import Outcomes
 from .scored import Scored
@@ -32,9 +33,8 @@ def row_about(record: Mapping[str, Any], number: int, cells: JsonObject) -> Json
     own_id = id_of(record["extra"])
     row = {"id": number + 1 if own_id is None else own_id, "text": render(state), **cells}
     fields |= state if isinstance(state, dict) and len(state) > 1 else {}
-    kept = (
-        name for name, cell in fields.items() if name not in ("state", "questions") and (name, cell) != ("id", own_id)
-    )
+    hidden = ("state", "questions", ORIGIN_FIELD)
+    kept = (name for name, cell in fields.items() if name not in hidden and (name, cell) != ("id", own_id))
     return row | {f"column {name}" if name in row else name: fields[name] for name in kept}
 
 

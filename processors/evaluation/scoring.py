@@ -1,6 +1,5 @@
 """Puts a model's answers, or saved responses, beside the gold labels of a data set."""
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import TypedDict
@@ -11,7 +10,7 @@ import pyarrow.compute as pc
 from datasets import Dataset
 
 from jev_dataset import JevError
-from jev_dataset.display.terminal import progress
+from jev_dataset.display.terminal import paced, progress
 from jev_dataset.errors import show
 from jev_dataset.io.dialects.side_maps import answer_distribution
 from jev_dataset.io.files import read_items
@@ -118,7 +117,7 @@ def score_logits(every: Iterable[Logits], frequencies: Frequencies, labelled: bo
 
 
 def logits_of(predictor: Predictor, data: Dataset, label: str) -> Iterator[Logits]:
-    return predictor.stream_logits(progress(_tables(data), label, -(-len(data) // _RECORDS), "batches"))
+    return predictor.stream_logits(paced(_tables(data), label, len(data)))
 
 
 def score_model(
@@ -128,23 +127,30 @@ def score_model(
     return score_logits(logits_of(predictor, data, label), frequencies)
 
 
+def _records_to_ask(columns: Columns) -> Iterator[Record]:
+    """Yield the records. One that has nothing to score has no questions, so it costs no request."""
+    is_missed = _per_question(columns.questions.field("extra"), _unoffered) != ""
+    is_asked = columns.has_label | (ragged.sums(is_missed, columns.question_counts) > 0)
+    for state, questions, asked in zip(columns.states, columns.stored_questions(), is_asked):
+        yield Record(state, questions if asked else [], None)
+
+
 def score_teacher(teacher: Teacher, data: Dataset, frequencies: Frequencies) -> tuple[Scored, Scored]:
     """Score as `score_model`, for a server or a chat model. Only records that have a label are asked."""
     pairs = []
     first = 0
-    for table in progress(_tables(data), "Asking", -(-len(data) // _RECORDS), "batches"):
+    records = (record for table in _tables(data) for record in _records_to_ask(Columns(table)))
+    given = progress(teacher.answers(records), "Asking", len(data))
+    for table in _tables(data):
         columns = Columns(table)
-        is_missed = _per_question(columns.questions.field("extra"), _unoffered) != ""
-        is_asked = columns.has_label | (ragged.sums(is_missed, columns.question_counts) > 0)
-        records = map(Record, columns.states, columns.stored_questions(), itertools.repeat(None))
-        given = itertools.chain(*teacher.answers(itertools.compress(records, is_asked)))
-        shares = [next(given) if asked else None for asked in np.repeat(is_asked, columns.question_counts)]
+        shares = [one for count, answers in zip(columns.question_counts, given) for one in answers or [None] * count]
         flat = np.concatenate(
             [probabilities or [1.0] * count for probabilities, count in zip(shares, columns.option_counts)]
         )
         with np.errstate(divide="ignore"):
             pairs.append(_beside_baseline(columns, np.log(flat), frequencies, first, np.array(list(map(bool, shares)))))
         first += len(table)
+    next(given, None)  # it ends the bar and the teacher's threads
     teacher.report("which are not scored")
     return _joined(pairs)
 
@@ -202,7 +208,8 @@ def order_sensitivity(predictor: Predictor, data: Dataset, records: int, seed: i
     chosen = np.random.default_rng(seed).permutation(len(data))[:records]
     sizes = np.array(list(map(len, data.select(chosen)["state"])))
     asked = changed = 0
-    for table in _tables(data.select(np.sort(chosen[sizes.cumsum() - sizes < records * _CHARACTERS]))):
+    sample = data.select(np.sort(chosen[sizes.cumsum() - sizes < records * _CHARACTERS]))
+    for table in paced(_tables(sample), "Reordering", len(sample)):
         forward = predictor.logits(table)
         backward = predictor.logits(table, reverse=True)
         counts = forward.columns.option_counts

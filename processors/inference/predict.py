@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ import pyarrow as pa
 from typing_extensions import Unpack
 
 from jev_dataset.display.results import Written
-from jev_dataset.display.terminal import note, progress
+from jev_dataset.display.terminal import note, paced, progress
 from jev_dataset.errors import JevError, setting
 from jev_dataset.io.digests import digest_of
 from jev_dataset.io.outputs import PathLike, writing
@@ -25,14 +26,13 @@ from jev_dataset.sharding import PartsJob, ShardFolder, wants_parts
 from jev_dataset.tables.sources import Table
 from jev_dataset.tables.writing import append_columns, as_arrow, is_table_name, types_of, write_table
 
+from ..artifacts.questions import ORIGIN_FIELD
 from ..options import AnsweringOptions, Hub, Opening
 from ..policy.answers import Response
 from ..predictor import Model, Predictor
 from ..scorers.examples import Examples
 from ..scorers.tabular import AnswerColumns, keys_of
 from .opening import defaults_of, paths_of
-
-_RECORDS = 128
 
 
 def answers_digest(predictor: Predictor) -> str:
@@ -45,9 +45,7 @@ def _responses(predictor: Predictor, reader: Reader, split: str, in_place: bool)
         if in_place:
             yield from predictor.in_place(reader.in_place(split))
         else:
-            tables = reader.tables(split)
-            small = (table.slice(start, _RECORDS) for table in tables for start in range(0, len(table), _RECORDS))
-            for logits in predictor.stream_logits(small):
+            for logits in predictor.stream_logits(paced(reader.tables(split))):
                 yield from predictor.responses(logits)
 
 
@@ -58,7 +56,7 @@ def _record_rows(reader: Reader, split: str) -> Iterator[Mapping[str, Any]]:
             yield ({} if entry.result.id is None else {"id": entry.result.id}) | {"state": entry.text}
         else:
             fields = loads(entry.result.extra or "{}") | {"state": loads(entry.result.state)}
-            yield {name: cell for name, cell in fields.items() if name != "questions"}
+            yield {name: cell for name, cell in fields.items() if name not in ("questions", ORIGIN_FIELD)}
 
 
 def _rows_of(tables: Iterator[pa.Table], span: range) -> Iterator[pa.Table]:
@@ -166,12 +164,14 @@ def predict(
         predictor = predictor.copy()
         predictor.examples = Examples(predictor.scorer, labelled.stored(labelled.choose("train")))
     if not output:
-        return _responses(predictor, reader, split, bool(reader.conversion))
+        responses = _responses(predictor, reader, split, bool(reader.conversion))
+        return responses if sys.stdout.isatty() else progress(responses, "Answering", reader.known_count(split))
     if as_table and not predictor.policy.thresholds:
         note(f"Every row needs review, until `calibrate` with {setting('error_rate')} has measured thresholds.")
 
     def write(source: Reader, name: str, path: Path) -> int:
-        responses = progress(_responses(predictor, source, name, as_table or bool(source.conversion)), "Answering")
+        responses = _responses(predictor, source, name, as_table or bool(source.conversion))
+        responses = progress(responses, "Answering", source.known_count(name))
         if as_table:
             return _write_table(responses, source, name, path)
         with json_writer(path, lines_only=True) as write_line:

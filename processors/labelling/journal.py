@@ -45,6 +45,8 @@ class Journal:
 
     def recall(self, key: int, record: Record) -> tuple[list[Shares | None], Json] | None:
         """Return a record's stored answers, and the note that was stored with them."""
+        if not record.questions:
+            return [], None
         with self._lock:
             row = self._db.execute("SELECT shares, note FROM answers WHERE key = ?", (key,)).fetchone()
         if row is None:

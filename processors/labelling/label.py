@@ -1,9 +1,10 @@
 """`label`: writes a model's probabilities into records as their `teacher`, and picks up where a killed run stopped."""
 
+import itertools
 import os
 import tempfile
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing_extensions import Unpack
 
 from jev_dataset.display.results import Block, Line, Result
 from jev_dataset.display.terminal import progress
-from jev_dataset.errors import warn
+from jev_dataset.errors import JevError, setting, show, warn
 from jev_dataset.io.digests import digest_of
 from jev_dataset.io.files import Item
 from jev_dataset.io.notes import good_entries
@@ -38,12 +39,14 @@ from .choice import open_teacher, refuse_unused
 from .journal import Journal
 from .teacher import Teacher
 
+_SAMPLE = 32  # the records by which the cost of a job is estimated
+
 
 @dataclass(repr=False)
 class Labelled(Result):
     """`resumed` counts the records that an earlier run had done, and `replaced` the questions that had a teacher.
 
-    `failed` counts the records that a server or a chat model did not answer.
+    `failed` counts the records that a server or a chat model did not answer in full.
     """
 
     output: str
@@ -59,7 +62,7 @@ class Labelled(Result):
         earlier = f", {self.resumed:,} of them from an earlier run" if self.resumed else ""
         yield Line(f"Wrote {self.records:,} model-labelled records to {self.output}{earlier}.")
         if self.failed:
-            yield Line(f"{self.failed:,} of them got no teacher. The same job again asks only for those.")
+            yield Line(f"{self.failed:,} of them lack an answer. The same job again asks only for those.")
 
 
 def _as_written(entry: Entry) -> dict[str, Any]:
@@ -87,12 +90,25 @@ def _journal_of(output: PathLike) -> Path:
 class _Labelling:
     """One call's work. A journal goes once its output is in place, unless some records are still to be asked."""
 
-    def __init__(self, teacher: Teacher, added: JsonObject) -> None:
+    def __init__(self, teacher: Teacher, added: JsonObject, only: Sequence[str]) -> None:
         self._teacher = teacher
         self._added = added
+        self._only = frozenset(only)
+        self._unasked = set(only)
         self._replaced = 0
         self._agreed: str | None = None
         self.job: PartsJob | None = None
+
+    def _asked(self, record: Record) -> Record:
+        """Return a record with only the questions to answer. The name `topics` also chooses `topics.jobs`."""
+        if not self._only:
+            return record
+        asked = []
+        for question in record.questions:
+            if names := self._only & {question.name, question.name.partition(".")[0]}:
+                self._unasked -= names
+                asked.append(question)
+        return record._replace(questions=asked)
 
     def _taught(self, reader: Reader, split: str) -> Generator[Item, None, None]:
         waiting: deque[Entry] = deque()
@@ -100,20 +116,25 @@ class _Labelling:
         def records() -> Iterator[Record]:
             for entry in good_entries(reader.in_place(split)):
                 waiting.append(entry)
-                yield entry.record
+                yield self._asked(entry.record)
 
-        with closing(self._teacher.answers(records())) as every:
-            for answers in progress(every, "Labelling"):
+        remaining = records()
+        sample = list(itertools.islice(remaining, _SAMPLE))
+        total = len(sample) if len(sample) < _SAMPLE else reader.known_count(split)
+        self._teacher.announce(sample, total)
+        with closing(self._teacher.answers(itertools.chain(sample, remaining))) as every:
+            for answers in progress(every, "Labelling", total):
                 if self.job and self._teacher.version != self._agreed:
                     self._agreed = self._teacher.version
                     self.job.agree({"the answers of another model": str(self._agreed)})
                 entry = waiting.popleft()
                 record: dict[str, Any] = _as_written(entry) | self._added
-                for question, shares in zip(entry.record.questions, answers):
+                for question, shares in zip(self._asked(entry.record).questions, answers):
                     if shares is not None:
                         self._replaced += question.teacher is not None
                         spelled = {"noul": shares[-1], "score": shares, "choice": dict(zip(question.options, shares))}
                         record["questions"][question.name]["teacher"] = spelled[question.type]
+                        record["questions"][question.name]["taught_by"] = self._teacher.model_name
                 yield Item(entry.line, dumps(record), record)
 
     def write(self, reader: Reader, split: str, path: Path) -> int:
@@ -127,6 +148,8 @@ class _Labelling:
                     for item in taught:
                         write(item.value)
         self._teacher.refuse_total_failure()
+        if self._unasked and not self.job:  # a shard need not have every question
+            raise JevError("no such question", f"{setting('only')} has {show(sorted(self._unasked))}", reader.name)
         return self._teacher.records - before
 
     @contextmanager
@@ -140,8 +163,11 @@ class _Labelling:
             path.unlink()
 
     def into_parts(self, folder: ShardFolder, reader: Reader, split: str) -> Labelled:
-        self.job = PartsJob(folder, reader, [split], {"another teacher": self._teacher.key})
+        chosen = {"other questions": dumps(sorted(self._only))} if self._only else {}
+        self.job = PartsJob(folder, reader, [split], {"another teacher": self._teacher.key, **chosen})
         written = self.job.run(self.write, self.journaled, lambda part: _journal_of(part).exists())
+        if self._unasked and self._teacher.records:
+            warn(f"No record of these parts asks {show(sorted(self._unasked))}, which {setting('only')} has.")
         return self.result(folder.address, written.records)
 
     def into_file(self, output: PathLike, reader: Reader, split: str) -> Labelled:
@@ -151,7 +177,7 @@ class _Labelling:
 
     def result(self, output: PathLike, records: int) -> Labelled:
         teacher = self._teacher
-        teacher.report("which are kept without a teacher")
+        teacher.report("which are kept without those answers")
         if self._replaced:
             warn(f"{self._replaced:,} questions had a teacher already, which was replaced.")
         resumed = records - teacher.records + teacher.recalled
@@ -164,21 +190,23 @@ def label(
     data: Data,
     output: PathLike | None = None,
     *,
+    only: Sequence[str] = (),
     split: str | None = None,
     num_shards: int | None = None,
     shard_index: int | None = None,
     **options: Unpack[TeacherOptions],
 ) -> Dataset | DatasetDict | Labelled:
-    """Write a model's probabilities into records as their `teacher`. All else stays as it is.
+    """Write a model's probabilities into records as their `teacher`, and its name as `taught_by`. All else stays.
 
     Args:
-        teacher: One of our models, a sentence encoder, a chat model, or the URL of a System One server.
+        teacher: One of our models, a sentence encoder, a chat model, or the URL of a server.
         output: A .jsonl, .jsonl.gz or .parquet file, or a folder of parts, as for `jev_dataset.save`. After a kill,
             the same call goes on where it stopped.
+        only: The names of the questions to answer. The others keep any teacher that they have.
         split: By default the only one, or train. Of a dict of splits, all are labelled unless there is an `output`.
         num_shards, shard_index: Machines can share the work on a folder, as for `jev_dataset.save`.
-        options: For reading the data, and for loading the model. A server takes `server_model` and `concurrency`,
-            and its key from the environment variable TYPESAFE_API_KEY.
+        options: For reading the data, and for loading the model. A server takes `api`, `server_model` and
+            `concurrency`. Its key is read from TYPESAFE_API_KEY, or with `api="chat"` from OPENAI_API_KEY.
 
     Returns:
         The records, as a `Dataset` or for a dict of splits a `DatasetDict`; or, with `output`, what was written.
@@ -188,6 +216,7 @@ def label(
     ['billing', 'shipping', 'account', 'software']
     """
     refuse_unused([teacher], options)
+    only = [only] if isinstance(only, str) else only
     in_parts = wants_parts(output, num_shards, shard_index)
     reader = Reader.of(rereadable(data) if in_parts else data, split, options)
     reader.defaults = defaults_of(teacher, Hub.of(options))
@@ -204,13 +233,13 @@ def label(
     if table := reader.settled:  # so that a student reads the same tables
         added[ORIGIN_FIELD] = {name: value for name, value in table.to_dict().items() if name != "questions"}
     if folder:
-        return _Labelling(opened, added).into_parts(folder, reader, splits[0])
+        return _Labelling(opened, added, only).into_parts(folder, reader, splits[0])
     if output:
-        return _Labelling(opened, added).into_file(output, reader, splits[0])
+        return _Labelling(opened, added, only).into_file(output, reader, splits[0])
     labelled = DatasetDict()
     for name in splits:
         opened.start_job()
         with tempfile.TemporaryDirectory() as scratch:
-            written = _Labelling(opened, added).into_file(Path(scratch, "records.jsonl"), reader, name)
+            written = _Labelling(opened, added, only).into_file(Path(scratch, "records.jsonl"), reader, name)
             labelled[name] = load(written.output, split="train", dialect=reader.dialect)
     return labelled if is_whole else labelled[splits[0]]

@@ -1,5 +1,6 @@
 """What asking any server takes: its key, its limits, waiting when told to, and knowing when to give up."""
 
+import math
 import os
 import random
 import threading
@@ -12,11 +13,13 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from urllib.parse import urlsplit
 
+from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting
 from jev_dataset.records.questions import Question
 from jev_dataset.records.record import Record, digest
 from jev_dataset.records.values import Json, encode, loads
 
+from ..backbones.files import public_name
 from ..layouts.rendering import render
 from .journal import Answers, Shares
 from .teacher import Teacher
@@ -27,6 +30,8 @@ _LONGEST_WAIT = 900  # seconds; a server that asks for more ends the job, which 
 _OUTAGE = 16  # requests in a row that the server could not serve
 _LONG_REFUSAL = 256  # and that it refused for any reason, once it has shown that it works
 _AGREEING = 8
+_LONG_JOB = 100  # requests
+_CHARACTERS_A_TOKEN = 4
 _AHEAD = 8  # records that wait for each request in flight
 
 
@@ -63,7 +68,7 @@ class RequestFailed(Exception):
 
 
 class RemoteTeacher(Teacher):
-    """A refused key, an outage or endless refusals stop the job. Any other failure costs only its record.
+    """A refused key, an outage or endless refusals stop the job. Any other failure costs only its request.
 
     Each answer is stored as soon as it arrives, so that none is asked for twice.
     """
@@ -96,6 +101,24 @@ class RemoteTeacher(Teacher):
     @abstractmethod
     def _request(self, state: Json, questions: Sequence[Question]) -> tuple[list[Shares], str | None]:
         """Make one request. Return each question's probabilities, and what the server calls the model."""
+
+    @property
+    def model_name(self) -> str:
+        return public_name(self.version or self.server_model or "a server")
+
+    def _characters(self, record: Record) -> int:
+        """Return about how much text the requests for a record hold."""
+        return len(record.state) + len(encode([question[2:5] for question in record.questions]))
+
+    def announce(self, sample: Sequence[Record], total: int | None) -> None:
+        asked = [record for record in sample if record.questions]
+        scale = (total or 1000) / max(1, len(sample))
+        requests = scale * sum(math.ceil(len(record.questions) / self.most_questions) for record in asked)
+        tokens = scale * sum(map(self._characters, asked)) / _CHARACTERS_A_TOKEN
+        if requests >= _LONG_JOB:
+            records = f"The {total:,}" if total else "Each 1,000"
+            cost = f"about {requests:,.0f} requests and {float(f'{tokens:.2g}'):,.0f} input tokens"
+            note(f"{records} records take {cost}, less whatever an earlier run has done.")
 
     def _has_too_many(self, failure: RequestFailed) -> bool:
         """Tell whether a request might succeed with fewer questions."""
@@ -166,8 +189,8 @@ class RemoteTeacher(Teacher):
                 self.most_questions = max(self._limits)
                 self._limits = []
 
-    def _answer(self, record: Record) -> tuple[Answers | str, bool]:
-        """Return the probabilities, or why there are none; and whether all were known already."""
+    def _answer(self, record: Record) -> tuple[Answers, str, bool]:
+        """Return the probabilities, why any are missing, and whether all were known already."""
         key = digest(encode([self.name, record.state, [question[:5] for question in record.questions]]))
         stored = self.journal.recall(key, record)
         answers: list[Shares | None] = stored[0] if stored else [None] * len(record.questions)
@@ -175,14 +198,17 @@ class RemoteTeacher(Teacher):
         asked = len(missing)
         state = loads(record.state)
         most = self.most_questions
+        reason = ""
         while places := missing[:most]:
             questions = [record.questions[place] for place in places]
             try:
                 given = self._ask(state if isinstance(state, dict | list) else render(state), questions)
             except Refused as error:
-                if len(places) == 1 or not isinstance(error, TooManyQuestions):
-                    return str(error), False
-                most = (len(places) + 1) // 2
+                if len(places) > 1 and isinstance(error, TooManyQuestions):
+                    most = (len(places) + 1) // 2
+                else:
+                    reason = reason or str(error)
+                    missing = missing[most:]
                 continue
             except Exception as error:
                 self._cause = self._cause or error
@@ -192,25 +218,25 @@ class RemoteTeacher(Teacher):
                 answers[place] = shares
             self.journal.store([(key, record, answers)], version=self.version)
             missing = missing[most:]
-        self._note_limit(most, asked)
-        return answers, not asked
+        if not reason:
+            self._note_limit(most, asked)
+        return answers, reason, bool(answers) and not asked
 
     def answers(self, records: Iterable[Record]) -> Generator[Answers, None, None]:
         stored_version = self.journal.fact("version")
         self._hold_to(stored_version if isinstance(stored_version, str) else None)
         self._stopped.clear()
-        waiting: deque[tuple[Record, Future[tuple[Answers | str, bool]]]] = deque()
+        waiting: deque[Future[tuple[Answers, str, bool]]] = deque()
 
         def oldest() -> Answers:
-            record, future = waiting.popleft()
-            answer, was_known = future.result()
+            answers, reason, was_known = waiting.popleft().result()
             self.recalled += was_known
-            return self._count(record, answer)
+            return self._count(answers, reason)
 
         pool = ThreadPoolExecutor(self._concurrency)
         try:
             for record in records:
-                waiting.append((record, pool.submit(self._answer, record)))
+                waiting.append(pool.submit(self._answer, record))
                 if len(waiting) >= _AHEAD * self._concurrency:
                     yield oldest()
             while waiting:

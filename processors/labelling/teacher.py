@@ -26,7 +26,7 @@ class Teacher(ABC):
     Attributes:
         key: It changes whenever the answers may.
         version: What a server calls the model that answers, once it has said so.
-        records, failed, recalled, stats: The counts of this job.
+        records, answered, failed, recalled, stats: The counts of this job. A record may be answered only in part.
     """
 
     name: str
@@ -41,25 +41,35 @@ class Teacher(ABC):
     def answers(self, records: Iterable[Record]) -> Generator[Answers, None, None]:
         """Yield each record's answers, in order. They are taken from the `journal`, or else stored in it."""
 
+    @property
+    def model_name(self) -> str:
+        """Return what a record calls the model that taught it."""
+        return self.name
+
+    def announce(self, sample: Sequence[Record], total: int | None) -> None:
+        """Say what a job will cost, if it may cost anything. It has `total` records, if that is known."""
+        return
+
     def start_job(self) -> None:
         """Start counting anew."""
         self.records = 0
+        self.answered = 0
         self.failed = 0
         self.recalled = 0
         self.stats = TokenStats()
         self._reasons: list[str] = []
 
-    def _count(self, record: Record, answer: Answers | str) -> Answers:
-        """Count a record, and return its answers. A text is the reason why the record has no answer."""
+    def _count(self, answers: Answers, reason: str = "") -> Answers:
+        """Count a record, and return its answers. It has failed if there is a `reason` why some are missing."""
         self.records += 1
-        if not isinstance(answer, str):
-            return answer
-        self.failed += 1
-        self._reasons += [f"record {self.records:,}: {answer[:300]}"] * (self.failed <= _LISTED)
-        return [None] * len(record.questions)
+        self.answered += any(answers)
+        if reason:
+            self.failed += 1
+            self._reasons += [f"record {self.records:,}: {reason[:300]}"] * (self.failed <= _LISTED)
+        return answers
 
     def refuse_total_failure(self) -> None:
-        if self.failed and self.failed == self.records:
+        if self.failed and not self.answered:
             raise ValueError(
                 "\n  ".join([f"{self.name} answered none of the {self.records:,} records:", *self._reasons])
             )
@@ -90,9 +100,10 @@ class LocalTeacher(Teacher):
         every = iter(self.predictor.probabilities(logits))
         return [list(itertools.islice(every, len(record.questions))) for record in records], logits.stats
 
-    def _counted(self, record: Record, answers: Answers) -> Answers:
-        failed = self._all_or_none and None in answers
-        return self._count(record, "a question has too many options, or is too long" if failed else answers)
+    def _counted(self, answers: Answers) -> Answers:
+        if self._all_or_none and None in answers:
+            return self._count([None] * len(answers), "a question has too many options, or is too long")
+        return self._count(answers)
 
     def answers(self, records: Iterable[Record]) -> Generator[Answers, None, None]:
         # A key starts with the record's number, so the journal only ever grows at its end.
@@ -108,10 +119,10 @@ class LocalTeacher(Teacher):
                     answered, stats = self._score(asked, keys[0] >> 31)
                     self.journal.store(zip(keys, asked, answered), list(astuple(stats)), pace=pace.adjust())
                     self.stats += stats
-                    yield from map(self._counted, asked, answered)
+                    yield from map(self._counted, answered)
             else:
-                for _, record, stored in run:
+                for _, _, stored in run:
                     answers, counts = cast(tuple[Answers, list[int] | None], stored)
-                    self.recalled += 1
+                    self.recalled += bool(answers)
                     self.stats = self.stats + TokenStats(*counts) if counts else self.stats
-                    yield self._counted(record, answers)
+                    yield self._counted(answers)

@@ -11,7 +11,7 @@ from datasets import Dataset
 from typing_extensions import Unpack
 
 from jev_dataset.display.results import Block, Line, Result, Table
-from jev_dataset.display.terminal import progress
+from jev_dataset.display.terminal import paced
 from jev_dataset.errors import JevError, setting, warn
 from jev_dataset.io.outputs import PathLike
 from jev_dataset.keywords import checks_keywords
@@ -107,7 +107,7 @@ def _uncertain(predictor: Predictor, records: Dataset) -> list[_Candidate]:
     """Return, for each distinct state, the unlabelled question whose two likeliest options are closest."""
     by_state = dict[int, _Candidate]()
     first = 0
-    tables = progress(in_parts(records.with_format("arrow").iter(_RECORDS)), "Answering", unit="batches")
+    tables = paced(in_parts(records.with_format("arrow").iter(_RECORDS)), "Answering", len(records))
     for logits in predictor.stream_logits(tables):
         columns = logits.columns
         counts = logits.columns.option_counts

@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -14,7 +15,8 @@ from datasets import Dataset
 
 from jev_dataset import JevError, JevWarning
 from jev_dataset.display.terminal import note
-from jev_dataset.errors import setting
+from jev_dataset.errors import setting, show
+from jev_dataset.records.questions import Question
 from jev_dataset.records.schema import Split
 from jev_dataset.tables.convert import Conversion
 from jev_dataset.tables.settings import TableSettings, settings_of
@@ -38,6 +40,7 @@ from .sources import SAMPLE, STREAM_SAMPLE, LoadedSource
 from .streams import SHUFFLE_BUFFER, StreamSource, TrainingStream
 
 Budget = Callable[[pa.Table, np.ndarray], int]  # from a sample of sequences, and their lengths
+_NEXT_STEP = "Have `label` add a teacher, or fill in some labels"
 
 
 def _append_teacher_mix(table: pa.Table, alpha: float) -> pa.Table:
@@ -73,6 +76,8 @@ class RunData:
         self.sources = [LoadedSource(source, recipe, self.earlier.defaults, commit) for source, commit in pinned]
         self.commits = [source.commit for source in self.sources]
         self._share_options()
+        self._listed = [source for source in self.sources if len(source.has_target)]
+        self._is_listed = len(self._listed) == len(self.sources)  # a stream's targets are not counted
         self.unlabelled = [source for source in self.sources if not source.has_target.all()]
         self.sources = [
             source for source in self.sources if source.has_target.any() or not len(source.has_target)
@@ -80,6 +85,8 @@ class RunData:
         self.budget = recipe.token_budget
         self.sequence_count: int | None = None  # in an epoch; a stream has none
         self.only_choices = False
+        self.has_targets = False  # it is known once the sequences are
+        self.clustered: Sequence[str] = ()  # the choices that the plan learns from their texts
         self.teacher_mix = recipe.teacher_mix
         self.stream: TrainingStream | None = None
 
@@ -192,29 +199,53 @@ class RunData:
     def unlabelled_sequences(self, processor: JevProcessor, most: int) -> pa.Table:
         """Return a sample of the training records that have no label, encoded."""
         parts = [source.unlabelled(most // len(self.unlabelled)) for source in self.unlabelled]
+        return self._encoded(processor, parts)
+
+    def _encoded(self, processor: JevProcessor, parts: list[Dataset]) -> pa.Table:
         encoded = self.balanced(processor.encode_dataset(datasets.concatenate_datasets(parts)))
         if any(source.source.teacher_mix is not None for source in self.sources):
             encoded = _with_teacher_mix(encoded, None)
         return encoded.with_format("arrow")[:]
+
+    def target_counts(self) -> list[tuple[Question, int]]:
+        """Return each of a new model's fixed questions, with the number of its labels and teachers, if that is known."""
+        if self.recipe.init_from or not self._is_listed:
+            return []
+        counts = sum((source.targets.by_name for source in self._listed), Counter[str]())
+        return [(question, counts[name]) for name, question in self.new_questions.by_name().items()]
+
+    @property
+    def record_count(self) -> int:
+        """Return the number of training records, with or without a target, before any is held out."""
+        return sum(len(source.has_target) for source in self._listed)
+
+    def mixed_sequences(self, processor: JevProcessor, most: int) -> pa.Table:
+        """Return a sample of the training records, with or without a target, encoded."""
+        parts = [source.mixed_sample(most // len(self._listed)) for source in self._listed]
+        return self._encoded(processor, parts)
 
     def _check_targets(self, loaded: LoadedSource, sequences: Split) -> None:
         def has(column: str) -> bool:
             tables = sequences.with_format("arrow").iter(SAMPLE)
             return any(ragged.values_of(table[column]).any() for table in tables)
 
-        taught = loaded.source.teacher_mix is not None or self.teacher_mix is not None
-        if not has("gold"):
-            if not has("teacher"):
-                raise JevError("nothing to train on", "no question has a label, a soft or a teacher", loaded.name)
-            if not taught:
-                taught = True
-                self.teacher_mix = 1.0  # a question with no label then trains on its teacher
-                note(f"No question in {loaded.name} has a label, so the model learns from their teacher.")
-        if not loaded.is_streamed and not taught and self.recipe.arguments.process_index == 0:
+        has_gold = has("gold")
+        has_teacher = has("teacher")
+        self.has_targets |= has_gold or has_teacher
+        if not (has_gold or has_teacher or self.clustered):
+            detail = f"no question has a label, a soft or a teacher. {_NEXT_STEP}. A sentence encoder needs none"
+            raise JevError("nothing to train on", f"{detail} for a choice whose options are fixed", loaded.name)
+        if has_teacher and loaded.source.teacher_mix is None and self.teacher_mix is None:
+            self.teacher_mix = 1.0
+            self._note(f"Where a question in {loaded.name} has no label, the model learns from its teacher.")
+        elif has_gold and not has_teacher and not loaded.is_streamed:
             stats = TokenStats.of(sequences)
             if bare := stats.questions - stats.loss_valid_tokens:
-                hint = f" {setting('teacher_mix', '1')} trains on their teachers." * has("teacher")
-                note(f"{bare:,} of the {stats.questions:,} training questions in {loaded.name} have no label.{hint}")
+                self._note(f"{bare:,} of the {stats.questions:,} training questions in {loaded.name} have no label.")
+
+    def _note(self, text: str) -> None:
+        if self.recipe.arguments.process_index == 0:
+            note(text)
 
     @cached_property
     def _class_counts(self) -> Frequencies:
@@ -248,6 +279,9 @@ class RunData:
             parts = [part.shuffle(seed=0).take(min(len(part), STREAM_SAMPLE // len(parts))) for part in parts]
         for source, part in zip(self.sources, parts):
             self._check_targets(source, part)
+        bare = [asked.name for asked, count in self.target_counts() if not count and asked.name not in self.clustered]
+        if bare:
+            self._note(f"Nothing is learnt for {show(bare)}, for want of a label or a teacher. {_NEXT_STEP}.")
         heads = (next(iter(part.with_format("arrow").iter(SAMPLE))) for part in parts)
         self.only_choices = all((ragged.values_of(head["question_types"]) == CHOICE).all() for head in heads)
         mixed = self._mixed(parts)

@@ -1,8 +1,10 @@
 """The keywords of `train`. docs/training.md describes them, with their defaults."""
 
+from collections.abc import Sequence
 from typing import TypedDict
 
 from jev_dataset.io.outputs import PathLike
+from jev_dataset.tables.sources import TableSource
 
 from ..options import LoadingOptions, TokenizingOptions
 
@@ -48,6 +50,7 @@ class TrainOptions(TokenizingOptions, LoadingOptions, TrainerOptions, total=Fals
     """These are `train`'s own, beside those for reading, encoding, loading and `Trainer`."""
 
     example: bool
+    labels: TableSource | Sequence[PathLike] | None
     init_from: PathLike | None
     streaming: bool
     shuffle_buffer: int | None

@@ -16,6 +16,7 @@ from jev_dataset.errors import setting
 from jev_dataset.example import example_records
 from jev_dataset.keywords import pick, refuse_unknown
 from jev_dataset.reader import Data, ReadingOptions, rereadable
+from jev_dataset.tables.sources import TableSource
 
 from ..methods import FOR_FIXED_QUESTIONS
 from ..modeling.trainer import (
@@ -49,6 +50,13 @@ class Source(corpus.Source):
 
     weight: float | None = None
     teacher_mix: float | None = None
+    labels: Sequence[TableSource] = ()
+
+
+def _label_tables(labels: Any) -> Sequence[TableSource]:
+    """Return the tables in `labels`, which is one of them or a list of files."""
+    is_several = isinstance(labels, list | tuple) and all(isinstance(one, str | os.PathLike) for one in labels)
+    return labels if is_several else [labels]
 
 
 def _source(described: Any) -> Source:
@@ -205,7 +213,10 @@ def make_recipe(
         for name, value in keywords.items()
         if value is not None
     }
-    sources = ([] if data is None else [Source(rereadable(data))]) + list(map(_source, source))
+    labels = _label_tables(settings.get("labels", ()))
+    if labels and data is None:
+        raise ValueError(f"{setting('labels')} is for the data that was reviewed, so give that as the first argument")
+    sources = ([] if data is None else [Source(rereadable(data), labels=labels)]) + list(map(_source, source))
     if settings.get("example"):
         if sources:
             raise ValueError(f"give data to train on or {setting('example')}, and not both")

@@ -148,13 +148,14 @@ def train(
 
     Args:
         data: Records with a train split, a table with `questions=`, or the folder that `encode` wrote. Of a single
-            table, a part is held out to calibrate and score on.
+            table, a part is held out to calibrate and score on. A question trains on its labels, and else on its
+            teacher. A sentence encoder learns a choice that has neither from the texts alone.
         backbone: A Hub id, a folder, or "tiny". To go on from a trained model, give `init_from` in its place.
         source: More sources. Each is as for `jev_dataset.mix`, and may also have `weight` and `teacher_mix`.
         args: Used as they are, so none of our defaults for the rate, the epochs or the batch size applies.
         callbacks: For `Trainer`.
         settings: The flags of `jev-dataset train` as keywords, and any field of `TrainingArguments`.
-            docs/training.md describes them.
+            docs/training.md describes them. `labels` is a table from `review` that was filled in, or a list of files.
 
     Returns:
         The run, with its `predictor` and its `evaluation`. With several processes, all but the first get None.

@@ -4,10 +4,11 @@ import contextlib
 import itertools
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
@@ -17,19 +18,23 @@ from datasets import Dataset, IterableDataset
 from jev_dataset import JevError, mix
 from jev_dataset.corpus.splits import hold_out_rows
 from jev_dataset.display.terminal import note
+from jev_dataset.errors import setting
+from jev_dataset.io.digests import digest_of
 from jev_dataset.io.names import kind_of_split
 from jev_dataset.io.notes import no_records
 from jev_dataset.io.reading import valid
 from jev_dataset.reader import Reader
 from jev_dataset.records.schema import Split, in_parts, to_dataset
-from jev_dataset.records.values import JsonObject, loads
+from jev_dataset.records.values import JsonObject, encode, loads
 from jev_dataset.tables.asking import DefaultQuestions
 
+from .. import ragged
 from ..artifacts.frequencies import Frequencies, count_labels
 from ..artifacts.questions import ORIGIN_FIELD
 from ..encoding.columns import Columns
 from ..preparing.folders import EncodedFolder, is_encoded
 from ..processor import JevProcessor
+from .labels import with_labels
 from .recipe import Recipe, Source
 from .streams import Blocks, ReadBlocks, Shuffled, StoredBlocks, blocks_wanted
 
@@ -39,6 +44,14 @@ _LARGE = 50 << 20  # bytes that take long enough to read to deserve a bar
 _HELD_OUT_SHARE = 0.15  # for each of validation and test
 _HELD_OUT_ROWS = 5000  # at most, for each
 _SMALLEST_TABLE = 100  # a smaller one has no rows to spare
+
+
+class Targets(NamedTuple):
+    """Which training records have a label, which have that or a teacher, and how often each question has either."""
+
+    has_label: np.ndarray
+    has_target: np.ndarray
+    by_name: Counter[str]
 
 
 class LoadedSource:
@@ -67,10 +80,23 @@ class LoadedSource:
                 note(f"{dropped:,} records of {source.name or place} repeat or nearly copy others, and are left out.")
         self.reader.defaults = defaults
         self.reader.unknown_labels = "add"
+        self.reader.learns_unlabelled = True
         self.name = "the synthetic example" if recipe.example else source.name or place
         self.holds_out = True
         if "train" not in (names := self.stored.splits if self.stored else self.reader.splits):
             raise JevError("no train split", f"there are {list(names)}", self.name)
+        if source.labels and (self.stored or recipe.streaming):
+            raise ValueError(f"{setting('labels')} needs records that are not encoded, and no {setting('streaming')}")
+
+    @cached_property
+    def _reviewed(self) -> tuple[Dataset, np.ndarray]:
+        """Return all the training records, and the numbers of those that took a label from `labels`."""
+        records = self.reader.stored("train")
+        return with_labels(records, self.source.labels) if self.source.labels else (records, np.zeros(0, int))
+
+    @property
+    def _train(self) -> Dataset:
+        return self._reviewed[0]
 
     @property
     def is_one_table(self) -> bool:
@@ -90,6 +116,8 @@ class LoadedSource:
         Of a train split that is streamed, it is a sample from all over.
         """
         loaded = {} if self.stored else dict(self.reader.load(streaming=self.is_streamed))
+        if self.source.labels:
+            loaded["train"] = self._train
         if self.is_streamed:
             start = Shuffled(ReadBlocks(self.reader, blocks_wanted(1)), 0, 1, STREAM_SAMPLE, [0]).one_pass()
             loaded["train"] = to_dataset(valid(itertools.islice(start, STREAM_SAMPLE)))
@@ -101,44 +129,64 @@ class LoadedSource:
         return loaded
 
     @cached_property
-    def has_target(self) -> np.ndarray:
-        """Return, for each training record, whether it has a label or a teacher.
+    def targets(self) -> Targets:
+        """Return what the training records can teach. Streams and encoded data are not looked at."""
+        flags = [np.ones((2, 0), bool)]
+        by_name = Counter[str]()
+        tables = () if self.stored or self.is_streamed else self._train.with_format("arrow").iter(8 * SAMPLE)
+        for columns in map(Columns, in_parts(tables)):
+            flags.append(np.stack([columns.has_label, columns.has_target]))
+            is_known = ragged.sums(columns.gold + columns.teacher, columns.option_counts) > 0
+            counts = columns.questions.field("name").filter(is_known).value_counts()
+            by_name.update(dict(zip(counts.field("values").to_pylist(), counts.field("counts").to_pylist())))
+        has_label, has_target = np.concatenate(flags, 1)
+        return Targets(has_label, has_target, by_name)
 
-        Streams and encoded data are not looked at.
-        """
-        if self.stored or self.is_streamed:
-            return np.ones(0, bool)
-        tables = in_parts(self.reader.stored("train").with_format("arrow").iter(8 * SAMPLE))
-        return np.concatenate([np.ones(0, bool), *(Columns(table).has_target for table in tables)])
+    @property
+    def has_target(self) -> np.ndarray:
+        return self.targets.has_target
 
     def labelled(self) -> Dataset:
         """Return the training records that can be learnt from, before any is held out. With none, it is all of them."""
-        records = self.reader.stored("train")
+        records = self._train
         rows = np.flatnonzero(self.has_target)
         return records.select(rows) if 0 < len(rows) < len(records) else records
 
     def unlabelled(self, most: int) -> Dataset:
         rows = np.random.default_rng(0).permutation(np.flatnonzero(~self.has_target))[:most]
-        return self.reader.stored("train").select(np.sort(rows))
+        return self._train.select(np.sort(rows))
+
+    def mixed_sample(self, most: int) -> Dataset:
+        """Return training records that are not held out, with or without a target. Labelled ones go in first."""
+        held_out = [row for split, rows in self._rows.items() if split != "train" for row in rows]
+        rows = np.random.default_rng(0).permutation(np.setdiff1d(np.arange(len(self.has_target)), held_out))
+        return self._train.select(np.sort(rows[np.argsort(~self.targets.has_label[rows], kind="stable")[:most]]))
 
     @cached_property
     def splits(self) -> Mapping[str, Split]:
         if not self._rows:
             return self._loaded
-        parts = {split: self.reader.stored("train").select(rows) for split, rows in self._rows.items()}
+        parts = {split: self._train.select(rows) for split, rows in self._rows.items()}
         return {**({} if self.is_one_table else self._loaded), **parts}
 
     @cached_property
     def _rows(self) -> dict[str, np.ndarray]:
-        """Return the training rows that each split gets, unless training gets them all. A large table spares some."""
-        rows = np.flatnonzero(self.has_target)
+        """Return the training rows that each split gets, unless training gets them all. A large table spares some.
+
+        It spares none that `review` chose, since those are no random sample.
+        """
+        reviewed = self._reviewed[1] if self.source.labels else np.zeros(0, int)
+        rows = np.setdiff1d(np.flatnonzero(self.has_target), reviewed)
         if self.is_one_table and self.holds_out and len(rows) >= _SMALLEST_TABLE:
-            parts = hold_out_rows(self.labelled(), min(_HELD_OUT_SHARE, _HELD_OUT_ROWS / len(rows)), 0)
+            labelled = self._train.select(rows) if len(reviewed) else self.labelled()
+            parts = hold_out_rows(labelled, min(_HELD_OUT_SHARE, _HELD_OUT_ROWS / len(rows)), 0)
             if all(parts.values()):
                 sizes = f"{len(parts['validation']):,} to choose a model on and {len(parts['test']):,} to score it on"
                 if self.recipe.arguments.process_index == 0:
                     note(f"Of the {len(rows):,} rows of {self.name}, some are held out: {sizes}. Both set thresholds.")
-                return {split: rows[members] for split, members in parts.items()}
+                splits = {split: rows[members] for split, members in parts.items()}
+                return {**splits, "train": np.union1d(splits["train"], reviewed)}
+        rows = np.union1d(rows, reviewed)
         return {"train": rows} if 0 < len(rows) < len(self.has_target) else {}
 
     @property
@@ -177,6 +225,9 @@ class LoadedSource:
         return StoredBlocks(rows, blocks_wanted(readers))
 
     def digest(self) -> str:
+        if self.source.labels:
+            labels = self._train.select(self._reviewed[1])["questions"][:]
+            return digest_of([self.reader.digest("train").encode(), encode([self._reviewed[1].tolist(), labels])])
         return self.stored.digest("train") if self.stored else self.reader.digest("train")
 
     def sample(self) -> pa.Table:

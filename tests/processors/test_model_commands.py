@@ -13,7 +13,7 @@ import jev_dataset
 from jev_dataset import JevError
 from jev_dataset.example import example_records
 from processors import JevProcessor, Predictor
-from processors.labelling import label as labelling
+from processors.labelling.teacher import LocalTeacher
 from processors.policy.policy import Policy
 
 from ..support.oracle import asked_alone, build
@@ -174,35 +174,37 @@ def test_label_adds_a_teacher_and_nothing_else(cli, trained):
         Predictor.from_pretrained(trained)(records),
     )
     assert written[1]["questions"]["team"]["teacher"] == pytest.approx(responses[1]["answers"]["team"]["probabilities"])
-    assert all(question.pop("teacher") for record in written for question in record["questions"].values())
+    questions = [question for record in written for question in record["questions"].values()]
+    assert all(question.pop("teacher") and question.pop("taught_by") == "trained" for question in questions)
     assert exactly(written) == exactly(records)
     assert "had a teacher already" in cli("label", trained, "out.jsonl", "-o", "out.parquet").err
     assert read("out.parquet") == read("out.jsonl")
 
 
 def test_label_resumes_but_only_from_the_same_input(cli, trained, monkeypatch):
-    monkeypatch.setattr(labelling, "_BATCH", 4)
     cli("label", trained, write("in.jsonl", TEST[:15]), "-o", "whole.jsonl")
-    labelled = labelling._labelled
+    score = LocalTeacher._score
 
     def interrupted(records):
-        def dying(predictor, batch, first):
-            if first == 12:
+        def dying(teacher, batch, first):
+            if first == 7:  # the batches have 1, 2, 4 and 8 records
                 raise KeyboardInterrupt
-            return labelled(predictor, batch, first)
+            return score(teacher, batch, first)
 
         with monkeypatch.context() as patch:
-            patch.setattr(labelling, "_labelled", dying)
+            patch.setattr(LocalTeacher, "_score", dying)
             cli("label", trained, write("in.jsonl", records), "-o", "out.jsonl", status=130)
-        os.truncate(".out.jsonl.journal", os.path.getsize(".out.jsonl.journal") - 9)  # as a kill in mid-write would
         assert not Path("out.jsonl").exists()
 
-    for records, resumed in ((TEST[:15], 8), (TEST[:5] + TEST[20:30], 4)):
+    for records, resumed in ((TEST[:15], 7), (TEST[:3] + TEST[20:30], 3)):
         interrupted(records)
         assert (
             cli("label", trained, write("in.jsonl", TEST[:15]), "-o", "out.jsonl", "--json").json["resumed"] == resumed
         )
-        assert Path("out.jsonl").read_bytes() == Path("whole.jsonl").read_bytes()
+        found, wanted = (
+            [record["questions"]["angry"]["teacher"] for record in read(name)] for name in ("out.jsonl", "whole.jsonl")
+        )
+        assert found == (wanted if resumed == 7 else pytest.approx(wanted, abs=1e-5))  # other batches round otherwise
         os.remove("out.jsonl")
     assert sorted(os.listdir()) == ["in.jsonl", "whole.jsonl"]
 

@@ -1,4 +1,4 @@
-"""Servers and chat models as teachers. The server here is a mock on loopback; test_pipeline.py has a real one."""
+"""Servers and chat models as teachers. The server here is a mock on loopback; test_server.py has a real one."""
 
 import json
 import threading
@@ -12,7 +12,7 @@ import transformers
 import jev_dataset
 import processors
 from jev_dataset.example import example_records
-from processors.labelling import server as teachers
+from processors.labelling import remote
 
 from ..support.records import read, write
 from ..support.zoo import make_backbone, make_tokenizer
@@ -75,7 +75,7 @@ def records(count, questions=ASKED):
 def test_a_server_labels_within_its_limits(server, cli):
     path = records(12, {f"q{number}": ASKED["team"] for number in range(7)})
     cli("label", server.url + "/v1/systemone", path, "-o", "out.jsonl", "--concurrency", 2)
-    wanted = {**ASKED["team"], "teacher": {"a": 0.25, "b": 0.75}}
+    wanted = {**ASKED["team"], "teacher": {"a": 0.25, "b": 0.75}, "taught_by": "m"}
     assert [list(record["questions"].values()) for record in read("out.jsonl")] == [[wanted] * 7] * 12
     assert len(server.paid) == len(set(server.paid)) == 84 and server.most <= 2
     assert "label" not in json.dumps([request for _, request in server.seen])
@@ -103,8 +103,37 @@ def test_nothing_is_paid_twice_and_the_key_is_nowhere(server, cli):
     assert sorted(server.paid) == [(f"s{number}", "team") for number in range(10)]
 
 
+def test_a_resumed_job_refuses_another_version(server, cli):
+    server.fault = lambda request: 401 * (request["state"] >= "s3")
+    cli("label", server.url, records(6), "-o", "out.jsonl", "--concurrency", 1, status=1)
+    server.fault, server.edit = lambda request: None, lambda reply: {**reply, "model": "m2"}
+    said = cli("label", server.url, "in.jsonl", "-o", "out.jsonl", status=1).err
+    assert "now answers with 'm2', but the job has answers of 'm'" in said and not Path("out.jsonl").exists()
+    server.edit = lambda reply: reply
+    assert cli("label", server.url, "in.jsonl", "-o", "out.jsonl", "--json").json["resumed"] == 3
+
+
+def test_a_pause_of_an_hour_ends_the_requests(server, cli):
+    server.wait, server.fault = 3_600_000, lambda request: 429
+    assert "pause of 3,600 seconds" in cli("label", server.url, records(50), "-o", "out.jsonl", status=1).err
+    assert len(server.seen) <= 4  # those that were in flight
+
+
+def test_each_question_keeps_its_own_teacher(server, cli, trained):
+    asked = {**ASKED, "tags.late": {"type": "noul", "instructions": "Late?"}}
+    write("in.jsonl", [{"state": f"s{n}", "questions": asked if n % 2 else ASKED} for n in range(4)])
+    cli("label", server.url, "in.jsonl", "-o", "first.jsonl", "--only", "team")
+    second = cli("label", trained, "first.jsonl", "-o", "second.jsonl", "--only", "tags", "--json")
+    assert (second.json["replaced"], second.json["resumed"], len(server.paid)) == (0, 0, 4)
+    found = [list(record["questions"].values()) for record in read("second.jsonl")]
+    assert [[question["taught_by"] for question in record] for record in found] == [["m"], ["m", "trained"]] * 2
+    assert [record[0]["teacher"] for record in found] == [{"a": 0.25, "b": 0.75}] * 4
+    assert "no such question" in cli("label", server.url, "in.jsonl", "-o", "o.jsonl", "--only", "tea", status=1).err
+    assert len(server.paid) == 4 and not Path("o.jsonl").exists()
+
+
 def test_an_outage_stops_the_job(server, cli, monkeypatch):
-    monkeypatch.setattr(teachers, "_RETRIES", 0)
+    monkeypatch.setattr(remote, "_RETRIES", 0)
     server.fault = lambda request: 503
     assert "does not answer" in cli("label", server.url, records(60), "-o", "out.jsonl", status=1).err
     assert len(server.seen) < 40
@@ -126,7 +155,7 @@ def test_unlabelled_texts_to_a_student(server, cli):
     Path("q.yaml").write_text("state: text\nquestions:\n  team: {type: choice, criteria: [a, b]}\n")
     cli("label", server.url, "t.csv", "--questions", "q.yaml", "-o", "taught.jsonl")
     assert (
-        "learns from their teacher"
+        "learns from its teacher"
         in cli("train", "taught.jsonl", "--backbone", "tiny", "-o", "m", "--max-steps", 30).err
     )
     assert processors.Predictor.from_pretrained("m")("text 3")["answers"]["team"]["probabilities"][
@@ -195,7 +224,7 @@ def test_a_server_that_never_answers_stops_the_job(status, server, cli):
 
 def test_nothing_is_asked_for_a_job_that_cannot_end(server, cli):
     Path("folder.jsonl").mkdir()
-    Path(".out.jsonl.replies").write_text("not a database" * 20)
+    Path(".out.jsonl.journal").write_text("not a database" * 20)
     for output, words in [
         ("folder.jsonl", "is a folder"),
         ("in.jsonl/o.jsonl", "cannot write"),

@@ -37,7 +37,7 @@ from .frozen import read_frozen
 from .readout import head_of, text_reader
 from .rehearsal import fit_further, widened
 from .sentences import read_sentence_encoder
-from .unlabelled import FEWEST_STATES, MOST_STATES, Unlabelled
+from .unlabelled import FEWEST_STATES, MOST_STATES, Clusters, Unlabelled, scarce_choices
 
 _MOST_OPTIONS = 0.8  # the share of options that must repeat
 _OFTEN = 50  # an option repeats if so many records of the sample offer it
@@ -90,20 +90,24 @@ def _asks_for_steps(recipe: Recipe) -> bool:
     return recipe.arguments.max_steps > 0 or "num_train_epochs" in recipe.given
 
 
+def _asks_to_tune(recipe: Recipe) -> bool:
+    return bool(recipe.lora_rank) or "learning_rate" in recipe.given
+
+
 def _suits_folds(recipe: Recipe, data: RunData) -> bool:
     """Tell whether the data has no validation split, and is small enough that none should be taken from it."""
     if not recipe.freeze_backbone or _asks_for_steps(recipe):
         return False
     if recipe.streaming or recipe.init_from or any(source.stored or source.source.weight for source in data.sources):
         return False
-    if any("validation" in source.reader.splits for source in data.sources):
+    if any("validation" in source.reader.splits or source.source.labels for source in data.sources):
         return False
     return _FEWEST_FOLDED <= sum(len(source.labelled()) for source in data.sources) <= _MOST_FOLDED
 
 
 def _is_addition(recipe: Recipe, data: RunData) -> bool:
     """Tell whether a trained model gets so few more rows that fine-tuning on them alone would make it forget."""
-    asks_to_tune = recipe.lora_rank or recipe.class_weight or "learning_rate" in recipe.given
+    asks_to_tune = _asks_to_tune(recipe) or recipe.class_weight
     if (
         not data.earlier.defaults.questions
         or recipe.streaming
@@ -123,6 +127,8 @@ class BiEncoderPlan(Plan):
     shuffles_options = False
     familiar_characters = 600_000
     suits_short_texts = True
+    _may_fold = True  # folds would not measure a choice whose options are moved afterwards
+    _has_guesses = False
 
     @classmethod
     def suggest(cls, recipe: Recipe, samples: Sequence[pa.Table]) -> Choice | None:
@@ -140,13 +146,16 @@ class BiEncoderPlan(Plan):
         return not (_suits_folds(recipe, data) or cls._should_rehearse(recipe, data))
 
     def __init__(self, recipe: Recipe, data: RunData, processor: JevProcessor) -> None:
+        data.clustered = scarce_choices(data)
         super().__init__(recipe, data, processor)
+        self._stays_frozen = recipe.freeze_backbone
         self.rehearses = self._should_rehearse(recipe, data)
         is_few = self.suits_short_texts and (data.sequence_count or math.inf) <= FEW_SEQUENCES
         self.is_few_shot = is_few and data.only_choices and not (recipe.freeze_backbone or self.rehearses)
         has_pool = data.unlabelled_count >= max(FEWEST_STATES, data.sequence_count or 0)
-        self.uses_unlabelled = is_few and has_pool and not self.rehearses
-        if self.is_few_shot:
+        self._spreads_labels = is_few and has_pool and not self.rehearses
+        self.uses_unlabelled = self._spreads_labels or bool(data.clustered)
+        if self.is_few_shot and data.has_targets:
             self.sequences = with_options_as_states(self.sequences, processor).shuffle(seed=self.arguments.seed)
 
     def _fit_further(self, model: PackedDecisionModel, collator: JevCollator) -> tuple[HeadFit, Fitted] | None:
@@ -160,18 +169,48 @@ class BiEncoderPlan(Plan):
         extended = familiarity and familiarity.extended(new.problem.vectors.numpy())
         return HeadFit(new.sequences, len(new.keys), new.covered), Fitted(extended, has_all_states=bool(familiarity))
 
+    def _add_guessed(self, model: PackedDecisionModel, guessed: Dataset) -> int:
+        """Add sequences with guessed labels to those that fine-tuning reads, and count them."""
+        # Ranks must train on the same rows, and rounding may give each of them other guesses.
+        if len(more := Dataset(broadcast_object_list([guessed.data.table])[0])):
+            model.recorder.add(torch.tensor(ragged.values_of(more.data["state_digests"])))
+        if len(more) and not self._stays_frozen:
+            parts = [self.sequences] * self.data.has_targets + [more]
+            self.sequences = concatenate_datasets(parts).shuffle(seed=self.arguments.seed)
+            self.sequence_count = len(self.sequences)
+        return len(more)
+
     def _add_unlabelled(self, model: PackedDecisionModel, unlabelled: Unlabelled) -> None:
         count = self.data.unlabelled_count
-        # Ranks must train on the same rows, and rounding may give each of them other guesses.
-        more = Dataset(broadcast_object_list([unlabelled.sequences().data.table])[0])
-        if not len(more):
+        if added := self._add_guessed(model, unlabelled.sequences()):
+            self.say(f"Of the {count:,} rows with no label, {added:,} take their neighbours' label and are trained on")
+        else:
             self.say(f"The {count:,} rows with no label are left out, since they did not help to guess held-out labels")
-            return
-        self.say(f"Of the {count:,} rows with no label, {len(more):,} take their neighbours' label and are trained on")
-        model.recorder.add(torch.tensor(ragged.values_of(more.data["state_digests"])))
-        if not self.recipe.freeze_backbone:
-            self.sequences = concatenate_datasets([self.sequences, more]).shuffle(seed=self.arguments.seed)
-            self.sequence_count = len(self.sequences)
+
+    def _fit_with_clusters(self, model: PackedDecisionModel) -> tuple[HeadFit, Fitted]:
+        """Fit the head on whatever targets there are, and then give the scarce choices what their states say."""
+        data = self.data
+        sequences = data.mixed_sequences(self.processor, MOST_STATES)
+        clusters = Clusters(model, JevCollator(self.processor), sequences, data.clustered)
+        for verdict in clusters.verdicts:
+            self.say(verdict)
+        if clusters.rows and not (self._stays_frozen or _asks_for_steps(self.recipe) or _asks_to_tune(self.recipe)):
+            self._stays_frozen = True
+            self.say("The encoder stays as it is, since fine-tuning on guesses gains little", "num_train_epochs")
+        self._spreads_labels &= not clusters.rows
+        self._may_fold = not (
+            clusters.rows and any(count for asked, count in data.target_counts() if asked.name in data.clustered)
+        )
+        fit, fitted = self._fit_head(model) if data.has_targets else (HeadFit(len(self.sequences), 0, 1.0), Fitted())
+        if not clusters.rows:
+            return fit, fitted
+        for keys, weights in clusters.rows:
+            head_of(model).update_table(keys, weights)
+        model.config.learnt_pairs = len(head_of(model).keys) - 1
+        model.recorder.add(torch.tensor(ragged.values_of(sequences["state_digests"])))
+        self._has_guesses = bool(self._add_guessed(model, clusters.sequences()))
+        familiarity = fitted.familiarity if fitted.out_of_fold else Familiarity.fit(clusters.vectors)
+        return replace(fit, pairs=model.config.learnt_pairs), replace(fitted, familiarity=familiarity)
 
     def _fit_head(self, model: PackedDecisionModel) -> tuple[HeadFit, Fitted]:
         data = self.data
@@ -179,13 +218,13 @@ class BiEncoderPlan(Plan):
         collator = JevCollator(processor, teacher_mix=data.teacher_mix)
         if self.rehearses and (fit := self._fit_further(model, collator)):
             return fit
-        records = data.records("train") if _suits_folds(self.recipe, data) else None
+        records = data.records("train") if self._may_fold and _suits_folds(self.recipe, data) else None
         sequences = self.sequences if records is None else data.balanced(processor.encode_dataset(records))
         if (
             frozen := read_frozen(text_reader(model), RecordingCollator(model, processor, data.teacher_mix), sequences)
         ) is None:
             return HeadFit(0, 0, 0.0), Fitted()
-        if self.uses_unlabelled:
+        if self._spreads_labels:
             self._add_unlabelled(
                 model, Unlabelled(model, collator, frozen, data.unlabelled_sequences(processor, MOST_STATES))
             )
@@ -202,13 +241,12 @@ class BiEncoderPlan(Plan):
         sequences = self.sequences
         self.say("Fitting the head on the frozen encoder, which takes one pass over the states")
         with torch.autocast(device.type, torch.bfloat16, enabled=self.arguments.bf16):
-            fit, fitted = self._fit_head(model.to(device).eval())
+            fit, fitted = (self._fit_with_clusters if self.data.clustered else self._fit_head)(model.to(device).eval())
         self._has_table = bool(fit.pairs)
         if recipe.freeze_backbone and fit.pairs and isinstance(sequences, Sized) and fit.sequences < len(sequences):
             warn(f"The head was fitted on a sample of {fit.sequences:,} of the {len(sequences):,} training sequences.")
-        self.needs_trainer = (
-            not (recipe.freeze_backbone or self.rehearses) or fit.covered < 1 or _asks_for_steps(recipe)
-        )
+        wants_steps = not (self._stays_frozen or self.rehearses) or fit.covered < 1 or _asks_for_steps(recipe)
+        self.needs_trainer = wants_steps and (self.data.has_targets or (self._has_guesses and not self._stays_frozen))
         if recipe.backbone != TINY:  # there is no marker to learn, and they are half the work
             model.get_input_embeddings().requires_grad_(False)
         return replace(fitted, is_fallback=self._has_table)

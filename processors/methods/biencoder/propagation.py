@@ -1,6 +1,7 @@
 """Pseudo-labels for unlabelled states, by label propagation over a graph of nearest neighbours.
 
-Two guesses are multiplied: the labels as they spread through the graph, and the head's own answers smoothed over it.
+A `Pool` multiplies two guesses: the labels as they spread through the graph, and the head's own answers smoothed over
+it. A `Clustering` needs no labels, since it starts from the options' own texts.
 """
 
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from scipy import sparse
+from scipy.special import softmax
 
 from ... import ragged
 from .logistic import Problem
@@ -23,6 +25,9 @@ _SMOOTHING = 0.8  # and in the second
 _KEPT = 0.8  # the share of an option's pseudo-labels that is kept
 _EXCESS = 1.25  # how far an option may outgrow the rest
 _FOLDS = 5
+SCALE = 30.0  # from a cosine to a logit
+_NAME_SHARE = 0.5  # of an option's own text, beside the mean of its states
+_LABEL_WEIGHT = 5.0  # of a label, where a guess has 1
 
 
 def _graph(vectors: torch.Tensor) -> sparse.csr_array:
@@ -43,7 +48,7 @@ def _propagated(graph: sparse.csr_array, start: np.ndarray, share: float) -> np.
     return (spread + 1e-9) / (spread + 1e-9).sum(1, keepdims=True)
 
 
-def _dense(problem: Problem, pairs: np.ndarray, values: np.ndarray) -> np.ndarray:
+def dense(problem: Problem, pairs: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Return a matrix of `[questions, pairs]`, from a value for each option."""
     matrix = np.zeros((len(problem.counts), len(pairs)), np.float32)
     matrix[ragged.owners(problem.counts), np.searchsorted(pairs, problem.pairs)] = values
@@ -62,14 +67,14 @@ class Pool:
         self._graph = _graph(
             torch.cat([problem.vectors[problem.states] for problem in (self.labelled, self.unlabelled)])
         )
-        self._labels = _dense(self.labelled, self._pairs, self.labelled.targets)
+        self._labels = dense(self.labelled, self._pairs, self.labelled.targets)
 
     def _guesses(self, chosen: np.ndarray, fit: Fit) -> tuple[np.ndarray, np.ndarray]:
         """Return for every state: the answers of a head that saw only the `chosen` labels, and the better guess."""
         both = Problem.join([self.labelled, self.unlabelled])
         known = np.flatnonzero(chosen)
         log_probs = ragged.log_softmax(both.biased_logits(fit(self.labelled.select(chosen))), both.counts)
-        by_head = _dense(both, self._pairs, np.exp(log_probs))
+        by_head = dense(both, self._pairs, np.exp(log_probs))
         labels = by_head * 0
         answers = by_head.copy()
         labels[known] = self._labels[known]
@@ -104,3 +109,48 @@ class Pool:
             targets[members[np.argsort(-guess[members, option], kind="stable")[: int(count)]], option] = 1
         places = ragged.owners(self.unlabelled.counts), np.searchsorted(self._pairs, self.unlabelled.pairs)
         return replace(self.unlabelled, targets=targets[places])
+
+
+@dataclass
+class Clustering:
+    """One choice, asked of states of which few or none have a target. Every vector has unit length.
+
+    Attributes:
+        vectors, names: Those of the states, and those of the options' own texts.
+        known: The targets, `[states, options]`. A state that has none has zeros.
+    """
+
+    vectors: np.ndarray
+    names: np.ndarray
+    known: np.ndarray
+
+    def __post_init__(self) -> None:
+        self._graph = _graph(torch.from_numpy(self.vectors))
+
+    def agreement(self) -> float:
+        """Return how often neighbours are nearest to the same option's text, from 0 for chance to 1 for always."""
+        nearest = (self.vectors @ self.names.T).argmax(1)
+        one, other = self._graph.nonzero()
+        chance = np.square(np.bincount(nearest) / len(nearest)).sum()
+        return float(((nearest[one] == nearest[other]).mean() - chance) / max(1 - chance, 1e-9))
+
+    def fit(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return each option's vector, moved to where its states lie; and the guesses that moved it.
+
+        The options are not evened out, since that does great harm where some are far commoner than others.
+        """
+        is_known = self.known.any(1, keepdims=True)
+        centres = self.names
+        for _ in range(2):
+            first = np.where(is_known, _LABEL_WEIGHT * self.known, softmax(SCALE * self.vectors @ centres.T, 1))
+            guesses = _unit(_propagated(self._graph, first, _SMOOTHING) ** 2, 1)
+            weights = np.where(is_known, _LABEL_WEIGHT * self.known, guesses)
+            centres = _unit(_unit(weights.T @ self.vectors) + _NAME_SHARE * self.names)
+        return centres, guesses
+
+
+def _unit(rows: np.ndarray, order: int = 2) -> np.ndarray:
+    return rows / np.maximum(np.linalg.norm(rows, order, axis=1, keepdims=True), 1e-30)
+
+
+_dense = dense  # TMP

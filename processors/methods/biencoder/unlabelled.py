@@ -1,28 +1,46 @@
-"""Lets a bi-encoder learn from rows that have no label. The method is in `modeling.biencoder.propagation`."""
+"""Lets a bi-encoder learn from rows that have no label. The methods are in `propagation`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import torch
 from datasets import Dataset
+from torch.nn.functional import pad
+
+from jev_dataset.errors import show
 
 from ... import ragged
 from ...collator import JevCollator
+from ...encoding.columns import distinct, unspelled
 from ...layouts.markers import CHOICE
 from ...layouts.spans import find_spans
 from ...model import PackedDecisionModel
+from ...training.data import RunData
 from .frozen import Frozen, fit_of, read_frozen
-from .propagation import Pool
+from .propagation import SCALE, Clustering, Pool, dense
 from .readout import head_of, text_reader
 
 MOST_STATES = 10_000
 FEWEST_STATES = 100
 _FEWEST_LABELS = 10
+_FEW_AN_OPTION = 5  # labels; with more, a head that is fitted on them does better
+_FEWEST_CLUSTERED = 50
+_FEWEST_AN_OPTION = 5
+_LEAST_AGREEMENT = 0.28
+_SURE = 0.8
 
 
 def _with_gold(sequences: pa.Table, gold: np.ndarray) -> Dataset:
     column = ragged.as_lists(gold.astype(np.float32), ragged.lengths_of(sequences["gold"]))
     return Dataset(sequences.set_column(sequences.column_names.index("gold"), "gold", column), fingerprint="pool")
+
+
+def _labelled_by(sequences: pa.Table, gold: np.ndarray) -> Dataset:
+    """Return the sequences with this gold in place of their own, without those that then have none."""
+    kept = ragged.sums(gold, ragged.lengths_of(sequences["gold"])) > 0
+    return Dataset(_with_gold(sequences, gold).data.table.filter(kept))
 
 
 class Unlabelled:
@@ -59,5 +77,71 @@ class Unlabelled:
         for pool, numbers in zip(self._pools, self._numbers):
             guessed = pool.pseudo_labelled(np.ones(len(pool.labelled.counts), bool), self._fit)
             gold[ragged.ranges(starts[numbers], self._counts[numbers])] = guessed.targets
-        kept = ragged.sums(gold, ragged.lengths_of(self._sequences["gold"])) > 0
-        return Dataset(_with_gold(self._sequences, gold).data.table.filter(kept))
+        return _labelled_by(self._sequences, gold)
+
+
+def scarce_choices(data: RunData) -> list[str]:
+    """Return the choices that have no target, or so few that their unlabelled states say more."""
+    return [
+        question.name
+        for question, count in data.target_counts()
+        if question.type == "choice"
+        and (not count or count < min(_FEW_AN_OPTION * len(question.options), data.record_count - FEWEST_STATES))
+    ]
+
+
+class Clusters:
+    """Moves the options of scarce choices to where their states lie, unless a check speaks against it.
+
+    Attributes:
+        verdicts: A sentence for each choice, which says what became of it.
+        rows: The keys and the weights of each moved choice's options.
+        vectors: Those of the states that were read.
+    """
+
+    def __init__(self, model: PackedDecisionModel, collator: JevCollator, sequences: pa.Table, names: Sequence[str]):
+        self.verdicts = list[str]()
+        self.rows = list[tuple[np.ndarray, torch.Tensor]]()
+        self._sequences = sequences
+        which, spelled = distinct(sequences["asked"].combine_chunks().flatten())
+        asked = np.array([unspelled(question).name for question in spelled], "O")[which]
+        counts = find_spans(ragged.values_of(sequences["input_ids"]), collator.processor.markers, False)[-1]
+        gold, teacher = (ragged.values_of(sequences[column]) for column in ("gold", "teacher"))
+        targets = np.where(np.repeat(ragged.sums(gold, counts) > 0, counts), gold, teacher)
+        self._guessed = np.zeros(len(gold))
+        wanted = _with_gold(sequences, np.repeat(np.isin(asked, names), counts))
+        if (frozen := read_frozen(text_reader(model), collator, wanted, 1)) is None:
+            return
+        self.vectors = frozen.problem.vectors.numpy()
+        for name in np.unique(asked[frozen.numbers]):
+            problem = frozen.problem.select(is_asked := asked[frozen.numbers] == name)
+            places = ragged.ranges(ragged.offsets_of(counts)[frozen.numbers[is_asked]], problem.counts)
+            pairs, columns = np.unique(problem.pairs, return_inverse=True)
+            states = problem.vectors[problem.states].numpy()
+            known = dense(problem, pairs, targets[places])
+            clustering = Clustering(states, frozen.meanings[pairs, :-1].numpy(), known)
+            if objection := _objection(clustering):
+                outcome = "is left to its labels" if known.any() else "is left as the encoder answers it"
+                self.verdicts.append(f"The question {show(name)} {outcome}, since {objection}")
+                continue
+            centres, guesses = clustering.fit()
+            weights = pad(SCALE * torch.from_numpy(centres).float(), (0, 1))
+            self.rows.append((frozen.keys[pairs], head_of(model).as_rows(weights, frozen.instructions[pairs])))
+            is_sure = (guesses > _SURE) & ~known.any(1, keepdims=True)
+            self._guessed[places] = is_sure[ragged.owners(problem.counts), columns]
+            labels = f"{known.any(1).sum():,} with a label"
+            self.verdicts.append(f"The question {show(name)} is learnt from where {len(states):,} texts lie, {labels}")
+
+    def sequences(self) -> Dataset:
+        """Return the sequences that got a sure guess, with that as their only label."""
+        return _labelled_by(self._sequences, self._guessed)
+
+
+def _objection(clustering: Clustering) -> str | None:
+    """Say why moving the options might do harm, if it might. The limits were chosen on validation data."""
+    wanted = max(_FEWEST_CLUSTERED, _FEWEST_AN_OPTION * len(clustering.names))
+    if (count := len(np.unique(clustering.vectors, axis=0))) < wanted:
+        return f"learning from texts alone takes {wanted:,} different ones, and there are {count:,}"
+    if (agreement := clustering.agreement()) < _LEAST_AGREEMENT:
+        return f"similar texts seldom get the same option: {agreement:.2f}, where {_LEAST_AGREEMENT} is needed"
+    return None
