@@ -208,7 +208,7 @@ class RunData:
         return encoded.with_format("arrow")[:]
 
     def target_counts(self) -> list[tuple[Question, int]]:
-        """Return each of a new model's fixed questions, with the number of its labels and teachers, if that is known."""
+        """Return each of a new model's fixed questions with its number of labels and teachers, if that is known."""
         if self.recipe.init_from or not self._is_listed:
             return []
         counts = sum((source.targets.by_name for source in self._listed), Counter[str]())

@@ -16,14 +16,25 @@ from jev_dataset.display import terminal
 from processors.methods.biencoder.propagation import Clustering
 from processors.training.labels import with_labels
 
+from ..support import tickets as support
 from ..support.records import read
-from ..support.tickets import TOPICS, tickets
+from ..support.tickets import QUICK, TOPICS
 
 QUESTIONS = {
-    "team": {"type": "choice", "instructions": "Which team?", "criteria": TOPICS},
+    "team": {
+        "type": "choice",
+        "instructions": "Which team?",
+        "criteria": {team: f"{topic} " * 3 for team, topic in TOPICS.items()},
+    },
     "angry": {"type": "noul", "instructions": "Angry?"},
 }
 FLAGS = ["--option-layout", "bi-encoder", "-o", "model"]
+
+
+def tickets(count, first=0):
+    """Tickets that dwell on their topic, so that a random encoder groups them by it."""
+    table = support.tickets(count, first)
+    return table.assign(text=(table["team"].map(TOPICS) + " ") * 3 + table["text"])
 
 
 def unit(rows):
@@ -89,8 +100,9 @@ def test_with_nothing_to_learn_the_next_step_is_named(cli, texts, backbone):
     assert "no such column" in cli("train", *texts, "--backbone", backbone, *FLAGS, status=1).err
 
 
-def test_the_loop_closes(cli, texts, backbone, router):
-    cli("label", router, *texts, "--only", "angry", "-o", "taught.jsonl")
+def test_the_loop_closes(cli, texts, backbone):
+    processors.train(tickets(40), backbone, "teacher", **QUICK)
+    cli("label", "teacher", *texts, "--only", "angry", "-o", "taught.jsonl")
     cli("train", "taught.jsonl", "--backbone", backbone, *FLAGS)
     assert answers()[1] == {"team": 1, "angry": 1}
     cli("review", "taught.jsonl", "--model", "model", "-o", "next.xlsx")

@@ -25,11 +25,13 @@ _SMOOTHING = 0.8  # and in the second
 _KEPT = 0.8  # the share of an option's pseudo-labels that is kept
 _EXCESS = 1.25  # how far an option may outgrow the rest
 _FOLDS = 5
-SCALE = 30.0  # from a cosine to a logit
+_SCALE = 30.0  # from a cosine to the logit of a first guess
 _NAME_SHARE = 0.5  # of an option's own text, beside the mean of its states
-_LABEL_WEIGHT = 5.0  # of a label, where a guess has 1
+_LABEL_REACH = 20.0  # the weight of a label among its neighbours, where a guess has 1
+_LABEL_WEIGHT = 5.0  # and in the mean
 
 
+@torch.autocast("cpu", enabled=False)
 def _graph(vectors: torch.Tensor) -> sparse.csr_array:
     """Return the graph of neighbours. It is symmetric and normalised, with the cube of the cosine on each edge."""
     count = min(_NEIGHBOURS + 1, len(vectors))
@@ -142,7 +144,7 @@ class Clustering:
         is_known = self.known.any(1, keepdims=True)
         centres = self.names
         for _ in range(2):
-            first = np.where(is_known, _LABEL_WEIGHT * self.known, softmax(SCALE * self.vectors @ centres.T, 1))
+            first = np.where(is_known, _LABEL_REACH * self.known, softmax(_SCALE * self.vectors @ centres.T, 1))
             guesses = _unit(_propagated(self._graph, first, _SMOOTHING) ** 2, 1)
             weights = np.where(is_known, _LABEL_WEIGHT * self.known, guesses)
             centres = _unit(_unit(weights.T @ self.vectors) + _NAME_SHARE * self.names)
@@ -151,6 +153,3 @@ class Clustering:
 
 def _unit(rows: np.ndarray, order: int = 2) -> np.ndarray:
     return rows / np.maximum(np.linalg.norm(rows, order, axis=1, keepdims=True), 1e-30)
-
-
-_dense = dense  # TMP

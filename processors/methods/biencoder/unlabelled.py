@@ -19,7 +19,7 @@ from ...layouts.spans import find_spans
 from ...model import PackedDecisionModel
 from ...training.data import RunData
 from .frozen import Frozen, fit_of, read_frozen
-from .propagation import SCALE, Clustering, Pool, dense
+from .propagation import Clustering, Pool, dense
 from .readout import head_of, text_reader
 
 MOST_STATES = 10_000
@@ -28,7 +28,8 @@ _FEWEST_LABELS = 10
 _FEW_AN_OPTION = 5  # labels; with more, a head that is fitted on them does better
 _FEWEST_CLUSTERED = 50
 _FEWEST_AN_OPTION = 5
-_LEAST_AGREEMENT = 0.28
+_LEAST_AGREEMENT = 0.35
+_SCALE = 17.0  # from a cosine to a logit
 _SURE = 0.8
 
 
@@ -81,13 +82,14 @@ class Unlabelled:
 
 
 def scarce_choices(data: RunData) -> list[str]:
-    """Return the choices that have no target, or so few that their unlabelled states say more."""
-    return [
-        question.name
-        for question, count in data.target_counts()
-        if question.type == "choice"
-        and (not count or count < min(_FEW_AN_OPTION * len(question.options), data.record_count - FEWEST_STATES))
-    ]
+    """Return the choices that have no target; or few, which miss an option, beside many unlabelled states."""
+    scarce = []
+    for question, count in data.target_counts():
+        is_few = count <= min(_FEW_AN_OPTION * len(question.options), data.record_count - FEWEST_STATES)
+        if question.type == "choice" and (is_few or not count):
+            scarce.append(question)
+    labels = data.frequencies().labels_by_name() if scarce else {}
+    return [question.name for question in scarce if not labels[question.name] >= set(question.options)]
 
 
 class Clusters:
@@ -125,7 +127,7 @@ class Clusters:
                 self.verdicts.append(f"The question {show(name)} {outcome}, since {objection}")
                 continue
             centres, guesses = clustering.fit()
-            weights = pad(SCALE * torch.from_numpy(centres).float(), (0, 1))
+            weights = pad(_SCALE * torch.from_numpy(centres).float(), (0, 1))
             self.rows.append((frozen.keys[pairs], head_of(model).as_rows(weights, frozen.instructions[pairs])))
             is_sure = (guesses > _SURE) & ~known.any(1, keepdims=True)
             self._guessed[places] = is_sure[ragged.owners(problem.counts), columns]
