@@ -56,7 +56,10 @@ def main():
         processors.train(records[:200], folder / "backbone", folder / "teacher", **options)
         for size in args.sizes:
             jev_dataset.save(inputs.write_distinct(records, size, folder / "data.jsonl"), folder / "data.parquet")
-            jobs = {"convert": ["convert", folder / "data.jsonl"], "label": ["label", folder / "teacher", folder / "data.parquet"]}
+            jobs = {
+                "convert": ["convert", folder / "data.jsonl"],
+                "label": ["label", folder / "teacher", folder / "data.parquet"],
+            }
             for job in args.jobs:
                 outputs = [folder / f"{job}-{size}-{workers}" for workers in (1, 2)]
                 one, two = (run([*jobs[job], "-o", out], workers, out) for workers, out in enumerate(outputs, 1))

@@ -16,7 +16,7 @@ from .support.sentences import save_sentence_encoder
 from .support.tickets import tickets
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-ON_THE_HUB = "corpus.md"  # `test_hub.py` runs its Python
+ON_THE_HUB = ("corpus.md", "hub.md")  # `test_hub.py` runs their Python
 BLOCK = re.compile(r"^ *```(python|sh|bash|yaml|json)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 ENCODER, LANGUAGE_MODEL = (
     "sentence-transformers/all-MiniLM-L6-v2",
@@ -72,7 +72,7 @@ def test_the_code_runs(page, cli, encoder, language_model, classifier, monkeypat
     for language, code in BLOCK.findall(re.sub(CLASSIFIER, classifier, text)):
         code = textwrap.dedent(code)
         if language == "python":
-            exec(compile(code * (page.name != ON_THE_HUB), str(page), "exec"), names)
+            exec(compile(code * (page.name not in ON_THE_HUB), str(page), "exec"), names)
         elif language == "yaml":
             Path("corpus.yaml" if code.startswith("# corpus.yaml") else "questions.yaml").write_text(code)
         elif language == "json":

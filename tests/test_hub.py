@@ -110,14 +110,20 @@ def test_a_models_push_keeps_the_owners_card_and_nothing_private(hub, trained):
     publish(hub, "org/model", trained)
     assert answers("org/model") == answers(trained)
     repository = hub.create("org/next", {"README.md": OWNERS, "LICENSE": "theirs"})
-    private = {split: [{**record, "source": "/home/lab/secret.csv"} for record in rows] for split, rows in EXAMPLE.items()}
+    private = {
+        split: [{**record, "source": "/home/lab/secret.csv"} for record in rows] for split, rows in EXAMPLE.items()
+    }
     private["test"] += [{**noul(str(n)), "questions": {"team": noul()["questions"]["q"]}} for n in range(4)]
     for _ in range(2):
         options = {"max_steps": 1, "push_to_hub": True, "hub_model_id": "org/next", "hub_token": "hf_secret"}
         run = processors.train(private, init_from="org/model", output_dir="next", **options)
     assert answers("org/next") == answers("next") and "/home/lab/secret.csv" in run.record["metrics"]["by"]["source"]
     card = ModelCard(repository.files["README.md"].decode())
-    assert (card.data.license, card.data.base_model, card.data.tags) == ("apache-2.0", "org/model", ["ours", "jev", "decision"])
+    assert (card.data.license, card.data.base_model, card.data.tags) == (
+        "apache-2.0",
+        "org/model",
+        ["ours", "jev", "decision"],
+    )
     assert card.text.startswith("# Our router\n\nWritten by its owner.\n") and card.text.count("## Metrics") == 1
     assert [name for name, content in repository.files.items() if b"secret" in content] == []
     assert "LICENSE" in repository.files and not [name for name in repository.files if "trained_on" in name]
@@ -193,7 +199,9 @@ def test_a_run_resumes_on_its_own_commit(hub, backbone, streaming):
     jev_dataset.push(EXAMPLE["test"], "org/set", append=True)
     run = processors.train("org/set", backbone, "resumed", resume_from_checkpoint="whole/checkpoint-2", **options)
     assert run.record["data_commits"] == json.loads(Path("whole/jev_run.json").read_text())["data_commits"] == [began]
-    torch.testing.assert_close(*(load_file(f"{name}/model.safetensors") for name in ("whole", "resumed")), atol=0, rtol=0)
+    torch.testing.assert_close(
+        *(load_file(f"{name}/model.safetensors") for name in ("whole", "resumed")), atol=0, rtol=0
+    )
 
 
 def test_encoded_shards_go_to_the_hub_and_train_from_there(hub, backbone):
@@ -228,7 +236,10 @@ def test_the_corpus_guide(hub):
     for code in python_in("corpus.md"):
         exec(code.replace("cross-encoder/ms-marco-MiniLM-L6-v2", reranker), names)
     assert datasets.load_dataset("org/corpus").num_rows == {"train": 16, "validation": 4}
-    assert "| `reviews` | train | `CC-BY-4.0` | 12 | 1 | 0 | 0 | 11 |" in hub.repos["org/corpus"].files["README.md"].decode()
+    assert (
+        "| `reviews` | train | `CC-BY-4.0` | 12 | 1 | 0 | 0 | 11 |"
+        in hub.repos["org/corpus"].files["README.md"].decode()
+    )
     assert names["trainer"].state.global_step == 2
 
 
@@ -240,7 +251,9 @@ def label_with_a_kill(hub, script):
         return [name for name in getattr(hub.repos.get("org/taught"), "files", ()) if name.endswith(".parquet")]
 
     with open("executor.log", "w") as log:
-        first = subprocess.Popen([sys.executable, "label_all.py"], env=environment(), stderr=log, start_new_session=True)
+        first = subprocess.Popen(
+            [sys.executable, "label_all.py"], env=environment(), stderr=log, start_new_session=True
+        )
     try:
         deadline = time.monotonic() + 200
         while len(parts()) < 3:
@@ -269,7 +282,9 @@ def test_the_hub_guide(hub, trained, language_model, tmp_path):
             label_with_a_kill(hub, code)
         elif code.startswith("# stream.py"):
             code = code.replace("HuggingFaceTB/SmolLM2-135M", str(language_model))
-            Path("stream.py").write_text(code.replace('"out", ', '"out", use_cpu=True, per_device_train_batch_size=2, '))
+            Path("stream.py").write_text(
+                code.replace('"out", ', '"out", use_cpu=True, per_device_train_batch_size=2, ')
+            )
             ranks = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
             python("-m", "torch.distributed.run", *ranks, "stream.py", GLOO_SOCKET_IFNAME="lo")
         else:

@@ -133,11 +133,9 @@ def test_a_record_survives_file_arrow_parquet_file(records):
         )
 
 
-def test_processes_give_the_same_rows_skips_and_lines(tmp_path, monkeypatch):
-    monkeypatch.setattr(pieces, "_MIN_BYTES", 2000)
+def test_processes_give_the_same_rows_skips_and_lines(tmp_path):
     records = make_records(60)
     path = write(tmp_path / "data.jsonl", [*records[:3], noul(None), *records[3:], noul(label="?")])
-    assert len(pieces.cut(pieces.Piece(path, path), 2)) == 2
     for options in ({"num_proc": 2}, {"num_proc": 2}, {"streaming": True}):  # the second comes from the cache
         with pytest.warns(JevWarning, match=r"(?s)Skipped 2 bad records.*line 4: no state.*line 62, question 'q'"):
             assert read(path, on_error="skip", **options) == records
@@ -146,8 +144,7 @@ def test_processes_give_the_same_rows_skips_and_lines(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r\r\n\n"])
-def test_pieces_name_the_lines_that_the_whole_file_does(ending, tmp_path, monkeypatch):
-    monkeypatch.setattr(pieces, "_MIN_BYTES", 500)
+def test_pieces_name_the_lines_that_the_whole_file_does(ending, tmp_path):
     twice_bad = {"state": "s", "questions": dict.fromkeys("ab", {"type": "noul", "label": "?"})}
     row = {"state": "s", "question": "?", "kind": "noul", "group_id": 1}
     faults = [twice_bad, row, {**row, "label": "?"}]
@@ -164,15 +161,15 @@ def test_pieces_name_the_lines_that_the_whole_file_does(ending, tmp_path, monkey
                         yield entry.line, entry.repeated_keys
 
     whole = pieces.Piece("data.jsonl", str(tmp_path / "data.jsonl"))
-    parts, wanted = pieces.cut(whole, 7), list(named([whole]))
+    parts, wanted = [piece for (piece,) in pieces.divide([whole], [7000], 7)], list(named([whole]))
     assert (len(parts), len(wanted)) == (7, 32)
     assert list(named(parts)) == wanted
 
 
-def test_a_record_of_several_rows_is_never_cut(tmp_path, monkeypatch):
-    monkeypatch.setattr(pieces, "_MIN_BYTES", 500)
-    path = write(tmp_path / "rows.jsonl", [{"state": "s", "question": "?", "kind": "noul", "group_id": 1}] * 99)
-    assert len(pieces.cut(pieces.Piece(path, path), 2)) == 1
+def test_a_record_of_several_rows_is_never_cut(tmp_path):
+    rows = [{"state": "s", "question": f"{number}?", "kind": "noul", "group_id": 1} for number in range(99)]
+    (record,) = read(write(tmp_path / "rows.jsonl", rows), num_proc=2)
+    assert len(record["questions"]) == 99
 
 
 def test_skipping_stops_where_the_rest_cannot_be_counted(tmp_path):

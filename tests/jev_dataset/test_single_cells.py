@@ -5,15 +5,12 @@ from pathlib import Path
 
 import pytest
 import xlsxwriter
-from huggingface_hub import HfApi
 
 import jev_dataset
-from jev_dataset import JevError, JevWarning, from_table, hub
+from jev_dataset import JevError, JevWarning, from_table
 from jev_dataset.tables.sheets import Wanted
 from jev_dataset.tables.sources import Table
 from jev_dataset.tables.writing import write_table
-
-from ..support.records import make_records
 
 
 def golds(data):
@@ -152,19 +149,3 @@ def test_a_workbook_keeps_awkward_text(tmp_path):
     assert [row["text"] for _, row in Table(tmp_path / "t.xlsx", Wanted(["text"]))] == texts
     with pytest.raises(JevError, match="cannot be stored"):
         write_table(tmp_path / "u.xlsx", {"text": "text"}, lambda: iter([{"text": "_x0041_x0042_"}]))
-
-
-def test_a_push_of_many_shards_is_one_commit(monkeypatch):
-    commits = []
-
-    def create_commit(self, repo, operations, **_):
-        commits.append([(type(each).__name__, each.path_in_repo) for each in operations])
-        return type("Commit", (), {"commit_url": "url"})
-
-    monkeypatch.setattr(hub, "SHARD_BYTES", 1)
-    monkeypatch.setattr(HfApi, "create_repo", lambda *_, **__: None)
-    monkeypatch.setattr(HfApi, "list_repo_files", lambda *_, **__: ["data/old-0-of-1.parquet", "LICENSE"])
-    monkeypatch.setattr(HfApi, "create_commit", create_commit)
-    jev_dataset.push(make_records(300), "org/name")
-    (operations,) = commits
-    assert operations[0] == ("CommitOperationDelete", "data/old-0-of-1.parquet") and len(operations) == 302

@@ -8,7 +8,6 @@ import datasets
 import pytest
 
 import jev_dataset
-from jev_dataset import hub
 
 from ..support.processes import python
 from ..support.records import TICKET, ask, exactly, make_records, noul, read, write
@@ -208,10 +207,9 @@ def test_split_is_seeded_stable_and_keeps_states_and_groups_together(cli):
     assert "no such source" in cli("split", "held.jsonl", "-o", "x", "--hold-out", "c", status=1).err
 
 
-def test_a_dry_run_opens_with_plain_load_dataset(cli, monkeypatch):
-    monkeypatch.setattr(hub, "SHARD_BYTES", 4000)
+def test_a_dry_run_opens_with_plain_load_dataset(cli):
     records = [noul(HOSTILE), *make_records(30)]
-    cli("push", write("in.jsonl", records), "org/name", "--dry-run", "repo")
+    cli("push", write("in.jsonl", records), "org/name", "--dry-run", "repo", "--max-shard-size", "4KB")
     assert len(os.listdir("repo/data")) > 2
     assert exactly([jev_dataset.to_record(row) for row in datasets.load_dataset("repo")["train"]]) == exactly(records)
     assert read("repo") == records

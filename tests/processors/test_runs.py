@@ -178,12 +178,12 @@ def test_only_our_own_files_are_touched(train, cli):
     assert stat.S_IMODE(os.stat("m/adapter_model.safetensors").st_mode) == stat.S_IMODE(os.stat("data.jsonl").st_mode)
     assert "edited" not in train().err
     assert stat.S_IMODE(os.stat("m/model.safetensors").st_mode) == stat.S_IMODE(os.stat("data.jsonl").st_mode)
-    own = ["adapter_notes.txt", "tokenizer_notes.json", "model_old.safetensors", "README.md"]
-    for name in own:
+    own = ["adapter_notes.txt", "tokenizer_notes.json", "model_old.safetensors"]
+    for name in [*own, "README.md"]:
         Path("m", name).write_text("mine")
     os.chmod("m/model.safetensors", 0o600)
     said = train().err + cli("calibrate", "m", "data.jsonl").err
-    assert "will be replaced" in said and "README.new.md" in said
+    assert "will be replaced" in said and Path("m/README.md").read_text().count("mine\n") == 1
     assert {Path("m", name).read_text() for name in own} == {"mine"} and not Path("m/adapter_config.json").exists()
     assert stat.S_IMODE(os.stat("m/model.safetensors").st_mode) == 0o600
 

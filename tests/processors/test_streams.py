@@ -87,8 +87,18 @@ def test_a_resumed_stream_is_exact_and_not_read_again(backbone, workers, monkeyp
     window = streams.TrainingStream._window
     monkeypatch.setattr(streams, "_WINDOW", 3)
     monkeypatch.setattr(streams.TrainingStream, "_window", counting)
-    sources = [{"data": write("a.jsonl", RECORDS), "weight": 3}, {"data": write("b.jsonl", RECORDS[:9]), "teacher_mix": 0.5}]
-    options = {"source": sources, "streaming": True, "shuffle_buffer": 5, "max_steps": 8, "save_steps": 5, "dropout": 0.1}
+    sources = [
+        {"data": write("a.jsonl", RECORDS), "weight": 3},
+        {"data": write("b.jsonl", RECORDS[:9]), "teacher_mix": 0.5},
+    ]
+    options = {
+        "source": sources,
+        "streaming": True,
+        "shuffle_buffer": 5,
+        "max_steps": 8,
+        "save_steps": 5,
+        "dropout": 0.1,
+    }
     options |= {"token_budget": 256, "gradient_accumulation_steps": 3, "dataloader_num_workers": workers}
     options |= {"class_weight": "balanced"}
     processors.train(None, backbone, "whole", **options)
@@ -102,7 +112,8 @@ def test_a_resumed_stream_is_exact_and_not_read_again(backbone, workers, monkeyp
 
 
 @pytest.mark.parametrize(
-    "options, name", [({"deepspeed": "zero.json"}, "DeepSpeed"), ({"fsdp": True, "fsdp_config": {"version": 1}}, "FSDP1")]
+    "options, name",
+    [({"deepspeed": "zero.json"}, "DeepSpeed"), ({"fsdp": True, "fsdp_config": {"version": 1}}, "FSDP1")],
 )
 def test_engines_that_may_hang_are_refused_by_name(options, name, trained, monkeypatch):
     from accelerate.state import AcceleratorState, DistributedType
@@ -110,9 +121,13 @@ def test_engines_that_may_hang_are_refused_by_name(options, name, trained, monke
     with pytest.raises(ValueError, match=f"{name} is not supported"):
         processors.train(RECORDS, "tiny", "out", **options)
     predictor = processors.Predictor.from_pretrained(trained)
-    batch = processors.JevCollator(predictor.processor)(list(predictor.processor.encode_dataset(jev_dataset.load(RECORDS[:1]))["train"]))
+    batch = processors.JevCollator(predictor.processor)(
+        list(predictor.processor.encode_dataset(jev_dataset.load(RECORDS[:1]))["train"])
+    )
     running = vars(AcceleratorState(cpu=True))
-    monkeypatch.setitem(running, "distributed_type", DistributedType.DEEPSPEED if name == "DeepSpeed" else DistributedType.FSDP)
+    monkeypatch.setitem(
+        running, "distributed_type", DistributedType.DEEPSPEED if name == "DeepSpeed" else DistributedType.FSDP
+    )
     monkeypatch.setitem(running, "fsdp_plugin", type("Plugin", (), {"fsdp_version": 1}))
     with pytest.raises(ValueError, match=f"{name} is not supported"):
         predictor.model.train()(**batch)
@@ -164,10 +179,14 @@ def test_answers_agree_with_the_responses_and_the_metrics(trained):
     answers = evaluation.answers()
     assert list(answers) == ["id", "source", "question", "label", "prediction", "probability", "loss"]
     assert answers["id"].tolist() == np.repeat([*range(8), 9], 3).tolist() and answers["source"].isna().sum() == 3
-    assert answers["label"].tolist() == [question["label"] for record in records for question in record["questions"].values()]
+    assert answers["label"].tolist() == [
+        question["label"] for record in records for question in record["questions"].values()
+    ]
     teams = [response["answers"]["team"] for response in processors.predict(trained, records)]
     of_team = answers[answers["question"] == "team"]
     assert of_team["prediction"].tolist() == [team["choice"] for team in teams]
-    assert of_team["probability"].tolist() == pytest.approx([max(team["probabilities"].values()) for team in teams], abs=1e-5)
+    assert of_team["probability"].tolist() == pytest.approx(
+        [max(team["probabilities"].values()) for team in teams], abs=1e-5
+    )
     assert answers["loss"].mean() == pytest.approx(evaluation.nll)
     assert (answers["label"] == answers["prediction"]).mean() == pytest.approx(evaluation.accuracy)

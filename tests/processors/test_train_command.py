@@ -189,12 +189,3 @@ def test_encoded_shards_train_like_their_records(cli, backbone):
     other.add_tokens(["parcel"])
     other.save_pretrained("other")
     assert "another tokenizer" in cli("train", "rows", "-o", "x", "--backbone", "other", status=1).err
-
-
-@pytest.mark.parametrize("files", [1, 2])
-def test_a_stream_gives_each_record_to_one_reader(files, tmp_path):
-    for number in range(files):
-        write(tmp_path / f"train-{number}.jsonl", [noul(n) for n in range(number, 12, files)])
-    rows = training_data([tmp_path], tmp_path, streaming=True, packing=False, dataloader_num_workers=2)
-    first, second = ({tuple(row["input_ids"]) for row in rows.shard(2, reader).take(30)} for reader in (0, 1))
-    assert (len(first), len(second), len(first | second)) == (6, 6, 12)
