@@ -97,13 +97,18 @@ class Card:
         self._entries: dict[str, _Entry] = {
             str(entry["config_name"]): entry for entry in self._card.data.get("configs") or []
         }
-        if not self._entries and any(map(is_data_file, listing)):
+        if not self._entries and any(is_data_file(name) or is_sheet(name) for name in listing):
             self._entries["default"] = {"config_name": "default"}
 
     def __str__(self) -> str:
         self._card.data["configs"] = list(self._entries.values())  # in their order, since the first picks the builder
         self._card.data["tags"] = list(dict.fromkeys([*(self._card.data.get("tags") or []), "jev", "decision"]))
         return str(self._card)
+
+    def first_file(self) -> str:
+        """Return a file of the first config, from which `datasets` takes the format of them all."""
+        splits = self.files(next(iter(self._entries), ""))
+        return next((name for names in splits.values() for name in names), "")
 
     def others(self, config: str) -> list[str]:
         return [name for name in self._entries if name != config]

@@ -28,7 +28,7 @@ from .card import Card, SplitSize, folder_of
 from .display import markdown
 from .display.results import Written
 from .display.terminal import note, progress
-from .errors import setting
+from .errors import setting, warn
 from .io.digests import file_digest
 from .io.names import CORPUS_FILE
 from .io.notes import good_entries, no_records
@@ -227,6 +227,11 @@ class _Update:
         card = Card(head.card, head.files)
         if self._done is None:
             self._name(head, card, most_files)
+            if (first := card.first_file()) and not first.endswith(".parquet") and self._config != card.others("")[0]:
+                warn(
+                    f"`load_dataset` reads every config of {self._repo} in the format of {first}, so it cannot open "
+                    "these Parquet shards until that config is Parquet too. `jev_dataset.load` opens them."
+                )
         is_tidying = bool(self._done and self._done.is_switched)
         new = {} if is_tidying else {name: path for names in self._names.values() for name, path in names.items()}
         live = card.files(self._config)
@@ -292,7 +297,7 @@ class _Upload:
         self._revision = revision
         self._create_pr = create_pr
         self._token = token
-        self._uploaded: dict[str, CommitOperationAdd] = {}  # a commit that is tried again does not send them again
+        self._uploaded: dict[tuple[str, str | None], CommitOperationAdd] = {}  # by name, and by the file they replace
         self._place = ""
 
     def _commit(self) -> None:
@@ -301,12 +306,15 @@ class _Upload:
         tree = self._api.list_repo_tree(self._repo, recursive=True, revision=about.sha, repo_type="dataset")
         files = {entry.path: entry.blob_id for entry in tree if isinstance(entry, RepoFile)}
         card = read_text(f"{root}/{_CARD}", self._token) if _CARD in files else _title(self._repo)
-        step = self._update.next_step(_Head(root, files, card or "", bool(about.gated)), _MOST_FILES)
+        if card is None:
+            raise OSError(f"the card of {self._repo} could not be read, so nothing was pushed")
+        step = self._update.next_step(_Head(root, files, card, bool(about.gated)), _MOST_FILES)
         self._place = self._place or f"{self._api.endpoint}/datasets/{self._repo}/commit/{about.sha}"
         if step.additions or step.deletions or step.texts[_CARD] != card:
-            for name in step.additions.keys() - self._uploaded.keys():
-                self._uploaded[name] = CommitOperationAdd(name, step.additions[name])
-            operations: list[CommitOperation] = [self._uploaded[name] for name in step.additions]
+            keys = [(name, files.get(name)) for name in step.additions]
+            for key in set(keys) - self._uploaded.keys():  # a commit that is tried again does not send them again
+                self._uploaded[key] = CommitOperationAdd(key[0], step.additions[key[0]])
+            operations: list[CommitOperation] = [self._uploaded[key] for key in keys]
             operations += [CommitOperationAdd(name, text.encode()) for name, text in step.texts.items()]
             operations += map(CommitOperationDelete, step.deletions)
             made = self._api.create_commit(

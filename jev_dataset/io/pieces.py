@@ -108,8 +108,10 @@ def footer_of(file: IO[bytes]) -> pq.FileMetaData | None:
     """Return a Parquet file's footer, or None for any other file and for a damaged one."""
     try:
         return pq.read_metadata(file) if file.read(4) == b"PAR1" else None
-    except (OSError, pa.ArrowException):
-        return None
+    except (OSError, pa.ArrowException) as error:
+        if isinstance(error, pa.ArrowException) or (type(error) is OSError and error.errno is None):
+            return None
+        raise  # the disk or the network failed, which says nothing of the file
     finally:
         file.seek(0)
 
@@ -146,6 +148,8 @@ def parquet_batches(file: IO[bytes], footer: pq.FileMetaData, piece: Piece) -> I
             if first < last:
                 yield first, batch.slice(first - before, last - first)
             before += len(batch)
+            if before >= wanted.stop:
+                return
     except (OSError, ValueError, pa.ArrowException) as error:
         raise JevError("unreadable file", str(error), piece.name, fatal=True) from None
 

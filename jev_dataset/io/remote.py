@@ -17,7 +17,7 @@ import datasets
 import fsspec
 from filelock import FileLock
 from huggingface_hub import CommitOperationAdd, HfApi, constants, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 from huggingface_hub.utils import parse_ratelimit_headers
 
 from ..display.terminal import note
@@ -71,7 +71,9 @@ def read_text(address: str, token: Token = None) -> str | None:
             address = HfApi(token=token).hf_hub_download(place["repo"], place["path"], **where)
         with open_for_ranges(address, token) as file:
             return file.read().decode("utf-8-sig")
-    except (FileNotFoundError, NotADirectoryError, EntryNotFoundError):
+    except (FileNotFoundError, NotADirectoryError, EntryNotFoundError) as error:
+        if isinstance(error, LocalEntryNotFoundError) and not constants.HF_HUB_OFFLINE:
+            raise  # the Hub did not answer, so the file may well be there
         return None
 
 

@@ -28,6 +28,7 @@ from ..tables.sources import Table
 from .parts import Part
 
 _TRIED = 100
+_REMOTE_CUTS = 4  # of a row group, each of which fetches it again
 _BLOCK_BYTES = 4 << 20
 _SMALLEST_BLOCK = 1 << 9
 Block = Callable[[], Iterator[Entry]]
@@ -217,14 +218,29 @@ class FileScanner(Scanner):
         files = [piece._replace(is_coarse=shard.is_coarse) for piece in self.files]
         return self.read(divide(files, self.sizes, shard.total)[shard.number], shard.has_all_lines)
 
+    def _group_bytes(self) -> float:
+        """Return the size of a row group in the first Parquet file, which stands for those of all."""
+        for piece, size in zip(self.files, self.sizes):
+            if piece.path.lower().endswith(".parquet"):
+                with open_for_ranges(piece.path, self._token) as file:
+                    return size / max(1, footer.num_row_groups if (footer := footer_of(file)) else 1)
+        return 1
+
     def blocks(self, wanted: int) -> list[Block]:
+        """Return the blocks. A row group is read from its start, so it is cut only where there are too few to mix."""
         total = sum(self.sizes)
         size = max(_SMALLEST_BLOCK, min(_BLOCK_BYTES, total / wanted))
+        group = self._group_bytes()
+        cuts_groups = total / group < wanted
         pieces = []
         for file, file_bytes in zip(self.files, self.sizes):
-            name = file.path.lower()
-            count = math.ceil(file_bytes / size) if name.endswith((".parquet", ".jsonl", ".ndjson")) else 1
-            pieces += divide([file._replace(is_coarse=not name.endswith(".parquet"))], [file_bytes], max(1, count))
+            count = math.ceil(file_bytes / size) if file.path.lower().endswith((".jsonl", ".ndjson")) else 1
+            is_parquet = file.path.lower().endswith(".parquet")
+            if is_parquet and cuts_groups:
+                count = math.ceil(file_bytes / max(size, group / _REMOTE_CUTS * is_address(file.path)))
+            elif is_parquet:
+                count = int(file_bytes / max(size, group))
+            pieces += divide([file._replace(is_coarse=not (is_parquet and cuts_groups))], [file_bytes], max(1, count))
         return [partial(self.read, share) for share in pieces]
 
 

@@ -1,11 +1,13 @@
 """`push` against a Hub on loopback. The oracle is plain `load_dataset`, which also checks the card's counts."""
 
 import io
+import os
 import re
 from pathlib import Path
 
 import datasets
 import duckdb
+import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import DatasetCard
 
@@ -14,6 +16,7 @@ from jev_dataset import hub as pushing
 from jev_dataset import push
 from jev_dataset.io import remote
 from jev_dataset.io.report import MixReport
+from jev_dataset.reader import Reader
 
 from ..support.records import FIXTURES, TICKET, exactly, make_records, noul, read
 
@@ -273,3 +276,50 @@ def test_what_could_not_be_loaded_is_not_sent(hub, data, options, words):
     with pytest.raises(ValueError, match=words):
         push(data, "org/set", **options)
     assert not hub.repos
+
+
+def test_a_card_that_cannot_be_fetched_is_never_taken_for_none(hub, monkeypatch):
+    repository = hub.create("org/corpus", {"README.md": OWNERS.encode()})
+    hub.before_read = lambda name: 503 * (name == "README.md")
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    with pytest.raises(OSError):
+        push(numbered(0, 3), "org/corpus")
+    assert repository.files == {"README.md": OWNERS.encode()}
+
+
+def test_a_shard_that_cannot_fetch_its_footer_fails(hub):
+    push(numbered(0, 40), "org/corpus")
+    refusals = iter([403])
+    hub.before_read = lambda name: name.endswith(".parquet") and next(refusals, None)
+    with pytest.raises(OSError, match="403"):
+        jev_dataset.save("org/corpus", "parts", num_shards=2, shard_index=1)
+
+
+def test_an_unchanged_shard_is_sent_again_if_another_push_replaces_it_meanwhile(hub):
+    push(numbered(0, 3), "org/corpus")
+
+    def interfere():
+        hub.before_commit = lambda: None
+        push(numbered(0, 7), "org/corpus")
+
+    hub.before_commit = interfere
+    push({"train": numbered(0, 3), "test": numbered(3, 5)}, "org/corpus")
+    assert datasets.load_dataset("org/corpus").num_rows == {"train": 3, "test": 2}
+
+
+def test_an_owners_table_stays_the_default(hub):
+    hub.create("org/corpus", {"train.csv": b"text\nhello\n"})
+    with pytest.warns(jev_dataset.JevWarning, match="in the format of train.csv"):
+        push(numbered(0, 3), "org/corpus", config_name="tickets")
+    assert datasets.load_dataset("org/corpus")["train"]["text"] == ["hello"]
+    assert read("org/corpus", config="tickets") == numbered(0, 3)
+
+
+@pytest.mark.parametrize(("group", "most"), [(6000, 6), (300, 2.5)])
+def test_a_stream_fetches_a_row_group_only_a_few_times(hub, group, most):
+    records = [noul(os.urandom(200).hex()) for _ in range(6000)]
+    pq.write_table(jev_dataset.load(records)["train"].data.table, file := io.BytesIO(), row_group_size=group)
+    hub.create("org/corpus", {"train.parquet": file.getvalue()})
+    blocks = Reader("org/corpus").scanner("train").blocks(16)
+    assert sum(1 for block in blocks for _ in block()) == 6000
+    assert len(blocks) >= 4 and sum(size for _, size in hub.fetched) < most * len(file.getvalue())

@@ -117,14 +117,19 @@ class Handler(BaseHTTPRequestHandler):
                 file["path"]: "lfs" if file["path"].endswith((".parquet", ".safetensors")) else "regular"
                 for file in json.loads(body)["files"]
             }
-            return self.reply(
-                {"files": [{"path": file, "uploadMode": mode, "shouldIgnore": False} for file, mode in modes.items()]}
-            )
+            oids = {file: hashlib.sha256(files[file]).hexdigest() for file in files if modes.get(file) == "lfs"}
+            listed = [
+                {"path": file, "uploadMode": mode, "shouldIgnore": False, "oid": oids.get(file)}
+                for file, mode in modes.items()
+            ]
+            return self.reply({"files": listed})
         if action == "commit":
             if status := hub.before_commit():
                 return self.reply({"error": "Not now"}, status, Retry_After=0)
             with hub.lock:
                 return self.commit(name, revision, body, "create_pr" in url.query)
+        if action == "resolve" and (status := hub.before_read(rest)):
+            return self.reply({"error": "Not now"}, status)
         if action != "resolve" or rest not in files:
             return self.missing("EntryNotFound", X_Repo_Commit=sha)
         data, status = files[rest], 200
@@ -168,7 +173,7 @@ class LoopbackHub(ThreadingHTTPServer):
 
     def start_empty(self):
         self.repos, self.blobs, self.calls, self.fetched, self.uploaded = {}, {}, [], [], []
-        self.token, self.before_commit = None, lambda: None
+        self.token, self.before_commit, self.before_read = None, lambda: None, lambda name: None
         if self._thread is None:
             self._thread = threading.Thread(target=self.serve_forever, daemon=True)
             self._thread.start()
