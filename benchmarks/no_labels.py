@@ -87,7 +87,7 @@ def accuracies(model, table, questions):
 def choices(args):
     import processors
 
-    for name, pool, criteria, rows, test in (*intent_sets(args), *mix_sets(args)):
+    for name, pool, criteria, rows, test in (*mix_sets(args), *intent_sets(args)):
         asked = {"intent": {"type": "choice", "instructions": "Which is it?", "criteria": criteria}}
         table = pd.DataFrame(test, columns=["text", "intent"])
         with tempfile.TemporaryDirectory() as folder:
@@ -141,6 +141,7 @@ def path(args):
         with cached_vectors():
             inputs.report(model="untrained", test=len(test), **accuracies(args.backbone, test, questions))
             inputs.report(model="no labels", **accuracies(model, test, questions))
+            inputs.report(model="no labels", test=args.texts, **accuracies(model, test[: args.texts], questions))
             for count in (50, 200):
                 for data, reading in ((taught, {}), (texts, {"questions": settings})):
                     total = Counter()
@@ -157,7 +158,7 @@ def pipeline(args):
     import transformers
 
     questions, _, test = banking(args)
-    ask = transformers.pipeline("zero-shot-classification", NLI, dtype="float32", batch_size=40)
+    ask = transformers.pipeline("zero-shot-classification", NLI, dtype="bfloat16", batch_size=40)
     for name, question in questions.items():
         rows = test[: args.texts]
         start = time.process_time()

@@ -6,6 +6,7 @@ import shlex
 import textwrap
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import processors
@@ -24,7 +25,7 @@ ENCODER, LANGUAGE_MODEL = (
 )
 CLASSIFIER = r"MoritzLaurer/deberta-v3-base-zeroshot-v2\.0|cross-encoder/ms-marco-MiniLM-L6-v2"
 # A line that needs a download, a server, several devices or the benchmarks' data; or a comment.
-NEEDS_MORE = re.compile(r"^(pip|curl|torchrun|accelerate|python -m benchmarks|#)|^jev-dataset serve|\bkev\b")
+NEEDS_MORE = re.compile(r"^(pip|curl|torchrun|accelerate|python -m benchmarks|#)|^jev-dataset serve|\bkev\b|http://")
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +51,14 @@ def write_the_readers_files():
     )
 
 
+def fill_in_labels():
+    rows = pd.read_csv("next.csv")
+    rows.assign(label=rows["suggestion"]).to_csv("next.csv", index=False)
+
+
 def run_line(cli, line):
+    if "--labels next.csv" in line:
+        fill_in_labels()
     command, _, saved = line.partition(" > ")
     command, may_fail, _ = command.partition(" || ")
     program, *argv = shlex.split(command)

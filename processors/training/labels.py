@@ -91,7 +91,7 @@ def with_labels(records: Dataset, sources: Sequence[TableSource]) -> tuple[Datas
     for row, numbers in zip(rows, _matches(records, rows)):
         try:
             if not numbers:
-                what = f"the text {show(row.text)}" if row.text else f"the id {show(row.id)}"
+                what = f"the text {show(row.text)}; empty it to go by the id" if row.text else f"the id {show(row.id)}"
                 raise JevError("row matches no record", f"no training record has {what}")
             asked = [
                 (number, place, Question(**fields))
