@@ -9,6 +9,7 @@ import processors
 from jev_dataset.io.dialects import DIALECTS
 from processors.cli import flags
 from processors.cli.main import COMMANDS
+from processors.labelling.choice import APIS
 
 from .support.processes import python
 from .support.records import ROOT
@@ -102,6 +103,7 @@ assert not {"torch", "transformers", "datasets", "numpy", "pyarrow", "rich"} & s
 def test_help_imports_nothing_heavy():
     assert python("-c", HELP).stdout.count("usage:") == 1 + len(COMMANDS)
     assert DIALECTS == flags.DIALECTS
+    assert tuple(APIS) == flags.APIS
 
 
 def test_the_public_names_are_listed():

@@ -84,7 +84,7 @@ def test_a_table_with_no_label_column_trains(more, cli, texts, backbone):
 @pytest.mark.parametrize(("rows", "words"), [(12, "there are 12"), (120, "seldom get the same option")])
 def test_a_doubtful_choice_is_left_as_it_was(rows, words, cli, texts, backbone, monkeypatch):
     monkeypatch.setattr(Clustering, "agreement", lambda self: 0.1)
-    tickets(rows)[["text"]].to_csv("texts.csv", index=False)
+    pd.concat([tickets(rows)[["text"]]] * (120 // rows)).to_csv("texts.csv", index=False)
     said = cli("train", *texts, "--backbone", backbone, *FLAGS).err
     assert "'team' is left as the encoder answers it" in said and words in said
     request = {"state": "Thanks, it is late", "questions": {"team": QUESTIONS["team"]}}

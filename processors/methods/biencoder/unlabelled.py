@@ -111,8 +111,15 @@ class Clusters:
         gold, teacher = (ragged.values_of(sequences[column]) for column in ("gold", "teacher"))
         targets = np.where(np.repeat(ragged.sums(gold, counts) > 0, counts), gold, teacher)
         self._guessed = np.zeros(len(gold))
-        wanted = _with_gold(sequences, np.repeat(np.isin(asked, names), counts))
-        if (frozen := read_frozen(text_reader(model), collator, wanted, 1)) is None:
+        # Copies of a text would be each other's neighbours, so one stands for all: one with a target, if any has.
+        order = np.argsort(ragged.sums(targets, counts) == 0, kind="stable")
+        askings = np.column_stack([which, ragged.values_of(sequences["state_digests"])])[order]
+        is_first = np.isin(np.arange(len(asked)), order[np.unique(askings, axis=0, return_index=True)[1]])
+        wanted = _with_gold(sequences, np.repeat(is_first & np.isin(asked, names), counts))
+        frozen = read_frozen(text_reader(model), collator, wanted, 1)
+        for name in sorted(set(names) - set(asked[frozen.numbers] if frozen else ())):
+            self.verdicts.append(f"The question {show(name)} is not learnt from its texts, since too few were read")
+        if frozen is None:
             return
         self.vectors = frozen.problem.vectors.numpy()
         for name in np.unique(asked[frozen.numbers]):
@@ -142,7 +149,7 @@ class Clusters:
 def _objection(clustering: Clustering) -> str | None:
     """Say why moving the options might do harm, if it might. The limits were chosen on validation data."""
     wanted = max(_FEWEST_CLUSTERED, _FEWEST_AN_OPTION * len(clustering.names))
-    if (count := len(np.unique(clustering.vectors, axis=0))) < wanted:
+    if (count := len(clustering.vectors)) < wanted:
         return f"learning from texts alone takes {wanted:,} different ones, and there are {count:,}"
     if (agreement := clustering.agreement()) < _LEAST_AGREEMENT:
         return f"similar texts seldom get the same option: {agreement:.2f}, where {_LEAST_AGREEMENT} is needed"
