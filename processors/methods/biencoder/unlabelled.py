@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from datasets import Dataset
 from torch.nn.functional import pad
@@ -105,7 +106,7 @@ class Clusters:
         self.verdicts = list[str]()
         self.rows = list[tuple[np.ndarray, torch.Tensor]]()
         self._sequences = sequences
-        which, spelled = distinct(sequences["asked"].combine_chunks().flatten())
+        which, spelled = distinct(pc.list_flatten(sequences["asked"].combine_chunks()))
         asked = np.array([unspelled(question).name for question in spelled], "O")[which]
         counts = find_spans(ragged.values_of(sequences["input_ids"]), collator.processor.markers, False)[-1]
         gold, teacher = (ragged.values_of(sequences[column]) for column in ("gold", "teacher"))
