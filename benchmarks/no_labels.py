@@ -181,7 +181,7 @@ def main():
     parser.add_argument("--backbone", default=inputs.ENCODER)
     parser.add_argument("--pools", nargs="+", choices=POOLS, default=POOLS)
     parser.add_argument("--split", default="test")
-    parser.add_argument("--texts", type=int, default=200, help="the test texts that the pipeline answers")
+    parser.add_argument("--texts", type=int, default=100, help="the test texts that the pipeline answers")
     args = parser.parse_args()
     inputs.one_core()
     parts[args.part](args)
