@@ -2,8 +2,9 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
+import msgspec
 import numpy as np
 import torch
 from transformers import PreTrainedModel as Model
@@ -15,7 +16,6 @@ from . import ragged
 from .artifacts.trained_on import UNKNOWN
 from .attention.structure import dense_mask, structure_of
 from .batching import options
-from .batching.call_stack import is_evaluating
 from .batching.tags import question_digests, spelled_sources
 from .layouts.markers import IGNORE
 from .layouts.spans import Spans, find_spans
@@ -23,19 +23,28 @@ from .processor import JevProcessor
 
 Batch = dict[str, torch.Tensor]
 EncodedRow = Mapping[str, Any]
-_DTYPES = {"source_names": np.int32, "targets": np.float32, "weights": np.float32, "class_weights": np.float32}
+_DTYPES = dict.fromkeys(("targets", "weights", "class_weights"), np.float32) | {
+    "source_names": np.int32,
+    "asked": np.uint8,
+}
+_NOT_BY_TOKEN = ("labels", "source_names", "asked", "augmented")
 _OWN_INDEX = ("part_start", "last_viewer", "decide_index")
+
+
+def refuse_label_smoothing(arguments: TrainingArguments) -> None:
+    if arguments.label_smoothing_factor:
+        name = setting("label_smoothing_factor")
+        raise ValueError(f"{name} would replace the loss with one over tokens; use `soft` labels")
 
 
 class JevCollator(TrainerCallback):
     """Pads sequences or packs into a batch, and chooses their option order and targets.
 
-    Every tensor is `[B, L]`. For `<state> a <q> b <opt> c </opt> <opt> d </opt> <decide>` with the second option right:
+    These tensors are `[B, L]`. For `<state> a <q> b <opt> c </opt> <opt> d </opt> <decide>`, where d is right:
 
         input_ids      the tokens
         position_ids   0  1  2  3  4  5  6  7  8  9  10   they restart behind the state for each question
         targets        0  0  0  0  0  0  0  0  0  1  0    each option's probability, at its </opt>
-        labels         .  .  .  .  .  .  .  .  .  .  1    at a labelled question's <decide>, its likeliest option
         option_index   .  .  .  .  .  .  0  .  .  1  .    at each </opt>, the option's place in the sequence
         question_types .  .  .  .  .  .  .  .  .  .  0    at each <decide>, the question's type
         state_digests  0  0  0  0  0  0  0  0  0  0  h    at a labelled question's <decide>, its state's hash
@@ -46,10 +55,11 @@ class JevCollator(TrainerCallback):
 
     A layout whose backbone reads no markers puts other tokens in their place, and may add tensors of its own.
     `question_digests`, and `source` with `source_names` where that column was kept, tie the outputs to the records.
-    While a `Trainer` evaluates, `labels` has only an entry for each question, since it keeps them all.
+    `labels` has an entry for each question, which is its likeliest option or -100, since `Trainer` keeps all the
+    labels of an evaluation. `asked` tells the model what it is trained on, and `augmented` marks a changed sequence.
 
-    It shuffles, samples and mixes unless a `Trainer` is evaluating. Pass it in `callbacks` too, and it learns the
-    epoch, so that a batch which comes again is drawn anew.
+    Pass it in `callbacks` too. It then shuffles, samples and mixes only in training, draws anew in each epoch, and
+    keeps the model's record of its training whole on several ranks and after a resume.
 
     Args:
         shuffle_options: Show the options of choices and nouls in a new order each epoch.
@@ -94,40 +104,52 @@ class JevCollator(TrainerCallback):
         self.pad_to_multiple_of = pad_to_multiple_of
         self.seed = seed
         self._epoch = torch.tensor(-1).share_memory_()  # shared, so that persistent workers see it change
-        self._model: torch.nn.Module | None = None
-        self._applies = True
+        self._is_callback = False
+        self._in_training: torch.nn.Module | None = None  # the model, while a `Trainer` trains it
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch.fill_(epoch)
 
-    def on_init_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Model = None, **_: object
-    ) -> None:
-        self._model = model
+    def on_init_end(self, args: TrainingArguments, *_: object, **__: object) -> None:
+        refuse_label_smoothing(args)
+        self._is_callback = True
 
-    def on_epoch_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Model = None, **_: object
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, *_: object, model: Model, **__: object
     ) -> None:
+        self.on_init_end(args)  # `add_callback` may have come after that
+        self._in_training = model
+        if recorder := getattr(model, "recorder", None):
+            recorder.begin(args, state)
+
+    def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         self.set_epoch(int(state.epoch or 0))
-        self._model = model.train()
+        self.on_evaluate()
 
-    def on_evaluate(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: Model = None, **_: object
-    ) -> None:
-        if 0 < state.global_step < state.max_steps:
-            model.train()  # Trainer does this too, but only after it has fetched the next batches
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        if (control.should_save or control.should_evaluate) and hasattr(self._in_training, "recorder"):
+            cast(Model, self._in_training).recorder.share()
+
+    on_epoch_end = on_step_end
+
+    def on_evaluate(self, *_: object, **__: object) -> None:
+        if self._in_training is not None:
+            self._in_training.train()  # Trainer does this too, but only after it has fetched the next batches
 
     on_predict = on_evaluate
 
+    def on_train_end(self, *_: object, model: Model, **__: object) -> None:
+        self._in_training = None
+        if recorder := getattr(model, "recorder", None):
+            recorder.end()
+
     def _training(self) -> bool:
-        """Tell whether the batch is for training. Without a setting that augments, it makes no difference."""
-        augments = self.shuffle_options or self.max_options or self.drop_tokens or self.teacher_mix is not None
-        if augments and is_evaluating():
-            return False
-        return self._applies if self._model is None else self._model.training
+        """Tell whether the batch is for training. A collator that is no callback takes every batch to be."""
+        return not self._is_callback or (self._in_training is not None and self._in_training.training)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_model": None, "_applies": self._training()}
+        """Return the state for a loader's worker, which serves training or evaluation for all its life."""
+        return {**vars(self), "_in_training": None, "_is_callback": not self._training()}
 
     def _targets(self, row: EncodedRow, counts: np.ndarray, mix: bool) -> np.ndarray:
         gold = np.asarray(row["gold"], np.float64)
@@ -174,6 +196,8 @@ class JevCollator(TrainerCallback):
         spans = find_spans(ids, markers, has_bos)
         kinds = np.asarray(row["question_types"], np.int8)
         targets = self._targets(row, spans.option_counts, is_training)
+        encoded = ids
+        is_mixed = not np.array_equal(targets, row["gold"])
         entropy = [self.seed, salt, zlib.crc32(ids.tobytes())]
         digests = question_digests(ids, spans, kinds)
         if self.drop_tokens and is_training:
@@ -186,20 +210,24 @@ class JevCollator(TrainerCallback):
             ids = options.rearranged(ids, spans, order)
             targets = targets[order]
             spans = find_spans(ids, markers, has_bos)
+        is_reordered = not self.processor.layout.isolates_options and not np.array_equal(ids, encoded)
+        is_augmented = is_mixed or is_reordered or len(ids) < len(encoded)
         arrays, spans = self.processor.layout.arrange(ids, spans, kinds)
         ids = arrays["input_ids"]
-        arrays.update(targets=np.zeros(len(ids)))
-        arrays.update(labels=np.full(len(ids), IGNORE), option_index=np.full(len(ids), IGNORE))
+        arrays.update(targets=np.zeros(len(ids)), option_index=np.full(len(ids), IGNORE))
         arrays["targets"][spans.option_ends] = targets
         arrays["option_index"][spans.option_ends] = order
         arrays["question_types"] = np.full(len(ids), IGNORE)
         arrays["question_types"][spans.decides] = kinds
         labelled = ragged.sums(targets, spans.option_counts) > 0
-        arrays["labels"][spans.decides[labelled]] = ragged.argmaxima(targets, spans.option_counts)[labelled]
-        states = row.get("state_digests")
-        arrays["state_digests"] = np.zeros(len(ids), np.int64)
-        arrays["state_digests"][spans.decides[labelled]] = UNKNOWN if states is None else np.asarray(states)[labelled]
-        tags = {"weights": row.get("weights", 1), "question_digests": digests}
+        arrays["labels"] = np.where(labelled, ragged.argmaxima(targets, spans.option_counts), IGNORE)
+        states = np.broadcast_to(row.get("state_digests", UNKNOWN), len(kinds))
+        if "asked" in row:
+            asked = [list(row["asked"]), states.tolist(), None]  # it ends in a byte that no padding has
+            arrays["asked"] = np.frombuffer(msgspec.msgpack.encode(asked), np.uint8)
+        if self.shuffle_options or self.max_options or self.drop_tokens or self.teacher_mix is not None:
+            arrays["augmented"] = np.array([is_augmented])
+        tags = {"weights": row.get("weights", 1), "question_digests": digests, "state_digests": states * labelled}
         if "source" in row:
             arrays["source_names"], tags["source"] = spelled_sources(row["source"], len(kinds))
         for name, values in tags.items():
@@ -231,14 +259,9 @@ class JevCollator(TrainerCallback):
             "question_types": IGNORE,
             "source_names": IGNORE,
         }
-        not_by_token = {"source_names"}
-        if is_evaluating():
-            not_by_token.add("labels")
-            for row in arrays:
-                row["labels"] = row["labels"][row["question_types"] != IGNORE]
         batch = {}
         for name in arrays[0]:
-            size = max(1, *(len(row[name]) for row in arrays)) if name in not_by_token else width
+            size = max(1, *(len(row[name]) for row in arrays)) if name in _NOT_BY_TOKEN else width
             padded = np.empty((len(rows), size), _DTYPES.get(name, np.int64))
             padded[:] = np.arange(width) if name in _OWN_INDEX else padding.get(name, 0)
             for target, row in zip(padded, arrays):

@@ -20,9 +20,7 @@ from .attention.structure import structure_of
 from .backbones import config as backbones
 from .backbones.errors import UnsupportedBackbone
 from .backbones.files import check_config, commit_of
-from .batching.call_stack import calling_trainer
 from .layouts.markers import IGNORE
-from .modeling.arithmetic import use_quickest_fp32
 from .modeling.configuration import PackedDecisionConfig, check_saved
 from .modeling.loading import (
     empty_backbone,
@@ -34,12 +32,12 @@ from .modeling.loading import (
     share_weights_like,
     unmap,
 )
-from .modeling.loss import state_vectors, summed_loss, weighted_targets
+from .modeling.loss import state_vectors, summed_loss
 from .modeling.numbers import number_of
-from .modeling.output import DecisionOutput
-from .modeling.readout import Batch, Readout
+from .modeling.output import AS_CALLBACK, DecisionOutput, WithoutLabels
+from .modeling.readout import Batch, Readout, Scores
 from .modeling.recording import Recorder
-from .modeling.trainer import check_engine, data_parallel_refused, refuse_label_smoothing
+from .modeling.trainer import check_engine, data_parallel_refused
 from .modeling.views import answers_of
 from .options import Hub, Loading
 from .processor import JevProcessor
@@ -61,6 +59,10 @@ def _as_in_memory(backbone: PreTrainedModel, stored: dict[str, torch.Tensor]) ->
     loaded, report = type(backbone).from_pretrained(None, config=backbone.config, state_dict=stored, **options)
     known = {name: tensor for name, tensor in loaded.state_dict().items() if name not in report["missing_keys"]}
     return known | {name: stored[name] for name in stored.keys() & report["unexpected_keys"]}
+
+
+def _note_other_weights(model: "PackedDecisionModel", _: object) -> None:
+    model.recorder.note_other_weights()
 
 
 class PackedDecisionModel(PreTrainedModel):
@@ -89,7 +91,6 @@ class PackedDecisionModel(PreTrainedModel):
         if backbone is None:
             backbone = empty_backbone(config, asked, readout.auto_class)
         freeze_pooler(backbone)
-        use_quickest_fp32(backbone)
         config.text_config = backbone.config
         self.backbone = backbone
         text = backbone.config.get_text_config()
@@ -107,6 +108,7 @@ class PackedDecisionModel(PreTrainedModel):
         floats = (name for name, tensor in self.head.state_dict().items() if tensor.is_floating_point())
         self._keep_in_fp32_modules_strict = [f"head.{name}" for name in floats]  # it would cast integers too
         self.recorder = Recorder(Artifacts())
+        self.register_load_state_dict_post_hook(_note_other_weights)
         self.post_init()
         # accelerate shards the word embeddings by themselves, and fails if it has sharded the module around them.
         self._no_split_modules = {name for name in self._no_split_modules or () if not name.endswith("Embeddings")}
@@ -276,15 +278,15 @@ class PackedDecisionModel(PreTrainedModel):
                 "fields that may hold the labels. To learn from a teacher, give the collator a `teacher_mix`."
             )
 
-    def _note_training(self, labels: torch.Tensor | None, state_digests: torch.Tensor | None) -> None:
-        if labels is None and not torch.compiler.is_compiling() and (trainer := calling_trainer()):
-            refuse_label_smoothing(trainer.args)  # Trainer takes the labels away for that, and for a loss of one's own
-        if self.training and labels is not None and self._unlabelled_batches is not None:
+    def _note_training(
+        self, labels: torch.Tensor | None, states: torch.Tensor | None, asked: torch.Tensor | None
+    ) -> None:
+        if labels is not None and self._unlabelled_batches is not None:
             self._check_labels(labels)
-        if self.training and torch.is_grad_enabled():
+        if torch.is_grad_enabled():
             if not torch.compiler.is_compiling() and not self.recorder.updates:
                 check_engine()
-            self.recorder.add_training_batch(state_digests)
+            self.recorder.add_training_batch(states, asked)
 
     def save_pretrained(self, directory: PathLike, *args: object, **options: Any) -> None:
         """Save the weights, and the files that hold for them.
@@ -317,79 +319,73 @@ class PackedDecisionModel(PreTrainedModel):
         elif not fits:
             raise ValueError(message)
 
-    def forward(
-        self,
-        input_ids: torch.Tensor,
-        position_ids: torch.Tensor,
-        part_start: torch.Tensor,
-        last_viewer: torch.Tensor,
-        decide_index: torch.Tensor,
-        option_index: torch.Tensor,
-        attention_mask: torch.Tensor | None = None,
-        targets: torch.Tensor | None = None,
-        labels: torch.Tensor | None = None,
-        state_digests: torch.Tensor | None = None,
-        num_items_in_batch: torch.Tensor | int | None = None,
-        question_types: torch.Tensor | None = None,
-        gold: None = None,
-        teacher: None = None,
-        teacher_mix: None = None,
-        output_hidden_states: bool | None = None,
-        *,
-        weights: torch.Tensor | None = None,
-        class_weights: torch.Tensor | None = None,
-        source: torch.Tensor | None = None,
-        **kwargs: Any,
-    ) -> DecisionOutput:
-        """Score the options in a batch from `JevCollator`.
-
-        `attention_mask` is optional and 4D: boolean, ones and zeros, or additive.
-
-        The three arguments that must be None are for the collator. `Trainer` drops columns that are not named here.
-        """
-        if getattr(self, "_is_replica", False):
-            raise data_parallel_refused(torch.cuda.device_count(), "your_script.py")
-        if "mask" in kwargs:
-            raise TypeError("the mask goes in `attention_mask`")
-        if kwargs.get("output_attentions"):
-            raise ValueError("output_attentions is not supported, since most attention paths never form the weights")
-        if targets is not None:
-            self._note_training(labels, state_digests)
+    def _scores(self, batch: Mapping[str, torch.Tensor], every_layer: bool) -> Scores:
         path = self.verdict.path
-        self._check_positions(position_ids)
-        structure = structure_of(part_start, last_viewer, decide_index, position_ids, path.two_way)
-        is_option = option_index >= 0
-        tensors: dict[str, torch.Tensor | None] = {
-            "input_ids": input_ids,
-            "position_ids": position_ids,
-            "decide_index": decide_index,
-        }
-        tensors |= {"option_index": option_index, "question_types": question_types, **kwargs}
-        added = {name for name in self._known_inputs if tensors.get(name) is not None}
-        if added != set(self.head.inputs):
+        rule = (batch[name] for name in ("part_start", "last_viewer", "decide_index", "position_ids"))
+        self._check_positions(batch["position_ids"])
+        if self._known_inputs & batch.keys() != set(self.head.inputs):
             raise ValueError(f"this batch is not for the {self.config.readout} readout; use the model's own processor")
-        if not path.isolates_options and (is_option & (last_viewer != decide_index)).any():
+        stands_apart = (batch["option_index"] >= 0) & (batch["last_viewer"] != batch["decide_index"])
+        if not path.isolates_options and stands_apart.any():
             raise UnsupportedBackbone(
                 f"this backbone cannot isolate options; use option_layout={methods.ANY_BACKBONE!r}"
             )
-        every_layer = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         budget = None if is_sharded(self) else self.default_budget  # every rank makes as many calls
-        given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-        scores = self.head(self.backbone, path, Batch(given, structure, attention_mask, every_layer, budget))
-        output = {"logits": scores.logits, "targets": targets, "question_types": question_types, "weights": weights}
-        output |= {"option_question": decide_index.masked_fill(~is_option, IGNORE), "option_index": option_index}
-        if labels is not None and targets is not None:
+        structure = structure_of(*rule, two_way=path.two_way)
+        return self.head(self.backbone, path, Batch(batch, structure, batch.get("attention_mask"), every_layer, budget))
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        *,
+        labels: torch.Tensor | None = None,
+        num_items_in_batch: torch.Tensor | int | None = None,
+        output_hidden_states: bool | None = None,
+        question_types: torch.Tensor | None = None,
+        weights: torch.Tensor | None = None,
+        state_digests: torch.Tensor | None = None,
+        asked: torch.Tensor | None = None,
+        source: torch.Tensor | None = None,
+        gold: object = None,
+        teacher: object = None,
+        **inputs: Any,
+    ) -> DecisionOutput:
+        """Score the options in a batch from `JevCollator`, which describes its tensors.
+
+        `Trainer` keeps only the columns that are named here, so `gold` and `teacher` are named for the collator's sake.
+        `inputs` are the other tensors, and may have a 4D `attention_mask`: boolean, ones and zeros, or additive.
+        """
+        if getattr(self, "_is_replica", False):
+            raise data_parallel_refused(torch.cuda.device_count(), "your_script.py")
+        if "mask" in inputs:
+            raise TypeError("the mask goes in `attention_mask`")
+        if inputs.get("output_attentions"):
+            raise ValueError("output_attentions is not supported, since most attention paths never form the weights")
+        inputs |= {"input_ids": input_ids, "question_types": question_types, "weights": weights, "source": source}
+        batch = {name: tensor for name, tensor in inputs.items() if isinstance(tensor, torch.Tensor)}
+        is_in_trainer = num_items_in_batch is not None
+        if self.training and "targets" in batch:
+            self._note_training(labels, state_digests, asked)
+        elif is_in_trainer and not torch.is_grad_enabled() and "augmented" in batch and batch["augmented"].any():
+            raise ValueError(f"the collator has shuffled, sampled or mixed a batch that is being scored; {AS_CALLBACK}")
+        every_layer = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        scores = self._scores(batch, every_layer)
+        output = {name: batch.get(name) for name in ("targets", "question_types", "weights", "option_index")}
+        output["logits"] = scores.logits
+        output["option_question"] = batch["decide_index"].masked_fill(batch["option_index"] < 0, IGNORE)
+        if labels is not None and "targets" in batch:
             count = (labels != IGNORE).sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch)
-            weighted = weighted_targets(targets, labels, weights, decide_index)
-            weighted = weighted if class_weights is None else weighted * class_weights
-            total = summed_loss(scores.logits, weighted, is_option, decide_index)
-            output["loss"] = total / count.clamp(min=1)
-        if kwargs.get("output_state_vectors") and scores.hidden_states:
-            output["state_vectors"] = state_vectors(scores.hidden_states[-1], position_ids, part_start)
+            output["loss"] = summed_loss(scores.logits, labels, batch) / count.clamp(min=1)
+        if inputs.get("output_state_vectors") and scores.hidden_states:
+            output["state_vectors"] = state_vectors(
+                scores.hidden_states[-1], batch["position_ids"], batch["part_start"]
+            )
         answers = None
-        if not self.training and targets is not None and not targets.is_meta:
-            answers = answers_of({**given, **output, "source": source}, number_of(self))
-        return DecisionOutput(**output, hidden_states=scores.hidden_states if every_layer else None, answers=answers)
+        if not self.training and "targets" in batch and not input_ids.is_meta:
+            answers = answers_of({**batch, **output}, number_of(self))
+        may_be_smoothed = labels is None and is_in_trainer and self.training and not self.recorder.is_followed
+        kind = WithoutLabels if may_be_smoothed else DecisionOutput
+        return kind(**output, hidden_states=scores.hidden_states if every_layer else None, answers=answers)
 
 
 AutoConfig.register(PackedDecisionConfig.model_type, PackedDecisionConfig, exist_ok=True)

@@ -49,10 +49,21 @@ def shown_lengths(table: pa.Table, processor: JevProcessor, max_options: int | N
     return np.concatenate([_arranged_lengths(part, processor, max_options) for part in parts])
 
 
+def with_a_digest_a_question(table: pa.Table) -> pa.Table:
+    """Return sequences with their state's digest once for each question, as packs have it."""
+    if "state_digests" not in table.column_names:
+        return table
+    counts = ragged.lengths_of(table["question_types"])
+    stored = ragged.lengths_of(table["state_digests"])
+    digests = np.repeat(ragged.values_of(table["state_digests"]), np.repeat(counts // stored.clip(1), stored))
+    return table.drop_columns("state_digests").append_column("state_digests", ragged.as_lists(digests, counts))
+
+
 def join_sequences(table: pa.Table, bins: list[list[int]]) -> pa.Table:
     order = np.concatenate(bins)
     members = np.array([len(bin) for bin in bins])
     joined = {}
+    table = with_a_digest_a_question(table)
     if "source" in table.column_names and not pa.types.is_list(table["source"].type):
         counts = ragged.lengths_of(table["question_types"])
         sources = table["source"].combine_chunks().take(ragged.owners(counts)).cast(pa.string())
@@ -68,6 +79,7 @@ def join_sequences(table: pa.Table, bins: list[list[int]]) -> pa.Table:
 
 def as_one_pack(table: pa.Table) -> dict[str, np.ndarray]:
     """Return all of a table's sequences end to end, as the collator takes them."""
+    table = with_a_digest_a_question(table)
     return {name: ragged.values_of(table[name]) for name in PACKED_COLUMNS if name in table.column_names}
 
 

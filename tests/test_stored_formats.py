@@ -19,6 +19,10 @@ V4 = FIXTURES / "v4"
 WORDING = FIXTURES / "v5" / "wording"
 
 
+def packed(sequences, processor):
+    return list(processors.pack(sequences, processor, 4096))
+
+
 def test_records_and_encoded_rows():
     assert exactly(read(V1 / "records.parquet")) == exactly([TICKET])
     stored, processor = EncodedFolder(V1 / "encoded"), JevProcessor(ByteTokenizer(), option_layout="isolated")
@@ -135,4 +139,12 @@ def test_a_corpus_and_sequences_of_version_2():
     assert exactly(read(V4 / "corpus")) == exactly([{**TICKET, "source": TICKET.get("source", "source 1")}])
     assert MixReport.of(V4 / "corpus").sources[0].licence == "MIT"
     processor = JevProcessor(ByteTokenizer(), option_layout="isolated")
-    assert list(EncodedFolder(V4 / "encoded").sequences("train")) == list(encode(processor, [TICKET]))
+    stored = EncodedFolder(V4 / "encoded").sequences("train")
+    assert packed(stored, processor) == packed(encode(processor, [TICKET]), processor)
+
+
+def test_sequences_of_version_3():
+    processor = JevProcessor(ByteTokenizer(), option_layout="isolated")
+    stored = EncodedFolder(FIXTURES / "v5" / "encoded").sequences("train")
+    assert stored["jev_encoding"] == [3]
+    assert packed(stored, processor) == packed(encode(processor, [TICKET]), processor)

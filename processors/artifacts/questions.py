@@ -2,11 +2,9 @@
 
 import itertools
 import json
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
-
-import numpy as np
 
 from jev_dataset.records.questions import Question, bare_question, parse_question
 from jev_dataset.records.schema import Split, in_parts
@@ -15,8 +13,7 @@ from jev_dataset.tables.asking import DefaultQuestions
 from jev_dataset.tables.convert import columns_of
 from jev_dataset.tables.settings import TableSettings, settings_of
 
-from .. import ragged
-from ..encoding.columns import Columns, distinct, extremes, unspelled
+from ..encoding.columns import DIGEST_BYTES, Columns, asked_digest, unspelled
 from ..policy.policy import question_key
 from .repeats import Repeats
 
@@ -25,6 +22,8 @@ ORIGIN_FIELD = "jev_table"  # in a record that `label` made from a table: the se
 _RECORDS = 1000
 _FEW = 1024
 _SEQUENCES = 250
+_MOST_COUNTED = 100_000  # distinct questions
+_UNSPELLED = "unspelled"  # the type of a question whose text never came
 _Part = tuple[int, list[Question], list[list[int]]]  # how many were asked, the distinct ones, and their `extremes`
 Wording = tuple[str, str]  # a question's type, and its instructions as JSON text
 
@@ -59,27 +58,14 @@ class QuestionSet:
             itertools.islice(data.with_format("arrow").iter(_RECORDS), most and most // _RECORDS) for data in datasets
         )
         parts = map(Columns, in_parts(itertools.chain.from_iterable(batches)))
-        return cls._repeated(
+        return cls.repeated_among(
             ((len(part.kinds), part.distinct_questions[1], part.states_asked()) for part in parts), table, known
         )
 
     @classmethod
-    def of_sequences(cls, encoded: Split, most: int, known: Collection[str] = ()) -> "QuestionSet":
-        """Collect the questions of the first `most` encoded sequences or packs."""
-
-        def parts() -> Iterator[_Part]:
-            columns = encoded.select_columns(["asked", "state_digests"]).with_format("arrow")
-            for table in itertools.islice(columns.iter(_SEQUENCES), most // _SEQUENCES):
-                spelled = table["asked"].combine_chunks().flatten()
-                which, questions = distinct(spelled.drop_null())
-                if questions:
-                    digests = ragged.values_of(table["state_digests"])[np.asarray(spelled.is_valid())]
-                    yield len(which), list(map(unspelled, questions)), extremes(which, digests)
-
-        return cls._repeated(parts(), None, known)
-
-    @classmethod
-    def _repeated(cls, parts: Iterable[_Part], table: TableSettings | None, known: Collection[str]) -> "QuestionSet":
+    def repeated_among(
+        cls, parts: Iterable[_Part], table: TableSettings | None, known: Collection[str]
+    ) -> "QuestionSet":
         """Keep the questions that repeat. They are a stable set if each name always asks the same.
 
         A question that is asked of only one state is that record's own text, unless it comes from the table's settings
@@ -178,3 +164,60 @@ class QuestionSet:
             table = replace(table, questions=columns)
         wordings = self.wordings and later.wordings and self.wordings | later.wordings
         return QuestionSet(DefaultQuestions(asked or None, table), wordings, self.is_general or later.is_general)
+
+
+class QuestionCounts:
+    """Collects the `asked` of encoded sequences, where most questions are only a digest.
+
+    Attributes:
+        spelled: By its digest, each question whose text has come.
+    """
+
+    def __init__(self) -> None:
+        self.spelled: dict[bytes, bytes] = {}
+        self._states: dict[bytes, set[int]] = {}  # up to two of each question's
+        self._count = 0
+        self._extended: tuple[int, QuestionSet, QuestionSet] | None = None
+
+    def add(self, asked: Sequence[bytes | None], states: Sequence[int]) -> None:
+        """Note a sequence's questions, with its state's digest or each question's. Format 1 knows no question."""
+        for value, state in zip(filter(None, asked), itertools.cycle(states)):
+            digest = asked_digest(value)
+            if digest not in self._states and len(self._states) >= _MOST_COUNTED:
+                continue
+            self._count += 1
+            if len(seen := self._states.setdefault(digest, set())) < 2:
+                seen.add(state)
+            if len(value) > DIGEST_BYTES:
+                self.spelled[digest] = value
+
+    def add_sequences(self, encoded: Split, most: int) -> None:
+        batches = encoded.select_columns(["asked", "state_digests"]).with_format(None).iter(_SEQUENCES)
+        for batch in itertools.islice(batches, -(-most // _SEQUENCES)):
+            for asked, states in zip(batch["asked"], batch["state_digests"]):
+                self.add(asked, states)
+
+    def question_set(self, known: Collection[str] = ()) -> QuestionSet:
+        """Return the questions that repeat. They count as unknown if the text of one has never come."""
+        texts = {digest: unspelled(spelled) for digest, spelled in self.spelled.items()}
+        wordings = {digest[:4]: wording_of(question) for digest, question in texts.items()}
+
+        def stand_in(digest: bytes) -> Question:
+            kind, instructions = wordings.get(digest[:4], (_UNSPELLED, digest[:4].hex()))
+            return Question(digest.hex(), kind, instructions, [], [], None, None, None, None)
+
+        lacks_texts = any(len(states) > 1 for digest, states in self._states.items() if digest not in texts)
+        if lacks_texts and len({digest[:4] for digest in self._states}) <= _FEW:
+            return QuestionSet()
+        questions = [texts.get(digest) or stand_in(digest) for digest in self._states]
+        found = QuestionSet.repeated_among(
+            [(self._count, questions, list(map(list, self._states.values())))], None, known
+        )
+        spelled = {wording for wording in found.wordings or () if wording[0] != _UNSPELLED}
+        return replace(found, wordings=spelled or None if found.is_general or spelled == found.wordings else None)
+
+    def extending(self, earlier: QuestionSet) -> QuestionSet:
+        """Return a model's questions after it was also trained on these."""
+        if self._count and (self._extended is None or self._extended[:2] != (self._count, earlier)):
+            self._extended = (self._count, earlier, earlier.extended(self.question_set(earlier.by_name())))
+        return self._extended[2] if self._extended else earlier

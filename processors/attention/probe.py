@@ -235,6 +235,27 @@ def _candidates(backbone: PreTrainedModel, implementation: str, texts_apart: boo
     return [*shared, *(kind(two_way, offset) for kind in kinds)]
 
 
+@contextmanager
+def in_eval_mode(module: torch.nn.Module) -> Iterator[None]:
+    was_training = module.training
+    module.eval()
+    try:
+        yield
+    finally:
+        module.train(was_training)
+
+
+@contextmanager
+def without_flex(backbone: PreTrainedModel) -> Iterator[None]:
+    """Run eager attention in place of flex, which would compile for one length and take later ones to be dynamic."""
+    asked = backbone.config._attn_implementation
+    backbone.set_attn_implementation("eager" if asked == Flex.implementation else asked)
+    try:
+        yield
+    finally:
+        backbone.set_attn_implementation(asked)
+
+
 def choose_path(backbone: PreTrainedModel, texts_apart: bool = False) -> Verdict:
     """Set the backbone up for the fastest path that proves exact, or raise `UnsupportedBackbone`."""
     try:
@@ -261,9 +282,9 @@ def _choose_path(backbone: PreTrainedModel, texts_apart: bool) -> Verdict:
     probed = "eager" if asked == "flex_attention" else asked
     rejected: list[str] = []
     with probing(backbone):
-        config._attn_implementation = probed
+        backbone.set_attn_implementation(probed)
         for path in _candidates(backbone, probed, texts_apart, rejected):
-            config._attn_implementation = path.implementation or probed
+            backbone.set_attn_implementation(path.implementation or probed)
             try:
                 error, leak = (_measure_texts if texts_apart else _measure)(backbone, path)
             except torch.OutOfMemoryError:
@@ -276,11 +297,11 @@ def _choose_path(backbone: PreTrainedModel, texts_apart: bool) -> Verdict:
             elif asked != Flex.implementation:
                 return Verdict(SharedCache(False) if isinstance(path, SharedCache) else path, error, leak, rejected)
             elif path.follows_any_mask:
-                config._attn_implementation = asked
+                backbone.set_attn_implementation(asked)
                 return Verdict(Flex(**vars(path)), error, leak, rejected)
             else:
                 rejected.append("flex_attention: this backbone must run each question on its own; use sdpa or eager")
-    config._attn_implementation = asked
+    backbone.set_attn_implementation(asked)
     advice = "" if texts_apart else f" It may still work with {setting('option_layout', methods.SENTENCE_VECTORS)}."
     tried = "; ".join(rejected)
     raise UnsupportedBackbone(f"{config.model_type} cannot keep questions apart exactly. Tried: {tried}.{advice}")

@@ -23,6 +23,8 @@ from .columns import Columns, distinct
 from .settings import ENCODING_VERSION, Settings
 from .stats import STATS_FEATURE, stats_column
 
+_SPELLED_BYTES = 32 << 10  # of a batch, beyond one copy of each question that repeats
+
 
 def sequence_features(vocabulary: int) -> Features:
     return Features(
@@ -331,8 +333,8 @@ class Assembly:
             ragged.as_lists(columns.teacher[shown].astype(np.float32), options),
             ragged.as_lists(self._weights(first_record)[kept], counts),
             ragged.as_lists(numbers[kept].astype(np.int16), counts),
-            ragged.as_lists(np.repeat(columns.state_digests[records], counts), counts),
-            ragged.as_lists((columns.asked or columns).spelled_questions.filter(kept), counts),
+            ragged.as_lists(columns.state_digests[records[counts > 0]], counts.clip(max=1)),
+            ragged.as_lists((columns.asked or columns).sparingly_spelled(_SPELLED_BYTES).filter(kept), counts),
             stats_column(len(records), stats),
             pa.array(np.full(len(records), ENCODING_VERSION, np.int8)),
         ]

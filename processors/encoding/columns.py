@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 
 from jev_dataset.io.edited import CORE_COLUMNS, as_arrow, conformed
 from jev_dataset.records.questions import KINDS, Question
@@ -20,6 +21,7 @@ from ..policy.policy import question_key
 
 RecordBatch = pa.Table | Mapping[str, Sequence[Json]]
 _MARK = b"\xff"  # no UTF-8 text holds it
+DIGEST_BYTES = 8
 
 
 def as_table(batch: RecordBatch) -> pa.Table:
@@ -44,6 +46,14 @@ def unspelled(spelled: bytes) -> Question:
     count = len(texts) // 2
     descriptions = [text or None for text in texts[count:]]
     return Question(name, kind, instructions or None, texts[:count], descriptions, None, None, None, None)
+
+
+def asked_digest(spelled: bytes) -> bytes:
+    """Return what stands for a spelled question in a row: four bytes for its wording, and four for all of it."""
+    if len(spelled) == DIGEST_BYTES:  # no spelled question is as short
+        return spelled
+    _, kind, instructions, _ = spelled.split(_MARK, 3)
+    return xxhash.xxh32_digest(kind + (instructions or b'""')) + xxhash.xxh32_digest(spelled)
 
 
 def extremes(which: np.ndarray, digests: np.ndarray) -> list[list[int]]:
@@ -95,6 +105,25 @@ class Columns:
             texts = self.questions.field(name).flatten().cast(pa.binary()).fill_null(b"")
             parts.append(pc.binary_join(ragged.as_lists(texts, self.option_counts), mark))
         return join(*parts, mark, null_handling="replace")
+
+    def sparingly_spelled(self, budget: int) -> pa.Array:
+        """Return each question's `asked_digest`, or for `budget` bytes' worth of them the spelled question.
+
+        Every question that repeats is spelled once. The budget goes to those that do not, and then to further copies.
+        """
+        encoded = self.spelled_questions.dictionary_encode()
+        which = encoded.indices.to_numpy()
+        texts = encoded.dictionary.to_pylist()
+        counts = np.bincount(which, minlength=len(texts))
+        copy = np.empty(len(which), np.int64)
+        copy[np.lexsort((np.repeat(self.state_digests, self.question_counts), which))] = ragged.ranges(
+            0 * counts, counts
+        )
+        is_spelled = (copy == 0) & (counts[which] > 1)
+        order = np.argsort(copy, kind="stable")
+        sizes = np.fromiter(map(len, texts), np.int64)[which] * ~is_spelled
+        is_spelled[order[sizes[order].cumsum() <= budget]] = True
+        return pa.array([*map(asked_digest, texts), *texts], pa.binary()).take(which + len(texts) * is_spelled)
 
     @cached_property
     def distinct_questions(self) -> tuple[np.ndarray, list[Question]]:

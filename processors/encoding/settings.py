@@ -8,7 +8,7 @@ from jev_dataset.errors import setting
 from ..methods import layout_names
 
 # Stored in saved processors and in every sequence. A change to the tokens or the columns raises it.
-ENCODING_VERSION = 2
+ENCODING_VERSION = 3
 PROCESSOR_VERSION = 5
 _CHOICES: dict[str, Collection[str]] = {
     "truncate": ("tail", "head", "middle"),

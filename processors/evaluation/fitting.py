@@ -61,7 +61,8 @@ def count_states(scored: Scored, chosen: np.ndarray) -> str:
 def warn_of_partial_record(name: str) -> None:
     warn(
         "This copy of the model has no full record of the states that it was trained on, so they cannot be left out. "
-        f"Its temperature and thresholds hold only if {name} has none of them."
+        f"Its temperature and thresholds hold only if {name} has none of them. A published copy has no record, and a "
+        "Trainer that resumes or has several ranks keeps it whole only with `callbacks=[collator]`."
     )
 
 

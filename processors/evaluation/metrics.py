@@ -11,10 +11,9 @@ from transformers import EvalPrediction
 from jev_dataset.errors import setting
 
 from .. import ragged
-from ..batching.call_stack import calling_trainer
 from ..batching.tags import read_sources
 from ..layouts.markers import NOUL, SCORE
-from ..modeling.trainer import best_metric, set_metric_direction, set_objective
+from ..modeling.trainer import best_metric, correct_calling_trainer
 from ..modeling.views import Answers
 from .options import confusions, macro_f1
 from .scored import Scored
@@ -137,12 +136,9 @@ def compute_metrics(prediction: EvalPrediction) -> dict[str, float]:
     metrics = headline((outcomes := Outcomes(scored)).summary())
     del metrics["coverage"]
     metrics["macro_f1"] = macro_f1(confusions(scored, outcomes.expected, outcomes.predicted))
-    if trainer := calling_trainer():
-        set_metric_direction(trainer.args)
-        set_objective(trainer)
-        if (wanted := best_metric(trainer.args)) in METRICS and wanted not in metrics:
-            name = setting("metric_for_best_model")
-            raise ValueError(f"{name} cannot be {wanted}: these questions give only {', '.join(metrics)}")
+    if (arguments := correct_calling_trainer()) and (wanted := best_metric(arguments)) in set(METRICS) - set(metrics):
+        name = setting("metric_for_best_model")
+        raise ValueError(f"{name} cannot be {wanted}: these questions give only {', '.join(metrics)}")
     return {**metrics, **_by_source(scored), "questions": len(scored)}
 
 

@@ -27,7 +27,7 @@ class Journal:
         self._db = sqlite3.connect(path, timeout=0, check_same_thread=False)
         try:
             self._db.executescript(
-                "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = OFF;"
+                "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = DELETE; PRAGMA synchronous = OFF;"
                 "BEGIN EXCLUSIVE; CREATE TABLE IF NOT EXISTS answers (key INTEGER PRIMARY KEY, shares, note);"
                 "CREATE TABLE IF NOT EXISTS facts (name PRIMARY KEY, value) WITHOUT ROWID; COMMIT"
             )

@@ -26,6 +26,7 @@ from ..backbones import config as backbones
 from ..backbones.errors import UnsupportedBackbone
 from ..backbones.files import commit_of
 from ..options import Hub, Loading
+from .arithmetic import use_quickest_fp32
 from .configuration import PackedDecisionConfig, RemoteCode
 
 
@@ -95,6 +96,7 @@ def load_backbone(
         loader = _loader(auto_class, AutoConfig.from_pretrained(name, **loading.hub.keywords()))
         source, report = loader.from_pretrained(name, **defaults | options, output_loading_info=True)
         used = set(map(id, (text_model(source) if auto_class is AutoModel else source).parameters()))
+        use_quickest_fp32(source)
         read = {key for key, parameter in source.named_parameters() if id(parameter) in used}
         refuse_missing(name, read.intersection(report["missing_keys"]), reads_pooler=auto_class is not AutoModel)
     elif options:
@@ -136,7 +138,9 @@ def empty_backbone(config: PackedDecisionConfig, attention: str | None, auto_cla
     if config.remote_code and type(config.text_config) not in MODEL_MAPPING:
         remote = {"trust_remote_code": True, "code_revision": _code_revision(config.remote_code)}
     loader = _loader(auto_class, config.text_config)
-    return loader.from_config(config.text_config, attn_implementation=attention, **remote)
+    backbone = loader.from_config(config.text_config, attn_implementation=attention, **remote)
+    use_quickest_fp32(backbone)
+    return backbone
 
 
 def resolve_remote_config(name: str | os.PathLike[str], options: dict[str, Any]) -> None:

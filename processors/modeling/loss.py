@@ -1,23 +1,19 @@
 """The loss of every readout, and the other outputs that all of them share."""
 
+from collections.abc import Mapping
+
 import torch
 
 from ..layouts.markers import IGNORE
 
 
-def weighted_targets(
-    targets: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor | None, decide_index: torch.Tensor
-) -> torch.Tensor:
-    """Return the targets times their question's weight. They are 0 where `[B, L]` labels leave the question out."""
-    if labels.shape == targets.shape:
-        targets = targets * (labels.gather(1, decide_index) != IGNORE)
-    return targets if weights is None else targets * weights.gather(1, decide_index)
-
-
-def summed_loss(
-    logits: torch.Tensor, targets: torch.Tensor, is_option: torch.Tensor, decide_index: torch.Tensor
-) -> torch.Tensor:
-    """Return soft cross-entropy over each question's options, summed over questions. Unlabelled ones add exactly 0."""
+def summed_loss(logits: torch.Tensor, labels: torch.Tensor, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """Return weighted soft cross-entropy, summed over the questions. One whose label is -100 adds exactly 0."""
+    decide_index = batch["decide_index"]
+    is_option = batch["option_index"] >= 0
+    question = ((batch["question_types"] >= 0).cumsum(1) - 1).clamp(min=0)
+    weights = (labels.gather(1, question) != IGNORE) * batch.get("weights", 1)
+    targets = batch["targets"] * weights.gather(1, decide_index) * batch.get("class_weights", 1)
     scores = logits.masked_fill(~is_option, torch.finfo(logits.dtype).min)
     peaks = torch.zeros_like(logits).scatter_reduce(1, decide_index, scores.detach(), "amax", include_self=False)
     shifted = torch.where(is_option, logits - peaks.gather(1, decide_index), 0)

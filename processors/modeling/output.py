@@ -1,11 +1,14 @@
 """What the model's `forward` returns."""
 
 from dataclasses import dataclass, fields
+from typing import Any, cast
 
 import torch
 from transformers.utils import ModelOutput
 
 from .views import PADDING, ByQuestion, Places, in_rows
+
+AS_CALLBACK = "give it to Trainer in `callbacks` too, as in callbacks=[collator]"
 
 
 @dataclass
@@ -36,13 +39,29 @@ class DecisionOutput(ModelOutput):
     def by_question(self) -> ByQuestion[torch.Tensor]:
         """Return the logits and the targets with a row for each question. Gradients flow through it."""
         places = Places.of(self["option_question"], self["option_index"])
-        logits = self["logits"].flatten()[places.options]
+        logits = cast(torch.Tensor, self.logits).flatten()[places.options]
         targets = self["targets"].flatten()[places.options] if "targets" in self else torch.zeros_like(logits)
         types = self["question_types"].flatten()[places.questions]
         weights = self["weights"].flatten()[places.questions] if "weights" in self else torch.ones_like(types).float()
         mask = in_rows(torch.ones_like(places.options, dtype=torch.bool), places.counts, False)
         padded = in_rows(logits, places.counts, PADDING), in_rows(targets, places.counts, 0)
         return ByQuestion(*padded, mask, types, weights)
+
+
+@dataclass
+class WithoutLabels(DecisionOutput):
+    """The output when a `Trainer` has kept the labels, and no collator has seen its arguments.
+
+    It does that for a loss of one's own, and for label smoothing, which would take these logits for one over tokens.
+    """
+
+    def __getitem__(self, key: Any) -> Any:
+        if key == "logits":
+            raise ValueError(
+                "`label_smoothing_factor` would replace the loss with one over tokens; use `soft` labels. For a loss "
+                f"of your own, read `outputs.logits`, or take the collator and {AS_CALLBACK}"
+            )
+        return super().__getitem__(key)
 
 
 NOT_GATHERED = [field.name for field in fields(DecisionOutput) if field.name not in ("loss", "answers")]

@@ -4,51 +4,70 @@ It notes the states and the questions that really reach the model in training. T
 weights is saved with them again, but only as long as they have not changed.
 """
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
+import msgspec
 import numpy as np
 import torch
-from datasets import Dataset, IterableDataset
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerState, TrainingArguments
 
 from jev_dataset.errors import warn
+from jev_dataset.records.schema import Split
 
-from ..artifacts.folder import Artifacts, read_trained_on
-from ..artifacts.questions import QuestionSet
+from ..artifacts.folder import Artifacts, read_questions, read_trained_on
+from ..artifacts.questions import QuestionCounts
 from ..artifacts.trained_on import TrainedOn
-from ..batching.call_stack import calling_trainer, resumed_checkpoint
 from ..policy.policy import Policy
 
-_SEQUENCES = 20_000  # whose questions are looked at
-_STREAMED_SEQUENCES = 1000
-_WAITING = 64  # batches whose digests stay on the device, since fetching them waits for it
+_SEQUENCES = 20_000  # of a data set, whose questions are looked at
+_WAITING = 64  # batches that stay on the device, since fetching them waits for it
 
 
-def _is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+def _ranks() -> int:
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_world_size() if is_distributed else 1
 
 
-class Recorder(TrainerCallback):
-    """It joins the running `Trainer` as a callback, to collect the other ranks' states before each save."""
+def _resumed_checkpoint(args: TrainingArguments, state: TrainerState) -> Path | None:
+    """Return the checkpoint that a run has resumed from, if it lies where the arguments say."""
+    for folder in (Path(str(args.resume_from_checkpoint)), Path(args.output_dir, f"checkpoint-{state.global_step}")):
+        if (path := folder / "trainer_state.json").exists():
+            saved = json.loads(path.read_bytes())
+            if (saved["global_step"], saved["total_flos"]) == (state.global_step, state.total_flos):
+                return folder
+    return None
+
+
+class Recorder:
+    """The batches tell it of this rank. `JevCollator`, as a callback, tells it of the other ranks and of a resume."""
 
     def __init__(self, loaded: Artifacts) -> None:
         self.updates = 0  # how often the weights may have changed
+        self.is_followed = False  # whether a `Trainer` is running that has the collator among its callbacks
         self._policy = loaded.policy
         self._questions = loaded.questions
-        self._shared = (
-            TrainedOn(is_whole=False) if loaded.trained_on is None else loaded.trained_on
-        )  # what every rank knows
-        self._fetched: list[np.ndarray] = []
-        self._waiting: list[torch.Tensor] = []
-        self._has_joined = False
+        self._shared = TrainedOn(is_whole=False) if loaded.trained_on is None else loaded.trained_on
+        self._counts = QuestionCounts()
+        self._recent: list[np.ndarray] = []  # the digests that the other ranks have yet to hear of
+        self._waiting: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+        self._has_unknown_past = False
         self._is_published = False
+
+    @property
+    def trained_on(self) -> TrainedOn:
+        self._fetch()
+        known = self._shared | TrainedOn.of(np.concatenate(self._recent)) if self._recent else self._shared
+        return TrainedOn(known.digests, is_whole=False) if self._has_unknown_past else known
 
     @property
     def artifacts(self) -> Artifacts:
         """Return what holds for the weights as they are now."""
         trained_on = self.trained_on
-        return Artifacts(self._policy, self._questions, None if self._is_published and len(trained_on) else trained_on)
+        questions = self._counts.extending(self._questions)
+        return Artifacts(self._policy, questions, None if self._is_published and len(trained_on) else trained_on)
 
     def note_update(self) -> None:
         self.updates += 1
@@ -58,72 +77,57 @@ class Recorder(TrainerCallback):
             )
         self._policy = Policy()
 
-    def add_questions(self, encoded: object) -> None:
-        """Note the questions of a data set of sequences or packs, if it still has them."""
-        if isinstance(encoded, Dataset | IterableDataset) and {"asked", "state_digests"} <= set(encoded.features or ()):
-            most = _SEQUENCES if isinstance(encoded, Dataset) else _STREAMED_SEQUENCES
-            self._questions = self._questions.extended(
-                QuestionSet.of_sequences(encoded, most, self._questions.by_name())
-            )
+    def note_other_weights(self) -> None:
+        """Note that weights were loaded. Within a run they are its own best checkpoint's."""
+        self._has_unknown_past |= not self.is_followed and not (self._waiting or self._recent)
 
-    def add(self, digests: torch.Tensor) -> None:
-        """Note a batch's `state_digests`."""
-        self._waiting.append(digests.flatten())
+    def add_questions(self, encoded: Split) -> None:
+        """Note the questions of a data set of sequences or packs, if it still has them."""
+        if {"asked", "state_digests"} <= set(encoded.features or ()):
+            self._counts.add_sequences(encoded, _SEQUENCES)
+
+    def add(self, digests: torch.Tensor, asked: torch.Tensor | None = None) -> None:
+        """Note a batch's `state_digests` and `asked`."""
+        self._waiting.append((digests.flatten(), asked))
         if len(self._waiting) >= _WAITING:
             self._fetch()
 
     @torch.compiler.disable
-    def add_training_batch(self, digests: torch.Tensor | None) -> None:
+    def add_training_batch(self, digests: torch.Tensor | None, asked: torch.Tensor | None) -> None:
         self.note_update()
-        if not self._has_joined and (trainer := calling_trainer()):
-            self._has_joined = True
-            if self not in trainer.callback_handler.callbacks:
-                trainer.callback_handler.callbacks.append(self)
-            self.add_questions(trainer.train_dataset)
-            if checkpoint := resumed_checkpoint():
-                self._shared |= read_trained_on(checkpoint)
         if digests is not None and not digests.is_meta:
-            self.add(digests)
-        misses_ranks = not self._has_joined and _is_distributed() and torch.distributed.get_world_size() > 1
-        if digests is None or misses_ranks:
+            self.add(digests, asked)
+        if digests is None or (_ranks() > 1 and not self.is_followed):
             self._shared = TrainedOn(self._shared.digests, is_whole=False)
 
     def _fetch(self) -> None:
         waiting = self._waiting
         self._waiting = []
-        self._fetched += [np.unique(digests.cpu().numpy()) for digests in waiting]
+        for digests, asked in waiting:
+            self._recent.append(np.unique(digests.cpu().numpy()))
+            for row in () if asked is None else asked.cpu().numpy():
+                self._counts.add(*msgspec.msgpack.decode(row.tobytes().rstrip(b"\0"))[:2])
 
-    def _recent(self) -> TrainedOn:
-        self._fetch()
-        return TrainedOn.of(np.concatenate([np.zeros(0, np.int64), *self._fetched]))
+    def begin(self, args: TrainingArguments, state: TrainerState) -> None:
+        self.is_followed = True
+        if state.global_step and (checkpoint := _resumed_checkpoint(args, state)):
+            self._shared |= read_trained_on(checkpoint)
+            self._questions = self._questions if self._questions.wordings else read_questions(checkpoint)
+            self._has_unknown_past = False
 
-    @property
-    def trained_on(self) -> TrainedOn:
-        return self._shared | self._recent() if self._waiting or self._fetched else self._shared
-
-    def _share(self) -> None:
+    def share(self) -> None:
         """Collect the states that every rank has seen. Every rank must call this at the same step."""
-        of_ranks = [self._recent()]
-        if _is_distributed():
-            of_ranks *= torch.distributed.get_world_size()
+        self._fetch()
+        of_ranks = [TrainedOn.of(np.concatenate([np.zeros(0, np.int64), *self._recent]))] * _ranks()
+        if len(of_ranks) > 1:
             torch.distributed.all_gather_object(of_ranks, of_ranks[0])
         for recent in of_ranks:
             self._shared |= recent
-        self._fetched = []
+        self._recent = []
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        if self._has_joined and (control.should_save or control.should_evaluate):
-            self._share()
-
-    on_epoch_end = on_step_end
-
-    def on_train_begin(self, *_: object, **__: object) -> None:
-        self._has_joined = False
-
-    def on_train_end(self, *_: object, **__: object) -> None:
-        if self._has_joined:
-            self._share()
-        self._has_joined = False
+    def end(self) -> None:
+        self.share()
+        self.is_followed = False
 
     @contextmanager
     def publishing(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
-"""What the stock `Trainer` would get wrong without a word: it would smooth labels, or keep the worst checkpoint."""
+"""What the stock `Trainer` would get wrong without a word: it would hang, or keep the worst checkpoint."""
 
+import inspect
 from operator import itemgetter
 
 from accelerate.state import AcceleratorState, DistributedType, is_initialized
@@ -8,16 +9,8 @@ from transformers.trainer_utils import default_compute_objective
 
 from jev_dataset.errors import setting, warn
 
-from ..batching.call_stack import search_direction
-
 LOWER_IS_BETTER = ("nll", "brier", "ece", "mae", "rps")
 HIGHER_IS_BETTER = ("accuracy", "macro_f1", "f1")
-
-
-def refuse_label_smoothing(arguments: TrainingArguments) -> None:
-    if arguments.label_smoothing_factor:
-        name = setting("label_smoothing_factor")
-        raise ValueError(f"{name} would replace the loss with one over tokens; use `soft` labels")
 
 
 def refuse_untested_engine(uses_deepspeed: bool, fsdp_version: int | None) -> None:
@@ -58,7 +51,22 @@ def set_metric_direction(arguments: TrainingArguments, quietly: bool = False) ->
             warn(f"A lower {best_metric(arguments)} is better, so {setting('greater_is_better')} was set to false.")
 
 
-def set_objective(trainer: Trainer) -> None:
-    """Give a search for hyperparameters the NLL to lower, or the accuracy to raise. Its default adds up all metrics."""
+def correct_calling_trainer() -> TrainingArguments | None:
+    """Put right how the `Trainer` that called `compute_metrics` ranks its metrics, and return its arguments.
+
+    A search for hyperparameters gets the NLL to lower or the accuracy to raise, since its default adds up all metrics.
+    `Trainer` shows that objective to no callback, so this is the one place that looks at the call stack.
+    """
+    trainer = None
+    direction = None
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), Trainer):
+            trainer = frame.f_locals["self"]
+            direction = frame.f_locals.get("direction", direction)
+    if trainer is None:
+        return None
+    set_metric_direction(trainer.args)
     if getattr(trainer, "compute_objective", None) is default_compute_objective:
-        trainer.compute_objective = itemgetter("eval_accuracy" if search_direction() == "maximize" else "eval_nll")
+        trainer.compute_objective = itemgetter("eval_accuracy" if direction == "maximize" else "eval_nll")
+    return trainer.args

@@ -11,14 +11,17 @@ from jev_dataset.records.schema import Split
 
 from .. import ragged
 from ..artifacts.frequencies import Asked, Frequencies
-from ..encoding.columns import distinct, unspelled
+from ..encoding.columns import DIGEST_BYTES, asked_digest, distinct, unspelled
+from ..layouts.markers import Markers
 from ..policy.policy import Offsets
 from ..scorers.base import Logits
 
+_SEQUENCES = 10_000
 _FEWEST_LABELS = 10  # a question with fewer has no frequencies to speak of
 _TEMPERATURES = np.geomspace(0.25, 4, 17)
 _AS_GOOD = 1.005  # a temperature can make up for a share, so of those that are as good, the largest is taken
 Counts = dict[Asked, dict[str, float]]
+Weights = dict[bytes, np.ndarray]  # by a question's `asked_digest`
 
 
 def _balanced(seen: np.ndarray) -> np.ndarray:
@@ -28,25 +31,35 @@ def _balanced(seen: np.ndarray) -> np.ndarray:
     return np.where(seen > 0, seen.sum() / np.count_nonzero(seen) / np.maximum(seen, 1), 1)
 
 
-def _weights_of(spelled: bytes | None, counts: Counts) -> np.ndarray:
-    if spelled is None:
-        raise ValueError("this data was encoded without its questions, so its classes are unknown; encode it again")
-    question = unspelled(spelled)
-    known = counts.get(Asked.of(question), {})
-    return _balanced(np.array([known.get(option, 0) for option in question.options], np.float64))
+def class_weights(sequences: pa.Table, counts: Counts) -> Weights:
+    """Return the options' weights of each question that the sequences spell out and that has been counted."""
+    weights = {}
+    for spelled in pc.unique(pc.list_flatten(sequences["asked"])).to_pylist():
+        if spelled is None:
+            raise ValueError("this data was encoded without its questions, so its classes are unknown; encode it again")
+        if len(spelled) > DIGEST_BYTES and (known := counts.get(Asked.of(question := unspelled(spelled)))):
+            seen = np.array([known.get(option, 0) for option in question.options], np.float64)
+            weights[asked_digest(spelled)] = _balanced(seen)
+    return weights
 
 
-def append_weights(sequences: pa.Table, counts: Counts) -> pa.Table:
-    which, spelled = distinct(pc.list_flatten(sequences["asked"].combine_chunks()))
-    by_question = [_weights_of(question, counts) for question in spelled]
-    weights = np.concatenate([np.zeros(0), *map(by_question.__getitem__, which)]).astype(np.float32)
-    return sequences.append_column("class_weights", ragged.as_lists(weights, ragged.lengths_of(sequences["gold"])))
-
-
-def with_class_weights(sequences: Split, frequencies: Frequencies) -> Split:
+def append_weights(sequences: pa.Table, weights: Weights, markers: Markers) -> pa.Table:
     """Add the column `class_weights`, with a weight for each option."""
+    ids = ragged.values_of(sequences["input_ids"])
+    option_counts = np.diff(np.cumsum(ids == markers.end_option)[ids == markers.decide], prepend=0)
+    which, asked = distinct(pc.list_flatten(sequences["asked"].combine_chunks()))
+    known = [weights.get(asked_digest(value)) for value in asked]
+    parts = (np.ones(count) if known[place] is None else known[place] for place, count in zip(which, option_counts))
+    column = np.concatenate([np.zeros(0), *parts]).astype(np.float32)
+    return sequences.append_column("class_weights", ragged.as_lists(column, ragged.lengths_of(sequences["gold"])))
+
+
+def with_class_weights(sequences: Split, counts: Counts, markers: Markers) -> Split:
+    weights: Weights = {}
+    for table in sequences.select_columns("asked").with_format("arrow").iter(_SEQUENCES):
+        weights |= class_weights(table, counts)
     features = datasets.Features({**sequences.features, "class_weights": datasets.List(datasets.Value("float32"))})
-    options = {"batched": True, "features": features, "fn_kwargs": {"counts": dict(frequencies.counts)}}
+    options = {"batched": True, "features": features, "fn_kwargs": {"weights": weights, "markers": markers}}
     return sequences.with_format("arrow").map(append_weights, **options).with_format(None)
 
 

@@ -22,7 +22,7 @@ from jev_dataset.tables.settings import TableSettings, settings_of
 from .. import ragged
 from ..artifacts.folder import Artifacts
 from ..artifacts.frequencies import Frequencies
-from ..artifacts.questions import QuestionSet
+from ..artifacts.questions import QuestionCounts, QuestionSet
 from ..artifacts.trained_on import TrainedOn
 from ..backbones.files import public_name
 from ..encoding.columns import Columns
@@ -32,10 +32,12 @@ from ..layouts.markers import CHOICE
 from ..packing import pack, pack_table, shown_lengths
 from ..policy.familiarity import MOST_STATES
 from ..processor import JevProcessor
-from .balancing import Counts, append_weights, with_class_weights
+from .balancing import Counts, append_weights, class_weights, with_class_weights
 from .recipe import Recipe
 from .sources import SAMPLE, STREAM_SAMPLE, LoadedSource
 from .streams import SHUFFLE_BUFFER, StreamSource, TrainingStream
+
+_MOST_SEQUENCES = 1_000_000  # of an encoded source, whose questions are looked at
 
 Budget = Callable[[pa.Table, np.ndarray], int]  # from a sample of sequences, and their lengths
 
@@ -55,10 +57,11 @@ def _with_teacher_mix(sequences: Split, alpha: float | None) -> Split:
     return sequences.with_format("arrow").map(_append_teacher_mix, **options).with_format(None)
 
 
-def _streamed(processor: JevProcessor | None, counts: Counts | None, alpha: float | None, rows: pa.Table) -> pa.Table:
-    """Return some rows of a stream as sequences, with the columns that the run adds. Encoded ones need no processor."""
-    sequences = cast(pa.Table, processor(rows)) if processor else rows
-    sequences = sequences if counts is None else append_weights(sequences, counts)
+def _streamed(processor: JevProcessor, counts: Counts | None, alpha: float | None, rows: pa.Table) -> pa.Table:
+    """Return some rows of a stream as sequences, with the columns that the run adds."""
+    sequences = rows if "input_ids" in rows.column_names else cast(pa.Table, processor(rows))
+    if counts is not None:
+        sequences = append_weights(sequences, class_weights(sequences, counts), processor.markers)
     return (sequences if alpha is None else _append_teacher_mix(sequences, alpha)).drop_columns("asked")
 
 
@@ -122,10 +125,12 @@ class RunData:
         """
         known = self.earlier.by_name()
         if all(source.stored for source in self.sources):
-            encoded = datasets.concatenate_datasets(
-                [source.stored.sequences("train") for source in self.sources if source.stored]
-            )
-            if (questions := QuestionSet.of_sequences(encoded, len(encoded) + SAMPLE, known)).wordings:
+            counts = QuestionCounts()
+            for encoded in filter(
+                None, (source.stored and source.stored.sequences("train") for source in self.sources)
+            ):
+                counts.add_sequences(encoded, _MOST_SEQUENCES)
+            if (questions := counts.question_set(known)).wordings:
                 return questions
         parts = (source.records("validation") if source.stored else source.splits["train"] for source in self.sources)
         questions = QuestionSet.of([part for part in parts if part is not None], self.table, None, known)
@@ -217,12 +222,14 @@ class RunData:
                 note(f"{bare:,} of the {stats.questions:,} training questions in {loaded.name} have no label.{hint}")
 
     @cached_property
-    def _class_counts(self) -> Frequencies:
-        return self.frequencies()
+    def _class_counts(self) -> Counts:
+        return dict(self.frequencies().counts)
 
     def balanced(self, sequences: Split) -> Split:
         """Return training sequences with their classes' weights, if the run has any."""
-        return with_class_weights(sequences, self._class_counts) if self.recipe.class_weight else sequences
+        return (
+            with_class_weights(sequences, self._class_counts, self._markers) if self.recipe.class_weight else sequences
+        )
 
     def _taught(self, parts: list[Split]) -> list[Split]:
         parts = list(map(self.balanced, parts))
@@ -243,6 +250,7 @@ class RunData:
 
     def training_sequences(self, processor: JevProcessor) -> Dataset:
         """Return the sources, mixed and shuffled. Of streams, it is a sample of each, which is for fitting a head."""
+        self._markers = processor.markers
         parts = [source.sequences("train", processor) for source in self.sources]
         if self.recipe.streaming:
             parts = [part.shuffle(seed=0).take(min(len(part), STREAM_SAMPLE // len(parts))) for part in parts]
@@ -267,11 +275,11 @@ class RunData:
         arguments = recipe.arguments
         readers = arguments.world_size * max(1, arguments.dataloader_num_workers)
         mixes = any(source.source.teacher_mix is not None for source in self.sources)
-        counts = dict(self._class_counts.counts) if recipe.class_weight else None
+        counts = self._class_counts if recipe.class_weight else None
         sources = []
         for loaded in self.sources:
             alpha = np.nan if loaded.source.teacher_mix is None else loaded.source.teacher_mix
-            encode = partial(_streamed, None if loaded.stored else processor, counts, alpha if mixes else None)
+            encode = partial(_streamed, processor, counts, alpha if mixes else None)
             sources.append(StreamSource(loaded.blocks(processor, readers), encode, loaded.source.weight or 1.0))
         packer = (
             partial(pack_table, processor=processor, budget=budget, max_options=recipe.max_options) if budget else None

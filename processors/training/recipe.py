@@ -17,13 +17,13 @@ from jev_dataset.example import example_records
 from jev_dataset.keywords import pick, refuse_unknown
 from jev_dataset.reader import Data, ReadingOptions, rereadable
 
+from ..collator import refuse_label_smoothing
 from ..methods import FOR_FIXED_QUESTIONS
 from ..modeling.trainer import (
     HIGHER_IS_BETTER,
     LOWER_IS_BETTER,
     best_metric,
     data_parallel_refused,
-    refuse_label_smoothing,
     refuse_untested_engine,
     set_metric_direction,
 )

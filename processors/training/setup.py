@@ -1,5 +1,6 @@
 """Builds a run's processor, model and stock `Trainer`."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -127,8 +128,7 @@ def _choose_arithmetic(plan: Plan, model: PackedDecisionModel) -> None:
     on_cpu = arguments.device.type == "cpu" and has_quick_bf16(model.config.text_config.get_text_config().hidden_size)
     on_gpu = arguments.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if is_open and (on_cpu or on_gpu):
-        arguments.bf16 = True
-        arguments.mixed_precision = "bf16"
+        plan.arguments = dataclasses.replace(arguments, bf16=True)
         plan.say("Training multiplies in bf16, which this device does natively; the weights stay as they are", "bf16")
 
 
@@ -187,6 +187,7 @@ def _settle(plan: Plan, model: PackedDecisionModel, packs: Split) -> float:
         head_rate = plan.head_learning_rate()
     if recipe.head_learning_rate is None and list(model.head.parameters()):
         plan.say(f"The head's learning rate is {head_rate:.2g}", "head_learning_rate")
+    arguments.remove_unused_columns = False  # the collator reads the columns that this run has added
     arguments.accelerator_config.dispatch_batches = False  # each rank has packs of its own lengths
     if arguments.device.type == "cuda" and arguments.dataloader_pin_memory:
         arguments.accelerator_config.non_blocking = True

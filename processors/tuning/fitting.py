@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from jev_dataset.records.schema import Split
 
+from ..attention.probe import in_eval_mode
 from ..collator import Batch, EncodedRow, JevCollator
 from ..model import PackedDecisionModel
 from ..modeling.readout import HeadFit
@@ -42,11 +43,8 @@ def fit_head(
     """
     if hasattr(model, "peft_config"):
         raise ValueError("fit_head takes a model with no adapter yet")
-    training = model.training
-    try:
-        fit = model.head.fit(model.eval(), RecordingCollator(model, processor, teacher_mix), encoded)
-    finally:
-        model.train(training)
+    with in_eval_mode(model):
+        fit = model.head.fit(model, RecordingCollator(model, processor, teacher_mix), encoded)
     model.recorder.add_questions(encoded)
     if fit.pairs:
         model.recorder.note_update()

@@ -190,7 +190,7 @@ def test_packing_keeps_the_loss_stored_or_streamed():
 def test_the_static_head_of_accelerators_equals_the_cpus(monkeypatch):
     model, processor = build()
     batch = JevCollator(processor)(list(encode(processor, RECORDS[:4])))
-    hidden, found = torch.randn(*batch["labels"].shape, 32, requires_grad=True), []
+    hidden, found = torch.randn(*batch["input_ids"].shape, 32, requires_grad=True), []
     for static in (False, True):
         monkeypatch.setattr(torch.compiler, "is_compiling", lambda static=static: static)
         logits = model.head(

@@ -44,7 +44,9 @@ def compare(batch, wanted):
     for row, _, ends, target, _ in wanted["questions"]:
         targets[row, ends] = torch.tensor(target)
     torch.testing.assert_close(batch["targets"], targets)
-    assert (batch["labels"] != -100).nonzero().tolist() == [list(question[:2]) for question in wanted["questions"]]
+    decides = (batch["question_types"] >= 0).nonzero()
+    is_asked = torch.arange(batch["labels"].shape[1]) < (batch["question_types"] >= 0).sum(1, keepdim=True)
+    assert decides[batch["labels"][is_asked] != -100].tolist() == [list(asked[:2]) for asked in wanted["questions"]]
 
 
 def test_equal_to_the_references_stored_output():

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from ...attention.host import on_device
-from ...attention.probe import TOLERANCE, Verdict
+from ...attention.probe import TOLERANCE, Verdict, in_eval_mode, without_flex
 from ...backbones.errors import UnsupportedBackbone
 from ...modeling.loading import text_model
 from ...modeling.readout import Readout
@@ -65,19 +65,11 @@ class LanguageReadout(Readout):
     def probe(cls, backbone: PreTrainedModel) -> Verdict:
         """Probe the attention, and check that our logits are those of the model's own forward pass."""
         config = backbone.config.get_text_config()
-        training = backbone.training
-        asked = config._attn_implementation
-        config._attn_implementation = "eager"
+        encoder = text_model(backbone)
         ids = torch.arange(config.vocab_size // 4, config.vocab_size // 4 + 4, device=backbone.device)[None]
-        try:
-            with torch.no_grad():
-                theirs = backbone.eval()(input_ids=ids, use_cache=False).logits.float()
-                ours = vocabulary_logits(backbone, text_model(backbone)(input_ids=ids, use_cache=False)[0]).to(
-                    theirs.device
-                )
-        finally:
-            config._attn_implementation = asked
-            backbone.train(training)
+        with torch.no_grad(), in_eval_mode(backbone), without_flex(encoder):
+            theirs = backbone(input_ids=ids, use_cache=False).logits.float()
+            ours = vocabulary_logits(backbone, encoder(input_ids=ids, use_cache=False)[0]).to(theirs.device)
         verdict = super().probe(backbone)
         tolerance = TOLERANCE if backbone.dtype == torch.float32 else 2e-2
         if verdict.path.two_way:

@@ -65,7 +65,8 @@ class LikelihoodReadout(LanguageReadout):
         tables = list(itertools.islice(encoded.with_format("arrow").iter(_BATCH), _COUNTED // _BATCH))
         counted = []
         for batch in (collator([as_one_pack(table)]) for table in tables):
-            labelled = (batch["option_index"] >= 0) & (batch["labels"].gather(1, batch["decide_index"]) >= 0)
+            totals = torch.zeros_like(batch["targets"]).scatter_add(1, batch["decide_index"], batch["targets"])
+            labelled = (batch["option_index"] >= 0) & (totals.gather(1, batch["decide_index"]) > 0)
             counted.append((batch["option_keys"][labelled], batch["targets"][labelled]))
         offered, targets = map(torch.cat, zip(*counted))
         keys, which, counts = offered.unique(return_inverse=True, return_counts=True)

@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ...attention.paths import Path
+from ...attention.probe import without_flex
 from ...modeling.configuration import PackedDecisionConfig
 from ...modeling.readout import Batch, Readout, Scores
 from ...options import Hub
@@ -62,13 +63,8 @@ class Pointer(Readout):
         Key and query start as one rotation, so a logit starts as a similarity, at one scale on any backbone.
         """
         sample = torch.tensor([list(processor.markers)], device=backbone.device)
-        asked = backbone.config._attn_implementation
-        try:
-            # Flex would compile a kernel for this length, and then take every later length to be dynamic.
-            backbone.config._attn_implementation = "eager" if asked == "flex_attention" else asked
+        with without_flex(backbone):
             size = backbone(input_ids=sample)[0].float().square().mean().sqrt()
-        finally:
-            backbone.config._attn_implementation = asked
         rotation = nn.init.orthogonal_(torch.empty(self.key.weight.shape))
         rotation *= _KEY_SIZE / float(size) / rotation.norm(dim=1).mean()
         for layer in (self.key, self.query):
