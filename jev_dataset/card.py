@@ -1,6 +1,7 @@
 """A data set's card. Its header says which files each config reads, and our part of its text lies between markers."""
 
 import glob
+import itertools
 import json
 import posixpath
 import re
@@ -11,7 +12,7 @@ from datasets import DatasetInfo, SplitDict, SplitInfo
 from datasets.data_files import sanitize_patterns
 from datasets.info import DatasetInfosDict
 from fsspec.utils import glob_translate
-from huggingface_hub import DatasetCard
+from huggingface_hub import CardData, DatasetCard
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from .analysis.census import Counts
@@ -72,6 +73,11 @@ def with_header(card: str) -> str:
     return card if REGEX_YAML_BLOCK.search(card) else "---\n{}\n---\n" + card
 
 
+def add_our_tags(header: CardData) -> None:
+    tags = header.get("tags") or []
+    header["tags"] = list(dict.fromkeys([*([tags] if isinstance(tags, str) else tags), "jev", "decision"]))
+
+
 def folder_of(config: str) -> str:
     """Return the folder in which `datasets` keeps a config's shards."""
     return "data" if config == "default" else config
@@ -102,13 +108,13 @@ class Card:
 
     def __str__(self) -> str:
         self._card.data["configs"] = list(self._entries.values())  # in their order, since the first picks the builder
-        self._card.data["tags"] = list(dict.fromkeys([*(self._card.data.get("tags") or []), "jev", "decision"]))
+        add_our_tags(self._card.data)
         return str(self._card)
 
-    def first_file(self) -> str:
-        """Return a file of the first config, from which `datasets` takes the format of them all."""
-        splits = self.files(next(iter(self._entries), ""))
-        return next((name for names in splits.values() for name in names), "")
+    def in_other_formats(self) -> list[str]:
+        """Return the configs that have files other than Parquet."""
+        files = {config: itertools.chain(*self.files(config).values()) for config in self._entries}
+        return [config for config in files if not all(name.endswith(".parquet") for name in files[config])]
 
     def others(self, config: str) -> list[str]:
         return [name for name in self._entries if name != config]

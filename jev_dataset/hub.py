@@ -211,6 +211,21 @@ class _Update:
                 stems = [f"{stem}-{self._digests[path]}" for stem, path in zip(stems, paths)]
             self._names[split] = {} if is_there else {f"{stem}.parquet": path for stem, path in zip(stems, paths)}
 
+    def _check_formats(self, card: Card) -> None:
+        """Mind that `load_dataset` reads every config in the format of the first."""
+        unlike = card.in_other_formats()
+        others = [config for config in unlike if config != self._config]
+        if others and card.others("")[0] == self._config in unlike:
+            raise ValueError(
+                f"`load_dataset` would then read the config {others[0]!r} of {self._repo} as Parquet, which it is not. "
+                f"First rewrite that one, or choose another {setting('config_name')}"
+            )
+        if others and card.others("")[0] in others:
+            warn(
+                f"`load_dataset` reads every config of {self._repo} in the format of {others[0]!r}, so it cannot open "
+                "these Parquet shards until that config is Parquet too. `jev_dataset.load` opens them."
+            )
+
     def _own(self, split: str) -> re.Pattern[str]:
         return re.compile(rf"{re.escape(self._folder)}/{split}-(\d+)(-of-\d+)?(-[0-9a-f]+)?\.parquet")
 
@@ -226,12 +241,8 @@ class _Update:
     def next_step(self, head: _Head, most_files: int) -> _Step:
         card = Card(head.card, head.files)
         if self._done is None:
+            self._check_formats(card)
             self._name(head, card, most_files)
-            if (first := card.first_file()) and not first.endswith(".parquet") and self._config != card.others("")[0]:
-                warn(
-                    f"`load_dataset` reads every config of {self._repo} in the format of {first}, so it cannot open "
-                    "these Parquet shards until that config is Parquet too. `jev_dataset.load` opens them."
-                )
         is_tidying = bool(self._done and self._done.is_switched)
         new = {} if is_tidying else {name: path for names in self._names.values() for name, path in names.items()}
         live = card.files(self._config)

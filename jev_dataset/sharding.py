@@ -17,7 +17,7 @@ from .display.terminal import note
 from .errors import setting, show
 from .io.digests import digest_of
 from .io.names import JOB_FILE, PART, is_data_file, is_sheet
-from .io.notes import Notes
+from .io.notes import Notes, no_records
 from .io.outputs import PathLike, is_address
 from .io.remote import Token, names_in, open_for_ranges, prepare_output, published
 from .io.sources import JOB_VERSION, read_job
@@ -164,5 +164,7 @@ class PartsJob:
                         counts[split] += pq.read_metadata(file).num_rows
                 else:
                     with reader.locating(), around(place), self.folder.writing(name) as path:
-                        counts[split] += write(reader, split, path)
+                        counts[split] += (count := write(reader, split, path))
+                        if not count and next(self._reader.scan()[split], None) is None:
+                            raise no_records(self._reader.path, split)
         return Written(counts, self.folder.address)

@@ -101,7 +101,7 @@ def test_a_branch_is_read_at_its_present_commit_and_offline_from_the_cache(hub, 
     assert read("org/set") == read("org/set", streaming=True) == second
     cli("validate", "org/raw", "--config", "a")
     with pytest.raises(FileNotFoundError, match="not a cached Hub data set"):
-        jev_dataset.load("org/other")
+        jev_dataset.load("org/never-loaded")
     with pytest.raises(FileNotFoundError, match="not in the cache"):
         Predictor.from_pretrained("org/never")
 

@@ -7,7 +7,7 @@ import warnings
 import pytest
 
 import processors
-from jev_dataset.io.report import MixReport
+from jev_dataset.reader import Reader
 from processors import ByteTokenizer, CompletionProcessor, JevProcessor, Predictor, RestrictedBPETokenizer, evaluate
 from processors.preparing.folders import EncodedFolder
 
@@ -125,7 +125,7 @@ def test_an_encoded_folder_keeps_its_wording(classifier, tmp_path):
     processors.encode([TICKET], classifier, tmp_path / "new")
     assert not EncodedFolder(tmp_path / "new").prompt.drops_verbs
     (path,) = (tmp_path / "new").glob("*/encoding.json")
-    manifest = json.loads(path.read_text()) | {"format_version": 2}
+    manifest = json.loads(path.read_text()) | {"format_version": 2, "records": {"train": 1}}
     manifest["processor"]["prompt"] = {"name": "entailment"}
     path.write_text(json.dumps(manifest))
     assert EncodedFolder(tmp_path / "new").prompt == JevProcessor.from_pretrained(V4 / "ensemble" / "member-1").prompt
@@ -137,7 +137,7 @@ def test_an_encoded_folder_keeps_its_wording(classifier, tmp_path):
 
 def test_a_corpus_and_sequences_of_version_2():
     assert exactly(read(V4 / "corpus")) == exactly([{**TICKET, "source": TICKET.get("source", "source 1")}])
-    assert MixReport.of(V4 / "corpus").sources[0].licence == "MIT"
+    assert Reader(V4 / "corpus").report.sources[0].licence == "MIT"
     processor = JevProcessor(ByteTokenizer(), option_layout="isolated")
     stored = EncodedFolder(V4 / "encoded").sequences("train")
     assert packed(stored, processor) == packed(encode(processor, [TICKET]), processor)

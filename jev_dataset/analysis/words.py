@@ -115,7 +115,7 @@ class _Characters(dict[int, str]):
         return self[code]
 
 
-_CHARACTERS = _Characters(str.maketrans({"\u2212": "-", "\u2044": "/", "\u00b4": " "}))
+_CHARACTERS = _Characters(str.maketrans({"\u2212": "-", "\u2013": "-", "\u2044": "/", "\u00b4": " "}))
 
 
 def _operator(match: re.Match[str]) -> str:

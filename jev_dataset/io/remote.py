@@ -150,14 +150,15 @@ def _upload(files: dict[str, Path], token: Token) -> None:
 
 
 def prepare_output(address: str, token: Token = None) -> None:
-    """Make the repository of an output on the Hub, as a private one, so that a refusal comes before the job."""
-    if (place := HUB_ADDRESS.fullmatch(address)) and not HfApi(token=token).repo_exists(
-        place["repo"], repo_type="dataset"
-    ):
-        retrying(
-            lambda: HfApi(token=token).create_repo(place["repo"], repo_type="dataset", private=True, exist_ok=True)
-        )
+    """Make an output's repository on the Hub, as a private one, and its branch. A refusal then comes before the job."""
+    if not (place := HUB_ADDRESS.fullmatch(address)):
+        return
+    api = HfApi(token=token)
+    if not api.repo_exists(place["repo"], repo_type="dataset"):
+        retrying(lambda: api.create_repo(place["repo"], repo_type="dataset", private=True, exist_ok=True))
         filesystem(address, token)[0].invalidate_cache()
+    if (branch := _revision_in(place)) and not branch.startswith("refs/"):
+        retrying(lambda: api.create_branch(place["repo"], branch=branch, repo_type="dataset", exist_ok=True))
 
 
 @contextmanager

@@ -30,7 +30,7 @@ from ..io.outputs import PathLike, check_file, is_address, refuse_overwrite
 from ..io.reading import Asking, Entry, check_dialect, valid
 from ..io.remote import Token, commit_of, content_digest, read_text
 from ..io.report import MixReport, carried
-from ..io.sources import is_hub_id, read_job, walk
+from ..io.sources import ALL_CONFIGS, is_hub_id, read_job, walk
 from ..io.storing import store
 from ..keywords import pick
 from ..records.schema import SCHEMA, Split, in_parts, to_dataset, to_tables
@@ -129,6 +129,8 @@ class Reader:
         source = self.source
         names_state = bool(self.given and self.given.state)
         if names_state and self.path and is_hub_id(self.path):  # an ordinary data set, with its class labels
+            if self.config == ALL_CONFIGS:
+                raise ValueError(f"{self.path} is read as a table, so name one config; `mix` joins several")
             source = datasets.load_dataset(self.path, self.config, revision=self.revision, token=self.token)
         left_out = self.questions_file and os.path.abspath(self.questions_file)
         by_split = parts_of(source, self.config, self.revision, self.token, names_state, left_out)

@@ -23,6 +23,15 @@ def _words(name: str) -> set[str]:
     return set(re.findall(r"[^\W\d_]+|\d+", look_of(re.sub("(?<=[a-z])(?=[A-Z])", " ", name))))
 
 
+def _suggests(column: str, option: str) -> bool:
+    """Tell whether a column's name holds an option's words, ends in the option, or abbreviates it, as `pos` does."""
+    look = look_of(option)
+    is_near = (
+        len(word) > 2 and look.startswith(word) or len(look) > 2 and word.endswith(look) for word in _words(column)
+    )
+    return set() < _words(option) <= _words(column) or any(is_near)
+
+
 def _names_in(value: Any) -> list[str]:
     return list(map(str, value)) if isinstance(value, list | tuple) else [] if value is None else [str(value)]
 
@@ -105,7 +114,7 @@ class ColumnSettings:
         if set(named) <= set(options) or len(named) != len(options):
             return named
         for name, own in zip(named, options):
-            hinted = [option for option in options if option not in named and set() < _words(option) <= _words(name)]
+            hinted = [option for option in options if option not in named and _suggests(name, option)]
             if (suggested := [name] if name in options else hinted) and own not in suggested:
                 detail = f"{show(name)} is in the place of {show(own)}, and its name suggests {show(suggested[0])}"
                 advice = "List the columns in the options' order, or give each its option's name with `rename`"

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from ..errors import JevError, show
 from ..io.files import read_items
 from ..io.names import is_json_or_parquet, is_workbook
-from ..io.outputs import PathLike
+from ..io.outputs import PathLike, is_address
 from ..io.sources import display_name
 from ..records.schema import Split
 from ..records.values import Json, JsonObject
@@ -56,6 +56,8 @@ class Table:
         if isinstance(source, str | os.PathLike):
             source = os.path.expanduser(source)
             self.name = display_name(source)
+            if is_address(source):
+                raise ValueError(f"{self.name} is a table, so download it, or give its repository's id with `state`")
             if not os.path.exists(source):
                 raise FileNotFoundError(f"{source}: no such file")
             if source.lower().endswith(".parquet"):

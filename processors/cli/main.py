@@ -103,9 +103,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         from huggingface_hub.errors import HfHubHTTPError
 
         unreadable = type(error).__module__.startswith(("httpx", "safetensors"))  # no network, or damaged weights
-        is_expected = unreadable or isinstance(error, ValueError | OSError | HfHubHTTPError)
+        is_expected = unreadable or isinstance(error, ValueError | OSError | MemoryError | HfHubHTTPError)
         if is_expected and not os.environ.get("JEV_TRACEBACK"):
-            _report("error", error)
+            _report("error", "there is not enough memory" if isinstance(error, MemoryError) else error)
         elif command == "drift":
             traceback.print_exc()
         else:

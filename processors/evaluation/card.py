@@ -8,7 +8,7 @@ from typing import TypedDict, cast
 
 from huggingface_hub import ModelCard
 
-from jev_dataset.card import with_header
+from jev_dataset.card import add_our_tags, with_header
 from jev_dataset.display.markdown import block, code, table, with_section
 from jev_dataset.records.values import JsonObject
 
@@ -137,7 +137,7 @@ def run_files(documents: Mapping[str, str], run: RunRecord) -> dict[str, str]:
         elif header.get("base_model") == earlier["base_model"]:
             header["base_model"] = None
     header["library_name"] = header.get("library_name") or "transformers"
-    header["tags"] = list(dict.fromkeys([*(header.get("tags") or []), "jev", "decision"]))
+    add_our_tags(header)
     header["base_model"] = run.get("base_model") or header.get("base_model")
     card.text = with_section(card.text, "model", _card(run))
     saved = {"format_version": 1, "base_model": None, **run}

@@ -53,6 +53,7 @@ class Recorder:
         self._counts = QuestionCounts()
         self._recent: list[np.ndarray] = []  # the digests that the other ranks have yet to hear of
         self._waiting: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+        self._has_trained = False
         self._has_unknown_past = False
         self._is_published = False
 
@@ -60,7 +61,7 @@ class Recorder:
     def trained_on(self) -> TrainedOn:
         self._fetch()
         known = self._shared | TrainedOn.of(np.concatenate(self._recent)) if self._recent else self._shared
-        return TrainedOn(known.digests, is_whole=False) if self._has_unknown_past else known
+        return TrainedOn(known.digests, is_whole=False) if self._has_unknown_past and self._has_trained else known
 
     @property
     def artifacts(self) -> Artifacts:
@@ -78,8 +79,8 @@ class Recorder:
         self._policy = Policy()
 
     def note_other_weights(self) -> None:
-        """Note that weights were loaded. Within a run they are its own best checkpoint's."""
-        self._has_unknown_past |= not self.is_followed and not (self._waiting or self._recent)
+        """Note that weights were loaded. Before training they may be a checkpoint's, and after it they are its best."""
+        self._has_unknown_past |= not self._has_trained
 
     def add_questions(self, encoded: Split) -> None:
         """Note the questions of a data set of sequences or packs, if it still has them."""
@@ -95,6 +96,7 @@ class Recorder:
     @torch.compiler.disable
     def add_training_batch(self, digests: torch.Tensor | None, asked: torch.Tensor | None) -> None:
         self.note_update()
+        self._has_trained = True
         if digests is not None and not digests.is_meta:
             self.add(digests, asked)
         if digests is None or (_ranks() > 1 and not self.is_followed):

@@ -36,7 +36,8 @@ from .folder import find_checkpoint
 SHUFFLE_BUFFER = 10_000
 _LANES = 64  # over all readers
 _FEWEST_LANES = 8  # of one reader
-_WINDOW = 8192  # records that are encoded and packed together
+_WINDOW = 8192  # records that are encoded and packed together, unless the buffer is smaller
+_SMALLEST_WINDOW = 128
 _Item = TypeVar("_Item")
 
 
@@ -231,7 +232,9 @@ class TrainingStream(TrainerCallback):
         """Return the next records of all sources as sequences. Each source's come in its own order."""
         weights = np.array([source.weight for source in self._sources])
         random = np.random.default_rng(seed)
-        counts = random.multinomial(_WINDOW, weights / weights.sum()).tolist()
+        counts = random.multinomial(
+            np.clip(self._buffer_size, _SMALLEST_WINDOW, _WINDOW), weights / weights.sum()
+        ).tolist()
         parts = [
             pa.concat_tables(map(source.encode, source.blocks.tables(list(itertools.islice(of_source, count)))))
             for source, of_source, count in zip(self._sources, items, counts)

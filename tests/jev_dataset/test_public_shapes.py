@@ -225,3 +225,12 @@ def test_a_file_beside_the_table_is_no_output(cli):
     Path("q.yaml").write_text("state: text\nbeside: {q: labels.jsonl}\nquestions: [q]\n")
     assert "also an input" in cli("convert", "train.jsonl", "--questions", "q.yaml", "-o", "labels.jsonl", status=1).err
     assert jev_dataset.to_pandas("train.jsonl", questions="q.yaml")["label"].tolist() == [True, False]
+
+
+@pytest.mark.parametrize(("votes", "criteria"), [("pos neg", "negative positive"), ("nspam nfine", "fine spam")])
+def test_a_column_of_votes_whose_name_is_near_another_option_is_refused(votes, criteria):
+    rows = [{"text": "a", **dict(zip(votes.split(), (3, 0)))}]
+    with pytest.raises(jev_dataset.JevError, match="its name suggests"):
+        jev_dataset.from_table(rows, "text", {"q": {"votes": votes.split(), "criteria": criteria.split()}})
+    read = jev_dataset.from_table(rows, "text", {"q": {"votes": votes.split(), "criteria": criteria.split()[::-1]}})
+    assert read[0]["questions"][0]["soft"][1] == 0

@@ -1,6 +1,7 @@
 """`push` against a Hub on loopback. The oracle is plain `load_dataset`, which also checks the card's counts."""
 
 import io
+import json
 import os
 import re
 from pathlib import Path
@@ -309,7 +310,7 @@ def test_an_unchanged_shard_is_sent_again_if_another_push_replaces_it_meanwhile(
 
 def test_an_owners_table_stays_the_default(hub):
     hub.create("org/corpus", {"train.csv": b"text\nhello\n"})
-    with pytest.warns(jev_dataset.JevWarning, match="in the format of train.csv"):
+    with pytest.warns(jev_dataset.JevWarning, match="in the format of 'default'"):
         push(numbered(0, 3), "org/corpus", config_name="tickets")
     assert datasets.load_dataset("org/corpus")["train"]["text"] == ["hello"]
     assert read("org/corpus", config="tickets") == numbered(0, 3)
@@ -323,3 +324,25 @@ def test_a_stream_fetches_a_row_group_only_a_few_times(hub, group, most):
     blocks = Reader("org/corpus").scanner("train").blocks(16)
     assert sum(1 for block in blocks for _ in block()) == 6000
     assert len(blocks) >= 4 and sum(size for _, size in hub.fetched) < most * len(file.getvalue())
+
+
+def test_a_push_that_would_change_the_format_of_other_configs_is_refused(hub):
+    configs = [{"config_name": name, "data_files": f"{name}.jsonl"} for name in "ab"]
+    card = f"---\ntags: nlp\nconfigs: {configs}\n---\n"
+    line = json.dumps(noul()) + "\n"
+    repository = hub.create("org/corpus", {"README.md": card, "a.jsonl": line, "b.jsonl": line})
+    with pytest.raises(ValueError, match="First rewrite that one"):
+        push("org/corpus", "org/corpus", config="a", config_name="a")
+    with pytest.warns(jev_dataset.JevWarning, match="in the format of 'a'"):
+        push("org/corpus", "org/corpus", config="b", config_name="b")
+    push("org/corpus", "org/corpus", config="a", config_name="a")
+    assert [len(datasets.load_dataset("org/corpus", name)["train"]) for name in "ab"] == [1, 1]
+    assert DatasetCard(repository.files["README.md"].decode()).data.tags == ["nlp", "jev", "decision"]
+
+
+def test_parts_go_to_a_new_branch_and_are_never_of_nothing(hub):
+    jev_dataset.save(numbered(0, 3), "hf://datasets/org/out@new/parts", num_shards=2)
+    assert read("hf://datasets/org/out@new/parts") == numbered(0, 3)
+    Path("empty.jsonl").touch()
+    with pytest.raises(jev_dataset.JevError, match="no records"):
+        jev_dataset.save("empty.jsonl", "parts", num_shards=2)

@@ -85,16 +85,6 @@ def test_the_stock_trainer_records_the_states_that_it_trains_on(way, tmp_path):
     assert trained_on.is_whole and trained_on.digests.tolist() == digests(records)
 
 
-def test_a_resumed_trainer_remembers_the_states_before_its_checkpoint(tmp_path):
-    records = records_of(tickets(16))
-    for checkpoint in (None, str(tmp_path / "checkpoint-1")):
-        model, processor = build()
-        saving = {"save_strategy": "steps", "save_steps": 1, "max_steps": 2}
-        stock_trainer(model, processor, encode(processor, records), tmp_path, **saving).train(checkpoint)
-        assert model.recorder.trained_on.digests.tolist() == digests(records)
-    assert len(read_trained_on(tmp_path / "checkpoint-1")) == 8
-
-
 def test_fit_head_records_its_states_and_older_sequences_are_not_vouched_for():
     model, processor = build("bert", layout="bi-encoder")
     records = records_of(tickets(9))
@@ -157,14 +147,15 @@ def test_the_temperature_never_comes_from_test_rows(backbone, tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_collator_that_is_no_callback_leaves_evaluation_alone(workers, tmp_path):
+def test_a_collator_that_is_a_callback_leaves_evaluation_alone(workers, tmp_path):
     model, processor = build()
     rows = encode(processor, [{**TICKET, "state": f"Ticket {number}"} for number in range(4)])
     augmenting = JevCollator(processor, shuffle_options=True, teacher_mix=0.2, max_options=2, drop_tokens=0.5)
     plain = stock_trainer(model, processor, rows, tmp_path).predict(rows)
     trainer = stock_trainer(model, processor, rows, tmp_path, augmenting, dataloader_num_workers=workers)
-    np.testing.assert_equal(trainer.predict(rows).predictions, plain.predictions)
     assert not torch.equal(augmenting(list(rows))["targets"], JevCollator(processor)(list(rows))["targets"])
+    trainer = Trainer(model, trainer.args, augmenting, callbacks=[augmenting])
+    np.testing.assert_equal(trainer.predict(rows).predictions, plain.predictions)
 
 
 FUNCTIONS = [

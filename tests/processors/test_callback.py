@@ -86,7 +86,7 @@ def test_smoothing_is_refused_and_a_loss_of_ones_own_is_not(trainer_of):
     for as_callback in (False, True):
         with pytest.raises(ValueError, match="label_smoothing_factor"):
             trainer_of(as_callback, label_smoothing_factor=0.1).train()
-    trainer_of(False, compute_loss_func=lambda outputs, *_, **__: outputs.by_question().logits.max()).train()
+    trainer_of(False, compute_loss_func=lambda outputs, *_, **__: outputs.by_question().logits[:, 0].sum()).train()
 
 
 def long_questions(number):

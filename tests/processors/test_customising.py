@@ -103,7 +103,7 @@ def test_class_weights_are_scikit_learns_and_make_even_odds_best():
     labels = ["a"] * 15 + ["b"] * 4 + ["c"]
     asked = ({"type": "choice", "criteria": ["a", "b", "c"], "label": label} for label in labels)
     data = jev_dataset.load([{"state": "s", "questions": {"q": question}} for question in asked], split="train")
-    rows = with_class_weights(processor.encode_dataset(data), count_labels([data]))
+    rows = with_class_weights(processor.encode_dataset(data), dict(count_labels([data]).counts), processor.markers)
     wanted = compute_class_weight("balanced", classes=np.array(list("abc")), y=labels)
     assert rows[0]["class_weights"] == pytest.approx(wanted)
     batch = JevCollator(processor, shuffle_options=True)(list(rows))

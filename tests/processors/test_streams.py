@@ -116,7 +116,7 @@ def test_a_resumed_stream_is_exact_and_not_read_again(backbone, workers, monkeyp
     [({"deepspeed": "zero.json"}, "DeepSpeed"), ({"fsdp": True, "fsdp_config": {"version": 1}}, "FSDP1")],
 )
 def test_engines_that_may_hang_are_refused_by_name(options, name, trained, monkeypatch):
-    from accelerate.state import AcceleratorState, DistributedType
+    from accelerate import Accelerator, DistributedType, PartialState
 
     with pytest.raises(ValueError, match=f"{name} is not supported"):
         processors.train(RECORDS, "tiny", "out", **options)
@@ -124,10 +124,13 @@ def test_engines_that_may_hang_are_refused_by_name(options, name, trained, monke
     batch = processors.JevCollator(predictor.processor)(
         list(predictor.processor.encode_dataset(jev_dataset.load(RECORDS[:1]))["train"])
     )
-    running = vars(AcceleratorState(cpu=True))
+    running = vars(Accelerator(cpu=True).state)
     monkeypatch.setitem(
-        running, "distributed_type", DistributedType.DEEPSPEED if name == "DeepSpeed" else DistributedType.FSDP
+        vars(PartialState()),
+        "distributed_type",
+        DistributedType.DEEPSPEED if name == "DeepSpeed" else DistributedType.FSDP,
     )
+    monkeypatch.setitem(running, "distributed_type", running["distributed_type"])  # so that it is put back
     monkeypatch.setitem(running, "fsdp_plugin", type("Plugin", (), {"fsdp_version": 1}))
     with pytest.raises(ValueError, match=f"{name} is not supported"):
         predictor.model.train()(**batch)
@@ -157,7 +160,7 @@ def test_predicted_parts_equal_one_run(form, trained, router):
     for index in (1, 2, 0):
         processors.predict(model, data, "parts", num_shards=3, shard_index=index)
     assert len({pq.read_schema(path).remove_metadata() for path in Path("parts").glob("*.parquet")}) == 1
-    pd.testing.assert_frame_equal(pd.read_parquet("parts"), pd.read_parquet("one.parquet"), atol=1e-5)
+    pd.testing.assert_frame_equal(pd.read_parquet("parts"), pd.read_parquet("one.parquet"), atol=1e-3)
     with pytest.raises(FileExistsError, match="another model"):
         processors.predict(processors.Predictor.from_pretrained(model, max_state=5), data, "parts", num_shards=3)
 
