@@ -41,7 +41,6 @@ class Journal:
             raise ValueError(f"the journal {os.fspath(path)} is damaged ({error}); remove it to start anew") from None
 
     def close(self) -> None:
-        self._db.execute("PRAGMA journal_mode = DELETE")  # or SQLite would leave an empty file of its own
         self._db.close()
 
     def recall(self, key: int, record: Record) -> tuple[list[Shares | None], Json] | None:

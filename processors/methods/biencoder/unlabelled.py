@@ -14,10 +14,11 @@ from jev_dataset.errors import show
 
 from ... import ragged
 from ...collator import JevCollator
-from ...encoding.columns import distinct, unspelled
+from ...encoding.columns import DIGEST_BYTES, asked_digest, distinct, unspelled
 from ...layouts.markers import CHOICE
 from ...layouts.spans import find_spans
 from ...model import PackedDecisionModel
+from ...packing import with_a_digest_a_question
 from ...training.data import RunData
 from .frozen import Frozen, fit_of, read_frozen
 from .propagation import Clustering, Pool, dense
@@ -93,6 +94,13 @@ def scarce_choices(data: RunData) -> list[str]:
     return [question.name for question in scarce if not labels[question.name] >= set(question.options)]
 
 
+def _question_names(sequences: pa.Table) -> np.ndarray:
+    """Return the name of each question. One that does not repeat may have none, since its row has only its digest."""
+    which, stored = distinct(pc.list_flatten(sequences["asked"].combine_chunks()))
+    names = {asked_digest(spelled): unspelled(spelled).name for spelled in stored if len(spelled) > DIGEST_BYTES}
+    return np.array([names.get(asked_digest(question), "") for question in stored], "O")[which]
+
+
 class Clusters:
     """Moves the options of scarce choices to where their states lie, unless a check speaks against it.
 
@@ -106,15 +114,15 @@ class Clusters:
         self.verdicts = list[str]()
         self.rows = list[tuple[np.ndarray, torch.Tensor]]()
         self._sequences = sequences
-        which, spelled = distinct(pc.list_flatten(sequences["asked"].combine_chunks()))
-        asked = np.array([unspelled(question).name for question in spelled], "O")[which]
+        asked = _question_names(sequences)
         counts = find_spans(ragged.values_of(sequences["input_ids"]), collator.processor.markers, False)[-1]
         gold, teacher = (ragged.values_of(sequences[column]) for column in ("gold", "teacher"))
         targets = np.where(np.repeat(ragged.sums(gold, counts) > 0, counts), gold, teacher)
         self._guessed = np.zeros(len(gold))
         # Copies of a text would be each other's neighbours, so one stands for all: one with a target, if any has.
         order = np.argsort(ragged.sums(targets, counts) == 0, kind="stable")
-        askings = np.column_stack([which, ragged.values_of(sequences["state_digests"])])[order]
+        digests = ragged.values_of(with_a_digest_a_question(sequences)["state_digests"])
+        askings = np.column_stack([np.unique(asked, return_inverse=True)[1], digests])[order]
         is_first = np.isin(np.arange(len(asked)), order[np.unique(askings, axis=0, return_index=True)[1]])
         wanted = _with_gold(sequences, np.repeat(is_first & np.isin(asked, names), counts))
         frozen = read_frozen(text_reader(model), collator, wanted, 1)
