@@ -1,6 +1,9 @@
 """What a release offered keeps working. A later one may add names, optional parameters, flags and keys."""
 
+import inspect
 import json
+import pkgutil
+import typing
 
 import pytest
 
@@ -25,6 +28,17 @@ def released(part):
     ]
 
 
+def further_keywords(name):
+    """The keywords that a function takes through a typed `**options`."""
+    last = [*inspect.signature(pkgutil.resolve_name(name)).parameters.values()][-1]
+    return {
+        key
+        for kind in typing.get_args(last.annotation)
+        if last.kind is last.VAR_KEYWORD
+        for key in kind.__annotations__
+    }
+
+
 def test_the_changelog_names_each_change():
     assert {name for name in CHANGED if f"`{name}`" not in (ROOT / "CHANGELOG.md").read_text()} == set()
 
@@ -41,7 +55,7 @@ def test_every_call_still_fits():
         ]
         positional = [parameter for parameter in before if parameter[1] in POSITIONAL]
         assert now[: len(positional)] == positional, name
-        assert [parameter for parameter in before if parameter not in now] == [], name
+        assert {each[0] for each in before if each not in now} <= further_keywords(name), name
         added = [parameter for parameter in now if parameter not in before]
         assert all(default is not None or kind.startswith("VAR") for _, kind, default in added), name
 

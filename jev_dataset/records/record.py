@@ -20,6 +20,7 @@ FORMAT_VERSION = 2
 KEY_COLUMNS = ("id", "source", "group")
 _CORE_COLUMNS = ("state", "questions", "extra", "jev_format")
 _MEMO_BYTES = 4 << 20
+_SHORT_TEXT = 1 << 14  # letters; a longer text is folded in pieces, to spare memory
 _WHOLE_WORDS = re.compile(r"\S.{0,65536}\S*", re.DOTALL)  # split one by one, since words take ten times a text's memory
 BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\u200b\u200c\u200d\u2060\ufeff"
 
@@ -159,6 +160,8 @@ def state_digest(state: str) -> int:
 
 
 def _folded(value: Json) -> Json:
+    if isinstance(value, str) and len(value) < _SHORT_TEXT:
+        return " ".join(unicodedata.normalize("NFKC", value).casefold().split())
     if isinstance(value, str):
         pieces = (unicodedata.normalize("NFKC", piece[0]).casefold() for piece in _WHOLE_WORDS.finditer(value))
         return " ".join(" ".join(piece.split()) for piece in pieces)
