@@ -39,7 +39,13 @@ settings.load_profile("quick")
 
 
 def pytest_collection_finish():
+    gc.set_threshold(50_000)
     gc.freeze()  # each run collects garbage several times, which would go through all that torch and transformers hold
+
+
+def pytest_runtest_logfinish():
+    gc.collect()
+    gc.freeze()  # or it would go through whatever the earlier tests have imported and cached
 
 
 class Result:
