@@ -31,7 +31,7 @@ from .display.terminal import note, progress
 from .errors import setting, warn
 from .io.digests import file_digest
 from .io.names import CORPUS_FILE
-from .io.notes import good_entries, no_records
+from .io.notes import no_records
 from .io.outputs import PathLike, staged_folder
 from .io.pieces import footer_of, is_stored
 from .io.reading import Entry
@@ -124,7 +124,7 @@ def _write_shard(entries: Iterator[Entry], path: Path, most_bytes: int, report: 
 
 
 def _write_shards(folder: str, most_bytes: int, reader: Reader, split: str) -> list[Path]:
-    entries = progress(good_entries(reader.in_place(split)), split)
+    entries = progress(reader.entries(split), split)
     report = reader.report
     own = Path(tempfile.mkdtemp(dir=folder))
     paths: list[Path] = []
@@ -173,7 +173,7 @@ class _Update:
         self._names: dict[str, dict[str, Path]] = {}
         self._done: _Step | None = None
         first = next(iter(shards.values()))[0]
-        self._example = next(Reader(first).scan()["train"]).record
+        self._example = next(Reader(first).scan("train")).record
 
     def _read(self, head: _Head, splits: Files, new: Mapping[str, Path]) -> dict[str, list[_Facts]]:
         """Return the facts of each split's files. A file's footer is fetched once, however often the head moves."""

@@ -9,7 +9,6 @@ from typing_extensions import Unpack
 from .display.results import Written
 from .display.terminal import progress
 from .errors import setting
-from .io.notes import good_entries
 from .io.outputs import PathLike
 from .io.remote import prepare_output, published
 from .io.writing import check_target, write_entries
@@ -45,7 +44,7 @@ def save(
     """
 
     def write(reader: Reader, name: str, path: Path) -> int:
-        return write_entries(progress(good_entries(reader.in_place(name)), name), path, to)
+        return write_entries(progress(reader.entries(name), name), path, to)
 
     if wants_parts(output, num_shards, shard_index):
         check_target(".parquet", to)

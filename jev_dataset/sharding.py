@@ -165,6 +165,6 @@ class PartsJob:
                 else:
                     with reader.locating(), around(place), self.folder.writing(name) as path:
                         counts[split] += (count := write(reader, split, path))
-                        if not count and next(self._reader.scan()[split], None) is None:
+                        if not count and next(self._reader.scan(split), None) is None:
                             raise no_records(self._reader.path, split)
         return Written(counts, self.folder.address)

@@ -16,7 +16,8 @@ from . import ragged
 from .artifacts.trained_on import UNKNOWN
 from .attention.structure import dense_mask, structure_of
 from .batching import options
-from .batching.tags import question_digests, spelled_sources
+from .batching.tags import spelled_sources
+from .encoding.identity import token_keys
 from .layouts.markers import IGNORE
 from .layouts.spans import Spans, find_spans
 from .processor import JevProcessor
@@ -54,7 +55,7 @@ class JevCollator(TrainerCallback):
         decide_index   0  1  10 10 10 10 10 10 10 10 10   (a dot is -100)
 
     A layout whose backbone reads no markers puts other tokens in their place, and may add tensors of its own.
-    `question_digests`, and `source` with `source_names` where that column was kept, tie the outputs to the records.
+    `question_keys`, `question_digests`, and `source` with `source_names` if it was kept, tie outputs to records.
     `labels` has an entry for each question, which is its likeliest option or -100, since `Trainer` keeps all the
     labels of an evaluation. `asked` tells the model what it is trained on, and `augmented` marks a changed sequence.
 
@@ -199,7 +200,7 @@ class JevCollator(TrainerCallback):
         encoded = ids
         is_mixed = not np.array_equal(targets, row["gold"])
         entropy = [self.seed, salt, zlib.crc32(ids.tobytes())]
-        digests = question_digests(ids, spans, kinds)
+        keys, digests = token_keys(ids, spans, kinds)
         if self.drop_tokens and is_training:
             ids = self._thinned(ids, spans, entropy)
             spans = find_spans(ids, markers, has_bos)
@@ -228,6 +229,7 @@ class JevCollator(TrainerCallback):
         if self.shuffle_options or self.max_options or self.drop_tokens or self.teacher_mix is not None:
             arrays["augmented"] = np.array([is_augmented])
         tags = {"weights": row.get("weights", 1), "question_digests": digests, "state_digests": states * labelled}
+        tags["question_keys"] = keys
         if "source" in row:
             arrays["source_names"], tags["source"] = spelled_sources(row["source"], len(kinds))
         for name, values in tags.items():

@@ -61,6 +61,12 @@ def _as_in_memory(backbone: PreTrainedModel, stored: dict[str, torch.Tensor]) ->
     return known | {name: stored[name] for name in stored.keys() & report["unexpected_keys"]}
 
 
+def _cannot_isolate(backbone: PreTrainedModel) -> UnsupportedBackbone:
+    others = methods.layouts_where(lambda method, layout: not method.layout_class(layout).isolates_options)
+    cause = f"{backbone.config.model_type} runs each question on its own, so it cannot isolate options"
+    return UnsupportedBackbone(f"{cause}; set {setting('option_layout')} to {others}")
+
+
 def _note_other_weights(model: "PackedDecisionModel", _: object) -> None:
     model.recorder.note_other_weights()
 
@@ -172,10 +178,7 @@ class PackedDecisionModel(PreTrainedModel):
         backbone, remote_code = load_backbone(backbone, readout.auto_class, loading)
         verdict = readout.probe(backbone)
         if processor.layout.isolates_options and not verdict.path.isolates_options:
-            raise UnsupportedBackbone(
-                f"{backbone.config.model_type} runs each question on its own, which cannot isolate options; "
-                f"use {setting('option_layout', methods.ANY_BACKBONE)}, or {methods.CHAT_MODEL} for its own head"
-            )
+            raise _cannot_isolate(backbone)
         processor.two_way = verdict.path.two_way
         settings = readout.prepare(backbone, processor, name, loading.hub)
         model = cls._around(
@@ -321,17 +324,15 @@ class PackedDecisionModel(PreTrainedModel):
 
     def _scores(self, batch: Mapping[str, torch.Tensor], every_layer: bool) -> Scores:
         path = self.verdict.path
-        rule = (batch[name] for name in ("part_start", "last_viewer", "decide_index", "position_ids"))
+        rule = {name: batch[name] for name in ("part_start", "last_viewer", "decide_index", "position_ids")}
         self._check_positions(batch["position_ids"])
         if self._known_inputs & batch.keys() != set(self.head.inputs):
             raise ValueError(f"this batch is not for the {self.config.readout} readout; use the model's own processor")
         stands_apart = (batch["option_index"] >= 0) & (batch["last_viewer"] != batch["decide_index"])
         if not path.isolates_options and stands_apart.any():
-            raise UnsupportedBackbone(
-                f"this backbone cannot isolate options; use option_layout={methods.ANY_BACKBONE!r}"
-            )
+            raise _cannot_isolate(self.backbone)
         budget = None if is_sharded(self) else self.default_budget  # every rank makes as many calls
-        structure = structure_of(*rule, two_way=path.two_way)
+        structure = structure_of(**rule, two_way=path.two_way)
         return self.head(self.backbone, path, Batch(batch, structure, batch.get("attention_mask"), every_layer, budget))
 
     def forward(

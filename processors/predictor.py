@@ -23,7 +23,7 @@ from jev_dataset.io.edited import holds_rows, in_arrow, settled
 from jev_dataset.io.outputs import PathLike, refuse_overwrite, writing
 from jev_dataset.io.reading import Entry, parse_objects
 from jev_dataset.keywords import pick
-from jev_dataset.reader import Reader
+from jev_dataset.reader import Purpose, Reader
 from jev_dataset.records.record import Record, id_of
 from jev_dataset.records.schema import Split, in_parts, to_tables
 from jev_dataset.records.values import Json, JsonObject, dumps
@@ -32,10 +32,11 @@ from . import ragged
 from .artifacts.folder import Artifacts, move_in, read_documents, read_members, write_files
 from .artifacts.trained_on import TrainedOn
 from .backbones.kinds import OURS, Kind, is_url, kind_of
+from .encoding.identity import question_key
 from .encoding.stats import TokenStats
 from .options import EncodingOptions, Loading, LoadingOptions, Opening
 from .policy.answers import Answer, Response
-from .policy.policy import Policy, question_key
+from .policy.policy import Policy
 from .scorers.base import Logits, Scorer
 from .scorers.cautions import Cautions
 from .scorers.ensemble import Ensemble
@@ -151,6 +152,7 @@ class Predictor:
         device: str | None = None,
         budget: int | None = None,
         *,
+        token_budget: int | None = None,
         debias: bool | None = None,
         autocast: str | None = None,
         **options: Unpack[PredictorOptions],
@@ -160,12 +162,15 @@ class Predictor:
         An untrained backbone answers zero-shot, and a causal language model needs an `option_layout` for that.
         A list of models, or "A+B", answers as one, by the sum of their log-probabilities. `debias` is as for
         `with_debias`.
+        `token_budget`, or `budget`, is the tokens in one forward pass.
         With `autocast` set to "bfloat16" or "float16", the backbone multiplies in 16 bits.
         `max_len`, `max_state`, `max_option`, `truncate` and `on_overflow` override the processor's own.
         """
         for_weights = {key: value for key, value in options.items() if key not in EncodingOptions.__annotations__}
         encoding = pick(EncodingOptions, options)
-        return cls.open(name, Opening(Loading.of_all(for_weights), encoding, device, budget, debias, autocast))
+        return cls.open(
+            name, Opening(Loading.of_all(for_weights), encoding, device, token_budget or budget, debias, autocast)
+        )
 
     @classmethod
     def open(cls, model: "Model", opening: Opening) -> "Predictor":
@@ -368,10 +373,8 @@ class Predictor:
         yield from skipped()
 
     def _frame(self, frame: pd.DataFrame) -> pd.DataFrame:
-        reader = Reader(frame, on_error="skip")
-        reader.defaults = self.question_set.defaults
-        reader.labels = "ignored"
-        responses = list(self.in_place(reader.in_place("train"))) if len(frame) else []
+        reader = Reader(frame, None, Purpose(self.question_set.defaults, "ignored"), on_error="skip")
+        responses = list(self.in_place(reader.entries("train", keeps_bad=True))) if len(frame) else []
         return with_answers(frame, responses, self.question_set.by_name())
 
     def parse(self, request: str | Mapping[str, Json]) -> tuple[Record, int]:

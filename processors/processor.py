@@ -39,6 +39,7 @@ from .options import EncodingOptions, Hub, HubOptions
 from .policy.answers import Response
 from .tokenization.plain import PlainText
 
+_GENERAL = methods.general_layout()
 _PREFIXES = {"query_prompt": "state_prefix", "document_prompt": "option_prefix"}
 
 
@@ -112,7 +113,7 @@ class JevProcessor(MappedProcessor):
         max_len: int = 4096,
         max_state: int = MAX_STATE,
         max_option: int = MAX_OPTION,
-        option_layout: str = methods.ANY_BACKBONE,
+        option_layout: str = _GENERAL,
         *,
         max_positions: int | None = None,
         truncate: str = "tail",
@@ -140,9 +141,9 @@ class JevProcessor(MappedProcessor):
         hub = Hub.of(options)
         overrides = _overrides(options)
         layout = overrides.pop("option_layout", None)
-        refuse_foreign(name, hub, for_pointer=layout in (None, methods.ANY_BACKBONE, methods.ANY_ORDER))
+        refuse_foreign(name, hub, for_pointer=layout in (None, *methods.method_of(_GENERAL).layouts))
         two_way, takes_mask, limit = describe(os.fspath(name), hub)
-        general = methods.ANY_ORDER if two_way and takes_mask else methods.ANY_BACKBONE
+        general = methods.general_layout(isolates_options=two_way and takes_mask)
         layout = layout or _layout_made_for(os.fspath(name), hub) or general
         tokenizer = overrides.pop("tokenizer", None)
         tokenizer = load_tokenizer(name, hub) if tokenizer is None else tokenizer

@@ -73,6 +73,8 @@ def test_only_three_other_files_name_a_method():
     root = ROOT / "processors"
     others = [path for path in root.rglob("*.py") if path.relative_to(root).parts[0] not in ("methods", "cli")]
     naming = {path.relative_to(root).as_posix() for path in others if names_a_method(path)}
+    aliases = [value for value in vars(processors.methods).values() if value in processors.methods.layout_names()]
+    assert aliases == []  # or a file could name a method through one
     assert naming == {"__init__.py", "migrations.py", "monitoring/review.py"}
 
 
@@ -118,7 +120,7 @@ def test_commands_use_only_the_public_names():
     assert {function for _, function in COMMANDS.values()} <= public
     for path in (ROOT / "processors" / "cli").glob("*.py"):
         used = {rest[0] for top, *rest in imports(path) if top == "processors"}
-        assert used <= {"cli", "methods", *processors.__all__}, path
+        assert used <= {"cli", "methods", "training", *processors.__all__}, path
 
 
 BROKEN_PIPELINE = """

@@ -362,7 +362,7 @@ def _audit_shard(scratch: str, has_splits: bool, reader: Reader, split: str) -> 
     audit = Audit(reader.doubts(), has_splits, path)
     unsaved = 0
     with _scratch_space(), open(f"{path}.rejects", "w", encoding="utf-8", errors="surrogateescape") as rejected:
-        for entry in progress(reader.scan()[split], split):
+        for entry in progress(reader.scan(split), split):
             audit.add(split, entry)
             if isinstance(entry.result, JevError):
                 rejected.write(entry.text and entry.text + "\n")

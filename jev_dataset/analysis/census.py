@@ -11,7 +11,6 @@ from typing_extensions import Self, Unpack
 
 from ..display.results import Block, Cell, Line, Result, Table
 from ..display.terminal import progress
-from ..io.notes import good_entries
 from ..keywords import checks_keywords
 from ..reader import Data, Reader, ReadingOptions
 from ..records.questions import KINDS, Question
@@ -161,7 +160,7 @@ class Counting(Protocol):
 def _count(like: Counting | None, reader: Reader, split: str) -> tuple[Census, Counting | None]:
     census = Census()
     also = like and like.empty()
-    entries = progress(good_entries(reader.in_place(split)), split)
+    entries = progress(reader.entries(split), split)
     while records := [entry.record for entry in itertools.islice(entries, 256)]:
         census.add(records)
         if also:

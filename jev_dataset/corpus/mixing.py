@@ -19,7 +19,7 @@ from ..io.outputs import PathLike, check_new_folder, staged_file, staged_folder
 from ..io.report import MixReport, SourceCounts
 from ..io.storing import store
 from ..keywords import checks_keywords, pick
-from ..reader import ReadingOptions
+from ..reader import Purpose, ReadingOptions
 from ..records.record import id_of
 from ..records.schema import SCHEMA
 from ..records.values import JsonObject, encode, loads
@@ -79,8 +79,7 @@ def _sources(described: "Described | Sequence[Described]") -> list[Source]:
 
 def _parts(sources: Sequence[Source], reading: ReadingOptions, seed: int, are_excluded: bool) -> Iterator[Part]:
     for source, name in zip(sources, names_of(sources)):
-        reader = source.reader(reading)
-        reader.labels = "optional" if are_excluded else reader.labels
+        reader = source.reader(reading, Purpose(labels="optional" if are_excluded else "needed"))
         for split in reader.wanted:
             kind = "train" if source.split or are_excluded else kind_of_split(split)
             if kind is None:

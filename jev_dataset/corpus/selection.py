@@ -14,11 +14,12 @@ from ..analysis.copies import NONE, originals
 from ..analysis.words import States
 from ..display.terminal import progress
 from ..errors import JevError, JevWarning
+from ..io.reading import valid
 from ..io.storing import store
 from ..reader import Reader
 from ..records.questions import weight_of
 from ..records.record import digest, state_digest
-from ..records.schema import SCHEMA, in_parts
+from ..records.schema import SCHEMA, in_parts, to_tables
 from ..tables.columns import PLACEHOLDER
 from .sources import Source
 from .variations import reworded
@@ -93,7 +94,11 @@ class Part:
                 reader.conversion.keep(
                     PLACEHOLDER.findall(" ".join(str(text) for name in wordings for text in wordings[name]))
                 )
-            tables = tables_of(reader.stored(self.split)) if is_loaded or reader.num_proc else reader.tables(self.split)
+            tables = (
+                tables_of(reader.stored(self.split))
+                if is_loaded or reader.num_proc
+                else to_tables(valid(reader.entries(self.split)))
+            )
             for rows in progress(tables, self.name, unit="batches"):
                 yield reworded(rows.cast(SCHEMA), wordings, self.seed)
         except JevError as error:

@@ -12,7 +12,7 @@ import numpy as np
 from ..errors import JevError, show
 from ..io.outputs import PathLike
 from ..keywords import pick
-from ..reader import Data, Reader, ReadingOptions, rereadable
+from ..reader import Data, Purpose, Reader, ReadingOptions, rereadable
 from ..tables.settings import read_settings
 
 Described: TypeAlias = "Data | Mapping[str, object] | Source"
@@ -66,8 +66,8 @@ class Source:
         settings = {key: given[key] for key in _KEYS[1:] if given.get(key) is not None}
         return cls(rereadable(given["data"]), **settings, reading=pick(ReadingOptions, given))
 
-    def reader(self, shared: ReadingOptions) -> Reader:
-        return Reader.of(self.data, self.split, {**shared, **self.reading})
+    def reader(self, shared: ReadingOptions, purpose: Purpose) -> Reader:
+        return Reader.of(self.data, self.split, {**shared, **self.reading}, purpose)
 
     def default_name(self, number: int, with_folder: bool) -> str:
         """Return the name of a source that was given none: its Hub id, or its file's without the extensions."""

@@ -164,7 +164,7 @@ def split(
         check_new_folder(output)
     reader = Reader(rereadable(data), split, **reading)
     name = reader.choose("train")
-    records = (entry.record for entry in progress(reader.good()[name], "Grouping"))
+    records = (entry.record for entry in progress(reader.entries(name), "Grouping"))
     sides = Units(((record, record.source) for record in records), group_by, held).sides(validation, test, seed)
     counts = Counter({_SIDES[side]: int(count) for side, count in enumerate(np.bincount(sides)) if count})
     if empty := [side for side, share in zip(_SIDES, (True, validation, test or held)) if share and not counts[side]]:
@@ -179,7 +179,7 @@ def split(
             parts = DatasetDict({side: stored.select(np.flatnonzero(sides == _SIDES.index(side))) for side in counts})
             return report.attach(parts) if report else parts
         with staged_folder(output) as folder:
-            _write(progress(reader.good()[name], "Splitting"), sides, folder, format)
+            _write(progress(reader.entries(name), "Splitting"), sides, folder, format)
             if report:
                 report.save(folder)
     return Written(dict(counts), os.fspath(output))

@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import datasets
 import pandas as pd
@@ -68,6 +68,25 @@ def rereadable(source: Data) -> Data:
     return list(source) if isinstance(source, Iterator) else source
 
 
+class Purpose(NamedTuple):
+    """What a job needs of its data.
+
+    Attributes:
+        defaults: A model's questions and table settings, for data that does not bring its own.
+        labels, unknown_labels, learns_unlabelled: What it needs of the labels, as for `Conversion`.
+        table: Settings that were settled together with other tables, in place of any that were given.
+    """
+
+    defaults: DefaultQuestions = DefaultQuestions()
+    labels: Labels = "needed"
+    unknown_labels: Unknown = "raise"
+    learns_unlabelled: bool = False
+    table: TableSettings | None = None
+
+
+ANY_JOB = Purpose()
+
+
 class Reader:
     """A source of records, and the options to read it with. These are keywords of every function that takes `data`.
 
@@ -75,16 +94,14 @@ class Reader:
         split: Read this split alone, or a slice of it such as "train[:100]".
         config, data_revision, token: Which part and commit of a Hub data set, and the right to read it.
         dialect, on_error, num_proc, questions, state: As in `load`.
-
-    Attributes:
-        labels, unknown_labels, learns_unlabelled: What the job needs of the labels, as for `Conversion`.
-        defaults: A model's questions and table settings, for data that does not bring its own. Set all these first.
+        purpose: What the job needs of the data.
     """
 
     def __init__(
         self,
         source: Data,
         split: str | None = None,
+        purpose: Purpose = ANY_JOB,
         *,
         config: str | None = None,
         data_revision: str | None = None,
@@ -102,12 +119,9 @@ class Reader:
         self.source = source
         self.split, self._slice = parse_split(split)
         self.questions_file = os.fspath(questions) if isinstance(questions, str | os.PathLike) else None
-        self.given = None if questions is None else settings_of(questions, state)
+        self.given = purpose.table or (None if questions is None else settings_of(questions, state))
         self.state = state
-        self.defaults = DefaultQuestions()
-        self.labels: Labels = "needed"
-        self.unknown_labels: Unknown = "raise"
-        self.learns_unlabelled = False
+        self.purpose = purpose
         self._loaded: dict[str, Split] = {}
         self._scanners: dict[str, Scanner] = {}
         self._shard = WHOLE
@@ -120,9 +134,9 @@ class Reader:
         self.num_proc = num_proc
 
     @classmethod
-    def of(cls, source: Data, split: str | None, options: Mapping[str, object]) -> "Reader":
+    def of(cls, source: Data, split: str | None, options: Mapping[str, object], purpose: Purpose = ANY_JOB) -> "Reader":
         """Return a reader with those of a function's options that concern reading."""
-        return cls(source, split, **pick(ReadingOptions, options))
+        return cls(source, split, purpose, **pick(ReadingOptions, options))
 
     @cached_property
     def parts(self) -> dict[str, Part]:
@@ -152,12 +166,14 @@ class Reader:
 
     @cached_property
     def _has_table(self) -> bool:
-        return any(is_table(part, self.defaults) for part in self.parts.values())
+        return any(is_table(part, self.purpose.defaults) for part in self.parts.values())
 
     @cached_property
     def table(self) -> TableSettings | None:
         """Return how the source is read as a table, or None if it holds records."""
-        remembered = self.defaults.as_table()
+        if self.purpose.table:
+            return self.purpose.table
+        remembered = self.purpose.defaults.as_table()
         files = next(iter(self.files.values()), [""])
         if tool := tool_of(files[0]):
             return self._of_tool(tool, remembered)
@@ -169,7 +185,7 @@ class Reader:
             )
         if not self.given.state and not (remembered and self._has_table):
             return None
-        return self.defaults.completed(
+        return self.purpose.defaults.completed(
             replace(self.given, state=self.given.state or (remembered.state if remembered else None))
         )
 
@@ -179,17 +195,19 @@ class Reader:
         questions = {column.name: column.settings() for column in columns_of(given.questions)}
         for settings in questions.values() if len(questions) == 1 else ():
             settings["columns"] = [tool.label]
-        return self.defaults.completed(replace(given, state=given.state or "text", questions=questions))
+        return self.purpose.defaults.completed(replace(given, state=given.state or "text", questions=questions))
 
     @cached_property
     def conversion(self) -> Conversion | None:
         if self.table is None:
             return None
         sources = {split: part.files or [part.rows] for split, part in self.parts.items()}
-        unknown = self.unknown_labels if self.defaults.questions else "raise"
-        may_lack = self.given is None and self.labels == "needed"  # a later export need not have every question
-        labels = "optional" if may_lack else self.labels
-        convert = partial(Conversion, sources, labels=labels, unknown=unknown, learns_unlabelled=self.learns_unlabelled)
+        unknown = self.purpose.unknown_labels if self.purpose.defaults.questions else "raise"
+        may_lack = self.given is None and self.purpose.labels == "needed"  # a later export need not have every question
+        labels = "optional" if may_lack else self.purpose.labels
+        convert = partial(
+            Conversion, sources, labels=labels, unknown=unknown, learns_unlabelled=self.purpose.learns_unlabelled
+        )
         return convert(self.table) if self.given else as_saved_now(convert, self.table)
 
     @property
@@ -201,13 +219,19 @@ class Reader:
     def asking(self) -> Asking | None:
         if self.given is None:
             return (
-                partial(self.defaults.ask, labelled=self.labels != "ignored", unknown=self.unknown_labels)
-                if self.defaults.questions
+                partial(
+                    self.purpose.defaults.ask,
+                    labelled=self.purpose.labels != "ignored",
+                    unknown=self.purpose.unknown_labels,
+                )
+                if self.purpose.defaults.questions
                 else None
             )
         try:
             return partial(
-                shapes.with_questions, shared=jev_questions(self.given.questions), labelled=self.labels != "ignored"
+                shapes.with_questions,
+                shared=jev_questions(self.given.questions),
+                labelled=self.purpose.labels != "ignored",
             )
         except JevError as error:
             raise error.at(self.questions_file) from None
@@ -215,12 +239,12 @@ class Reader:
     def survey(self) -> None:
         """Take a table's first pass now. One that nothing describes is refused, with a file to start from."""
         if self.conversion is None and self._has_table:
-            part = next(part for part in self.parts.values() if is_table(part, self.defaults))
+            part = next(part for part in self.parts.values() if is_table(part, self.purpose.defaults))
             if self.given is None or any(map(is_sheet, part.files)):
                 raise needs_questions(part.files[0] if part.files else part.rows)
 
     def doubts(self) -> Doubts:
-        return Doubts(self.labels == "needed", self.table is not None)
+        return Doubts(self.purpose.labels == "needed", self.table is not None)
 
     def _wanted(self, split: str | None = None) -> list[str]:
         split = split or self.split
@@ -274,7 +298,8 @@ class Reader:
     def is_first_shard(self) -> bool:
         return self._shard.number == 0
 
-    def _entries(self, split: str) -> Iterator[Entry]:
+    def scan(self, split: str) -> Iterator[Entry]:
+        """Yield a split's entries, good and bad, in one pass that leaves nothing in the cache."""
         try:
             self.survey()
         except JevError as error:
@@ -284,25 +309,15 @@ class Reader:
         scanner = self.scanner(split)
         yield from scanner.between(self.span(split)) if self._slice else scanner.shard(self._shard)
 
-    def scan(self) -> dict[str, Iterator[Entry]]:
-        """Return each split's entries, good and bad, in one pass that leaves nothing in the cache."""
-        return {split: self._entries(split) for split in self._wanted()}
-
-    def in_place(self, split: str, of_unlabelled: bool = True) -> Iterator[Entry]:
-        """Yield a split's entries, with warnings at their end. A bad one is raised, or else it keeps its place."""
-        entries = self._entries(split)
+    def entries(self, split: str, keeps_bad: bool = False, of_unlabelled: bool = True) -> Iterator[Entry]:
+        """Yield a split's entries, and warn at their end. A bad one is raised, or else skipped or kept in place."""
         if self._notes:
-            yield from self._notes.doubts.watching(self._notes.checked(entries, self.on_error))
+            checked = self._notes.doubts.watching(self._notes.checked(self.scan(split), self.on_error))
         else:
-            yield from read_whole(entries, self.doubts(), self.on_error, no_records(self.path, split), of_unlabelled)
-
-    def good(self) -> dict[str, Iterator[Entry]]:
-        """Do as `scan`, but a bad record is raised, or skipped on request."""
-        return {split: good_entries(self.in_place(split)) for split in self._wanted()}
-
-    def tables(self, split: str) -> Iterator[pa.Table]:
-        """Return the good records as Arrow tables."""
-        return to_tables(valid(good_entries(self.in_place(split))))
+            checked = read_whole(
+                self.scan(split), self.doubts(), self.on_error, no_records(self.path, split), of_unlabelled
+            )
+        yield from checked if keeps_bad else good_entries(checked)
 
     def shard(self, shard: Shard, notes: Notes) -> "Reader":
         """Return a reader of one shard of each split. It may be empty, and adds to `notes` in place of warning."""
@@ -334,12 +349,12 @@ class Reader:
         """Tell whether the split's records are other than what its files hold."""
         if self.table or self.given or self._is_partial:
             return True
-        return bool(self.defaults.questions) and self.scanner(split).lacks_questions
+        return bool(self.purpose.defaults.questions) and self.scanner(split).lacks_questions
 
     def _without_builder(self, split: str, cache_dir: str | None) -> Split:
         rows = self.parts[split].rows
         if self.given or self._is_partial or not holds_rows(rows):
-            records = valid(good_entries(self.in_place(split, of_unlabelled=False)))
+            records = valid(self.entries(split, of_unlabelled=False))
             return store(to_tables(records), cache_dir) if self.parts[split].files else to_dataset(records)
         if isinstance(rows, IterableDataset):
             return settled_stream(rows)
@@ -384,7 +399,7 @@ class Reader:
     def stored(self, split: str) -> Dataset:
         """Return one split with a length and an index, even if the source is a stream."""
         part = self.load(split)[split]
-        return part if isinstance(part, Dataset) else to_dataset(valid(self._entries(split)))
+        return part if isinstance(part, Dataset) else to_dataset(valid(self.scan(split)))
 
     def _inputs(self, split: str) -> list[str]:
         """Return every file that a split is read from."""
@@ -425,11 +440,11 @@ class Reader:
             tables = (table.combine_chunks() for table in part.rows.with_format("arrow").iter(1000))
             content = digest_of(batch.serialize() for table in tables for batch in table.to_batches())
         else:
-            entries = itertools.islice(self._entries(split), 1000 if isinstance(part.rows, IterableDataset) else None)
+            entries = itertools.islice(self.scan(split), 1000 if isinstance(part.rows, IterableDataset) else None)
             content = digest_of(entry.text.encode(errors="replace") for entry in entries)
         if self._is_rewritten(split) or part.configs:
             settings = self.settled or self.given
-            asked = settings.to_dict() if settings else self.defaults.questions
+            asked = settings.to_dict() if settings else self.purpose.defaults.questions
             content = digest_of([encode([content, asked, self._slice, list(part.configs.values())])])
         return content + (f"-{self.dialect}" if self.dialect else "")
 
@@ -460,7 +475,7 @@ class Reader:
             if error.record is not None and self.files:
                 with suppress(OSError, StopIteration):
                     located = self.shard(self._shard._replace(has_all_lines=True), Notes())
-                    entries = good_entries(located._entries(error.split or self._wanted()[0]))
+                    entries = good_entries(located.scan(error.split or self._wanted()[0]))
                     entry = next(itertools.islice(entries, error.record, None))
                     error.file = entry.file
                     error.line = entry.line

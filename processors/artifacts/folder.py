@@ -25,11 +25,12 @@ from jev_dataset.records.questions import Question
 from .. import migrations
 from ..backbones.files import check_version, find_file, reading
 from ..backbones.kinds import ENSEMBLE_FILE, Kind
+from ..encoding.identity import question_key, wording_of
 from ..options import LOCAL, Hub
-from ..policy.policy import POLICY_VERSION, Policy, question_key
+from ..policy.policy import POLICY_VERSION, Policy
 from .export import GRAPH
 from .frequencies import FREQUENCIES_FILE
-from .questions import QUESTIONS_VERSION, QuestionSet, wording_of
+from .questions import QUESTIONS_VERSION, QuestionSet
 from .trained_on import TRAINED_ON_VERSION, TrainedOn
 
 POLICY_FILE = "jev_policy.json"

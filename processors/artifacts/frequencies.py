@@ -16,8 +16,8 @@ from jev_dataset.records.schema import Split, in_parts
 from .. import ragged
 from ..backbones.files import check_version, reading
 from ..encoding.columns import Columns
+from ..encoding.identity import question_key
 from ..migrations import upgrade_frequencies
-from ..policy.policy import question_key
 from .repeats import Repeats
 
 FREQUENCIES_FILE = "label_frequencies.json"

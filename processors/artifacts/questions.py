@@ -13,8 +13,8 @@ from jev_dataset.tables.asking import DefaultQuestions
 from jev_dataset.tables.convert import columns_of
 from jev_dataset.tables.settings import TableSettings, settings_of
 
-from ..encoding.columns import DIGEST_BYTES, Columns, asked_digest, unspelled
-from ..policy.policy import question_key
+from ..encoding.columns import Columns
+from ..encoding.identity import DIGEST_BYTES, Wording, asked_digest, question_key, unspelled, wording_of
 from .repeats import Repeats
 
 QUESTIONS_VERSION = 3
@@ -25,11 +25,6 @@ _SEQUENCES = 250
 _MOST_COUNTED = 100_000  # distinct questions
 _UNSPELLED = "unspelled"  # the type of a question whose text never came
 _Part = tuple[int, list[Question], list[list[int]]]  # how many were asked, the distinct ones, and their `extremes`
-Wording = tuple[str, str]  # a question's type, and its instructions as JSON text
-
-
-def wording_of(question: Question) -> Wording:
-    return question.type, question.instructions or '""'
 
 
 @dataclass(frozen=True)

@@ -302,6 +302,7 @@ def _choose_path(backbone: PreTrainedModel, texts_apart: bool) -> Verdict:
             else:
                 rejected.append("flex_attention: this backbone must run each question on its own; use sdpa or eager")
     backbone.set_attn_implementation(asked)
-    advice = "" if texts_apart else f" It may still work with {setting('option_layout', methods.SENTENCE_VECTORS)}."
+    able = methods.layouts_where(lambda method, _: method.readout_class().reads_texts_apart)
+    advice = "" if texts_apart else f" It may still work with {setting('option_layout')} set to {able}."
     tried = "; ".join(rejected)
     raise UnsupportedBackbone(f"{config.model_type} cannot keep questions apart exactly. Tried: {tried}.{advice}")

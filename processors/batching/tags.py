@@ -6,19 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from .. import ragged
-from ..layouts.hashing import keys_of, splitmix
-from ..layouts.spans import Spans
-
-
-def question_digests(ids: np.ndarray, spans: Spans, kinds: np.ndarray) -> np.ndarray:
-    """Return a hash of each question's tokens with its state's. Two questions that share it get the same logits."""
-    if not len(kinds):
-        return np.zeros(0, np.int64)
-    starts = spans.records[np.searchsorted(spans.records, spans.questions, "right") - 1]
-    asking, first, state_of = np.unique(starts, return_index=True, return_inverse=True)
-    states = splitmix(keys_of(ids, asking, spans.questions[first] - asking))
-    questions = keys_of(ids, spans.questions, spans.decides - spans.questions) + kinds.astype(np.uint64)
-    return splitmix(states[state_of] + questions).view(np.int64)
 
 
 def spelled_sources(sources: str | Sequence[str | None] | None, questions: int) -> tuple[np.ndarray, np.ndarray]:

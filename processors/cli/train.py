@@ -1,10 +1,14 @@
 """The flags of `train`, beside those of `TrainingArguments`."""
 
 import argparse
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from ..training.options import RunOptions
 from . import flags
+
+_READERS: dict[str, Callable[[str], object]] = {"N": flags.positive, "SHARE": flags.share, "RATE": float}
 
 
 def _weight(text: str) -> float:
@@ -49,40 +53,21 @@ def train(parser: argparse.ArgumentParser) -> None:
         help="one more source, with any of weight, teacher-mix, max-records, name, split, questions, config; repeat it",
     )
     add("--labels", action="append", metavar="FILE", help="a file from `review`, with labels filled in; repeatable")
-    add("--example", action="store_true", help="train on the small synthetic data set that ships with the package")
-    add("--backbone", metavar="NAME", help="a Hub id or a folder, or `tiny` for a small decoder from scratch")
-    add("--init-from", metavar="MODEL", help="continue from a trained decision model")
     add("--output-dir", "--output_dir", "-o", metavar="DIR", help="where the model goes")
+    for option in dataclasses.fields(RunOptions):
+        flag = option.name.replace("_", "-")
+        value = option.metadata["value"]
+        about = option.metadata["help"]
+        if option.default is True:
+            add(f"--no-{flag}", dest=option.name, action="store_false", help=f"do not {about}")
+        elif option.default is False:
+            add(f"--{flag}", action="store_true", help=about)
+        elif value.islower():
+            add(f"--{flag}", choices=value.split(), help=about)
+        else:
+            add(f"--{flag}", type=_READERS.get(value, str), metavar=value, help=about)
     add("--num-train-epochs", "--num_train_epochs", type=float, metavar="N", help="default: 1 to 8, more for less data")
-    add(
-        "--learning-rate",
-        "--learning_rate",
-        type=float,
-        metavar="RATE",
-        help="default: by layout, and less on large backbones",
-    )
-    add("--head-learning-rate", type=float, metavar="RATE", help="default: ten times the backbone's, at most 1e-3")
-    add("--lora-rank", type=flags.positive, metavar="R", help="train a LoRA adapter, the head and the markers only")
-    add("--freeze-backbone", action="store_true", help="fit the head alone; on a bi-encoder that takes one pass")
-    add("--drop-tokens", type=flags.share, metavar="P", help="leave out this share of each state's tokens in training")
-    add("--dropout", type=flags.share, metavar="P", help="the backbone's dropout in this run (default: 0)")
-    add("--teacher-mix", type=flags.share, metavar="A", help="train on A*gold + (1-A)*teacher")
-    add("--class-weight", choices=("balanced",), help="let each class count alike in the loss, however rare it is")
-    add("--max-options", type=flags.positive, metavar="N", help="train each choice on a fresh sample of N options")
-    add("--no-shuffle-options", dest="shuffle_options", action="store_false", help="keep the options' order")
-    add("--token-budget", type=flags.positive, metavar="N", help="tokens in a pack (default: by data and device)")
-    add("--no-packing", dest="packing", action="store_false", help="do not pack; a batch then has 8 sequences")
-    add("--streaming", action="store_true", help="read the training data on demand; needs --max-steps")
-    add("--shuffle-buffer", type=flags.positive, metavar="N", help="records of a stream to shuffle (default: 10000)")
-    add("--eval-split", metavar="SPLIT", help="the split of the closing table; `validation` leaves test unread")
-    add("--error-rate", type=flags.share, metavar="RATE", help="store safe thresholds (default for a table: 0.05)")
-    add(
-        "--early-stopping",
-        type=flags.positive,
-        metavar="N",
-        help="stop after N validations with no gain; keep the best",
-    )
-    add("--unfamiliar-rate", type=flags.share, metavar="RATE", help="ordinary texts to review as unfamiliar (0.05)")
+    add("--learning-rate", "--learning_rate", type=float, metavar="RATE", help="default: by layout and backbone")
     flags.add_num_proc(parser)
     flags.add_json(parser)
     flags.add_processor(parser)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
 
 from jev_dataset.io.edited import CORE_COLUMNS, as_arrow, conformed
 from jev_dataset.records.questions import KINDS, Question
@@ -17,11 +16,9 @@ from jev_dataset.records.values import Json, loads
 
 from .. import ragged
 from ..layouts.prompts import Prompt
-from ..policy.policy import question_key
+from .identity import MARK, asked_digest, question_key
 
 RecordBatch = pa.Table | Mapping[str, Sequence[Json]]
-_MARK = b"\xff"  # no UTF-8 text holds it
-DIGEST_BYTES = 8
 
 
 def as_table(batch: RecordBatch) -> pa.Table:
@@ -38,22 +35,6 @@ def as_table(batch: RecordBatch) -> pa.Table:
 def distinct(values: pa.Array) -> tuple[np.ndarray, list[Any]]:
     encoded: Any = pc.dictionary_encode(values, null_encoding="encode")
     return encoded.indices.to_numpy().astype(np.int64), encoded.dictionary.to_pylist()
-
-
-def unspelled(spelled: bytes) -> Question:
-    """Return the question that `Columns.spelled_questions` wrote."""
-    name, kind, instructions, *texts = (part.decode() for part in spelled.split(_MARK))
-    count = len(texts) // 2
-    descriptions = [text or None for text in texts[count:]]
-    return Question(name, kind, instructions or None, texts[:count], descriptions, None, None, None, None)
-
-
-def asked_digest(spelled: bytes) -> bytes:
-    """Return what stands for a spelled question in a row: four bytes for its wording, and four for all of it."""
-    if len(spelled) == DIGEST_BYTES:  # no spelled question is as short
-        return spelled
-    _, kind, instructions, _ = spelled.split(_MARK, 3)
-    return xxhash.xxh32_digest(kind + (instructions or b'""')) + xxhash.xxh32_digest(spelled)
 
 
 def extremes(which: np.ndarray, digests: np.ndarray) -> list[list[int]]:
@@ -99,7 +80,7 @@ class Columns:
     def spelled_questions(self) -> pa.Array:
         """Return each question without its labels, as one binary value that `unspelled` reads."""
         join: Any = pc.binary_join_element_wise  # its stub takes no plain separator
-        mark = pa.scalar(_MARK)
+        mark = pa.scalar(MARK)
         parts = [self.questions.field(name).cast(pa.binary()) for name in ("name", "type", "instructions")]
         for name in ("options", "descriptions"):
             texts = self.questions.field(name).flatten().cast(pa.binary()).fill_null(b"")
@@ -113,7 +94,7 @@ class Columns:
         """
         encoded = self.spelled_questions.dictionary_encode()
         which = encoded.indices.to_numpy()
-        texts = encoded.dictionary.to_pylist()
+        texts: list[Any] = encoded.dictionary.to_pylist()
         counts = np.bincount(which, minlength=len(texts))
         copy = np.empty(len(which), np.int64)
         copy[np.lexsort((np.repeat(self.state_digests, self.question_counts), which))] = ragged.ranges(

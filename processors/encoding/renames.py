@@ -37,11 +37,9 @@ class Merge(NamedTuple):
     temperature: float
 
     def __call__(self, logits: np.ndarray) -> np.ndarray:
-        order = np.argsort(self.owners, kind="stable")
+        tempered = logits[np.argsort(self.owners, kind="stable")].astype(np.float64) / self.temperature
         counts = np.bincount(self.owners)
-        peaks = ragged.maxima(logits[order], counts)
-        totals = ragged.sums(np.exp((logits[order] - np.repeat(peaks, counts)) / self.temperature), counts)
-        return peaks + np.log(totals) * self.temperature
+        return (tempered - ragged.log_softmax(tempered, counts))[ragged.offsets_of(counts)[:-1]] * self.temperature
 
 
 def _is_renamed(question: Question, rename: Rename) -> bool:

@@ -13,7 +13,7 @@ from jev_dataset.display.results import Block, Line, Result, Table, paragraph
 from jev_dataset.errors import setting, warn
 from jev_dataset.io.outputs import PathLike, check_new_folder, staged_folder
 from jev_dataset.keywords import checks_keywords
-from jev_dataset.reader import Data, Reader
+from jev_dataset.reader import Data, Purpose, Reader
 from jev_dataset.records.questions import KINDS
 
 from ..artifacts.frequencies import count_own_labels
@@ -25,7 +25,7 @@ from ..policy.policy import Policy, Thresholds, is_temperature
 from ..policy.thresholds import check_error_rate
 from ..predictor import Model, Predictor
 from .card import recalibrated, store_calibration
-from .fitting import fit_policy, fit_temperatures, is_enough, too_little, unseen
+from .fitting import fit_policy, is_enough, too_little, unseen
 from .metrics import Metrics, Outcomes
 from .scored import Scored
 from .scoring import score_model
@@ -112,7 +112,6 @@ def calibrate(
     ['choice', 'score', 'noul']
     """
     folder = None if output else path_of(model)
-    reader = Reader.of(data, split, options)
     if not output and folder is None and not isinstance(model, Predictor):
         raise ValueError(f"a list of models has no folder to keep a calibration in; give {setting('output')}")
     if folder is not None and not os.path.isdir(folder):
@@ -124,8 +123,7 @@ def calibrate(
         check_new_folder(output)
     check_error_rate(error_rate or 0)
     check_error_rate(unfamiliar_rate or 0, "unfamiliar_rate")
-    reader.defaults = defaults_of(model, Hub.of(options))
-    reader.unknown_labels = "note"
+    reader = Reader.of(data, split, options, Purpose(defaults_of(model, Hub.of(options)), unknown_labels="note"))
     records = reader.stored(reader.choose("validation"))
     if reader.split == "test":
         warn("Fitting on the test split makes its figures too good.")
@@ -147,7 +145,7 @@ def calibrate(
         unfamiliar_rate = best_rate(held_out, others)
     if (others or unfamiliar_rate) and not old.familiarity:
         warn("This model keeps no centroids of its training states, so it cannot tell what is unfamiliar.")
-    policy = fit_policy(old, held_out, fit_temperatures(held_out, by_type), rate, unfamiliar_rate)
+    policy = fit_policy(old, held_out, rate, unfamiliar_rate, by_type)
     warn_of_collapse(scored.tempered(policy), baseline, predictor)
     if folder is not None:
         store_calibration(Path(folder), predictor, policy)

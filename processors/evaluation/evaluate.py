@@ -14,7 +14,7 @@ from jev_dataset.display.results import Block, Line, Result, Table, paragraph
 from jev_dataset.errors import setting, warn
 from jev_dataset.io.outputs import PathLike, staged_file
 from jev_dataset.keywords import checks_keywords, pick
-from jev_dataset.reader import Data, Reader, rereadable
+from jev_dataset.reader import Data, Purpose, Reader, rereadable
 
 from ..artifacts.frequencies import FREQUENCIES_FILE, Frequencies, count_labels, count_own_labels
 from ..backbones.files import find_file
@@ -242,12 +242,9 @@ def evaluate(
     refuse_unused([model, compare] if compare else [model], options)
     data = rereadable(data)
     settings = SummaryOptions(error_rate, resamples, seed)
-    reader = Reader.of(data, split, options)
     model_defaults = [defaults_of(scored_model, Hub.of(options)) for scored_model in (model, compare) if scored_model]
-    reader.defaults = next(
-        (defaults for defaults in model_defaults if defaults.questions or defaults.table), model_defaults[0]
-    )
-    reader.unknown_labels = "note"
+    defaults = next((each for each in model_defaults if each.questions or each.table), model_defaults[0])
+    reader = Reader.of(data, split, options, Purpose(defaults, unknown_labels="note"))
     if changes and not compare:
         raise ValueError(f"{setting('changes')} needs {setting('compare')}")
     for output in filter(None, (report, changes)):
@@ -258,12 +255,8 @@ def evaluate(
             off_topic if isinstance(off_topic, str | os.PathLike) else None,
         )
     records = theirs = reader.stored(name := reader.choose("test"))
-    if (
-        compare and model_defaults[1].table and model_defaults[1] != reader.defaults
-    ):  # each model reads a table as it was trained to
-        second = Reader.of(data, name, options)
-        second.defaults = model_defaults[1]
-        second.unknown_labels = "note"
+    if compare and model_defaults[1].table and model_defaults[1] != defaults:  # each reads a table as it was trained to
+        second = Reader.of(data, name, options, reader.purpose._replace(defaults=model_defaults[1]))
         if len(theirs := second.stored(name)) != len(records):
             raise ValueError("the two models skip different rows, so they cannot be paired")
     frequencies, origin = _frequencies(model, reader, records, Hub.of(options))

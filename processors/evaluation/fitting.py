@@ -1,9 +1,12 @@
 """Fits a `Policy` on held-out answers: its temperatures, and a measurement for each question."""
 
+import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+from scipy.optimize import bisect
 
 from jev_dataset.display.terminal import note
 from jev_dataset.errors import warn
@@ -25,8 +28,17 @@ _MOST_QUESTIONS = 200
 _FEWEST_POOLED = 30  # questions that are each asked of one state; a few odd ones say nothing of the next
 
 
+def best_scale(slope: Callable[[float], float], lowest: float, highest: float, halvings: int) -> float:
+    """Return the factor on some logits that gives the least loss. The loss is convex in it, and has this `slope`."""
+    if slope(lowest) >= 0 or slope(highest) <= 0:
+        return lowest if slope(lowest) >= 0 else highest
+    span = math.log(highest / lowest)
+    return lowest * math.exp(
+        bisect(lambda step: slope(lowest * math.exp(step)), 0, span, xtol=span / 2 ** (halvings + 0.5))
+    )
+
+
 def _temperature(scored: Scored) -> float:
-    """Fit one temperature. The NLL is convex in 1/T, so bisection on its slope finds the minimum."""
     logits = scored.log_probs
     gold = scored.gold
     if np.ptp(logits - np.repeat(ragged.maxima(logits, scored.counts), scored.counts)) == 0:
@@ -35,13 +47,11 @@ def _temperature(scored: Scored) -> float:
         # With no mistake to learn from, the minimum is at 0. Keep the doubt that the sample's size leaves.
         doubt = 2 / (len(scored) + 2)
         gold = (1 - doubt) * gold + doubt / np.repeat(scored.counts, scored.counts)
-    low = LOWEST
-    high = HIGHEST
-    for _ in range(40):
-        middle = (low * high) ** 0.5
-        slope = ((np.exp(ragged.log_softmax(logits / middle, scored.counts)) - gold) * logits).sum()
-        low, high = (middle, high) if slope > 0 else (low, middle)
-    return (low * high) ** 0.5
+
+    def slope(scale: float) -> float:
+        return float(((np.exp(ragged.log_softmax(logits * scale, scored.counts)) - gold) * logits).sum())
+
+    return 1 / best_scale(slope, 1 / HIGHEST, 1 / LOWEST, 40)
 
 
 def fit_temperatures(untempered: Scored, by_type: bool = False) -> dict[str, float]:
@@ -175,14 +185,19 @@ def traffic_of(decided: Scored) -> Traffic:
 def fit_policy(
     before: Policy,
     scored: Scored,
-    temperatures: dict[str, float],
     error_rate: float | None,
     unfamiliar_rate: float | None = None,
+    by_type: bool = False,
 ) -> Policy:
     """Return the policy that these answers vouch for.
 
     A question that the data lacks keeps its measurements, and with them the temperature that they were made at.
+    Where the answers have the tag `tunes`, only those choose the temperature. Too few answers change nothing.
     """
+    if not is_enough(scored):
+        return before
+    tuning = scored.select(scored.tags.get("tunes", np.ones(len(scored), bool)))
+    temperatures = fit_temperatures(tuning, by_type) if is_enough(tuning) else dict.fromkeys(KINDS, 1.0)
     policy = replace(before, temperatures=temperatures, error_rate=error_rate, measurements={})
     least = None
     if before.familiarity and len(scores := scores_of(scored)):

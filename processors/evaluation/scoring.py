@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -56,16 +56,20 @@ def _unoffered(extra: str | None) -> str:
     return str(loads(extra).get(UNOFFERED) or "") if extra and UNOFFERED in extra else ""
 
 
+class _Answered(NamedTuple):
+    """One table's answers, from whoever gave them."""
+
+    columns: Columns
+    log_probs: np.ndarray
+    answered: np.ndarray | bool = True
+    states: list[State] | None = None
+
+
 def _beside_baseline(
-    columns: Columns,
-    log_probs: np.ndarray,
-    frequencies: Frequencies,
-    first_record: int,
-    answered: np.ndarray | bool = True,
-    states: list[State] | None = None,
-    labelled: bool = True,
+    part: _Answered, frequencies: Frequencies, first_record: int, labelled: bool
 ) -> tuple[Scored, Scored]:
     """Return one table's questions that are answered, and labelled too unless that is waived."""
+    columns, log_probs, answered, states = part
     records = ragged.owners(columns.question_counts)
     table = columns.table
     own_source = _per_question(columns.questions.field("extra"), source_of)
@@ -95,7 +99,13 @@ def _beside_baseline(
     return both[0].select(kept), both[1].select(kept)
 
 
-def _joined(pairs: list[tuple[Scored, Scored]]) -> tuple[Scored, Scored]:
+def _joined(parts: Iterable[_Answered], frequencies: Frequencies, labelled: bool = True) -> tuple[Scored, Scored]:
+    pairs = []
+    first = 0
+    with np.errstate(divide="ignore"):  # a server's probability may be 0
+        for part in parts:
+            pairs.append(_beside_baseline(part, frequencies, first, labelled))
+            first += len(part.columns.table)
     if not any(len(scored) for scored, _ in pairs):
         raise JevError("no labelled questions", "there is nothing to score")
     scored, baseline = map(Scored.join, zip(*pairs))
@@ -105,15 +115,11 @@ def _joined(pairs: list[tuple[Scored, Scored]]) -> tuple[Scored, Scored]:
 
 def score_logits(every: Iterable[Logits], frequencies: Frequencies, labelled: bool = True) -> tuple[Scored, Scored]:
     """Return the labelled questions as a model answered them, before any temperature, and as the baseline does."""
-    pairs = []
-    first = 0
-    for logits in every:
-        log_probs = ragged.log_softmax(logits.values, logits.columns.option_counts)
-        pairs.append(
-            _beside_baseline(logits.columns, log_probs, frequencies, first, logits.answered, logits.states, labelled)
-        )
-        first += len(logits.states)
-    return _joined(pairs)
+    parts = (
+        _Answered(each.columns, ragged.log_softmax(each.values, each.columns.option_counts), each.answered, each.states)
+        for each in every
+    )
+    return _joined(parts, frequencies, labelled)
 
 
 def logits_of(predictor: Predictor, data: Dataset, label: str) -> Iterator[Logits]:
@@ -135,24 +141,20 @@ def _records_to_ask(columns: Columns) -> Iterator[Record]:
         yield Record(state, questions if asked else [], None)
 
 
-def score_teacher(teacher: Teacher, data: Dataset, frequencies: Frequencies) -> tuple[Scored, Scored]:
-    """Score as `score_model`, for a server or a chat model. Only records that have a label are asked."""
-    pairs = []
-    first = 0
+def _of_teacher(teacher: Teacher, data: Dataset) -> Iterator[_Answered]:
     records = (record for table in _tables(data) for record in _records_to_ask(Columns(table)))
     given = progress(teacher.answers(records), "Asking", len(data))
-    for table in _tables(data):
-        columns = Columns(table)
+    for columns in map(Columns, _tables(data)):
         shares = [one for count, answers in zip(columns.question_counts, given) for one in answers or [None] * count]
-        flat = np.concatenate(
-            [probabilities or [1.0] * count for probabilities, count in zip(shares, columns.option_counts)]
-        )
-        with np.errstate(divide="ignore"):
-            pairs.append(_beside_baseline(columns, np.log(flat), frequencies, first, np.array(list(map(bool, shares)))))
-        first += len(table)
+        filled = [probabilities or [1.0] * count for probabilities, count in zip(shares, columns.option_counts)]
+        yield _Answered(columns, np.log(np.concatenate(filled)), np.array(list(map(bool, shares))))
     next(given, None)  # it ends the bar and the teacher's threads
     teacher.report("which are not scored")
-    return _joined(pairs)
+
+
+def score_teacher(teacher: Teacher, data: Dataset, frequencies: Frequencies) -> tuple[Scored, Scored]:
+    """Score as `score_model`, for a server or a chat model. Only records that have a label are asked."""
+    return _joined(_of_teacher(teacher, data), frequencies)
 
 
 def _response_probs(response: Json | JevError, questions: list[Question]) -> Iterator[float]:
@@ -178,29 +180,28 @@ def _response_probs(response: Json | JevError, questions: list[Question]) -> Ite
         yield from np.divide(weights, sum(weights))
 
 
-def score_responses(path: str, data: Dataset, frequencies: Frequencies) -> tuple[Scored, Scored]:
-    """Score as `score_model`, for a file with one System One response for each record, in the same order."""
-    pairs = []
-    first = 0
+def _of_responses(path: str, data: Dataset) -> Iterator[_Answered]:
     with open(path, "rb") as file:
         items = read_items(file)
-        for table in _tables(data):
-            columns = Columns(table)
+        count = 0
+        for columns in map(Columns, _tables(data)):
             probs: list[float] = []
-            for number, questions in enumerate(columns.stored_questions(), first):
+            for questions in columns.stored_questions():
                 if (item := next(items, None)) is None:
-                    raise JevError("too few responses", f"{number:,} for {len(data):,} records", path)
+                    raise JevError("too few responses", f"{count:,} for {len(data):,} records", path)
                 try:
                     probs.extend(_response_probs(item.value, questions))
                 except JevError as error:
                     raise error.at(path, item.line) from None
-            with np.errstate(divide="ignore"):
-                log_probs = np.log(probs)
-            pairs.append(_beside_baseline(columns, log_probs, frequencies, first))
-            first += len(table)
+                count += 1
+            yield _Answered(columns, np.log(probs))
         if (item := next(items, None)) is not None:
-            raise JevError("too many responses", f"there are only {first:,} records", path, item.line)
-    return _joined(pairs)
+            raise JevError("too many responses", f"there are only {count:,} records", path, item.line)
+
+
+def score_responses(path: str, data: Dataset, frequencies: Frequencies) -> tuple[Scored, Scored]:
+    """Score as `score_model`, for a file with one System One response for each record, in the same order."""
+    return _joined(_of_responses(path, data), frequencies)
 
 
 def order_sensitivity(predictor: Predictor, data: Dataset, records: int, seed: int) -> Reordered:

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 import numpy as np
 from scipy.stats import mannwhitneyu
 
-from jev_dataset.reader import Data, Reader, ReadingOptions
+from jev_dataset.reader import Data, Purpose, Reader, ReadingOptions
 from jev_dataset.reader.options import for_other_data
 
 from ..artifacts.frequencies import Frequencies
@@ -35,10 +35,7 @@ class OffTopic(TypedDict):
 
 
 def unlabelled_reader(predictor: Predictor, data: Data, split: str | None, options: ReadingOptions) -> Reader:
-    reader = Reader.of(data, split, options)
-    reader.defaults = predictor.question_set.defaults
-    reader.labels = "ignored"
-    return reader
+    return Reader.of(data, split, options, Purpose(predictor.question_set.defaults, "ignored"))
 
 
 def answers_to(every: Iterator[Logits]) -> Scored:

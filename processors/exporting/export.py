@@ -40,11 +40,12 @@ from ..artifacts.frequencies import FREQUENCIES_FILE
 from ..artifacts.questions import QuestionSet
 from ..backbones.errors import UnsupportedBackbone
 from ..collator import JevCollator
+from ..encoding.identity import question_key
 from ..encoding.stats import TokenStats
 from ..layouts.rendering import render
 from ..options import Hub, ModelOptions, Opening
 from ..packing import as_one_pack
-from ..policy.policy import Policy, question_key
+from ..policy.policy import Policy
 from ..predictor import Model, Predictor, split_names
 from ..scorers.modes import answering
 from ..scorers.onnx import OnnxScorer
@@ -141,7 +142,7 @@ def _texts_of(data: Data, defaults: DefaultQuestions, hub: Hub) -> list[str]:
     reader = Reader(data, token=hub.token)
     reader.defaults = defaults
     reader.labels = "ignored"
-    entries = reader.good()[reader.choose("validation")]
+    entries = reader.entries(reader.choose("validation"))
     return [render(loads(entry.record.state)) for entry in itertools.islice(entries, _OF_DATA)]
 
 

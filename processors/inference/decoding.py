@@ -7,7 +7,7 @@ from jev_dataset import JevError
 from jev_dataset.errors import show
 
 from .. import ragged
-from ..batching.tags import question_digests
+from ..encoding.identity import token_keys
 from ..layouts.spans import find_spans
 from ..model import PackedDecisionModel
 from ..modeling.numbers import model_among
@@ -37,7 +37,7 @@ class _Gathered(PackedScorer):
         columns = logits.columns
         ids = ragged.values_of(sequences["input_ids"])
         spans = find_spans(ids, self.processor.markers, self.processor.bos_token_id is not None)
-        digests = question_digests(ids, spans, ragged.values_of(sequences["question_types"]))
+        _, digests = token_keys(ids, spans, ragged.values_of(sequences["question_types"]))
         starts = np.array([self._starts.get(digest, -1) for digest in digests.tolist()], np.int64)
         if (starts < 0).any():
             question = int(np.flatnonzero(logits.answered)[starts.argmin()])

@@ -4,7 +4,7 @@ import itertools
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,13 @@ from jev_dataset.display.terminal import note, paced, progress
 from jev_dataset.errors import JevError, setting
 from jev_dataset.io.digests import digest_of
 from jev_dataset.io.outputs import PathLike, writing
+from jev_dataset.io.reading import Entry, valid
 from jev_dataset.io.remote import prepare_output, published
 from jev_dataset.io.writing import json_writer
 from jev_dataset.keywords import checks_keywords
-from jev_dataset.reader import Data, Reader, rereadable
+from jev_dataset.reader import Data, Purpose, Reader, rereadable
 from jev_dataset.reader.options import for_other_data
+from jev_dataset.records.schema import to_tables
 from jev_dataset.records.values import JsonObject, encode, loads
 from jev_dataset.sharding import PartsJob, ShardFolder, wants_parts
 from jev_dataset.tables.sources import Table
@@ -34,6 +36,8 @@ from ..scorers.examples import Examples
 from ..scorers.tabular import AnswerColumns, keys_of
 from .opening import defaults_of, paths_of
 
+_Ask = Callable[[Iterable[Entry]], Iterator[Response]]
+
 
 def answers_digest(predictor: Predictor) -> str:
     """Return a digest that changes whenever a predictor's answers may."""
@@ -43,15 +47,15 @@ def answers_digest(predictor: Predictor) -> str:
 def _responses(predictor: Predictor, reader: Reader, split: str, in_place: bool) -> Iterator[Response]:
     with reader.locating():
         if in_place:
-            yield from predictor.in_place(reader.in_place(split))
+            yield from predictor.in_place(reader.entries(split, keeps_bad=True))
         else:
-            for logits in predictor.stream_logits(paced(reader.tables(split))):
+            for logits in predictor.stream_logits(paced(to_tables(valid(reader.entries(split))))):
                 yield from predictor.responses(logits)
 
 
 def _record_rows(reader: Reader, split: str) -> Iterator[Mapping[str, Any]]:
     """Yield each record's own fields, as its file has them."""
-    for entry in reader.scan()[split]:
+    for entry in reader.scan(split):
         if isinstance(entry.result, JevError):
             yield ({} if entry.result.id is None else {"id": entry.result.id}) | {"state": entry.text}
         else:
@@ -68,10 +72,13 @@ def _rows_of(tables: Iterator[pa.Table], span: range) -> Iterator[pa.Table]:
         before += len(table)
 
 
-def _write_table(responses: Iterator[Response], reader: Reader, split: str, output: PathLike) -> int:
+def _write_table(
+    responses: Iterator[Response], reader: Reader, split: str, output: PathLike, whole: Reader, ask: _Ask
+) -> int:
     """Write the table with its answers.
 
-    The columns are known only after the last answer, so the responses wait in a scratch file.
+    The columns are known only after the last answer, so the responses wait in a scratch file. A part with no
+    rows takes the columns of the `whole` data's first row.
     """
     read = reader.conversion.tables[split] if reader.conversion else []
     tables = [Table(table.source, table.wanted._replace(as_typed=True)) for table in read]
@@ -88,15 +95,22 @@ def _write_table(responses: Iterator[Response], reader: Reader, split: str, outp
     def own_rows() -> Iterator[Mapping[str, Any]]:
         return itertools.islice(table_rows(), span.start, span.stop) if tables else _record_rows(reader, split)
 
-    every_row = table_rows if tables else own_rows  # all the parts of a table get the same columns and types
+    def every_row() -> Iterator[Mapping[str, Any]]:
+        """Yield the rows that decide the columns and their types, which are the same in all the parts of a table."""
+        return table_rows() if tables else own_rows() if count else itertools.islice(_record_rows(whole, split), 1)
+
+    def note_columns(response: Response) -> None:
+        for name, answer in response["answers"].items():
+            questions[name] = answer["type"] if questions.get(name, answer["type"]) == answer["type"] else "choice"
+        keys.update(keys_of(response))
 
     with writing(output), tempfile.TemporaryFile() as scratch:
         for response in responses:
             scratch.write(encode(response) + b"\n")
-            for name, answer in response["answers"].items():
-                questions[name] = answer["type"] if questions.get(name, answer["type"]) == answer["type"] else "choice"
-            keys.update(keys_of(response))
+            note_columns(response)
             count += 1
+        for response in () if count else ask(itertools.islice(whole.scan(split), 1)):
+            note_columns(response)
         table_columns = dict.fromkeys(arrow[0].names if arrow else (name for row in every_row() for name in row))
         added = AnswerColumns(table_columns, questions, keys)
 
@@ -146,10 +160,10 @@ def predict(
     """
     in_parts = wants_parts(output, num_shards, shard_index, by_default=False)
     as_table = in_parts or bool(output and is_table_name(output))
-    labelled = None if examples is None else Reader.of(examples, None, for_other_data(options))
-    reader = Reader.of(rereadable(data) if as_table else data, split, options)
-    reader.defaults = defaults_of(model, Hub.of(options))
-    reader.labels = "ignored"
+    defaults = defaults_of(model, Hub.of(options))
+    of_examples = Purpose(defaults, unknown_labels="add")
+    labelled = None if examples is None else Reader.of(examples, None, for_other_data(options), of_examples)
+    reader = Reader.of(rereadable(data) if as_table else data, split, options, Purpose(defaults, "ignored"))
     folder = ShardFolder(output, num_shards, shard_index, reader.token) if output and in_parts else None
     if output and not in_parts:
         for source in filter(None, (reader, labelled)):
@@ -159,8 +173,6 @@ def predict(
     reader.survey()
     predictor = Predictor.open(model, Opening.of(options)).explaining(explain)
     if labelled:
-        labelled.defaults = reader.defaults
-        labelled.unknown_labels = "add"
         predictor = predictor.copy()
         predictor.examples = Examples(predictor.scorer, labelled.stored(labelled.choose("train")))
     if not output:
@@ -173,7 +185,7 @@ def predict(
         responses = _responses(predictor, source, name, as_table or bool(source.conversion))
         responses = progress(responses, "Answering", source.known_count(name))
         if as_table:
-            return _write_table(responses, source, name, path)
+            return _write_table(responses, source, name, path, reader, predictor.in_place)
         with json_writer(path, lines_only=True) as write_line:
             return sum(1 for _ in map(write_line, responses))
 

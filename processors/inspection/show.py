@@ -137,7 +137,7 @@ def show(
     """
     reader = Reader.of(rereadable(data), split, options)
     name = reader.choose("train")
-    entry = next(itertools.islice(reader.good()[name], index, None), None) if index >= 0 else None
+    entry = next(itertools.islice(reader.entries(name), index, None), None) if index >= 0 else None
     if entry is None:
         detail = f"{setting('index')} {index} is outside the data; it counts from 0"
         raise JevError("no such record", detail, reader.name)

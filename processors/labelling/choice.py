@@ -1,6 +1,7 @@
 """The teacher for each kind of model."""
 
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -26,7 +27,6 @@ from .server import ServerTeacher
 from .teacher import LocalTeacher, Teacher
 
 APIS: dict[str, type[RemoteTeacher]] = {"systemone": ServerTeacher, "chat": ChatTeacher}
-_ENOUGH_FOR_LETTERS = 1_500_000_000  # parameters; much smaller models cannot connect a letter with an option
 
 
 def refuse_unused(models: Sequence[Model], options: TeacherOptions) -> None:
@@ -46,16 +46,19 @@ def refuse_unused(models: Sequence[Model], options: TeacherOptions) -> None:
 def _open_chat_model(name: str, opening: Opening) -> Predictor:
     """Open a chat model in the layout that suits its size. One with a `decision.json` was made for letters."""
     if not load_tokenizer(name, opening.hub).chat_template:
-        advice = f"to ask it as a language model, give {setting('option_layout', methods.LANGUAGE_MODEL)}"
+        advice = f"to ask it as a language model, give {setting('option_layout', methods.language_layouts()[0])}"
         kinds = "a trained decision model, an NLI model, a sentence encoder, nor a chat model"
         raise ValueError(f"{name} is neither {kinds}; {advice}")
     dtype = "float32" if device_of(opening.device).type == "cpu" else "auto"
     loading = Loading(opening.hub, {"dtype": dtype, **opening.loading.weights})
     opening = replace(opening, loading=loading, encoding={"on_overflow": "skip", **opening.encoding})
-    if parameter_count(name, opening.hub) < _ENOUGH_FOR_LETTERS and not find_file(name, DECISION_FILE, opening.hub):
-        with suppress(UnsupportedBackbone):  # a backbone that cannot isolate options has only letters
-            return Predictor.open(name, opening.with_layout(methods.LANGUAGE_MODEL))
-    return Predictor.open(name, opening.with_layout(methods.CHAT_MODEL))
+    *preferred, last = methods.language_layouts(parameter_count(name, opening.hub))
+    if find_file(name, DECISION_FILE, opening.hub):
+        return Predictor.open(name, opening.with_layout(methods.language_layouts(sys.maxsize)[0]))
+    for layout in preferred:
+        with suppress(UnsupportedBackbone):  # such as a backbone that cannot isolate options
+            return Predictor.open(name, opening.with_layout(layout))
+    return Predictor.open(name, opening.with_layout(last))
 
 
 def _open_server(url: str, api: str = "systemone", server_model: str | None = None, concurrency: int = 4) -> Teacher:

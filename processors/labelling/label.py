@@ -19,14 +19,13 @@ from jev_dataset.display.terminal import progress
 from jev_dataset.errors import JevError, setting, show, warn
 from jev_dataset.io.digests import digest_of
 from jev_dataset.io.files import Item
-from jev_dataset.io.notes import good_entries
 from jev_dataset.io.outputs import PathLike, is_address
 from jev_dataset.io.reading import Entry, read_entries
 from jev_dataset.io.remote import prepare_output, published
 from jev_dataset.io.writing import check_target, json_writer, write_entries
 from jev_dataset.keywords import checks_keywords, pick
 from jev_dataset.loading import load
-from jev_dataset.reader import Data, Reader, rereadable
+from jev_dataset.reader import Data, Purpose, Reader, rereadable
 from jev_dataset.records.record import Record
 from jev_dataset.records.values import JsonObject, dumps, loads
 from jev_dataset.sharding import PartsJob, ShardFolder, wants_parts
@@ -114,7 +113,7 @@ class _Labelling:
         waiting: deque[Entry] = deque()
 
         def records() -> Iterator[Record]:
-            for entry in good_entries(reader.in_place(split)):
+            for entry in reader.entries(split):
                 waiting.append(entry)
                 yield self._asked(entry.record)
 
@@ -218,9 +217,8 @@ def label(
     refuse_unused([teacher], options)
     only = [only] if isinstance(only, str) else only
     in_parts = wants_parts(output, num_shards, shard_index)
-    reader = Reader.of(rereadable(data) if in_parts else data, split, options)
-    reader.defaults = defaults_of(teacher, Hub.of(options))
-    reader.labels = "optional"
+    purpose = Purpose(defaults_of(teacher, Hub.of(options)), "optional")
+    reader = Reader.of(rereadable(data) if in_parts else data, split, options, purpose)
     folder = ShardFolder(output, num_shards, shard_index, reader.token) if output and in_parts else None
     if output and not in_parts:
         check_target(os.fspath(output))
@@ -242,4 +240,6 @@ def label(
         with tempfile.TemporaryDirectory() as scratch:
             written = _Labelling(opened, added, only).into_file(Path(scratch, "records.jsonl"), reader, name)
             labelled[name] = load(written.output, split="train", dialect=reader.dialect)
+        if reader.report:
+            reader.report.attach(labelled[name])
     return labelled if is_whole else labelled[splits[0]]

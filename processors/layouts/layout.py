@@ -36,7 +36,6 @@ class Layout:
         isolates_options: Whether a question's options see neither each other nor their order.
         padding: What fills the arrays that the layout adds to a batch, where that is not 0.
         reads_markers: Whether the markers reach the backbone, which then needs embeddings for them.
-        has_state_vectors: Whether a state is read on its own, so that it has a vector to tell its familiarity by.
         most_options, keeps_long_questions: A wider question does not fit; one that passes `max_len` alone may.
         zero_shot: What to know of an untrained backbone's answers; empty if it can give none.
         untrained_temperatures: Those of an untrained backbone's answers, by type of question, where they are not 1.
@@ -46,7 +45,6 @@ class Layout:
 
     isolates_options = False
     reads_markers = True
-    has_state_vectors = True
     frame = Frame()
     padding: Mapping[str, int] = {}
     most_options = MAX_OPTIONS

@@ -1,10 +1,11 @@
 """The methods, each in a folder of its own. docs/architecture.md says how to add one."""
 
+from collections.abc import Callable
 from importlib import import_module
 
 from .base import Method
 
-# Where the user names no layout, the first method that suits the backbone and the data is chosen.
+# Where the user names no layout, the first method that suits the backbone and the data is chosen. The last suits any.
 _FOLDERS = [
     "entailment",
     "passages",
@@ -15,14 +16,6 @@ _FOLDERS = [
 ]
 METHODS: list[Method] = [import_module(f".{folder}", __name__).METHOD for folder in _FOLDERS]
 
-# The layouts that the rest of the package falls back on, or advises, by what they are for.
-ANY_BACKBONE = "sequential"
-ANY_ORDER = "isolated"
-SENTENCE_VECTORS = "bi-encoder"
-EVIDENCE = "passages"
-LANGUAGE_MODEL = "likelihood"
-CHAT_MODEL = "letters"
-
 # The backbones that a message advises, by what they suit. docs/quality.md has their figures.
 FOR_FIXED_QUESTIONS = "sentence-transformers/all-MiniLM-L6-v2"
 FOR_NEW_QUESTIONS = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
@@ -32,6 +25,23 @@ FOR_READING = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def layout_names() -> list[str]:
     """Return the values of `option_layout`."""
     return [name for method in METHODS for name in method.layouts]
+
+
+def layouts_where(has: Callable[[Method, str], bool]) -> str:
+    """Return the layouts that have some ability, as words for a message."""
+    return " or ".join(layout for method in METHODS for layout in method.layouts if has(method, layout))
+
+
+def general_layout(isolates_options: bool = False) -> str:
+    """Return the layout for a backbone that no method is made for."""
+    return list(METHODS[-1].layouts)[isolates_options]
+
+
+def language_layouts(parameters: int = 0) -> list[str]:
+    """Return the layouts in which a plain language model of this size answers as it is, the best first."""
+    needs = {next(iter(method.layouts)): method.fewest_parameters for method in METHODS}
+    known = {layout: fewest for layout, fewest in needs.items() if fewest is not None}
+    return sorted(known, key=lambda layout: (known[layout] > parameters, -known[layout]))
 
 
 def method_of(layout: str) -> Method:

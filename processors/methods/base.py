@@ -33,6 +33,8 @@ class Method:
         scorer: The `Scorer`, which turns records into logits at prediction time.
         plan: The `Plan`, which has the defaults and the stages of `train`.
         graph: The `Graph` for ONNX. Without one, `export` refuses the method.
+        explains: Whether its scorer can give the evidence for an answer.
+        fewest_parameters: If it can ask a plain language model, the size from which that answers well.
     """
 
     name: str
@@ -44,6 +46,8 @@ class Method:
     scorer: str = "processors.scorers.packed.PackedScorer"
     plan: str = "processors.training.plan.Plan"
     graph: str | None = None
+    explains: bool = False
+    fewest_parameters: int | None = None
 
     def _load(self, part: str) -> Any:
         module, _, name = part.rpartition(".")

@@ -7,6 +7,14 @@ import torch
 from ..layouts.markers import IGNORE
 
 
+def log_sums(values: torch.Tensor, segments: torch.Tensor, axis: int, count: int) -> torch.Tensor:
+    """Return the log-sum-exp of each of `count` segments along an axis. `segments` gives each value's."""
+    segments = segments.expand_as(values)
+    empty = values.new_zeros([count if at == axis % values.dim() else size for at, size in enumerate(values.shape)])
+    peaks = (empty - torch.inf).scatter_reduce(axis, segments, values.detach(), "amax")
+    return peaks + empty.scatter_add(axis, segments, (values - peaks.gather(axis, segments)).exp()).log()
+
+
 def summed_loss(logits: torch.Tensor, labels: torch.Tensor, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
     """Return weighted soft cross-entropy, summed over the questions. One whose label is -100 adds exactly 0."""
     decide_index = batch["decide_index"]
@@ -15,17 +23,8 @@ def summed_loss(logits: torch.Tensor, labels: torch.Tensor, batch: Mapping[str, 
     weights = (labels.gather(1, question) != IGNORE) * batch.get("weights", 1)
     targets = batch["targets"] * weights.gather(1, decide_index) * batch.get("class_weights", 1)
     scores = logits.masked_fill(~is_option, torch.finfo(logits.dtype).min)
-    peaks = torch.zeros_like(logits).scatter_reduce(1, decide_index, scores.detach(), "amax", include_self=False)
-    shifted = torch.where(is_option, logits - peaks.gather(1, decide_index), 0)
-    totals = torch.zeros_like(logits).scatter_add(1, decide_index, shifted.exp() * is_option)
-    return (targets * (torch.where(is_option, totals.gather(1, decide_index), 1).log() - shifted)).sum()
-
-
-def question_keys(input_ids: torch.Tensor, decide_index: torch.Tensor) -> torch.Tensor:
-    """Return a hash of each question's tokens, at its `<decide>`."""
-    distance = decide_index - torch.arange(input_ids.shape[1], device=input_ids.device)
-    mixed = (input_ids * 1_000_003 + distance * 7_368_787) % 2_147_483_647
-    return torch.zeros_like(input_ids).scatter_add(1, decide_index, mixed * mixed % 2_147_483_647)
+    totals = log_sums(scores, decide_index, 1, logits.shape[1]).gather(1, decide_index)
+    return (targets * torch.where(is_option, totals - logits, 0)).sum()
 
 
 def state_vectors(hidden: torch.Tensor, position_ids: torch.Tensor, part_start: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from transformers import AutoModel, PreTrainedModel
 
@@ -63,6 +62,7 @@ class Readout(torch.nn.Module):
     auto_class: type = AutoModel  # AutoModelForCausalLM where the language model's own head answers
     settings: Mapping[str, object] = {}  # the type of each field that it adds to the config
     saves_plain = False  # whether the model is saved as its backbone alone, since the readout has no weights
+    reads_texts_apart = False  # whether no text sees another, so that the backbone need take no mask
     inputs: tuple[str, ...] = ()  # the tensors that its layouts add to a batch
 
     def __init__(self, config: PackedDecisionConfig, hidden_size: int) -> None:
@@ -70,7 +70,7 @@ class Readout(torch.nn.Module):
 
     @classmethod
     def probe(cls, backbone: PreTrainedModel) -> Verdict:
-        return choose_path(text_model(backbone))
+        return choose_path(text_model(backbone), cls.reads_texts_apart)
 
     @classmethod
     def prepare(cls, backbone: PreTrainedModel, processor: JevProcessor, name: str, hub: Hub) -> dict[str, Any]:
@@ -101,9 +101,6 @@ class Readout(torch.nn.Module):
     def policy_files(self, config: PackedDecisionConfig, policy: Policy) -> dict[str, str]:
         """Return the files in which another library looks for a part of the policy."""
         return {}
-
-    def inspect(self, logits: np.ndarray, counts: np.ndarray) -> None:
-        """Warn of whatever is amiss in the logits of some questions that were predicted."""
 
     def forward(self, backbone: PreTrainedModel, path: Path, batch: Batch) -> Scores:
         raise NotImplementedError

@@ -8,11 +8,16 @@ import torch
 
 from .. import ragged
 from ..layouts.markers import IGNORE
-from .loss import question_keys
 
 Array = TypeVar("Array", np.ndarray, torch.Tensor)
 PADDING = -1e9  # its probability is 0, and unlike minus infinity it can be multiplied by a target of 0
-_OF_QUESTIONS = {"types": "question_types", "weights": "weights", "digests": "question_digests", "sources": "source"}
+_OF_QUESTIONS = {
+    "types": "question_types",
+    "weights": "weights",
+    "digests": "question_digests",
+    "sources": "source",
+    "keys": "question_keys",
+}
 
 
 class _ByQuestion(NamedTuple):
@@ -77,9 +82,8 @@ def answers_of(tensors: Mapping[str, Any], model: int) -> dict[str, torch.Tensor
     answers["model"] = ids.new_full((rows, 1), model)
     for name in ("logits", "targets"):
         answers[name] = in_rows(tensors[name].detach().flatten()[places.options], options, IGNORE)
-    tags = {name: tensors.get(key) for name, key in _OF_QUESTIONS.items()}
-    for name, values in {**tags, "keys": question_keys(ids, tensors["decide_index"])}.items():
-        if values is not None:
+    for name, key in _OF_QUESTIONS.items():
+        if (values := tensors.get(key)) is not None:
             answers[name] = in_rows(values.flatten()[places.questions], questions, IGNORE)
     return answers | ({"source_names": tensors["source_names"]} if "source_names" in tensors else {})
 

@@ -291,7 +291,7 @@ def drift(
         answers = answers_to(noting(logits_of(predictor, records, "Answering"))).decided(policy)
     now = traffic_of(answers)
     if reader.on_error == "skip":  # a table's row with no text never becomes a record
-        problems = (entry.result for entry in reader.scan()[reader.choose("test")])
+        problems = (entry.result for entry in reader.scan(reader.choose("test")))
         empty = sum(isinstance(problem, JevError) and problem.cause == "no state" for problem in problems)
         now.volume = now.volume._replace(records=now.volume.records + empty, empty=now.volume.empty + empty)
     checks = _checks(policy, policy.traffic, now)

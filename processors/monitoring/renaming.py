@@ -20,10 +20,11 @@ from jev_dataset.tables.asking import DefaultQuestions
 from jev_dataset.tables.settings import TextLoader
 
 from ..artifacts.frequencies import FREQUENCIES_FILE, Frequencies
+from ..encoding.identity import question_key
 from ..encoding.renames import Rename
 from ..layouts.markers import CHOICE
 from ..options import ModelOptions, Opening
-from ..policy.policy import Policy, question_key
+from ..policy.policy import Policy
 from ..predictor import Model, Predictor
 
 Names = Mapping[str, Mapping[str, str]]

@@ -15,7 +15,7 @@ from jev_dataset.display.terminal import paced
 from jev_dataset.errors import JevError, setting, warn
 from jev_dataset.io.outputs import PathLike
 from jev_dataset.keywords import checks_keywords
-from jev_dataset.reader import Data, Reader
+from jev_dataset.reader import Data, Purpose, Reader
 from jev_dataset.records.questions import Question
 from jev_dataset.records.record import state_digest
 from jev_dataset.records.schema import in_parts
@@ -166,10 +166,8 @@ def review(
     """
     if (backbone is None) == (model is None):
         raise ValueError(f"give either {setting('backbone')}, to find wrong labels, or {setting('model')}")
-    reader = Reader.of(data, split, options)
-    if model is not None:
-        reader.defaults = defaults_of(model, Hub.of(options))
-        reader.labels = "optional"
+    purpose = Purpose() if model is None else Purpose(defaults_of(model, Hub.of(options)), "optional")
+    reader = Reader.of(data, split, options, purpose)
     if output:
         is_table_name(output)  # it refuses a kind that is only read
         reader.protect(output, *paths_of(model or backbone))

@@ -10,9 +10,7 @@ from typing import Any, NamedTuple, TypedDict
 import msgspec
 import numpy as np
 
-from jev_dataset.io.digests import digest_of
 from jev_dataset.records.questions import KINDS, Question
-from jev_dataset.records.values import encode
 
 from .. import ragged
 from .answers import Answer, Reason, to_answer
@@ -21,15 +19,6 @@ from .traffic import Traffic
 
 POLICY_VERSION = 2
 Offsets = dict[str, dict[str, float]]
-
-
-def question_key(question: Question) -> str:
-    """Return a hash of a question's type, instructions and options.
-
-    Neither its name nor the order of its options plays a part.
-    """
-    options = sorted(zip(question.options, question.descriptions))
-    return digest_of([encode([question.type, question.instructions or '""', options])])[:16]
 
 
 def pool_key(kind: str) -> str:

@@ -61,7 +61,7 @@ def processor_for(
         raise ValueError(f"{setting('query_prompt')} and {setting('document_prompt')} are for a sentence encoder")
     settings: dict[str, Any] = {name: value for name, value in options.items() if name not in vars(hub)}
     # From scratch, a decoder stays at chance on choices whose options come in sequence and in a new order each epoch.
-    settings.setdefault("option_layout", methods.ANY_ORDER)
+    settings.setdefault("option_layout", methods.general_layout(isolates_options=True))
     return JevProcessor(_small_tokenizer(tokenizer or "bytes", fitted_on, hub), **settings)
 
 

@@ -19,10 +19,11 @@ from jev_dataset.records.values import Json
 from .. import methods
 from ..artifacts.folder import Artifacts, Files
 from ..encoding.columns import Columns
+from ..encoding.identity import question_key
 from ..encoding.stats import TokenStats
 from ..layouts.bias import BiasShares
 from ..policy.answers import Evidence
-from ..policy.policy import Offsets, Policy, State, question_key
+from ..policy.policy import Offsets, Policy, State
 
 if TYPE_CHECKING:
     from ..encoding.assembly import Assembly
@@ -136,7 +137,8 @@ class Scorer(ABC):
 
     def explaining(self) -> "Scorer":
         """Return a scorer that also finds each answer's evidence."""
-        advice = f"one that is trained with {setting('option_layout', methods.EVIDENCE)} can"
+        able = methods.layouts_where(lambda method, _: method.explains)
+        advice = f"one that is trained with {setting('option_layout', able)} can"
         raise ValueError(f"this model cannot explain its answers, since it reads a state as a whole; {advice}")
 
     def state_vectors(self, states: Sequence[str]) -> np.ndarray:

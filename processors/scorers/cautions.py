@@ -10,8 +10,9 @@ from jev_dataset.records.record import is_blank
 from jev_dataset.records.values import loads
 
 from .. import ragged
-from ..artifacts.questions import QuestionSet, wording_of
+from ..artifacts.questions import QuestionSet
 from ..encoding.columns import Columns
+from ..encoding.identity import wording_of
 from ..encoding.twins import warn_of_twins
 from .base import Logits
 

@@ -37,7 +37,7 @@ def _untrained_layout(name: str, kind: Kind, opening: Opening) -> str:
     if layout := own_layout(name, kind, opening):
         return layout
     refuse_foreign(name, opening.hub)
-    advice = f"to ask a language model as it is, give {setting('option_layout', methods.LANGUAGE_MODEL)}"
+    advice = f"to ask a language model as it is, give {setting('option_layout', methods.language_layouts()[0])}"
     raise FileNotFoundError(f"{name} has no {JevProcessor.file_name}, so it is not a decision model; {advice}")
 
 

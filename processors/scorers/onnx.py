@@ -25,11 +25,12 @@ from .. import ragged
 from ..artifacts.export import GRAPH, MOST_TOKENS, TOKENIZER, Description
 from ..artifacts.folder import TRAINED_ON_FILE, Artifacts, Files
 from ..encoding.columns import Columns
+from ..encoding.identity import question_key
 from ..encoding.stats import TokenStats
 from ..layouts.prompts import KevPrompt
 from ..layouts.rendering import render, render_as_kev
 from ..options import Opening
-from ..policy.policy import Policy, State, question_key
+from ..policy.policy import Policy, State
 from .base import HasNoModel, Logits, Scorer
 
 _BUDGET = 1024  # tokens in one run

@@ -14,7 +14,8 @@ from jev_dataset.records.questions import KINDS, Question
 
 from .. import ragged
 from ..artifacts.export import MOST_TOKENS, Description
-from ..policy.policy import Policy, question_key
+from ..encoding.identity import question_key
+from ..policy.policy import Policy
 
 _PREFIX = "decision/"
 _OUTPUTS = ("probabilities", "needs_review", "familiarity")

@@ -37,6 +37,7 @@ class PackedScorer(Scorer):
         self.processor = processor
         self.budget = budget
         self.place = model.name_or_path or "jev_packed"
+        self.can_explain = processor.method.explains
         self.poor_advice = processor.layout.poor_advice
         self.bias_shares = processor.layout.bias_shares
 
@@ -111,7 +112,6 @@ class PackedScorer(Scorer):
             shown = batch["option_index"] >= 0
             places = scored[ragged.ranges(starts[members], counts[members])]
             result.values[places[batch["option_index"][shown].numpy()]] = logits[shown].numpy()
-        self.model.head.inspect(result.values[scored], result.columns.option_counts[result.answered])
         return result._replace(vectors=np.stack([vectors[record] for record in sorted(vectors)]) if vectors else None)
 
     def score(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:

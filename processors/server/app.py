@@ -25,7 +25,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from jev_dataset.errors import JevError, show
 from jev_dataset.records.values import encode, parse_json, repeated_keys
 
-from ..policy.policy import question_key
+from ..encoding.identity import question_key
 from ..predictor import Predictor
 from .batching import MOST_WAITING, Batcher, Job
 from .bodies import read_body

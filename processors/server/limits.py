@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 
 from jev_dataset.records.record import Record
 
-from ..policy.policy import question_key
+from ..encoding.identity import question_key
 
 MOST_OPTIONS = 4096
 MOST_CHARACTERS = 1 << 18

@@ -102,7 +102,7 @@ def serve(
     name = path_of(model)
     kind = name and kind_of(name, opening.hub)
     if any(needs_layout(path, opening) for path in paths_of(model)):
-        opening = opening.with_layout(opening.encoding.get("option_layout") or methods.LANGUAGE_MODEL)
+        opening = opening.with_layout(opening.encoding.get("option_layout") or methods.language_layouts()[0])
     elif kind in (Kind.UNKNOWN, Kind.SERVER):
         if name and os.path.isdir(name):
             refuse_foreign(name, opening.hub)

@@ -11,7 +11,8 @@ from jev_dataset.records.schema import Split
 
 from .. import ragged
 from ..artifacts.frequencies import Asked, Frequencies
-from ..encoding.columns import DIGEST_BYTES, asked_digest, distinct, unspelled
+from ..encoding.columns import distinct
+from ..encoding.identity import DIGEST_BYTES, asked_digest, unspelled
 from ..layouts.markers import Markers
 from ..policy.policy import Offsets
 from ..scorers.base import Logits

@@ -15,8 +15,8 @@ from ..backbones.files import public_name
 from ..options import EncodingOptions
 from ..processor import JevProcessor
 from .folder import CHECKPOINT_FILE, stored_identity
+from .options import RunOptions
 from .plan import Plan
-from .recipe import RunOptions
 
 # A resumed run must have every option of the recipe and of `TrainingArguments` as before, apart from these.
 _MAY_CHANGE = (

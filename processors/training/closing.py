@@ -2,7 +2,9 @@
 
 import gc
 import warnings
-from dataclasses import replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +12,7 @@ import numpy as np
 from safetensors import safe_open
 
 from jev_dataset.display.terminal import note
-from jev_dataset.errors import JevError, JevWarning, setting, warn
+from jev_dataset.errors import JevError, JevWarning, warn
 from jev_dataset.example import example_records
 from jev_dataset.records.questions import KINDS
 
@@ -18,31 +20,28 @@ from ..artifacts.folder import CARD, RUN_FILE, move_in, read_documents, read_tra
 from ..artifacts.frequencies import Frequencies
 from ..artifacts.trained_on import TrainedOn
 from ..evaluation.calibration import warn_of_collapse
-from ..evaluation.card import RunRecord, store_calibration, store_run
+from ..evaluation.card import HeldOutMean, RunRecord, store_calibration, store_run
 from ..evaluation.cross_fitting import cross_fitted
 from ..evaluation.evaluate import Evaluation
 from ..evaluation.fitting import (
     count_states,
     fit_policy,
-    fit_temperatures,
-    is_enough,
     too_little,
     warn_of_partial_record,
 )
-from ..evaluation.metrics import Metrics, Outcomes
+from ..evaluation.metrics import Outcomes
 from ..evaluation.naming import question_titles
 from ..evaluation.scored import Scored
 from ..evaluation.scoring import logits_of, score_logits, score_model
 from ..evaluation.summary import Summary, SummaryOptions, summarise
-from ..methods import method_of
 from ..policy.familiarity import Familiarity
 from ..policy.policy import Policy
 from ..predictor import Predictor
+from ..scorers.base import Logits
 from .balancing import fit_offsets
 from .data import RunData
-from .folder import FROZEN, STAGING
+from .folder import STAGING
 from .held_out import held_out_mean, held_out_records, untrained_backbone
-from .plan import Fitted
 from .recipe import Recipe
 from .result import EXAMPLE_MESSAGE, Run
 
@@ -54,7 +53,22 @@ CROSS_VALIDATED = "cross-validated train"
 Answers = tuple[Scored, Scored]  # a model's before any temperature, and the baseline's
 
 
-class _Scores(NamedTuple):
+@dataclass(frozen=True)
+class Fitted:
+    """What a plan has learnt before `Trainer`, for the end of the run.
+
+    Attributes:
+        familiarity: That of the training states, if the plan had their vectors and the encoder has not changed since.
+        out_of_fold: The training records' logits, if the plan cross-validated them.
+        characters: Without a familiarity, how much training text is read again to learn one. It is 0 if that cannot be.
+    """
+
+    familiarity: Familiarity | None = None
+    out_of_fold: Logits | None = None
+    characters: int = 60_000
+
+
+class Scores(NamedTuple):
     """A model's policy, its Brier score on validation, and its answers under that policy on `split`."""
 
     policy: Policy
@@ -64,7 +78,7 @@ class _Scores(NamedTuple):
     held_out: Scored | None
 
 
-def _has_diverged(folder: Path) -> bool:
+def has_diverged(folder: Path) -> bool:
     for path in folder.glob("*.safetensors"):
         with safe_open(path, "pt") as file:
             tensors = map(file.get_tensor, file.keys())
@@ -98,29 +112,21 @@ def _unseen(answers: Answers | None, trained_on: TrainedOn, split: str) -> Answe
     return None if is_seen.all() else (scored.select(~is_seen), baseline.select(~is_seen))
 
 
-def _familiarity(predictor: Predictor, data: RunData, fitted: Fitted) -> Familiarity | None:
-    """Return the model's familiarity.
-
-    Unless a plan had the vectors of the training states at hand, a sample of them is read once more.
-    """
-    if fitted.familiarity or not (fitted.has_all_states and predictor.processor.layout.has_state_vectors):
-        return fitted.familiarity
-    states = data.some_states(predictor.processor.method.plan_class().familiar_characters)
-    return Familiarity.fit(predictor.scorer.state_vectors(states)) if states else None
-
-
 def _tagged(answers: Answers, tunes: bool) -> Scored:
     """Mark whether these answers may choose the temperature."""
     scored = answers[0]
     return replace(scored, tags={**scored.tags, "tunes": np.full(len(scored), tunes)})
 
 
-def _score(predictor: Predictor, recipe: Recipe, data: RunData, frequencies: Frequencies, fitted: Fitted) -> _Scores:
+def _score(predictor: Predictor, recipe: Recipe, data: RunData, frequencies: Frequencies, fitted: Fitted) -> Scores:
     """Calibrate and score one model.
 
     The temperature comes from the validation split. Thresholds also use the test rows of a table that we split.
     """
-    unfitted = Policy(familiarity=_familiarity(predictor, data, fitted))
+    states = [] if fitted.familiarity or not fitted.characters else data.some_states(fitted.characters)
+    unfitted = Policy(
+        familiarity=Familiarity.fit(predictor.scorer.state_vectors(states)) if states else fitted.familiarity
+    )
     predictor.policy = unfitted
     if recipe.class_weight and len(predictor.trained_on):
         validation = None if fitted.out_of_fold else data.records("validation")
@@ -143,22 +149,16 @@ def _score(predictor: Predictor, recipe: Recipe, data: RunData, frequencies: Fre
         held_out = Scored.join([held_out, _tagged(by_split["test"], False)])
     rate = _TABLE_RATE if recipe.error_rate is None and data.table else recipe.error_rate
 
-    def fit(scored: Scored) -> Policy:
-        if not is_enough(scored):
-            return unfitted
-        tuned_on = scored.select(scored.tags["tunes"])
-        temperatures = fit_temperatures(tuned_on) if is_enough(tuned_on) else dict.fromkeys(KINDS, 1.0)
-        return fit_policy(unfitted, scored, temperatures, rate, recipe.unfamiliar_rate)
-
+    fit = partial(fit_policy, unfitted, error_rate=rate, unfamiliar_rate=recipe.unfamiliar_rate)
     policy = fit(held_out) if held_out else unfitted
     brier = float(Outcomes(tuning[0].tempered(policy)).brier.mean()) if tuning else float("nan")
     if not by_split:
-        return _Scores(policy, brier, None, None, held_out)
+        return Scores(policy, brier, None, None, held_out)
     if held_out and not predictor.trained_on.is_whole:
         warn_of_partial_record("the validation split")
     split, (scored, baseline) = by_split.popitem()
     decided = cross_fitted(scored, policy, held_out, fit) if held_out else scored.decided(policy)
-    return _Scores(policy, brier, split, (decided, baseline), held_out)
+    return Scores(policy, brier, split, (decided, baseline), held_out)
 
 
 def _without_own_texts(summary: Summary, scored: Scored) -> Summary:
@@ -175,97 +175,91 @@ def _without_own_texts(summary: Summary, scored: Scored) -> Summary:
     return {**summary, "unoffered": unoffered, "by": {**summary["by"], "question": questions}}
 
 
-def _place(staged: Path, folder: Path, record: RunRecord, frequencies: Frequencies) -> None:
-    frequencies.save(staged)
-    earlier_run = read_documents(folder).get(RUN_FILE)  # it tells `store_run` what an earlier run put in the card
-    write_files(staged, {"training_args.bin": None, CARD: None, RUN_FILE: earlier_run})
-    move_in(staged, folder)
-    store_run(folder, record)
+class Closing(AbstractContextManager["Closing"]):
+    """The steps that a plan finishes with. One model is loaded at a time."""
 
+    def __init__(self, folder: Path, recipe: Recipe, data: RunData, record: RunRecord) -> None:
+        self.folder = folder
+        self.staged = folder / STAGING
+        self.record = record
+        self._recipe = recipe
+        self._data = data
+        self._frequencies = data.frequencies()
+        self._is_placed = False
+        self._on_held_out: HeldOutMean | None = None
 
-def _choose(
-    folder: Path, recipe: Recipe, data: RunData, record: RunRecord, frequencies: Frequencies, fitted: Fitted
-) -> tuple[Predictor, _Scores]:
-    """Score the model in `folder`, and put the frozen fit there if it is better. One model is loaded at a time."""
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error and self._is_placed:
+            warn(
+                f"The model is saved in {self.folder}, but scoring it failed. `calibrate` and `evaluate` can try again."
+            )
 
-    def load(place: Path) -> Predictor:
+    def place(self, staged: Path) -> None:
+        """Put a saved model in the place of whichever is in the run's folder."""
+        self.record["questions"] = list(self._data.question_set().defaults.questions or ()) or None
+        self._frequencies.save(staged)
+        earlier_run = read_documents(self.folder).get(RUN_FILE)  # it tells what an earlier run put in the card
+        write_files(staged, {"training_args.bin": None, CARD: None, RUN_FILE: earlier_run})
+        move_in(staged, self.folder)
+        store_run(self.folder, self.record)
+        self._is_placed = True
+
+    def load(self, place: Path, device: str | None = None) -> Predictor:
         gc.collect()
-        return Predictor.from_pretrained(place, str(recipe.arguments.device), **recipe.reloading.keywords())
+        device = device or str(self._recipe.arguments.device)
+        return Predictor.from_pretrained(place, device, **self._recipe.reloading.keywords())
 
-    frozen = _score(load(folder / FROZEN), recipe, data, frequencies, fitted) if (folder / FROZEN).exists() else None
-    predictor = load(folder)
-    is_tuned = record["steps"] and not record["frozen"]
-    tuned = _score(predictor, recipe, data, frequencies, replace(fitted, familiarity=None) if is_tuned else fitted)
-    if frozen is None:
-        return predictor, tuned
-    before, after = (Outcomes(scores.answers[0]).summary() if scores.answers else None for scores in (frozen, tuned))
-    record["frozen"] = {"kept": frozen.brier < tuned.brier, "frozen": before, "tuned": after}
-    if not frozen.brier < tuned.brier:  # the Brier score weighs both accuracy and confidence
-        return predictor, tuned
-    del predictor
-    gc.collect()
-    _place(folder / FROZEN, folder, record, frequencies)
-    return load(folder), frozen
+    def score(self, place: Path, fitted: Fitted) -> tuple[Predictor, Scores]:
+        predictor = self.load(place)
+        return predictor, _score(predictor, self._recipe, self._data, self._frequencies, fitted)
 
+    def score_backbone(self, answers_in_layout: bool) -> None:
+        """Score the untrained backbone on the held-out sources, or else on the closing table's split.
 
-def _untrained(
-    folder: Path, recipe: Recipe, data: RunData, record: RunRecord, frequencies: Frequencies
-) -> Metrics | None:
-    """Return the backbone's own figures on the closing table's split."""
-    split = next((name for name in (recipe.eval_split or "test", "validation") if data.records(name) is not None), None)
-    if split is None or (predictor := untrained_backbone(recipe, record)) is None:
-        return None
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", JevWarning)  # the trained model's scoring gives those that matter
-        answers = _unseen(_answers(predictor, data, split, frequencies), read_trained_on(folder), split)
-    return Outcomes(answers[0]).summary() if answers else None
-
-
-def finish(folder: Path, recipe: Recipe, data: RunData, record: RunRecord, fitted: Fitted) -> Run:
-    frequencies = data.frequencies()
-    staged = folder / STAGING
-    if _has_diverged(staged):
-        if not (folder / FROZEN).exists():
-            raise ValueError(f"training diverged, so no model was saved; try a lower {setting('learning_rate')}")
-        warn(f"Fine-tuning diverged, so the frozen head was kept. Try a lower {setting('learning_rate')}.")
-        staged = (folder / FROZEN).rename(staged / FROZEN)
-        record["frozen"] = {"kept": True, "frozen": None, "tuned": None}
-    plan = method_of(str(record["processor"]["option_layout"])).plan_class()
-    plan.after_trainer(staged, recipe)
-    record["questions"] = list(data.question_set().defaults.questions or ()) or None
-    _place(staged, folder, record, frequencies)
-    try:
+        The latter is only for a backbone that `answers_in_layout`, as it is.
+        """
+        data = self._data
         held_out = held_out_records(data)
-        untrained = held_out_mean(untrained_backbone(recipe, record), held_out) if held_out else None
-        if plan.shows_untrained and not untrained:
-            record["untrained"] = _untrained(folder, recipe, data, record, frequencies)
-        predictor, scores = _choose(folder, recipe, data, record, frequencies, fitted)
-        if untrained and (trained := held_out_mean(predictor, held_out)):
-            record["held_out"] = {"untrained": untrained, "trained": trained}
-    except Exception:
-        warn(f"The model is saved in {folder}, but scoring it failed. `calibrate` and `evaluate` can try again.")
-        raise
-    run = Run(recipe.arguments.output_dir, predictor, None, record)
-    predictor.name = folder.resolve().name
-    predictor.policy = policy = scores.policy
-    record["temperatures"] = policy.temperatures or dict.fromkeys(KINDS if scores.held_out else (), 1.0)
-    if not policy.temperatures and (scores.held_out or (data.table and not recipe.init_from)):
-        note(too_little(scores.held_out))
-    if recipe.error_rate is not None and policy.error_rate is None:
-        warn("No thresholds were stored, for want of a labelled validation split that is large enough.")
-    if scores.answers and scores.split:
-        rate = _TABLE_RATE if recipe.error_rate is None else recipe.error_rate
-        summary = summarise(*scores.answers, SummaryOptions(rate, stored_rate=policy.error_rate))
-        record["split"] = scores.split
-        record["metrics"] = _without_own_texts(summary, scores.answers[0])
-        records = data.records("train" if scores.split == CROSS_VALIDATED else scores.split)
-        run.evaluation = Evaluation(
-            f"{predictor.name} on the {scores.split} split", summary, scores.answers[0], records
-        )
-        run.evaluation.explainer = predictor if predictor.scorer.can_explain else None
-        warn_of_collapse(*scores.answers, predictor)
-    if recipe.example:
-        run.example = predictor({**example_records()["test"][0], "state": EXAMPLE_MESSAGE})
-    store_calibration(folder, predictor, policy, record)
-    predictor.documents = read_documents(folder)
-    return run
+        wanted = (self._recipe.eval_split or "test", "validation") if answers_in_layout else ()
+        split = next((name for name in wanted if data.records(name) is not None), None)
+        predictor = untrained_backbone(self._recipe, self.record, answers_in_layout) if held_out or split else None
+        self._on_held_out = held_out_mean(predictor, held_out) if held_out else None
+        if predictor and split and not self._on_held_out:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", JevWarning)  # the trained model's scoring gives those that matter
+                answers = _unseen(
+                    _answers(predictor, data, split, self._frequencies), read_trained_on(self.folder), split
+                )
+            self.record["untrained"] = Outcomes(answers[0]).summary() if answers else None
+
+    def run(self, predictor: Predictor, scores: Scores) -> Run:
+        """Store the calibration and the figures of the model that is in place."""
+        recipe = self._recipe
+        data = self._data
+        record = self.record
+        if self._on_held_out and (trained := held_out_mean(predictor, held_out_records(data))):
+            record["held_out"] = {"untrained": self._on_held_out, "trained": trained}
+        run = Run(recipe.arguments.output_dir, predictor, None, record)
+        predictor.name = self.folder.resolve().name
+        predictor.policy = policy = scores.policy
+        record["temperatures"] = policy.temperatures or dict.fromkeys(KINDS if scores.held_out else (), 1.0)
+        if not policy.temperatures and (scores.held_out or (data.table and not recipe.init_from)):
+            note(too_little(scores.held_out))
+        if recipe.error_rate is not None and policy.error_rate is None:
+            warn("No thresholds were stored, for want of a labelled validation split that is large enough.")
+        if scores.answers and scores.split:
+            rate = _TABLE_RATE if recipe.error_rate is None else recipe.error_rate
+            summary = summarise(*scores.answers, SummaryOptions(rate, stored_rate=policy.error_rate))
+            record["split"] = scores.split
+            record["metrics"] = _without_own_texts(summary, scores.answers[0])
+            records = data.records("train" if scores.split == CROSS_VALIDATED else scores.split)
+            run.evaluation = Evaluation(
+                f"{predictor.name} on the {scores.split} split", summary, scores.answers[0], records
+            )
+            run.evaluation.explainer = predictor if predictor.scorer.can_explain else None
+            warn_of_collapse(*scores.answers, predictor)
+        if recipe.example:
+            run.example = predictor({**example_records()["test"][0], "state": EXAMPLE_MESSAGE})
+        store_calibration(self.folder, predictor, policy, record)
+        predictor.documents = read_documents(self.folder)
+        return run

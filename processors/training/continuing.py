@@ -6,9 +6,10 @@ from jev_dataset.errors import JevError, setting, show
 from jev_dataset.records.questions import Question
 from jev_dataset.tables.cells import look_of
 
-from ..artifacts.questions import wording_of
+from ..encoding.identity import wording_of
 from ..encoding.renames import Rename
-from .plan import Plan
+from .data import RunData
+from .recipe import Recipe
 
 _SETS_THE_PACE = {"learning_rate", "num_train_epochs", "max_steps"}
 
@@ -46,23 +47,26 @@ def _rewording(known: Question, asked: Question) -> str | None:
     return None
 
 
-def check_continuation(plan: Plan) -> None:
-    """Raise a `JevError` if this run's data would damage the model that it starts from."""
-    known = plan.data.earlier.by_name()
+def check_continuation(recipe: Recipe, data: RunData, renames: Sequence[Rename], rehearses: bool = False) -> None:
+    """Raise a `JevError` if this run's data would damage the model that it starts from.
+
+    A head that `rehearses` learns its own earlier answers again, beside the new rows.
+    """
+    known = data.earlier.by_name()
     if not known:
         return
-    labels = plan.data.frequencies().labels_by_name()
+    labels = data.frequencies().labels_by_name()
     earlier_data = f"add the earlier data with {setting('source')}"
     for name, question in known.items():
-        _refuse_former_names(question, labels[name], plan.processor.renames)
+        _refuse_former_names(question, labels[name], renames)
         is_one_sided = question.type == "choice" and labels[name] and labels[name].isdisjoint(question.options)
-        if is_one_sided and not plan.rehearses and not _SETS_THE_PACE & plan.recipe.given:
+        if is_one_sided and not rehearses and not _SETS_THE_PACE & recipe.given:
             detail = f"fine-tuning on {show(sorted(labels[name]))} alone would give that to everything; {earlier_data}"
             raise JevError("only new options", detail, question=name)
-    for name, question in plan.data.new_questions.by_name().items():
+    for name, question in data.new_questions.by_name().items():
         if not labels[name]:
             continue
-        teaches_all = labels[name] >= set(question.options) and not plan.rehearses
+        teaches_all = labels[name] >= set(question.options) and not rehearses
         if name in known:
             if (change := _rewording(known[name], question)) and not teaches_all:
                 advice = "Restore that, or train afresh on all the data"
@@ -73,6 +77,6 @@ def check_continuation(plan: Plan) -> None:
             if wording_of(other) == wording_of(question) and shares_options and not teaches_all:
                 detail = f"the model asks this as {show(other.name)}, so use that name"
                 raise JevError("question under another name", detail, question=name)
-        if len(labels[name]) == 1 and not (plan.rehearses and name in plan.data.earlier.new_tags([name])):
+        if len(labels[name]) == 1 and not (rehearses and name in data.earlier.new_tags([name])):
             detail = f"every label is {show(min(labels[name]))}; add rows with another answer, or {earlier_data}"
             raise JevError("new question with one answer", detail, question=name)

@@ -18,7 +18,7 @@ from jev_dataset.display.terminal import note
 from jev_dataset.errors import setting, show
 from jev_dataset.records.questions import Question
 from jev_dataset.records.schema import Split
-from jev_dataset.tables.convert import Conversion
+from jev_dataset.tables.convert import Conversion, Labels
 from jev_dataset.tables.settings import TableSettings, settings_of
 
 from .. import ragged
@@ -100,7 +100,8 @@ class RunData:
 
     def _share_options(self) -> None:
         """Give the tables the options of them all, as the splits of one table get."""
-        readers = [source.reader for source in self.sources if not source.stored and source.reader.table]
+        tables = [source for source in self.sources if not source.stored and source.reader.table]
+        readers = [source.reader for source in tables]
         if len(readers) > 1 and (first := readers[0].table) and all(reader.table == first for reader in readers):
             parts = {
                 f"{n} {split}": part.files or [part.rows]
@@ -110,9 +111,10 @@ class RunData:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", JevWarning)  # each table repeats its own
                 settled = Conversion(parts, first, "optional", "add" if self.recipe.init_from else "raise").settled
-            for reader in readers:
-                reader.given = reader.table = settled
-                reader.labels = "needed" if reader is readers[0] and not self.recipe.init_from else "optional"
+            for source in tables:
+                labels: Labels = "needed" if source is tables[0] and not self.recipe.init_from else "optional"
+                purpose = source.reader.purpose._replace(labels=labels, table=settled)
+                source.reader = source.source.reader(self.recipe.reading, purpose)
 
     def records(self, split: str) -> Dataset | None:
         parts = [records for source in self.sources if (records := source.records(split)) is not None]

@@ -10,7 +10,6 @@ from scipy.special import ndtri, stdtrit
 
 from jev_dataset.errors import JevError, JevWarning, warn
 
-from .. import methods
 from ..artifacts.frequencies import Frequencies
 from ..backbones.errors import UnsupportedBackbone
 from ..backbones.kinds import Kind, kind_of
@@ -30,14 +29,14 @@ from .recipe import Recipe
 _UPPER_QUANTILE = 0.975
 
 
-def untrained_backbone(recipe: Recipe, record: RunRecord) -> Predictor | None:
+def untrained_backbone(recipe: Recipe, record: RunRecord, answers_in_layout: bool) -> Predictor | None:
     """Open the backbone in the layout in which it answers best as it is, if it can answer at all."""
     kind = Kind.UNKNOWN if recipe.init_from or recipe.backbone == TINY else kind_of(recipe.start, recipe.hub)
     if kind not in (Kind.SENTENCE_ENCODER, Kind.LANGUAGE_MODEL):
         return None
     trained: dict[str, Any] = dict(record["processor"])
     layout = own_layout(recipe.start, kind, Opening(recipe.loading))
-    if layout is None and methods.method_of(trained["option_layout"]).plan_class().shows_untrained:
+    if layout is None and answers_in_layout:
         layout = trained["option_layout"]
     if layout is None:
         return None

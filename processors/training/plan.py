@@ -2,8 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,16 +17,19 @@ from jev_dataset.records.schema import Split
 
 from ..batching.bins import fitting_budget
 from ..model import PackedDecisionModel
-from ..policy.familiarity import Familiarity
+from ..predictor import Predictor
 from ..preparing.choice import TINY
 from ..processor import JevProcessor
-from ..scorers.base import Logits
+from .closing import Closing, Fitted, Scores, has_diverged
+from .continuing import check_continuation
 from .data import RunData
 from .recipe import Recipe
 
 ENOUGH_STEPS = 1000
 _RECORDS_A_STEP = 8
 _MOST_EPOCHS = 5
+
+FineTune = Callable[[Sequence[TrainerCallback]], None]  # runs `Trainer` with these callbacks, and stages its model
 
 
 class Choice(NamedTuple):
@@ -41,39 +43,18 @@ class Choice(NamedTuple):
     may_fail: bool = False
 
 
-@dataclass(frozen=True)
-class Fitted:
-    """What a plan has learnt before `Trainer`, for the end of the run.
-
-    Attributes:
-        familiarity: That of the training states, if the plan had their vectors. It holds until `Trainer` has run.
-        out_of_fold: The training records' logits, if the plan cross-validated them.
-        has_all_states: Whether this run's data is most of what the model has learnt from.
-        is_fallback: Whether the model should be kept as it is now, in case fine-tuning does harm.
-    """
-
-    familiarity: Familiarity | None = None
-    out_of_fold: Logits | None = None
-    has_all_states: bool = True
-    is_fallback: bool = False
-
-
 class Plan:
-    """A layout's defaults, and its stages before and after `Trainer`.
+    """A layout's defaults, and the three steps of its run: `prepare`, `train` and `finish`.
 
     Attributes:
         arguments: A copy of the recipe's, whose gaps the run fills.
+        fitted: What `prepare` has learnt that the end of the run can use.
         shows_untrained: Whether the backbone can answer as it is, so that the closing table scores it too.
-        familiar_characters: How much training text is read again at the end, to learn what is familiar.
-        rehearses: Whether a trained model's head learns its own earlier answers again, beside the new rows.
     """
 
-    needs_trainer = True
     shuffles_options = True
     shows_untrained = False
-    familiar_characters = 60_000
-    uses_unlabelled = False
-    rehearses = False
+    fitted = Fitted()
 
     def __init__(self, recipe: Recipe, data: RunData, processor: JevProcessor) -> None:
         self.recipe = recipe
@@ -89,11 +70,6 @@ class Plan:
         """Return a choice if this method suits the backbone and the data. There is a sample for each source."""
         return None
 
-    @classmethod
-    def holds_out(cls, recipe: Recipe, data: RunData) -> bool:
-        """Tell whether a single table should spare some rows for validation and test."""
-        return True
-
     def say(self, what: str, name: str | None = None) -> None:
         """Print a choice that was made for the user. `name` is the setting that would choose otherwise."""
         if self.arguments.process_index == 0:
@@ -104,9 +80,30 @@ class Plan:
         """Return where the model may be before `Trainer` has it. One that FSDP will shard may not fit one GPU."""
         return torch.device("cpu") if self.arguments.fsdp else self.arguments.device
 
-    def before_adapter(self, model: PackedDecisionModel) -> Fitted:
-        """Do whatever comes before an adapter is added, such as fitting the head."""
-        return Fitted()
+    def prepare(self, model: PackedDecisionModel) -> None:
+        """Check the data, and do whatever comes before an adapter is added, such as fitting the head."""
+        if self.data.unlabelled_count:
+            self.say(f"{self.data.unlabelled_count:,} training rows have no label, and are left out")
+        check_continuation(self.recipe, self.data, self.processor.renames)
+
+    def train(self, model: PackedDecisionModel, fine_tune: FineTune) -> None:
+        """Leave the trained model in the run's staging folder."""
+        self.warn_of_forgetting()
+        fine_tune([])
+
+    def finish(self, closing: Closing) -> tuple[Predictor, Scores]:
+        """Put the staged model in place, and score it. The one in memory has gone by now."""
+        if has_diverged(closing.staged):
+            raise ValueError(f"training diverged, so no model was saved; try a lower {setting('learning_rate')}")
+        closing.place(closing.staged)
+        closing.score_backbone(self.shows_untrained)
+        return closing.score(closing.folder, self.fitted)
+
+    def save(self, model: PackedDecisionModel, name: str) -> None:
+        """Save the model as it is, into a folder within the run's."""
+        if self.arguments.should_save:
+            model.save_pretrained(Path(self.arguments.output_dir, name))
+            self.processor.save_pretrained(Path(self.arguments.output_dir, name))
 
     def warn_of_forgetting(self) -> None:
         """Warn if fine-tuning on this data may make a trained model forget."""
@@ -119,14 +116,6 @@ class Plan:
                 f"The data has no example of {len(unseen):,} of the model's {len(options):,} options, and fine-tuning "
                 f"may make it forget them. Add the earlier data with {setting('source')}."
             )
-
-    def before_trainer(self, model: PackedDecisionModel) -> list[TrainerCallback]:
-        """Make the model ready for `Trainer`, and return callbacks for it."""
-        return []
-
-    @classmethod
-    def after_trainer(cls, staged: Path, recipe: Recipe) -> None:
-        """Change the saved model, once the one in memory has gone."""
 
     def budget(self, sample: pa.Table, lengths: np.ndarray, ceiling: int) -> int:
         """Return the tokens of a pack, up to the device's `ceiling`: 8 records, or more if 2,000 steps are left."""

@@ -28,10 +28,10 @@ from ..modeling.trainer import (
     refuse_untested_engine,
     set_metric_direction,
 )
-from ..options import EncodingOptions, Hub, Loading
+from ..options import EncodingOptions, Hub, Loading, LoadingOptions, TokenizingOptions
 from ..policy.thresholds import check_error_rate
 from ..preparing.choice import TINY
-from .options import TrainOptions
+from .options import RunOptions
 
 _EXAMPLE_BACKBONE = FOR_FIXED_QUESTIONS
 _ARGUMENTS = {
@@ -66,33 +66,6 @@ def _source(described: Any) -> Source:
     return Source(**vars(source), **shares)
 
 
-@dataclass(frozen=True, kw_only=True)
-class RunOptions:
-    """The keywords of `train` that are its own. None asks for a default."""
-
-    example: bool = False
-    backbone: str | None = None
-    init_from: str | None = None
-    tokenizer: str | None = None
-    streaming: bool = False
-    shuffle_buffer: int | None = None
-    packing: bool = True
-    token_budget: int | None = None
-    shuffle_options: bool = True
-    teacher_mix: float | None = None
-    class_weight: str | None = None
-    max_options: int | None = None
-    lora_rank: int | None = None
-    freeze_backbone: bool = False
-    dropout: float = 0.0
-    drop_tokens: float | None = None
-    head_learning_rate: float | None = None
-    eval_split: str | None = None
-    error_rate: float | None = None
-    unfamiliar_rate: float | None = None
-    early_stopping: int | None = None
-
-
 @dataclass(frozen=True)
 class Recipe(RunOptions):
     """What the user asked for. It never changes: a `Plan` holds the defaults that fill its gaps.
@@ -110,6 +83,7 @@ class Recipe(RunOptions):
     encoding: EncodingOptions
     loading: Loading
     names_sources: bool
+    tokenizer: str | None
 
     @property
     def start(self) -> str:
@@ -234,7 +208,15 @@ def make_recipe(
     run_options = group(_field_names(RunOptions))
     trainer = group(_field_names(TrainingArguments))
     refuse_unknown(
-        "train", settings, {*_field_names(RunOptions), *_field_names(TrainingArguments), *TrainOptions.__annotations__}
+        "train",
+        settings,
+        {
+            *_field_names(RunOptions),
+            *_field_names(TrainingArguments),
+            "labels",
+            *TokenizingOptions.__annotations__,
+            *LoadingOptions.__annotations__,
+        },
     )
     reading = pick(ReadingOptions, settings)
     encoding = pick(EncodingOptions, settings)
@@ -242,7 +224,9 @@ def make_recipe(
     given = frozenset(trainer if args is None else _field_names(TrainingArguments))
     stopping = _for_early_stopping(vars(args) if args else trainer) if run_options.get("early_stopping") else {}
     arguments = _arguments(args, run_options.get("packing", True), {**trainer, **stopping})
-    recipe = Recipe(sources, arguments, given, reading, encoding, loading, bool(source), **run_options)
+    recipe = Recipe(
+        sources, arguments, given, reading, encoding, loading, bool(source), settings.get("tokenizer"), **run_options
+    )
     recipe.check()
     set_metric_direction(recipe.arguments, quietly="greater_is_better" not in given)
     return recipe

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torch
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
-from typing_extensions import Unpack
 
 from jev_dataset.corpus.sources import Described
 from jev_dataset.display.terminal import note
@@ -22,11 +21,11 @@ from jev_dataset.reader import Data
 from ..evaluation.card import RunRecord
 from ..preparing.choice import TINY
 from .checkpoints import Identity
-from .closing import finish
+from .closing import Closing
 from .data import RunData
-from .folder import FROZEN, STAGING, claimed, find_checkpoint, stored_identity
-from .options import TrainOptions
-from .plan import Fitted, Plan
+from .folder import STAGING, claimed, find_checkpoint, stored_identity
+from .options import with_run_options
+from .plan import Plan
 from .progress import quiet_libraries
 from .publishing import Publisher
 from .recipe import Recipe, make_recipe
@@ -87,42 +86,33 @@ def _fine_tune(trainer: Trainer, plan: Plan, staging: Path, record: RunRecord) -
     record["losses"] = [loss if math.isfinite(loss) else None for loss in losses]
 
 
-def _fit(
-    recipe: Recipe, data: RunData, callbacks: Sequence[TrainerCallback], folder: Path
-) -> tuple[RunRecord, Fitted] | None:
-    """Stage the trained model and any frozen fit. None asks for another try, with fewer tokens in a pack."""
-    arguments = recipe.arguments
+class _TooManyTokens(Exception):
+    """The device ran out of memory early in a run, which may start again with smaller packs."""
+
+
+def _fit(recipe: Recipe, data: RunData, callbacks: Sequence[TrainerCallback], folder: Path) -> tuple[Plan, RunRecord]:
+    """Stage the trained model."""
     began = time.monotonic()
-    plan, model, fitted = start_run(recipe, data)
+    plan, model = start_run(recipe, data)
     record = _record(plan)
+    stopping = [EarlyStoppingCallback(recipe.early_stopping)] if recipe.early_stopping else []
 
-    def save(name: str) -> None:
-        if arguments.should_save:
-            model.save_pretrained(folder / name)
-            plan.processor.save_pretrained(folder / name)
-
-    if not plan.needs_trainer:
-        save(STAGING)
-        record["seconds"] = time.monotonic() - began
-        return record, fitted
-    plan.warn_of_forgetting()
-    if fitted.is_fallback:
-        save(FROZEN)
-    callbacks = [*callbacks, *plan.before_trainer(model)]
-    if recipe.early_stopping:
-        callbacks = [*callbacks, EarlyStoppingCallback(recipe.early_stopping)]
-    trainer = build_trainer(plan, model, callbacks)
-    try:
-        _fine_tune(trainer, plan, folder / STAGING, record)
-    except torch.OutOfMemoryError as error:
-        may_change = recipe.token_budget is None and arguments.world_size == 1 and not find_checkpoint(arguments)
-        if not (may_change and trainer.state.global_step < _EARLY_STEPS and (data.budget or 0) >= 2 * _SMALLEST_BUDGET):
+    def fine_tune(of_plan: Sequence[TrainerCallback]) -> None:
+        trainer = build_trainer(plan, model, [*callbacks, *of_plan, *stopping])
+        try:
+            _fine_tune(trainer, plan, folder / STAGING, record)
+        except torch.OutOfMemoryError as error:
+            is_open = (
+                recipe.token_budget is None and plan.arguments.world_size == 1 and not find_checkpoint(plan.arguments)
+            )
+            if is_open and trainer.state.global_step < _EARLY_STEPS and (data.budget or 0) >= 2 * _SMALLEST_BUDGET:
+                raise _TooManyTokens from None
             advice = f"lower {setting('token_budget')}, or try {setting('gradient_checkpointing')}"
             raise OSError(f"the device ran out of memory; {advice}") from error
-        warn(f"The device ran out of memory with packs of {data.budget:,} tokens. Starting again with half as many.")
-        data.budget = (data.budget or 0) // 2
-        return None
-    return record, fitted
+
+    plan.train(model, fine_tune)
+    record["seconds"] = record["seconds"] or time.monotonic() - began
+    return plan, record
 
 
 def _release_memory() -> None:
@@ -134,6 +124,7 @@ def _release_memory() -> None:
     torch.cuda.empty_cache()
 
 
+@with_run_options
 def train(
     data: Data | None = None,
     backbone: PathLike | None = None,
@@ -142,7 +133,7 @@ def train(
     source: Sequence[Described] = (),
     args: TrainingArguments | None = None,
     callbacks: Sequence[TrainerCallback] = (),
-    **settings: Unpack[TrainOptions],
+    **settings: object,
 ) -> Run | None:
     """Train a decision model, fit a temperature on the validation split, and score it on the test split.
 
@@ -154,8 +145,7 @@ def train(
         source: More sources. Each is as for `jev_dataset.mix`, and may also have `weight` and `teacher_mix`.
         args: Used as they are, so none of our defaults for the rate, the epochs or the batch size applies.
         callbacks: For `Trainer`.
-        settings: The flags of `jev-dataset train` as keywords, and any field of `TrainingArguments`.
-            docs/training.md describes them. `labels` is a table from `review` that was filled in, or a list of files.
+        settings: Those below, those for reading, encoding and loading, and any field of `TrainingArguments`.
 
     Returns:
         The run, with its `predictor` and its `evaluation`. With several processes, all but the first get None.
@@ -175,10 +165,20 @@ def train(
         run_data.budget = recipe.token_budget or resumed.get("token_budget")
         with quiet_libraries(arguments, any(source.is_large for source in run_data.sources)), writing(folder):
             while staged is None:
-                staged = _fit(recipe, run_data, [*callbacks, publisher], folder)
+                try:
+                    staged = _fit(recipe, run_data, [*callbacks, publisher], folder)
+                except _TooManyTokens:
+                    tokens = run_data.budget or 0
+                    warn(
+                        f"The device ran out of memory with packs of {tokens:,} tokens. Starting again with half."
+                    )
+                    run_data.budget = tokens // 2
                 _release_memory()
             if arguments.process_index != 0:
                 return None
-            run = finish(folder, recipe, run_data, *staged)
+            plan, record = staged
+            with Closing(folder, recipe, run_data, record) as closing:
+                predictor, scores = plan.finish(closing)
+            run = closing.run(predictor, scores)
         publisher.publish(folder, run.predictor, run.record)
     return run

@@ -30,11 +30,10 @@ from ..preparing.folders import EncodedFolder
 from ..processor import JevProcessor, ProcessorOptions
 from ..tuning.adapters import add_lora, load_model
 from .checkpoints import stored_layout
-from .continuing import check_continuation
 from .data import RunData
 from .folder import find_checkpoint
 from .memory import tokens_that_fit
-from .plan import Choice, Fitted, Plan
+from .plan import Choice, Plan
 from .progress import ProgressBar, is_verbose
 from .recipe import Recipe
 from .sharding import adjust_fsdp
@@ -201,21 +200,16 @@ def _show_one_bar(trainer: Trainer, recipe: Recipe) -> None:
     trainer.add_callback(ProgressBar(hidden="disable_tqdm" in recipe.given and recipe.arguments.disable_tqdm))
 
 
-def start_run(recipe: Recipe, data: RunData) -> tuple[Plan, PackedDecisionModel, Fitted]:
+def start_run(recipe: Recipe, data: RunData) -> tuple[Plan, PackedDecisionModel]:
     with recipe.arguments.main_process_first(desc="encoding"):  # the other ranks then find the sequences in the cache
         processor, model = _processor_and_model(recipe, data)
-        plan_class = processor.method.plan_class()
-        data.hold_out(plan_class.holds_out(recipe, data))
-        plan = plan_class(recipe, data, processor)
+        plan = processor.method.plan_class()(recipe, data, processor)
         data.check_held_out(processor)
-    if data.unlabelled_count and not plan.uses_unlabelled:
-        plan.say(f"{data.unlabelled_count:,} training rows have no label, and are left out")
-    check_continuation(plan)
     trained_on = model.recorder.trained_on | data.training_states()
     model.recorder = Recorder(Artifacts(questions=data.question_set(), trained_on=trained_on))
     _choose_arithmetic(plan, model)
-    fitted = plan.before_adapter(model)
-    return plan, _trainable(recipe, model, processor), fitted
+    plan.prepare(model)
+    return plan, _trainable(recipe, model, processor)
 
 
 def _budget(plan: Plan, ceiling: int, sample: pa.Table, lengths: np.ndarray) -> int:

@@ -23,7 +23,7 @@ from jev_dataset.io.digests import digest_of
 from jev_dataset.io.names import kind_of_split
 from jev_dataset.io.notes import no_records
 from jev_dataset.io.reading import valid
-from jev_dataset.reader import Reader
+from jev_dataset.reader import Purpose, Reader
 from jev_dataset.records.schema import Split, in_parts, to_dataset
 from jev_dataset.records.values import JsonObject, encode, loads
 from jev_dataset.tables.asking import DefaultQuestions
@@ -64,7 +64,8 @@ class LoadedSource:
             source = replace(source, reading={**source.reading, "data_revision": commit})
         self.source = source
         self.recipe = recipe
-        self.reader = source.reader(recipe.reading)
+        purpose = Purpose(defaults, unknown_labels="add", learns_unlabelled=True)
+        self.reader = source.reader(recipe.reading, purpose)
         place = self.reader.name
         self.stored = EncodedFolder(place, self.reader.token) if is_encoded(source.data, self.reader.token) else None
         self.commit = None if self.stored else self.reader.commit
@@ -75,12 +76,9 @@ class LoadedSource:
                 replace(source, reading={**source.reading, "data_revision": self.commit}) if self.commit else source
             )
             corpus = mix([pinned], seed=recipe.arguments.seed, **recipe.reading)
-            self.reader = Reader(corpus)
+            self.reader = Reader(corpus, None, purpose)
             if dropped := sum(counts.repeated + counts.excluded for counts in corpus.report.sources):
                 note(f"{dropped:,} records of {source.name or place} repeat or nearly copy others, and are left out.")
-        self.reader.defaults = defaults
-        self.reader.unknown_labels = "add"
-        self.reader.learns_unlabelled = True
         self.name = "the synthetic example" if recipe.example else source.name or place
         self.holds_out = True
         if "train" not in (names := self.stored.splits if self.stored else self.reader.splits):

@@ -127,7 +127,7 @@ def test_a_record_survives_file_arrow_parquet_file(records):
         arrow = jev_dataset.load(write(folder / "in.jsonl", records), split="train")
         assert exactly([jev_dataset.to_record(row) for row in arrow]) == exactly(records)
         arrow.to_parquet(folder / "rows.parquet")
-        write_entries(Reader(folder / "rows.parquet").scan()["train"], folder / "out.jsonl")
+        write_entries(Reader(folder / "rows.parquet").scan("train"), folder / "out.jsonl")
         assert exactly([json.loads(line) for line in (folder / "out.jsonl").read_bytes().splitlines()]) == exactly(
             records
         )

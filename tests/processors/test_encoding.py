@@ -266,7 +266,7 @@ def test_shuffling_equals_encoding_the_shuffled_record():
         assert all(
             torch.equal(batch[name], wanted[name])
             for name in wanted
-            if name not in ("option_index", "question_digests", "asked")
+            if name not in ("option_index", "question_digests", "question_keys", "asked")
         )
     assert len(orders) == 3
 

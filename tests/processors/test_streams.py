@@ -161,6 +161,8 @@ def test_predicted_parts_equal_one_run(form, trained, router):
         processors.predict(model, data, "parts", num_shards=3, shard_index=index)
     assert len({pq.read_schema(path).remove_metadata() for path in Path("parts").glob("*.parquet")}) == 1
     pd.testing.assert_frame_equal(pd.read_parquet("parts"), pd.read_parquet("one.parquet"), atol=1e-3)
+    processors.predict(model, data, "few", split="train[:2]", num_shards=3)
+    assert list(pd.read_parquet("few")) == list(pd.read_parquet("one.parquet"))
     with pytest.raises(FileExistsError, match="another model"):
         processors.predict(processors.Predictor.from_pretrained(model, max_state=5), data, "parts", num_shards=3)
 

@@ -12,10 +12,11 @@ from jev_dataset.records.schema import Split, in_parts
 
 from ... import ragged
 from ...collator import JevCollator
+from ...evaluation.fitting import best_scale
 from ...layouts.markers import CHOICE
 from ...packing import as_one_pack
 from .head import SimilarityHead
-from .logistic import Problem, best_scale, fit_weights
+from .logistic import Problem, fit_weights
 from .propagation import Fit, Pool
 from .reading import TextReader, state_vectors
 from .texts import QuestionBatch, parse_batch
@@ -138,7 +139,10 @@ def _prior(head: SimilarityHead, frozen: Frozen, chosen: np.ndarray) -> tuple[to
     log_scale = head.log_scale.detach().float().cpu()
     choices = chosen & (frozen.kinds == CHOICE)
     if choices.any():
-        log_scale = torch.tensor(math.log(best_scale(frozen.problem.select(choices), frozen.meanings, 1, 200)))
+        problem = frozen.problem.select(choices)
+        logits = problem.biased_logits(frozen.meanings)
+        scale = best_scale(lambda factor: float(problem.losses(factor * logits)[1] @ logits), 1, 200, 10)
+        log_scale = torch.tensor(math.log(scale))
     prior = head.as_rows(_PRIOR_SHARE * log_scale.exp().item() * frozen.meanings, frozen.instructions)
     _, new, old = np.intersect1d(frozen.keys, head.keys[1:].cpu().numpy(), return_indices=True)
     prior[new] = head.table[1:].detach().float().cpu()[old]

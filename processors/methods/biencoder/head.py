@@ -16,6 +16,7 @@ from torch.nn.functional import normalize, pad
 from ... import ragged
 from ...layouts.markers import NOUL
 from ...modeling.configuration import PackedDecisionConfig
+from ...modeling.loss import log_sums
 from .logistic import Problem
 from .pooling import Pooling, PoolingConfig
 from .texts import QuestionBatch
@@ -34,10 +35,7 @@ def _on(values: np.ndarray, like: torch.Tensor) -> torch.Tensor:
 
 def _log_total(logits: torch.Tensor, question: torch.Tensor) -> torch.Tensor:
     """Return, for each logit, the log-sum-exp of those of its question, along the last axis."""
-    question = question.expand_as(logits)
-    empty = torch.zeros_like(logits)
-    peak = (empty - torch.inf).scatter_reduce(-1, question, logits.detach(), "amax").gather(-1, question)
-    return peak + empty.scatter_add(-1, question, (logits - peak).exp()).gather(-1, question).log()
+    return log_sums(logits, question, -1, logits.shape[-1]).index_select(-1, question)
 
 
 class Lookup(NamedTuple):

@@ -84,15 +84,6 @@ class Problem:
         return -ragged.sums(log_probs * targets, self.counts), np.exp(log_probs) * totals - targets
 
 
-def best_scale(problem: Problem, weights: torch.Tensor, lowest: float, highest: float) -> float:
-    """Return the factor on the logits with the least loss. The loss is convex in it, so bisection finds it."""
-    logits = problem.biased_logits(weights)
-    for _ in range(10):
-        middle = (lowest * highest) ** 0.5
-        lowest, highest = (lowest, middle) if problem.losses(middle * logits)[1] @ logits > 0 else (middle, highest)
-    return (lowest * highest) ** 0.5
-
-
 def _solve(
     problem: Problem, prior: torch.Tensor, start: torch.Tensor, penalties: torch.Tensor, steps: int
 ) -> torch.Tensor:

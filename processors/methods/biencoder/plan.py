@@ -11,7 +11,7 @@ from accelerate.utils import broadcast_object_list
 from datasets import Dataset, concatenate_datasets
 from transformers import PreTrainedConfig, TrainerCallback
 
-from jev_dataset.errors import warn
+from jev_dataset.errors import setting, warn
 
 from ... import ragged
 from ...artifacts.frequencies import count_labels
@@ -20,14 +20,19 @@ from ...backbones.errors import UnsupportedBackbone
 from ...backbones.kinds import Kind, kind_of
 from ...collator import JevCollator
 from ...encoding.columns import Columns
+from ...evaluation.metrics import Outcomes
 from ...layouts.prompts import DEFAULT_PROMPT
 from ...model import PackedDecisionModel
 from ...modeling.readout import HeadFit
 from ...policy.familiarity import Familiarity
+from ...predictor import Predictor
 from ...preparing.choice import TINY
 from ...processor import JevProcessor
+from ...training.closing import Closing, Fitted, Scores, has_diverged
+from ...training.continuing import check_continuation
 from ...training.data import RunData
-from ...training.plan import ENOUGH_STEPS, Choice, Fitted, Plan
+from ...training.folder import FROZEN, STAGING
+from ...training.plan import ENOUGH_STEPS, Choice, FineTune, Plan
 from ...training.recipe import Recipe
 from ...tuning.fitting import RecordingCollator
 from .. import FOR_READING
@@ -50,6 +55,7 @@ _FEWEST_FOLDED = 50
 _MOST_FOLDED = 5000
 _MANY_SOURCES = 8
 _MOST_ADDED = 5000
+_FAMILIAR_CHARACTERS = 600_000  # reading a state costs little here
 
 
 def _options_repeat(sample: pa.Table) -> bool:
@@ -125,7 +131,6 @@ def _is_addition(recipe: Recipe, data: RunData) -> bool:
 
 class BiEncoderPlan(Plan):
     shuffles_options = False
-    familiar_characters = 600_000
     suits_short_texts = True
     _may_fold = True  # folds would not measure a choice whose options are moved afterwards
     _has_guesses = False
@@ -137,24 +142,16 @@ class BiEncoderPlan(Plan):
             reason = "there are many tasks, and the encoder's own similarity carries over to new ones"
         return None if why_not_apart(recipe, samples) else Choice("bi-encoder", reason)
 
-    @classmethod
-    def _should_rehearse(cls, recipe: Recipe, data: RunData) -> bool:
-        return cls.suits_short_texts and not _asks_for_steps(recipe) and _is_addition(recipe, data)
-
-    @classmethod
-    def holds_out(cls, recipe: Recipe, data: RunData) -> bool:
-        return not (_suits_folds(recipe, data) or cls._should_rehearse(recipe, data))
-
     def __init__(self, recipe: Recipe, data: RunData, processor: JevProcessor) -> None:
+        self.rehearses = self.suits_short_texts and not _asks_for_steps(recipe) and _is_addition(recipe, data)
+        data.hold_out(not (self.rehearses or _suits_folds(recipe, data)))
         data.clustered = scarce_choices(data)
         super().__init__(recipe, data, processor)
         self._stays_frozen = recipe.freeze_backbone
-        self.rehearses = self._should_rehearse(recipe, data)
         is_few = self.suits_short_texts and (data.sequence_count or math.inf) <= FEW_SEQUENCES
         self.is_few_shot = is_few and data.only_choices and not (recipe.freeze_backbone or self.rehearses)
         has_pool = data.unlabelled_count >= max(FEWEST_STATES, data.sequence_count or 0)
         self._spreads_labels = is_few and has_pool and not self.rehearses
-        self.uses_unlabelled = self._spreads_labels or bool(data.clustered)
         if self.is_few_shot and data.has_targets:
             self.sequences = with_options_as_states(self.sequences, processor).shuffle(seed=self.arguments.seed)
 
@@ -167,7 +164,7 @@ class BiEncoderPlan(Plan):
         self.say("There are few new rows, so the encoder stays as it is, and the head keeps its earlier answers")
         fit_further(model, collator, new, questions, familiarity, self.data.earlier.new_tags(questions))
         extended = familiarity and familiarity.extended(new.problem.vectors.numpy())
-        return HeadFit(new.sequences, len(new.keys), new.covered), Fitted(extended, has_all_states=bool(familiarity))
+        return HeadFit(new.sequences, len(new.keys), new.covered), Fitted(extended)
 
     def _add_guessed(self, model: PackedDecisionModel, guessed: Dataset) -> int:
         """Add sequences with guessed labels to those that fine-tuning reads, and count them."""
@@ -235,8 +232,11 @@ class BiEncoderPlan(Plan):
         familiarity = Familiarity.fit(frozen.problem.vectors.numpy())
         return head_of(model).fit_frozen(model.config, frozen), Fitted(familiarity, out_of_fold)
 
-    def before_adapter(self, model: PackedDecisionModel) -> Fitted:
+    def prepare(self, model: PackedDecisionModel) -> None:
         recipe = self.recipe
+        if self.data.unlabelled_count and not (self._spreads_labels or self.data.clustered):
+            self.say(f"{self.data.unlabelled_count:,} training rows have no label, and are left out")
+        check_continuation(recipe, self.data, self.processor.renames, self.rehearses)
         device = self.fitting_device
         sequences = self.sequences
         self.say("Fitting the head on the frozen encoder, which takes one pass over the states")
@@ -246,12 +246,47 @@ class BiEncoderPlan(Plan):
         if recipe.freeze_backbone and fit.pairs and isinstance(sequences, Sized) and fit.sequences < len(sequences):
             warn(f"The head was fitted on a sample of {fit.sequences:,} of the {len(sequences):,} training sequences.")
         wants_steps = not (self._stays_frozen or self.rehearses) or fit.covered < 1 or _asks_for_steps(recipe)
-        self.needs_trainer = wants_steps and (self.data.has_targets or (self._has_guesses and not self._stays_frozen))
+        self._needs_trainer = wants_steps and (self.data.has_targets or (self._has_guesses and not self._stays_frozen))
         if recipe.backbone != TINY:  # there is no marker to learn, and they are half the work
             model.get_input_embeddings().requires_grad_(False)
-        return replace(fitted, is_fallback=self._has_table)
+        has_all_states = not self.rehearses or bool(self.data.earlier_policy.familiarity)
+        self.fitted = replace(fitted, characters=_FAMILIAR_CHARACTERS * has_all_states)
 
-    def before_trainer(self, model: PackedDecisionModel) -> list[TrainerCallback]:
+    def train(self, model: PackedDecisionModel, fine_tune: FineTune) -> None:
+        """Keep the frozen fit, in case fine-tuning does harm."""
+        if not self._needs_trainer:
+            return self.save(model, STAGING)
+        self.warn_of_forgetting()
+        if self._has_table:
+            self.save(model, FROZEN)
+        fine_tune(self._softened(model) if self.suits_short_texts else [])
+
+    def finish(self, closing: Closing) -> tuple[Predictor, Scores]:
+        """Keep the frozen fit or the fine-tuned model, whichever has the lower Brier score on validation."""
+        record = closing.record
+        frozen_fit = closing.folder / FROZEN
+        of_frozen = self.fitted
+        if frozen_fit.exists() and has_diverged(closing.staged):
+            warn(f"Fine-tuning diverged, so the frozen head was kept. Try a lower {setting('learning_rate')}.")
+            closing.staged = frozen_fit.rename(closing.staged / FROZEN)
+            record["frozen"] = {"kept": True, "frozen": None, "tuned": None}
+        elif record["steps"]:
+            self.fitted = replace(self.fitted, familiarity=None)
+        predictor, tuned = super().finish(closing)
+        if not frozen_fit.exists():
+            return predictor, tuned
+        del predictor
+        frozen = closing.score(frozen_fit, of_frozen)[1]
+        before, after = (
+            Outcomes(scores.answers[0]).summary() if scores.answers else None for scores in (frozen, tuned)
+        )
+        is_kept = frozen.brier < tuned.brier  # that score weighs both accuracy and confidence
+        record["frozen"] = {"kept": is_kept, "frozen": before, "tuned": after}
+        if is_kept:
+            closing.place(frozen_fit)
+        return closing.load(closing.folder), frozen if is_kept else tuned
+
+    def _softened(self, model: PackedDecisionModel) -> list[TrainerCallback]:
         if self.is_few_shot and self.drop_tokens is None:
             self.drop_tokens = DROP_TOKENS
             self.say(f"Each step leaves out {DROP_TOKENS:.0%} of the states' tokens", "drop_tokens")

@@ -1,4 +1,4 @@
-"""The bi-encoder's readout. Its parts are in `modeling.biencoder`."""
+"""The bi-encoder's readout."""
 
 from collections.abc import Mapping
 from typing import Any, cast
@@ -12,7 +12,6 @@ from jev_dataset.records.schema import Split
 from ...attention.dense import as_boolean
 from ...attention.host import on_device, spread
 from ...attention.paths import Path
-from ...attention.probe import Verdict, choose_path
 from ...attention.structure import dense_mask
 from ...backbones.files import find_file
 from ...collator import JevCollator
@@ -32,12 +31,9 @@ from .texts import parse_batch
 class Similarity(SimilarityHead, Readout):
     settings = {"pooling": PoolingConfig}
     inputs = ("roles",)
+    reads_texts_apart = True
     reader = TextReader
     training_passes = 0  # tells a cache of updates that leave no trace, such as a fused optimizer's
-
-    @classmethod
-    def probe(cls, backbone: PreTrainedModel) -> Verdict:
-        return choose_path(backbone, texts_apart=True)
 
     @classmethod
     def prepare(cls, backbone: PreTrainedModel, processor: JevProcessor, name: str, hub: Hub) -> dict[str, Any]:

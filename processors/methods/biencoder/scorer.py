@@ -9,10 +9,11 @@ from torch.nn.functional import normalize
 
 from jev_dataset.records.record import Record, is_blank
 from jev_dataset.records.schema import to_table
-from jev_dataset.records.values import dumps, loads
+from jev_dataset.records.values import loads
 
 from ... import ragged
 from ...collator import JevCollator
+from ...encoding.identity import as_asked
 from ...model import PackedDecisionModel
 from ...packing import as_one_pack
 from ...policy.policy import State
@@ -103,7 +104,7 @@ class CachedScorer(PackedScorer):
             return None
         with answering(self.model):
             self._drop_if_stale()
-            key = dumps([question[:5] for question in record.questions])
+            key = as_asked(record.questions)
             if len(self._prepared) >= _REQUESTS:
                 self._prepared = {}
             cache = self._prepared  # another thread may replace it

@@ -14,7 +14,8 @@ from jev_dataset.errors import show
 
 from ... import ragged
 from ...collator import JevCollator
-from ...encoding.columns import DIGEST_BYTES, asked_digest, distinct, unspelled
+from ...encoding.columns import distinct
+from ...encoding.identity import DIGEST_BYTES, asked_digest, unspelled
 from ...layouts.markers import CHOICE
 from ...layouts.spans import find_spans
 from ...model import PackedDecisionModel

@@ -75,7 +75,6 @@ class Pairs(Layout):
     keeps_long_questions = True
     bias_shares = BiasShares(bare=0.3, described=0.3, score=0.6, noul=0.5)
     has_branches = False
-    has_state_vectors = False
     zero_shot = "its probabilities are uncalibrated"
     too_long_advice = "shorten the instructions"
     poor_advice = "another learning rate, or a larger backbone"
@@ -160,5 +159,4 @@ class Tree(Pairs):
     """The state sees itself, the instructions see the state, and each hypothesis is a branch that sees both."""
 
     has_branches = True
-    has_state_vectors = True
     zero_shot = "its probabilities are uncalibrated, and it loses accuracy under this mask until it is trained with it"

@@ -1,6 +1,7 @@
 """The plan for training an NLI model or a reranker through its own head."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +12,11 @@ from jev_dataset.errors import setting
 from ...backbones.config import describe, text_config
 from ...batching.bins import fitting_budget
 from ...model import PackedDecisionModel
-from ...training.plan import Choice, Fitted, Plan
+from ...training.closing import Fitted
+from ...training.plan import Choice, Plan
 from ...training.recipe import Recipe
 from .checkpoints import scores_pairs
+from .layout import Pairs
 from .relative import is_relative
 
 _RECORDS_A_STEP = 8
@@ -39,12 +42,14 @@ class EntailmentPlan(Plan):
             return Choice("entailment-tree", f"{reason}, and it can read each state once")
         return Choice("entailment", reason)
 
-    def before_adapter(self, model: PackedDecisionModel) -> Fitted:
+    def prepare(self, model: PackedDecisionModel) -> None:
         """Keep the word embeddings as they are, so that words which training lacks still match those that it has."""
         if self.recipe.freeze_backbone:
             raise ValueError(f"this layout has no head of its own, so {setting('freeze_backbone')} leaves nothing")
+        super().prepare(model)
         model.get_input_embeddings().requires_grad_(False)
-        return Fitted()
+        if not cast(Pairs, self.processor.layout).has_branches:
+            self.fitted = Fitted(characters=0)  # no state is read on its own, so none has a vector
 
     def budget(self, sample: pa.Table, lengths: np.ndarray, ceiling: int) -> int:
         return fitting_budget(lengths.tolist(), int(np.clip(_RECORDS_A_STEP * lengths.mean(), 64, ceiling)))

@@ -13,7 +13,7 @@ from ...backbones.kinds import Kind, kind_of
 from ...batching.bins import fitting_budget
 from ...model import PackedDecisionModel
 from ...modeling.loading import text_model
-from ...training.plan import Fitted, Plan
+from ...training.plan import Plan
 from ...training.recipe import Recipe
 
 _STEPS = 300  # a step is one record until an epoch has so many steps
@@ -54,15 +54,15 @@ class LanguagePlan(Plan):
 
     shows_untrained = True
 
-    def before_adapter(self, model: PackedDecisionModel) -> Fitted:
+    def prepare(self, model: PackedDecisionModel) -> None:
         """Choose the weights to train.
 
         The vocabulary's matrices stay as they are, and so does whatever does not read text.
         """
+        super().prepare(model)
         model.backbone.requires_grad_(False)
         text_model(model.backbone).requires_grad_()
         model.get_input_embeddings().requires_grad_(False)
-        return Fitted()
 
     def budget(self, sample: pa.Table, lengths: np.ndarray, ceiling: int) -> int:
         records = min(_MOST_RECORDS, (self.sequence_count or _MOST_RECORDS * _STEPS) / _STEPS)

@@ -8,5 +8,7 @@ METHOD = Method(
     layouts={"letters": ".layout.Letters"},
     readout=".readout.LettersReadout",
     prompts={"letters": ".layout.LettersPrompt"},
+    scorer=".readout.LettersScorer",
     plan=".plan.LettersPlan",
+    fewest_parameters=1_500_000_000,  # much smaller models cannot connect a letter with an option
 )

@@ -1,9 +1,7 @@
 """The plan for training a language model to answer by letter."""
 
-import gc
 import shutil
 from collections.abc import Sequence
-from pathlib import Path
 
 import pyarrow as pa
 
@@ -12,7 +10,8 @@ from jev_dataset.errors import setting
 from ...encoding.columns import Columns
 from ...model import PackedDecisionModel
 from ...predictor import Predictor
-from ...training.plan import Choice, Fitted
+from ...training.closing import Closing, Scores, has_diverged
+from ...training.plan import Choice
 from ...training.recipe import Recipe
 from ..language.plan import OWN_HEAD, LanguagePlan, why_not_own_head
 
@@ -26,17 +25,17 @@ class LettersPlan(LanguagePlan):
             return None
         return Choice("letters", f"{OWN_HEAD}, and it cannot isolate options", may_fail=True)
 
-    def before_adapter(self, model: PackedDecisionModel) -> Fitted:
+    def prepare(self, model: PackedDecisionModel) -> None:
         if self.recipe.freeze_backbone:
             raise ValueError(f"the letters layout has no head, so {setting('freeze_backbone')} leaves nothing to train")
-        return super().before_adapter(model)
+        super().prepare(model)
 
-    @classmethod
-    def after_trainer(cls, staged: Path, recipe: Recipe) -> None:
+    def finish(self, closing: Closing) -> tuple[Predictor, Scores]:
         """Merge an adapter, so that the result is a plain language model."""
-        if recipe.lora_rank:
-            gc.collect()
-            merged = Predictor.from_pretrained(staged, "cpu", **recipe.reloading.keywords())
-            shutil.rmtree(staged)
+        if self.recipe.lora_rank and not has_diverged(closing.staged):
+            merged = closing.load(closing.staged, "cpu")
+            shutil.rmtree(closing.staged)
             merged.documents = {}
-            merged.save_pretrained(staged)
+            merged.save_pretrained(closing.staged)
+            del merged
+        return super().finish(closing)

@@ -7,6 +7,7 @@ import json
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from transformers import PreTrainedModel
 
 from jev_dataset.errors import setting, warn
@@ -22,6 +23,8 @@ from ...modeling.readout import Batch, Scores
 from ...options import Hub
 from ...policy.policy import Policy
 from ...processor import JevProcessor
+from ...scorers.base import Logits
+from ...scorers.packed import PackedScorer
 from ..language.readout import LanguageReadout, token_log_probs
 
 _LEAST_MASS = 0.1
@@ -38,7 +41,6 @@ def _decision_field(name: PathLike, hub: Hub, field: str) -> dict[str, Any] | No
 class LettersReadout(LanguageReadout):
     inputs = ("letter_ids",)
     saves_plain = True
-    _checks_mass = False  # training on the letters alone says nothing of the other tokens
 
     @classmethod
     def prepare(cls, backbone: PreTrainedModel, processor: JevProcessor, name: str, hub: Hub) -> dict[str, Any]:
@@ -53,20 +55,9 @@ class LettersReadout(LanguageReadout):
     def temperatures(cls, name: PathLike, hub: Hub) -> dict[str, float]:
         return _decision_field(name, hub, "temperature") or {}
 
-    def initialize(self, *_: object, **__: object) -> None:
-        self._checks_mass = True
-
     def policy_files(self, config: PackedDecisionConfig, policy: Policy) -> dict[str, str]:
         saved = {"labels": getattr(config, "labels", {}), "temperature": policy.temperatures}
         return {DECISION_FILE: json.dumps(saved, indent=2) + "\n"}
-
-    def inspect(self, logits: np.ndarray, counts: np.ndarray) -> None:
-        if self._checks_mass and len(counts) and (mass := ragged.sums(np.exp(logits), counts).mean()) < _LEAST_MASS:
-            self._checks_mass = False
-            warn(
-                f"Only {mass:.1%} of the model's probability falls on the letters, so its answers may mean little. "
-                f"It may want to think or to write words first; try {setting('option_layout', 'likelihood')}."
-            )
 
     def forward(self, backbone: PreTrainedModel, path: Path, batch: Batch) -> Scores:
         decides = batch["decide_index"]
@@ -76,3 +67,20 @@ class LettersReadout(LanguageReadout):
         sources = options - options % numbers.shape[1] + questions.ravel()[options]
         log_probs = token_log_probs(backbone, layers[-1], sources, letters.ravel()[options], batch.budget is None)
         return Scores(spread(log_probs, on_device(decides, options)[0], decides.shape), layers)
+
+
+class LettersScorer(PackedScorer):
+    """It warns once if an untrained model hardly answers by letter. Training says nothing of the other tokens."""
+
+    _has_warned = False
+
+    def score(self, table: pa.Table, first_record: int = 0, reverse: bool = False) -> Logits:
+        logits = super().score(table, first_record, reverse)
+        masses = ragged.sums(np.exp(logits.values), logits.columns.option_counts)[logits.answered]
+        if not self._has_warned and len(masses) and masses.mean() < _LEAST_MASS and self.artifacts.is_untrained:
+            self._has_warned = True
+            warn(
+                f"Only {masses.mean():.1%} of the model's probability falls on the letters, so its answers may mean "
+                f"little. It may want to think or to write words first; try {setting('option_layout', 'likelihood')}."
+            )
+        return logits

@@ -10,4 +10,5 @@ METHOD = Method(
     prompts={"likelihood": ".layout.LikelihoodPrompt"},
     assembly=".assembly.LikelihoodAssembly",
     plan=".plan.LikelihoodPlan",
+    fewest_parameters=0,
 )

@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from ...backbones.config import describe
 from ...model import PackedDecisionModel
-from ...training.plan import Choice, Fitted
+from ...training.plan import Choice
 from ...training.recipe import Recipe
 from ...tuning.fitting import fit_head
 from ..language.plan import OWN_HEAD, LanguagePlan, why_not_own_head
@@ -21,12 +21,12 @@ class LikelihoodPlan(LanguagePlan):
             return None
         return Choice("likelihood", OWN_HEAD, may_fail=True)
 
-    def before_adapter(self, model: PackedDecisionModel) -> Fitted:
+    def prepare(self, model: PackedDecisionModel) -> None:
+        super().prepare(model)
         sequences = self.sequences.remove_columns("asked")  # the run has read its questions already
         fit = fit_head(model.to(self.fitting_device), self.processor, sequences, self.data.teacher_mix)
         if fit.pairs:
             self.say(f"{fit.pairs:,} options repeat, so each has a learnt bias")
-        return super().before_adapter(model)
 
     def head_learning_rate(self) -> float:
         return 1e-2 * bool(self.arguments.learning_rate)

@@ -12,4 +12,5 @@ METHOD = Method(
     scorer=".scorer.PassageScorer",
     plan=".plan.PassagesPlan",
     graph=".graph.PassagesGraph",
+    explains=True,
 )

@@ -4,10 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
-from transformers import TrainerCallback
 
 from ...batching.bins import fitting_budget
-from ...model import PackedDecisionModel
 from ...processor import JevProcessor
 from ...training.data import RunData
 from ...training.plan import Choice
@@ -40,9 +38,6 @@ class PassagesPlan(BiEncoderPlan):
             if np.mean(cut) > _MOST_CUT
             else None
         )
-
-    def before_trainer(self, model: PackedDecisionModel) -> list[TrainerCallback]:
-        return []
 
     def budget(self, sample: pa.Table, lengths: np.ndarray, ceiling: int) -> int:
         return fitting_budget(lengths.tolist(), int(min(ceiling, 16 * lengths.mean())))

@@ -1,4 +1,4 @@
-"""The readout of a bi-encoder that reads a long state as passages. `biencoder.passages` has the formula."""
+"""The readout of a bi-encoder that reads a long state as passages. `weighing` has the formula."""
 
 import numpy as np
 import torch

@@ -31,7 +31,6 @@ def _evidence(passages: list[Passage], weights: np.ndarray) -> Iterator[Evidence
 
 
 class PassageScorer(CachedScorer):
-    can_explain = True
     _explains = False
 
     def explaining(self) -> "PassageScorer":

@@ -16,6 +16,7 @@ import torch
 from torch.nn.functional import pad
 
 from ... import ragged
+from ...modeling.loss import log_sums
 from ..biencoder.logistic import Problem
 
 _CHUNK = 1 << 23  # similarities in one matrix product
@@ -35,13 +36,6 @@ def parts_of(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return rows.split([size, 1, size, 1], 1)
 
 
-def _log_sums(values: torch.Tensor, owners: torch.Tensor, count: int) -> torch.Tensor:
-    empty = values.new_zeros(count, values.shape[1])
-    index = owners[:, None].expand_as(values)
-    peak = (empty - torch.inf).scatter_reduce(0, index, values.detach(), "amax")
-    return peak + empty.index_add(0, owners, (values - peak.index_select(0, owners)).exp()).log()
-
-
 def pooled_logits(rows: torch.Tensor, passages: torch.Tensor, counts: np.ndarray) -> torch.Tensor:
     """Return the logits as `[states, rows]`, for states whose passages' vectors are end to end."""
     weights, bias, query, gain = parts_of(rows)
@@ -49,10 +43,10 @@ def pooled_logits(rows: torch.Tensor, passages: torch.Tensor, counts: np.ndarray
         return passages @ weights.T + gain.T * (passages @ query.T) + bias.T
     owners = torch.from_numpy(ragged.owners(counts)).to(rows.device)
     relevance = passages @ query.T
-    total = _log_sums(relevance, owners, len(counts))
+    total = log_sums(relevance, owners[:, None], 0, len(counts))
     sizes = torch.from_numpy(counts).to(rows)[:, None]
     return (
-        _log_sums(relevance + passages @ weights.T, owners, len(counts))
+        log_sums(relevance + passages @ weights.T, owners[:, None], 0, len(counts))
         - total
         + gain.T * (total - sizes.log())
         + bias.T
