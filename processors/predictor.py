@@ -40,7 +40,7 @@ from .scorers.cautions import Cautions
 from .scorers.ensemble import Ensemble
 from .scorers.examples import Examples
 from .scorers.neutral import NeutralScores
-from .scorers.onnx import OnnxScorer, download_export
+from .scorers.onnx import download_export, open_export
 from .scorers.tabular import with_answers
 from .scorers.untrained import for_members
 
@@ -184,7 +184,7 @@ class Predictor:
     def _read(cls, name: PathLike, opening: Opening) -> "Predictor":
         kind = kind_of(name, opening.hub)
         if kind is Kind.EXPORT:
-            predictor = cls(OnnxScorer(download_export(name, opening), opening.token_budget))
+            predictor = cls(open_export(download_export(name, opening), opening.token_budget))
             predictor.name = os.path.basename(os.path.abspath(name))
         elif kind is Kind.ENSEMBLE:
             is_local = os.path.isdir(name) and not opening.hub.subfolder

@@ -8,6 +8,7 @@ from .labels import NOUL_OPTIONS, as_text, distribution, position, spread, truth
 from .values import MAX_OPTIONS, Json, JsonObject, checked_dumps, dumps, encode, loads
 
 KINDS = ("choice", "score", "noul")
+OTHER_NAMES = {"boolean": "noul", "predicate": "noul"}  # as gateways call a noul
 MAX_WEIGHT = 1_000_000
 FIELDS = ("type", "instructions", "criteria", "label", "soft", "teacher")
 
@@ -41,12 +42,13 @@ def as_question(value: Json) -> JsonObject:
 
 def kind_of(question: JsonObject) -> str:
     given = question.get("type")
-    kind = given.strip().lower() if isinstance(given, str) else None
+    kind = given.strip().lower() if isinstance(given, str) else ""
+    kind = OTHER_NAMES.get(kind, kind)
     if kind == "box":
         raise JevError("unsupported type", "'box' questions are not supported; use choice, score or noul")
     if kind not in KINDS:
         raise JevError("unknown type", f"{show(given)} is not choice, score or noul")
-    return str(kind)
+    return kind
 
 
 def _noul_criteria(criteria: Json) -> JsonObject:

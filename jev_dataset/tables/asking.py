@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import JevError, setting
 from ..io.dialects import shapes
-from ..records.questions import KINDS, parse_question
+from ..records.questions import KINDS, OTHER_NAMES, parse_question
 from ..records.values import Json, JsonObject
 from .columns import UNOFFERED
 from .convert import Unknown, columns_of
@@ -17,7 +17,7 @@ def jev_questions(questions: Questions) -> JsonObject:
     """Return the questions of a file that names no `state`, each of which must then be whole."""
     keyed = shapes.by_name(questions)
     whole = isinstance(keyed, Mapping) and all(
-        isinstance(question, dict) and str(question.get("type")).strip().lower() in KINDS for question in keyed.values()
+        isinstance(question, dict) and str(question.get("type")).strip().lower() in (*KINDS, *OTHER_NAMES) for question in keyed.values()
     )
     if not whole or not isinstance(keyed, Mapping):
         advice = "or give each question its `type` and `criteria`, to ask it of records that hold only a state"

@@ -6,17 +6,21 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from tokenizers import Tokenizer
 
 from jev_dataset.records.questions import Question, parse_question
 from jev_dataset.records.values import loads
 
 from ..backbones.files import check_version, reading
 from ..backbones.kinds import Kind
+from ..encoding.renames import Rename
+from ..encoding.settings import Settings
 from ..layouts.rendering import render
 
 GRAPH = "model.onnx"
 TOKENIZER = "tokenizer.json"
 _VERSION = 1
+_OPEN_VERSION = 2  # of an export that has no questions built in
 MOST_TOKENS = 1 << 16  # that the tokenizer passes on; the graph must see that a state is too long
 _TEXT = "one line for each column, as `name: value`, in this order; an empty cell is an empty value"
 _README = """# A decision model as ONNX
@@ -50,6 +54,23 @@ If the model has a score, or reads several columns of a table, `labels.json` end
 Its `levels` name each score's levels, and its `state` lists the columns. Write such a state as one `name: value` line
 for each column.
 """
+_OPEN_README = """# A decision model as ONNX
+
+It answers any question. Open this folder with jev-dataset's `Predictor.from_pretrained`, `predict` or `serve`, which
+then import neither torch nor transformers.
+
+The graph only scores texts. Wording them, taking the model's bias out, the temperatures and `needs_review` are the
+work of `Predictor`, so the graph alone does not give the model's answers.
+"""
+
+
+def layout_of_export(folder: Path) -> str | None:
+    """Return the layout of an export that answers any question, or None if its questions are built in."""
+    if not (path := folder / Kind.EXPORT.value).exists():
+        raise FileNotFoundError(f"{folder} is an export of an earlier release, which has no policy; export it again")
+    with reading(path) as saved:
+        is_open = check_version(path, saved, _OPEN_VERSION) == _OPEN_VERSION
+        return saved["settings"]["option_layout"] if is_open else None
 
 
 @dataclass
@@ -78,12 +99,7 @@ class Description:
 
     @classmethod
     def read(cls, folder: Path) -> "Description":
-        if not (path := folder / Kind.EXPORT.value).exists():
-            raise FileNotFoundError(
-                f"{folder} is an export of an earlier release, which has no policy; export it again"
-            )
-        with reading(path) as saved:
-            check_version(path, saved, _VERSION)
+        with reading(folder / Kind.EXPORT.value) as saved:
             return msgspec.convert(saved, cls)
 
     def save(self, folder: Path, columns: list[str] | None) -> None:
@@ -100,3 +116,48 @@ class Description:
         }.items():
             (folder / name).write_text(json.dumps(content, ensure_ascii=False) + "\n", encoding="utf-8")
         (folder / "README.md").write_text(_README, encoding="utf-8")
+
+
+@dataclass
+class OpenDescription:
+    """What an export that answers any question keeps of its processor, and of the settings of its tokenizer."""
+
+    settings: Settings
+    prompt: dict[str, Any]
+    markers: list[int]
+    renames: list[Rename]
+    special_ids: list[int]
+    unknown_id: int | None
+    pad_id: int | None
+    has_token_types: bool
+
+    @classmethod
+    def read(cls, folder: Path) -> "OpenDescription":
+        with reading(folder / Kind.EXPORT.value) as saved:
+            return msgspec.convert(saved, cls)
+
+    def save(self, folder: Path) -> None:
+        saved = {"format_version": _OPEN_VERSION, **asdict(self)}
+        (folder / Kind.EXPORT.value).write_text(json.dumps(saved, ensure_ascii=False) + "\n", encoding="utf-8")
+        (folder / "README.md").write_text(_OPEN_README, encoding="utf-8")
+
+
+class TokenizerFile:
+    """It stands in for a tokenizer of transformers, which would import torch, as far as encoding records needs one."""
+
+    def __init__(self, backend: Tokenizer, about: OpenDescription) -> None:
+        self.backend_tokenizer = backend
+        self.added_tokens_decoder = backend.get_added_tokens_decoder()
+        self.convert_ids_to_tokens = backend.id_to_token
+        self.all_special_ids = about.special_ids
+        self.unk_token_id = about.unknown_id
+        self.pad_token_id = about.pad_id
+        self._has_types = about.has_token_types
+
+    def __len__(self) -> int:
+        return self.backend_tokenizer.get_vocab_size()
+
+    def __call__(self, *texts: str, **_: object) -> dict[str, list[int]]:
+        encoding = self.backend_tokenizer.encode(*texts)
+        types = {"token_type_ids": encoding.type_ids} if self._has_types else {}
+        return {"input_ids": encoding.ids, "special_tokens_mask": encoding.special_tokens_mask, **types}

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from jev_dataset.errors import setting
 from jev_dataset.io.outputs import PathLike
 
 from ..options import LOCAL, Hub
@@ -22,10 +23,25 @@ def _own_head(name: PathLike, files: dict[str, str], hub: Hub) -> str | None:
     return next(found, None)
 
 
+def pipeline_head(name: PathLike, hub: Hub) -> str | None:
+    """Name a model's decision head, if it has one of those that transformers reads."""
+    if read_json(name, "config.json", hub).get("model_type") == "jev":
+        return "the head of transformers' JevForDecision"
+    if "codes" in read_json(name, "decision_config.json", hub):
+        return "the head of d3 or pplx-decider, in decision_config.json"
+    return _own_head(name, _PIPELINE_FILES, hub)
+
+
+def has_own_pipeline(name: PathLike, hub: Hub) -> bool:
+    return "decision" in (read_json(name, "config.json", hub).get("custom_pipelines") or ())
+
+
 def why_pipeline_only(name: PathLike, hub: Hub = LOCAL) -> str | None:
     """Say what a model has that transformers' `pipeline("decision")` follows and no layout of ours does, if any."""
-    if head := _own_head(name, _PIPELINE_FILES, hub):
+    if head := pipeline_head(name, hub):
         return head
+    if has_own_pipeline(name, hub):
+        return "a decision pipeline of its own, named in config.json"
     if find_file(name, "decision_template.jinja", hub):
         return "a decision prompt of its own, in decision_template.jinja"
     decision = read_json(name, DECISION_FILE, hub)
@@ -51,8 +67,8 @@ def refuse_foreign(name: PathLike, hub: Hub = LOCAL, for_pointer: bool = False) 
             advice = f"make a model of it with `jev-dataset import {name} -o DIR`, or `processors.import_checkpoint`"
             raise FileNotFoundError(f"{name} looks like a {family} checkpoint; {advice}")
     if reason := why_pipeline_only(name, hub):
-        advice = "run it with `transformers serve`, and give that server's URL to `label` or `evaluate`"
-        raise UnsupportedBackbone(f"{name} has {reason}, which we do not read; {advice}")
+        advice = f"`label` and `evaluate` ask it through transformers' pipeline, if you give no {setting('option_layout')}"
+        raise UnsupportedBackbone(f"{name} has {reason}, which no layout reads; {advice}")
     if head := _own_head(name, _OTHER_FILES, hub):
         raise UnsupportedBackbone(f"{name} has {head}, which we do not read; run it with its own project's code")
     if cross_encoder_settings(name, hub):

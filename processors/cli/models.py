@@ -132,10 +132,11 @@ def rename(parser: ArgumentParser) -> None:
 
 
 def export(parser: ArgumentParser) -> None:
-    """Export a model with its questions to ONNX, to run on onnxruntime and tokenizers alone."""
+    """Export a model to ONNX, to run without torch, or a letters model to llama.cpp."""
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder or a Hub id")
-    add("-o", "--output", required=True, metavar="DIR", help="a new or empty folder")
+    add("-o", "--output", required=True, metavar="OUT", help="a new or empty folder, or with --gguf a file")
+    add("--gguf", metavar="FILE", help="what llama.cpp's converter made of the model")
     add("--questions", metavar="YAML", help="the questions to build in (default: the model's own)")
     add("--int8", action="store_true", help="quantise the weights, and count the answers that change")
     add("--data", metavar="DATA", help="check on these states (default: texts made from the questions)")
@@ -144,7 +145,7 @@ def export(parser: ArgumentParser) -> None:
 
 
 def serve(parser: ArgumentParser) -> None:
-    """Answer System One requests at /v1/systemone. If JEV_API_KEY is set, they must bring that key."""
+    """Answer requests at /v1/systemone and /v1/decisions. If JEV_API_KEY is set, they must bring that key."""
     add = parser.add_argument
     add("model", metavar="MODEL", help="a model, an export, a sentence encoder or a language model")
     add("--host", help="default: localhost")

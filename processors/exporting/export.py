@@ -1,4 +1,4 @@
-"""`export`: writes a model and its questions as ONNX, after checking the result against `Predictor`."""
+"""`export`: writes a model as ONNX, after checking the result against `Predictor`, or as a GGUF file."""
 
 import contextlib
 import copy
@@ -8,11 +8,11 @@ import logging
 import os
 import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,15 +27,15 @@ from jev_dataset.keywords import checks_keywords
 from jev_dataset.reader import Data, Reader
 from jev_dataset.records.questions import bare_question
 from jev_dataset.records.record import Record
-from jev_dataset.records.schema import to_table
-from jev_dataset.records.values import dumps, loads
+from jev_dataset.records.schema import in_parts, to_table
+from jev_dataset.records.values import JsonObject, dumps, loads
 from jev_dataset.tables.asking import DefaultQuestions, jev_questions
 from jev_dataset.tables.convert import questions_alone
 from jev_dataset.tables.settings import Questions, settings_of
 
 from .. import ragged
 from ..artifacts.export import GRAPH, TOKENIZER, Description
-from ..artifacts.folder import POLICY_FILE, Artifacts
+from ..artifacts.folder import POLICY_FILE, TRAINED_ON_FILE, Artifacts, write_files
 from ..artifacts.frequencies import FREQUENCIES_FILE
 from ..artifacts.questions import QuestionSet
 from ..backbones.errors import UnsupportedBackbone
@@ -44,12 +44,14 @@ from ..encoding.stats import TokenStats
 from ..layouts.rendering import render
 from ..options import Hub, ModelOptions, Opening
 from ..packing import as_one_pack
-from ..policy.policy import Policy, question_key
+from ..policy.policy import Measurement, Policy, question_key
 from ..predictor import Model, Predictor, split_names
 from ..scorers.modes import answering
-from ..scorers.onnx import OnnxScorer
-from .graph import Graph
-from .tokens import awkward_texts, blank_ids, cut_of, standalone_tokenizer
+from ..scorers.onnx import OnnxScorer, open_export
+from ..processor import JevProcessor
+from .gguf import Converted, write_decider
+from .graph import Graph, OpenGraph
+from .tokens import awkward_texts, blank_ids, cut_of, save_processor, standalone_tokenizer
 
 TOLERANCE = 1e-4
 _OPSET = 20
@@ -57,13 +59,18 @@ _MADE_UP = 16
 _OF_DATA = 1000
 _BATCH = 8
 _ONE_FILE = 1_900_000_000
+_PROBES: JsonObject = {
+    "topic": {"type": "choice", "instructions": "It is about", "criteria": {"post": "a late parcel", "money": None}},
+    "angry": {"type": "noul", "instructions": "The writer is angry."},
+}
 
 
 @dataclass(repr=False)
 class Exported(Result):
     """`error` is the largest gap to `Predictor`'s probabilities before any quantising, over `answers` answers.
 
-    `has_guarantee` says whether the export has thresholds that were measured on it.
+    `has_guarantee` says whether the export has thresholds that were measured on it. `columns` is 0 for one that
+    has no questions built in.
     """
 
     output: str
@@ -87,6 +94,16 @@ class Exported(Result):
         yield paragraph(text)
 
 
+class _Job(NamedTuple):
+    """What `export` was asked for. The files go to `folder`, which then becomes `output`."""
+
+    output: str
+    folder: Path
+    questions: PathLike | Questions | None
+    int8: bool
+    data: list[Record]
+
+
 def _template(defaults: DefaultQuestions, questions: PathLike | Questions | None) -> Record:
     """Return a record with the questions to build in."""
     asked = defaults.questions
@@ -102,8 +119,7 @@ def _template(defaults: DefaultQuestions, questions: PathLike | Questions | None
 def _fitted(predictor: Predictor, template: Record, graph: type[Graph]) -> Predictor:
     """Return the same model with all questions in one sequence, and with room for them behind the longest state."""
     processor = copy.copy(predictor.processor)
-    model = predictor.model
-    longest = graph.longest_state(model, processor)
+    longest = graph.longest_state(predictor.model, processor)
     settings = processor.settings = replace(processor.settings, max_len=1 << 30, max_state=longest, on_overflow="raise")
     parts = processor.assemble(to_table([template]))
     if losses := TokenStats.of(parts.table(processor.features)).losses():
@@ -113,6 +129,12 @@ def _fitted(predictor: Predictor, template: Record, graph: type[Graph]) -> Predi
         if room < settings.max_state:
             note(f"States are cut at {room:,} tokens, which is what the questions leave of the backbone's positions.")
             processor.settings = replace(settings, max_state=room)
+    return _on_cpu(predictor, processor)
+
+
+def _on_cpu(predictor: Predictor, processor: JevProcessor) -> Predictor:
+    """Return the same model in fp32 on the CPU, with this processor."""
+    model = predictor.model
     if model.device.type != "cpu" or model.backbone.dtype != torch.float32:
         model = copy.deepcopy(model).to("cpu", torch.float32)
     fitted = Predictor(model, processor)
@@ -137,12 +159,11 @@ def _made_up_texts(template: Record, count: int, longest: int) -> list[str]:
     return [" ".join(itertools.islice(itertools.cycle(words), at := rng.randrange(len(words)), at + n)) for n in sizes]
 
 
-def _texts_of(data: Data, defaults: DefaultQuestions, hub: Hub) -> list[str]:
+def _records_of(data: Data, defaults: DefaultQuestions, hub: Hub) -> list[Record]:
     reader = Reader(data, token=hub.token)
     reader.defaults = defaults
     reader.labels = "ignored"
-    entries = reader.good()[reader.choose("validation")]
-    return [render(loads(entry.record.state)) for entry in itertools.islice(entries, _OF_DATA)]
+    return [entry.record for entry in itertools.islice(reader.good()[reader.choose("validation")], _OF_DATA)]
 
 
 @contextlib.contextmanager
@@ -161,19 +182,20 @@ def _quietly() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _write_graph(graph: Graph, path: Path) -> None:
+def _write_graph(graph: Graph | OpenGraph, path: Path) -> None:
     config = graph.backbone.config
-    ids = torch.ones(2, 5, dtype=torch.long)
+    inputs, axes, outputs = graph.signature
+    shapes = (axes,) * len(inputs)
     implementation = config._attn_implementation
     config._attn_implementation = "eager"
     try:
         with _quietly():
             program: Any = torch.onnx.export(
                 graph.eval(),
-                (ids, ids.clone()),
-                input_names=["input_ids", "attention_mask"],
-                output_names=["logits", "state_vector"],
-                dynamic_shapes=[{0: "batch", 1: "tokens"}] * 2,
+                tuple(inputs.values()),
+                input_names=list(inputs),
+                output_names=outputs,
+                dynamic_shapes=(shapes,) if isinstance(graph, OpenGraph) else shapes,
                 dynamo=True,
                 opset_version=_OPSET,
             )
@@ -186,6 +208,19 @@ def _write_graph(graph: Graph, path: Path) -> None:
         node.metadata_props.clear()  # they hold stack traces, with this machine's paths
     program.model.graph.metadata_props.clear()
     program.save(path, external_data=4 * sum(parameter.numel() for parameter in graph.parameters()) > _ONE_FILE)
+
+
+def _save_artifacts(predictor: Predictor, asked: JsonObject, folder: Path, is_open: bool = False) -> None:
+    """Write the export's own questions. An open one also keeps its policy, and which wordings it has learnt."""
+    known = predictor.question_set
+    defaults = known.defaults
+    if asked != {name: bare_question(question) for name, question in known.by_name().items()}:
+        defaults = DefaultQuestions(asked, defaults.table and replace(defaults.table, questions=asked))
+    documents = {name: text for name, text in predictor.documents.items() if name == FREQUENCIES_FILE}
+    artifacts = Artifacts(questions=QuestionSet(defaults), trained_on=None, documents=documents)
+    if is_open:
+        artifacts = replace(predictor.artifacts, questions=replace(known, defaults=defaults), documents=documents)
+    write_files(folder, {**artifacts.files(), TRAINED_ON_FILE: None})
 
 
 def _describe(predictor: Predictor, template: Record, folder: Path) -> tuple[Description, np.ndarray | None]:
@@ -211,13 +246,7 @@ def _describe(predictor: Predictor, template: Record, folder: Path) -> tuple[Des
         blank_content=int(np.isin(empty, blank, invert=True).sum()),
     )
     about.save(folder, columns)
-    is_own = about.questions == {
-        name: bare_question(question) for name, question in predictor.question_set.by_name().items()
-    }
-    own_table = defaults.table and replace(defaults.table, questions=about.questions)
-    questions = QuestionSet(defaults if is_own else DefaultQuestions(about.questions, own_table))
-    documents = {name: text for name, text in predictor.documents.items() if name == FREQUENCIES_FILE}
-    Artifacts(questions=questions, trained_on=None, documents=documents).save(folder)
+    _save_artifacts(predictor, about.questions, folder)
     return about, table
 
 
@@ -226,6 +255,12 @@ def _store(folder: Path, policy: Policy, about: Description) -> None:
 
     (folder / GRAPH).write_bytes(with_decisions(folder / GRAPH, policy, about))
     (folder / POLICY_FILE).write_text(policy.to_json(), encoding="utf-8")
+
+
+def _gap(name: str, given: np.ndarray, wanted: np.ndarray, what: str = "probabilities") -> float:
+    if not (error := float(np.abs(given - wanted).max())) <= TOLERANCE:
+        raise UnsupportedBackbone(f"{name} does not export exactly: its {what} are off by {error:.1e}")
+    return error
 
 
 def _check(predictor: Predictor, template: Record, texts: list[str], folder: Path) -> tuple[np.ndarray, float]:
@@ -237,8 +272,7 @@ def _check(predictor: Predictor, template: Record, texts: list[str], folder: Pat
     probabilities, reviewed, familiarity = OnnxScorer(folder).run(texts, outputs)[0]
     wanted = np.concatenate(shares).reshape(len(texts), -1)
     name = predictor.model.backbone.config.model_type
-    if not (error := float(np.abs(probabilities - wanted).max())) <= TOLERANCE:
-        raise UnsupportedBackbone(f"{name} does not export exactly: its probabilities are off by {error:.1e}")
+    error = _gap(name, probabilities, wanted)
     keys = iter(zip(logits.columns.keys, map(max, shares), itertools.cycle(template.questions)))
     for text, state, decided, share in zip(texts, logits.states, reviewed, familiarity):
         # At the very edge of a threshold, rounding may decide.
@@ -258,6 +292,88 @@ def _check(predictor: Predictor, template: Record, texts: list[str], folder: Pat
     return wanted, error
 
 
+def _changed(before: np.ndarray, after: np.ndarray, counts: np.ndarray) -> int:
+    return int((ragged.argmaxima(before.ravel(), counts) != ragged.argmaxima(after.ravel(), counts)).sum())
+
+
+def _write_built_in(predictor: Predictor, graph_class: type[Graph], job: _Job) -> Exported:
+    """Write a graph that has the questions and the policy built in."""
+    from .quantise import quantise
+
+    if predictor.policy.offsets:
+        raise UnsupportedBackbone(f"a model that was trained with {setting('class_weight')} cannot be exported yet")
+    folder = job.folder
+    template = _template(predictor.question_set.defaults, job.questions)
+    predictor = _fitted(predictor, template, graph_class)
+    processor = predictor.processor
+    about, id_table = _describe(predictor, template, folder)
+    texts = _made_up_texts(template, _MADE_UP * (4 if job.int8 and not job.data else 1), processor.settings.max_state)
+    texts = [*(render(loads(record.state)) for record in job.data), *texts[-2:]] if job.data else texts
+    texts += [*awkward_texts(processor), "", " \n\u200b"]
+    with warnings.catch_warnings(), answering(predictor.model):
+        warnings.simplefilter("ignore", JevWarning)
+        batch = JevCollator(processor)([as_one_pack(processor.encode_batch(to_table([template])))])
+        graph = graph_class(predictor.model, batch, cut_of(processor))
+        graph.id_table = None if id_table is None else torch.from_numpy(id_table)
+        for merge in processor.assemble(to_table([template])).columns.merges:
+            graph.merge(merge)
+        _write_graph(graph, folder / GRAPH)
+    _store(folder, policy := predictor.policy, about)
+    wanted, error = _check(predictor, template, texts, folder)
+    counts = np.tile([len(question.options) for question in template.questions], len(texts))
+    exported = Exported(job.output, wanted.shape[1], len(counts), error)
+    if job.int8:
+        quantise(folder / GRAPH)
+        _store(folder, policy := replace(policy, measurements={}), about)
+        exported.changed = _changed(wanted, OnnxScorer(folder).run(texts, ["probabilities"])[0][0], counts)
+    measured = (policy.measured(question_key(question), question.type) for question in template.questions)
+    exported.has_guarantee = _has_threshold(measured)
+    return exported
+
+
+def _has_threshold(measured: Iterable[dict[str, Measurement]]) -> bool:
+    return any(measurement.threshold is not None for by_cut in measured for measurement in by_cut.values())
+
+
+def _answers(predictor: Predictor, records: list[Record]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the probabilities end to end, how many each question has, and the states' vectors if there are any."""
+    parts = list(predictor.stream_logits(in_parts([to_table(records)])))
+    shares = [answer for logits in parts for answer in predictor.probabilities(logits) if answer]
+    vectors = [np.zeros(1) if logits.vectors is None else logits.vectors for logits in parts]
+    return np.concatenate(shares), np.array(list(map(len, shares))), np.concatenate(vectors)
+
+
+def _write_open(predictor: Predictor, graph_class: type[OpenGraph], job: _Job) -> Exported:
+    """Write a graph that answers any question. The policy stays in its file, where `Predictor` reads it."""
+    from .quantise import quantise
+
+    folder = job.folder
+    processor = predictor.processor
+    own = predictor.question_set.by_name().values()
+    asked = _template(predictor.question_set.defaults, job.questions).questions if job.questions else own
+    _save_artifacts(predictor, {question.name: bare_question(question) for question in asked}, folder, is_open=True)
+    save_processor(processor, folder)
+    predictor = _on_cpu(predictor, processor)
+    template = next(parse_objects([{"state": "a", "questions": _PROBES}]))[0]
+    texts = [*_made_up_texts(template, _MADE_UP // 4, processor.settings.max_state), *awkward_texts(processor), ""]
+    records = [*job.data, *(template._replace(state=dumps(text)) for text in texts)]
+    with warnings.catch_warnings(), answering(predictor.model):
+        warnings.simplefilter("ignore", JevWarning)
+        _write_graph(graph_class(predictor.model, processor), folder / GRAPH)
+        wanted, counts, vectors = _answers(predictor, records)
+        given, _, given_vectors = _answers(Predictor(open_export(folder)), records)
+        name = predictor.model.backbone.config.model_type
+        _gap(name, given_vectors, vectors, "states' vectors")
+        exported = Exported(job.output, 0, len(counts), _gap(name, given, wanted))
+        policy = predictor.policy
+        if job.int8:
+            quantise(folder / GRAPH, spares_narrowing=True)
+            write_files(folder, {POLICY_FILE: (policy := replace(policy, measurements={})).to_json()})
+            exported.changed = _changed(wanted, _answers(Predictor(open_export(folder)), records)[0], counts)
+    exported.has_guarantee = _has_threshold(policy.measurements.values())
+    return exported
+
+
 @checks_keywords
 def export(
     model: Model,
@@ -266,66 +382,44 @@ def export(
     questions: PathLike | Questions | None = None,
     int8: bool = False,
     data: Data | None = None,
+    gguf: PathLike | None = None,
     **options: Unpack[ModelOptions],
-) -> Exported:
-    """Write a model with its questions and its policy as files that run on onnxruntime and tokenizers alone.
+) -> Exported | Converted:
+    """Write a model with its questions and its policy as files that run on onnxruntime, or write it for llama.cpp.
 
-    Nothing is written unless the result is within 1e-4 of `Predictor` and decides as it does. It needs the extra
-    `jev-dataset[onnx]`.
+    No ONNX is written unless the result is within 1e-4 of `Predictor` and decides as it does. It needs the extra
+    `jev-dataset[onnx]`, or `jev-dataset[gguf]`.
 
     Args:
-        output: A new or empty folder.
-        questions: The questions to build in, as for `load`. By default they are the model's own.
+        output: A new or empty folder, or with `gguf` a file.
+        questions: The questions to build in, as for `load`. By default they are the model's own. An entailment model's
+            export answers any other too.
         int8: Quantise the weights, and count the answers that change. The result must be calibrated anew.
         data: Check on its first 1,000 states too. By default only texts made from the questions' words are used.
+        gguf: What llama.cpp's converter made of a letters model. It is copied, with our prompt and temperatures.
         options: For loading the model.
 
     >>> processors.export(model, "onnx").columns
     9
     """
     if not isinstance(split_names(model), str | os.PathLike | Predictor):
-        raise ValueError("several models as one cannot be exported; export each, or a student that they have taught")
+        raise ValueError("several models as one cannot be exported; export each, and give the list of their exports")
+    if gguf is not None:
+        if questions is not None or int8 or data is not None:
+            unused = ", ".join(map(setting, ("questions", "int8", "data")))
+            raise ValueError(f"{unused} are for ONNX; a GGUF file takes any question, and llama.cpp quantises it")
+        return write_decider(model, output, gguf, Opening.of(options))
+    if os.fspath(output).lower().endswith(".gguf"):
+        raise ValueError(f"convert the model with llama.cpp's convert_hf_to_gguf.py, and give that as {setting('gguf')}")
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
         raise OSError(f"exporting needs {', '.join(missing)}: pip install 'jev-dataset[onnx]'")
     with staged_folder(output) as folder:
         predictor = Predictor.open(model, Opening.of(options))
-        defaults = predictor.question_set.defaults
         graph_class = predictor.processor.method.graph_class()
         if graph_class is None:
             raise UnsupportedBackbone(f"the {predictor.processor.option_layout} layout cannot be exported to ONNX")
-        if predictor.policy.offsets:
-            raise UnsupportedBackbone(f"a model that was trained with {setting('class_weight')} cannot be exported yet")
-        template = _template(defaults, questions)
-        predictor = _fitted(predictor, template, graph_class)
-        processor = predictor.processor
-        counts = np.array([len(question.options) for question in template.questions])
-        about, id_table = _describe(predictor, template, folder)
-        texts = _made_up_texts(template, _MADE_UP * (4 if int8 and data is None else 1), processor.settings.max_state)
-        texts = texts if data is None else [*_texts_of(data, defaults, Hub.of(options)), *texts[-2:]]
-        texts += [*awkward_texts(processor), "", " \n\u200b"]
-        with warnings.catch_warnings(), answering(predictor.model):
-            warnings.simplefilter("ignore", JevWarning)
-            batch = JevCollator(processor)([as_one_pack(processor.encode_batch(to_table([template])))])
-            graph = graph_class(predictor.model, batch, cut_of(processor))
-            graph.id_table = None if id_table is None else torch.from_numpy(id_table)
-            for merge in processor.assemble(to_table([template])).columns.merges:
-                graph.merge(merge)
-            _write_graph(graph, folder / GRAPH)
-        _store(folder, policy := predictor.policy, about)
-        wanted, error = _check(predictor, template, texts, folder)
-        exported = Exported(os.fspath(output), wanted.shape[1], len(texts) * len(counts), error)
-        if int8:
-            from .quantise import quantise
-
-            quantise(folder / GRAPH)
-            _store(folder, policy := replace(policy, measurements={}), about)
-            both = wanted, OnnxScorer(folder).run(texts, ["probabilities"])[0][0]
-            before, after = (
-                ragged.argmaxima(probabilities.ravel(), np.tile(counts, len(texts))) for probabilities in both
-            )
-            exported.changed = int((before != after).sum())
-        measured = (policy.measured(question_key(question), question.type) for question in template.questions)
-        exported.has_guarantee = any(
-            measurement.threshold is not None for by_cut in measured for measurement in by_cut.values()
-        )
-    return exported
+        records = [] if data is None else _records_of(data, predictor.question_set.defaults, Hub.of(options))
+        job = _Job(os.fspath(output), folder, questions, int8, records)
+        if issubclass(graph_class, OpenGraph):
+            return _write_open(predictor, graph_class, job)
+        return _write_built_in(predictor, graph_class, job)

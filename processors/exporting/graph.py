@@ -1,10 +1,12 @@
-"""A model with its questions built in, as a module from a batch of states to logits."""
+"""A model as a module for ONNX: with its questions built in, or open to any question."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from .. import ragged
 from ..encoding.renames import Merge
@@ -14,6 +16,28 @@ from .tokens import Cut
 
 Outputs = tuple[torch.Tensor, torch.Tensor]
 _NEVER = -1e9
+
+
+class Signature(NamedTuple):
+    """An example of each of a graph's inputs, the names of the axes on which they vary, and the outputs' names."""
+
+    inputs: dict[str, torch.Tensor]
+    axes: dict[int, str]
+    outputs: list[str]
+
+    @classmethod
+    def of_texts(cls, inputs: list[str], outputs: list[str]) -> "Signature":
+        return cls({name: torch.ones(2, 5, dtype=torch.long) for name in inputs}, {0: "batch", 1: "tokens"}, outputs)
+
+
+class OpenGraph(nn.Module):
+    """A graph that reads the questions too. It is built from a model and its processor.
+
+    Its method's `export_scorer` makes its inputs, and `Predictor` applies the policy.
+    """
+
+    backbone: PreTrainedModel
+    signature: Signature
 
 
 class Graph(nn.Module):
@@ -28,6 +52,7 @@ class Graph(nn.Module):
         self.backbone = model.backbone
         self.head = model.head
         self.cut = cut
+        self.signature = Signature.of_texts(["input_ids", "attention_mask"], ["logits", "state_vector"])
         self.id_table: torch.Tensor | None = None  # from the tokenizer file's ids to the model's
         self.is_option = batch["option_index"][0] >= 0
         self.merges: list[tuple[torch.Tensor, torch.Tensor, float]] = []

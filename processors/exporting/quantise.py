@@ -26,14 +26,19 @@ def _per_token(name: str) -> list[onnx.NodeProto]:
     ]
 
 
-def quantise(path: Path) -> None:
-    """Quantise a graph in place. The products of the head, which has few weights and decides much, stay as they are."""
+def quantise(path: Path, spares_narrowing: bool = False) -> None:
+    """Quantise a graph in place. The products of the head, which has few weights and decides much, stay as they are.
+
+    With `spares_narrowing`, so does each layer's last product, whose inputs have a few very large values.
+    """
     model = onnx.load(path)
     data = path.with_suffix(".onnx.data")
     graph = model.graph
     nodes = []
     done = set()
     weights = {tensor.name: tensor for tensor in graph.initializer if len(tensor.dims) == 2}
+    if spares_narrowing:
+        weights = {name: tensor for name, tensor in weights.items() if tensor.dims[0] <= tensor.dims[1]}
     ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in graph.value_info}
     added = {f"int8.{name}": np.asarray(value) for name, value in {**_CONSTANTS, "range": np.float32(_INPUTS)}.items()}
     for node in graph.node:

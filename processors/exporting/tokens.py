@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 
 from jev_dataset.records.record import BLANKS
 
-from ..artifacts.export import MOST_TOKENS
+from ..artifacts.export import MOST_TOKENS, TOKENIZER, OpenDescription
 from ..processor import JevProcessor
 from ..tokenization.fast import AWKWARD, with_model
 from ..tokenization.restricted import RestrictedBPETokenizer
@@ -163,3 +164,24 @@ def standalone_tokenizer(processor: JevProcessor) -> tuple[Tokenizer, np.ndarray
     if cut.side:
         tokenizer.enable_truncation(max(MOST_TOKENS, cut.limit + 1), direction=cut.side)
     return tokenizer, table if shift else None
+
+
+def save_processor(processor: JevProcessor, folder: Path) -> None:
+    """Write what an export that answers any question needs to encode records as this processor does."""
+    tokenizer = processor.tokenizer
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ValueError(f"{type(tokenizer).__name__} cannot be written as a tokenizer.json")
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    backend.no_padding()
+    backend.no_truncation()
+    backend.save(str(folder / TOKENIZER))
+    OpenDescription(
+        settings=processor.settings,
+        prompt=processor.prompt_settings(),
+        markers=list(processor.markers),
+        renames=list(processor.renames),
+        special_ids=tokenizer.all_special_ids,
+        unknown_id=tokenizer.unk_token_id,
+        pad_id=tokenizer.pad_token_id,
+        has_token_types="token_type_ids" in tokenizer.model_input_names,
+    ).save(folder)

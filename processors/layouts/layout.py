@@ -68,6 +68,11 @@ class Layout:
         return {"max_state": min(MAX_STATE, positions * 3 // 4)} if positions else {}
 
     @classmethod
+    def untrained_settings(cls, name: str, hub: Hub) -> dict[str, Any]:
+        """Return the defaults that differ where the backbone `name` is to answer as it is."""
+        return {}
+
+    @classmethod
     def is_made_for(cls, name: str, hub: Hub) -> bool:
         """Tell whether the backbone `name` has a head for just this layout, so that it is the processor's default."""
         return False

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..encoding.assembly import Assembly
-    from ..exporting.graph import Graph
+    from ..exporting.gguf import Decider
+    from ..exporting.graph import Graph, OpenGraph
+    from ..scorers.onnx import ExportScorer
     from ..layouts.layout import Layout
     from ..layouts.prompts import Prompt
     from ..modeling.readout import Readout
@@ -33,6 +35,8 @@ class Method:
         scorer: The `Scorer`, which turns records into logits at prediction time.
         plan: The `Plan`, which has the defaults and the stages of `train`.
         graph: The `Graph` for ONNX. Without one, `export` refuses the method.
+        export_scorer: The `Scorer` of an export whose graph is an `OpenGraph`, and so has no questions built in.
+        gguf: The `Decider`, which tells llama.cpp how to ask the model. Without one, `export` writes no GGUF file.
     """
 
     name: str
@@ -44,6 +48,8 @@ class Method:
     scorer: str = "processors.scorers.packed.PackedScorer"
     plan: str = "processors.training.plan.Plan"
     graph: str | None = None
+    export_scorer: str | None = None
+    gguf: str | None = None
 
     def _load(self, part: str) -> Any:
         module, _, name = part.rpartition(".")
@@ -67,5 +73,11 @@ class Method:
     def plan_class(self) -> "type[Plan]":
         return self._load(self.plan)
 
-    def graph_class(self) -> "type[Graph] | None":
+    def graph_class(self) -> "type[Graph | OpenGraph] | None":
         return self._load(self.graph) if self.graph else None
+
+    def export_scorer_class(self) -> "type[ExportScorer] | None":
+        return self._load(self.export_scorer) if self.export_scorer else None
+
+    def gguf_class(self) -> "type[Decider] | None":
+        return self._load(self.gguf) if self.gguf else None

@@ -16,7 +16,8 @@ from jev_dataset.records.record import Record
 from jev_dataset.records.schema import in_parts, to_table
 from jev_dataset.records.values import Json
 
-from .. import methods
+from .. import methods, ragged
+from ..encoding.keeping import records_of
 from ..artifacts.folder import Artifacts, Files
 from ..encoding.columns import Columns
 from ..encoding.stats import TokenStats
@@ -72,6 +73,21 @@ class Logits(NamedTuple):
         for merge in self.columns.merges:
             values = merge(values)
         return self._replace(columns=self.columns.asked, values=values, untrained=None)
+
+
+def unscored(assembly: "Assembly", sequences: pa.Table) -> Logits:
+    """Return all that is known of a table before the model runs. The logits are 0."""
+    columns = assembly.columns
+    stats = sequences.flatten()
+    numbers = sequences["question_ids"]
+    record_of = records_of(sequences)
+    first_questions = ragged.offsets_of(columns.question_counts)[record_of]
+    answered = np.zeros(len(columns.kinds), bool)
+    answered[np.repeat(first_questions, ragged.lengths_of(numbers)) + ragged.values_of(numbers)] = True
+    tokens = np.bincount(record_of, stats["stats.num_tokens"].to_numpy()).astype(np.int64)
+    values = np.zeros(columns.option_counts.sum())
+    described = TokenStats.of(sequences), assembly.described_states()
+    return Logits(columns, values, answered, tokens, *described, assembly=assembly)
 
 
 class HasNoModel(AttributeError, ValueError):

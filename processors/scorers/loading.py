@@ -50,7 +50,8 @@ def load_scorer(name: PathLike, kind: Kind, opening: Opening) -> Scorer:
     layout = opening.encoding.get("option_layout")
     if kind in (Kind.SENTENCE_ENCODER, Kind.LANGUAGE_MODEL):
         layout = layout or _untrained_layout(os.fspath(name), kind, opening)
-        processor = JevProcessor.from_backbone(name, **hub, **opening.with_layout(layout).encoding)
+        settings = methods.method_of(layout).layout_class(layout).untrained_settings(os.fspath(name), opening.hub)
+        processor = JevProcessor.from_backbone(name, **hub, **settings, **opening.with_layout(layout).encoding)
         if not processor.layout.zero_shot:
             raise ValueError(f"the {layout} layout has a new head, so it must be trained before it can answer")
         model = PackedDecisionModel.from_backbone(name, processor, **opening.loading.keywords())

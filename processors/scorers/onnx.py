@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,7 +23,8 @@ from jev_dataset.records.schema import to_table
 from jev_dataset.records.values import Json, dumps, loads
 
 from .. import ragged
-from ..artifacts.export import GRAPH, MOST_TOKENS, TOKENIZER, Description
+from ..artifacts.export import GRAPH, MOST_TOKENS, TOKENIZER, Description, layout_of_export
+from ..methods import method_of
 from ..artifacts.folder import TRAINED_ON_FILE, Artifacts, Files
 from ..encoding.columns import Columns
 from ..encoding.stats import TokenStats
@@ -46,15 +48,22 @@ def download_export(name: PathLike, opening: Opening) -> Path:
         raise ValueError(f"{name} is an export, which runs as it was made, so it takes no {setting(min(given))}")
     location: dict[str, Any] = dict(opening.hub.location())
     subfolder = location.pop("subfolder", "")
-    folder = name if os.path.isdir(name) else snapshot_download(os.fspath(name), allow_patterns=_FILES, **location)
+    files = [Path(subfolder, pattern).as_posix() for pattern in _FILES]
+    folder = name if os.path.isdir(name) else snapshot_download(os.fspath(name), allow_patterns=files, **location)
     return Path(folder, subfolder)
 
 
-class OnnxScorer(Scorer):
-    """It answers the built-in questions, under any name and with their options in any order."""
+def open_export(folder: Path, budget: int | None = None) -> "ExportScorer":
+    """Return the scorer of an export, which is its method's own if it has no questions built in."""
+    layout = layout_of_export(folder)
+    return (layout and method_of(layout).export_scorer_class() or OnnxScorer)(folder, budget)
+
+
+class ExportScorer(Scorer):
+    """What all exports share: a graph on onnxruntime, a tokenizer file, and a folder."""
 
     def __init__(self, folder: Path, budget: int | None = None) -> None:
-        self.about = Description.read(folder)
+        self._checks: list[Callable[[], None]] = []
         self.budget: int = budget or _BUDGET
         self.place = os.fspath(folder)
         self.poor_advice = "another model"
@@ -70,15 +79,6 @@ class OnnxScorer(Scorer):
             self.tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
         except Exception as error:  # neither library has a class for its errors
             raise ValueError(f"the export in {folder} is damaged: {error}") from None
-        self._pad_id = self.tokenizer.padding["pad_id"]
-        self._places = dict[str, dict[str, int]]()
-        self.tokenizer.no_padding()
-        self._questions = self.about.parsed()
-        starts = ragged.offsets_of(np.array([len(question.options) for question in self._questions])).tolist()
-        for question, start in zip(self._questions, starts):
-            self._places[question_key(question)] = {name: at for at, name in enumerate(question.options, start)}
-        self._render = render_as_kev if self.about.prompt == KevPrompt.name else render
-        self._prepared = lru_cache(_REQUESTS)(self._prepare)
 
     def __getattr__(self, name: str) -> NoReturn:
         if name in ("model", "processor"):
@@ -93,7 +93,7 @@ class OnnxScorer(Scorer):
         return xxhash.xxh3_64_hexdigest(Path(self.place, GRAPH).read_bytes())
 
     def with_budget(self, budget: int) -> Scorer:
-        return OnnxScorer(Path(self.place), budget)
+        return type(self)(Path(self.place), budget)
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -102,15 +102,20 @@ class OnnxScorer(Scorer):
                 shutil.copyfile(path, folder / path.name)
 
     def policy_files(self, folder: Path, policy: Policy) -> Files:
-        """Return the graph with this policy.
+        return {TRAINED_ON_FILE: None}  # no export holds the training states' hashes
 
-        The graph decides by itself, so the policy is built into it. No export holds the training states' hashes.
-        """
-        if not find_spec("onnx"):
-            raise OSError("writing a policy into an export needs onnx: pip install onnx")
-        from .onnx_policy import with_decisions
+    @contextmanager
+    def interruptible(self, check: Callable[[], None]) -> Iterator[None]:
+        self._checks.append(check)
+        try:
+            yield
+        finally:
+            self._checks.remove(check)
 
-        return {GRAPH: with_decisions(folder / GRAPH, policy, self.about), TRAINED_ON_FILE: None}
+    def _run(self, outputs: list[str], inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        for check in self._checks:
+            check()
+        return self.session.run(outputs, {name: values.astype(np.int64) for name, values in inputs.items()})
 
     def _batches(self, sizes: np.ndarray) -> Iterator[np.ndarray]:
         order = np.argsort(-sizes, kind="stable")
@@ -121,6 +126,31 @@ class OnnxScorer(Scorer):
             )
             yield order[:count]
             order = order[count:]
+
+
+class OnnxScorer(ExportScorer):
+    """It answers the built-in questions, under any name and with their options in any order."""
+
+    def __init__(self, folder: Path, budget: int | None = None) -> None:
+        self.about = Description.read(folder)
+        super().__init__(folder, budget)
+        self._pad_id = self.tokenizer.padding["pad_id"]
+        self._places = dict[str, dict[str, int]]()
+        self.tokenizer.no_padding()
+        self._questions = self.about.parsed()
+        starts = ragged.offsets_of(np.array([len(question.options) for question in self._questions])).tolist()
+        for question, start in zip(self._questions, starts):
+            self._places[question_key(question)] = {name: at for at, name in enumerate(question.options, start)}
+        self._render = render_as_kev if self.about.prompt == KevPrompt.name else render
+        self._prepared = lru_cache(_REQUESTS)(self._prepare)
+
+    def policy_files(self, folder: Path, policy: Policy) -> Files:
+        """Return the graph with this policy built in, since it decides by itself."""
+        if not find_spec("onnx"):
+            raise OSError("writing a policy into an export needs onnx: pip install onnx")
+        from .onnx_policy import with_decisions
+
+        return {GRAPH: with_decisions(folder / GRAPH, policy, self.about), **super().policy_files(folder, policy)}
 
     def run(self, texts: Sequence[str], outputs: list[str]) -> tuple[list[np.ndarray], list[list[int]]]:
         """Return some outputs of the graph, and each text's ids."""
@@ -133,7 +163,7 @@ class OnnxScorer(Scorer):
             mask = np.arange(max(1, sizes[members[0]])) < sizes[members, None]
             padded = np.full(mask.shape, self._pad_id, np.int64)
             padded[mask] = [token for member in members for token in ids[member]]
-            results.append(self.session.run(outputs, {"input_ids": padded, "attention_mask": mask.astype(np.int64)}))
+            results.append(self._run(outputs, {"input_ids": padded, "attention_mask": mask}))
             batches.append(members)
         order = np.argsort(np.concatenate(batches))
         return [np.concatenate(parts)[order] for parts in zip(*results)], ids

@@ -21,7 +21,7 @@ from ..model import PackedDecisionModel
 from ..packing import as_one_pack, join_sequences, shown_lengths
 from ..policy.policy import Policy
 from ..processor import JevProcessor
-from .base import Logits, Scorer
+from .base import Logits, Scorer, unscored
 from .modes import answering
 
 
@@ -75,17 +75,7 @@ class PackedScorer(Scorer):
         """Return a table's sequences, and all that is known of it before the model runs."""
         assembly = self.processor.assemble(table)
         sequences = assembly.table(self.processor.features, first_record)
-        columns = assembly.columns
-        stats = sequences.flatten()
-        numbers = sequences["question_ids"]
-        record_of = records_of(sequences)
-        first_questions = ragged.offsets_of(columns.question_counts)[record_of]
-        answered = np.zeros(len(columns.kinds), bool)
-        answered[np.repeat(first_questions, ragged.lengths_of(numbers)) + ragged.values_of(numbers)] = True
-        tokens = np.bincount(record_of, stats["stats.num_tokens"].to_numpy()).astype(np.int64)
-        values = np.zeros(columns.option_counts.sum())
-        described = TokenStats.of(sequences), assembly.described_states()
-        return sequences, Logits(columns, values, answered, tokens, *described, assembly=assembly)
+        return sequences, unscored(assembly, sequences)
 
     def _run(self, sequences: pa.Table, result: Logits, reverse: bool) -> Logits:
         device = self.model.device

@@ -7,9 +7,10 @@ import hmac
 import logging
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Mapping
+from functools import partial
 from importlib.resources import files
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 import yaml
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -23,7 +24,8 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jev_dataset.errors import JevError, show
-from jev_dataset.records.values import encode, parse_json, repeated_keys
+from jev_dataset.io.dialects import decisions
+from jev_dataset.records.values import Json, encode, parse_json, repeated_keys
 
 from ..policy.policy import question_key
 from ..predictor import Predictor
@@ -32,6 +34,8 @@ from .bodies import read_body
 from .limits import is_large
 from .metrics import Metrics
 
+_DECISIONS = "/v1/decisions"
+_REQUEST_IDS = ("x-typesafe-request-id", "x-request-id")
 _GONE = 499  # as nginx logs a client that hung up
 _PARSED_AT_ONCE = 1 << 15  # bytes; a larger body is parsed in a thread, so that other requests go on
 _SWAGGER = "https://cdn.jsdelivr.net/npm/swagger-ui-dist@5"
@@ -40,8 +44,15 @@ _PAGE = f"""<!doctype html><title>System One</title><link rel="stylesheet" href=
 <script>SwaggerUIBundle({{url: "openapi.json", dom_id: "#api"}})</script>"""
 
 
-def _refusal(_: Request, error: Exception) -> Response:
+def _refusal(request: Request, error: Exception) -> Response:
+    """Return an error in the form of the route's API. OpenAI's answers 400 to every request that it cannot use."""
     refused = cast(HTTPException, error)
+    if request.url.path == _DECISIONS:
+        status = 400 if refused.status_code == 422 else refused.status_code
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        code = {401: "invalid_api_key", 429: "rate_limit_exceeded"}.get(status)
+        body = {"error": {"message": refused.detail, "type": kind, "param": None, "code": code}}
+        return Response(encode(body), status, refused.headers, "application/json")
     return Response(encode({"detail": refused.detail}), refused.status_code, refused.headers, "application/json")
 
 
@@ -53,17 +64,36 @@ def _cause(error: Exception) -> str:
 
 
 def _with_request_id(app: ASGIApp) -> ASGIApp:
-    """Give every response the header by which the official client names a request."""
+    """Give every response the headers by which the official clients name a request."""
 
     async def identified(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message)["x-typesafe-request-id"] = str(uuid.uuid4())
+                MutableHeaders(scope=message).update(dict.fromkeys(_REQUEST_IDS, str(uuid.uuid4())))
             await send(message)
 
         await app(scope, receive, send_with_id)
 
     return identified
+
+
+class Api(NamedTuple):
+    """How a route's request becomes a System One request, and how the response to that is written for it."""
+
+    read: Callable[[Any], Json]
+    write: Callable[[Any, Mapping[str, Any]], object]
+
+
+def _read_decisions(request: Json) -> Json:
+    if not (isinstance(request, dict) and decisions.is_request(request)):
+        raise HTTPException(422, "a request is an object with an `input`, and a list of `questions`")
+    if not request["questions"]:
+        raise HTTPException(422, "the list of `questions` is empty")
+    return decisions.read(request)
+
+
+_SYSTEM_ONE = Api(lambda request: request, lambda _, response: response)
+_OPENAI = Api(_read_decisions, decisions.write_response)
 
 
 class Service:
@@ -73,6 +103,7 @@ class Service:
         self._metrics = Metrics()
         self._built_in = set(map(question_key, predictor.question_set.by_name().values()))
         self._started = datetime.date.today().isoformat()
+        self._created = int(time.time())
 
     @contextlib.asynccontextmanager
     async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
@@ -86,7 +117,8 @@ class Service:
 
     def app(self) -> Starlette:
         routes = [
-            Route("/v1/systemone", self._system_one, methods=["POST"]),
+            Route("/v1/systemone", partial(self._post, _SYSTEM_ONE), methods=["POST"]),
+            Route(_DECISIONS, partial(self._post, _OPENAI), methods=["POST"]),
             Route("/v1/models", self._models),
             Route("/health", self._health),
             Route("/metrics", self._scrape),
@@ -113,34 +145,34 @@ class Service:
         if len(batcher) >= MOST_WAITING:
             raise HTTPException(429, f"{MOST_WAITING} requests are waiting already", {"Retry-After": "1"})
 
-    def _job(self, body: bytes, explain: bool, loop: asyncio.AbstractEventLoop) -> tuple[Job, Batcher]:
-        """Return a request's job, and the queue for it."""
+    def _job(self, api: Api, body: bytes, explain: bool, loop: asyncio.AbstractEventLoop) -> tuple[Json, Job, Batcher]:
+        """Return a request, its job, and the queue for that."""
         try:
-            asked = parse_json(text := body.decode("utf-8-sig"))
-            repeated = repeated_keys(text, asked)
+            given = parse_json(text := body.decode("utf-8-sig"))
+            repeated = repeated_keys(text, given)
         except (ValueError, RecursionError) as error:
             raise HTTPException(400, _cause(error)) from None
         if repeated:
             raise HTTPException(422, f"the key {show(repeated[0])} is given twice")
-        if isinstance(asked, dict):
+        if isinstance(asked := api.read(given), dict):
             asked.pop("model", None)
             explain = asked.pop("explain", explain)
         if not isinstance(asked, str | dict) or not isinstance(explain, bool):
             raise HTTPException(422, "a request is a text, or an object with a `state`; its `explain` is true or false")
         record, size = self.predictor.parse(asked)
         batcher = self.slow_batcher if is_large(record, self._built_in) else self.batcher
-        return Job(record, size, explain, loop.create_future()), batcher
+        return given, Job(record, size, explain, loop.create_future()), batcher
 
-    async def _answer(self, request: Request) -> Response:
+    async def _answer(self, api: Api, request: Request) -> Response:
         self._check_key(request)
         self._check_room(self.batcher)
         body = await read_body(request)
         explain = request.query_params.get("explain", "").lower() in ("1", "true")
         loop = asyncio.get_running_loop()
         if len(body) > _PARSED_AT_ONCE:
-            job, batcher = await asyncio.to_thread(self._job, body, explain, loop)
+            given, job, batcher = await asyncio.to_thread(self._job, api, body, explain, loop)
         else:
-            job, batcher = self._job(body, explain, loop)
+            given, job, batcher = self._job(api, body, explain, loop)
         self._check_room(batcher)
         batcher.add(job)
         hang_up = asyncio.ensure_future(request.receive())  # after the body, only a disconnection can come
@@ -154,12 +186,12 @@ class Service:
         if missing := [question.name for question in job.record.questions if question.name not in result["answers"]]:
             raise HTTPException(422, f"question {show(missing[0])} does not fit, even alone")
         self._metrics.count(result)
-        return Response(encode(result), media_type="application/json")
+        return Response(encode(api.write(given, result)), media_type="application/json")
 
-    async def _system_one(self, request: Request) -> Response:
+    async def _post(self, api: Api, request: Request) -> Response:
         began = time.perf_counter()
         try:
-            response = await self._answer(request)
+            response = await self._answer(api, request)
             self._metrics.latency.observe(time.perf_counter() - began)
         except ClientDisconnect:
             response = Response(status_code=_GONE)
@@ -178,7 +210,8 @@ class Service:
     async def _models(self, request: Request) -> Response:
         self._check_key(request)
         model = {"name": self.predictor.name, "description": "A typed decision model", "release_date": self._started}
-        return JSONResponse({"models": [model]})
+        listed = {"id": self.predictor.name, "object": "model", "created": self._created, "owned_by": "jev-dataset"}
+        return JSONResponse({"models": [model], "object": "list", "data": [listed]})
 
     async def _health(self, _: Request) -> Response:
         return JSONResponse({"status": "ok", "model": self.predictor.name})

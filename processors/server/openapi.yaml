@@ -32,6 +32,24 @@ paths:
         "429": {$ref: "#/components/responses/Refusal", description: The queue is full.}
         "500": {$ref: "#/components/responses/Refusal", description: The model failed.}
         "503": {$ref: "#/components/responses/Refusal", description: The server is stopping.}
+  /v1/decisions:
+    post:
+      summary: Answer questions about an input, as OpenAI's API does
+      description: >-
+        The types of the `openai` package describe the request and the response. Images are refused, and `model` is not
+        read. Each answer also has `needs_review` and `review_reason`. The limits are those of /v1/systemone.
+      security: [{key: []}, {}]
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {type: object, required: [input, questions]}
+            example:
+              input: My parcel is late.
+              questions: [{type: predicate, name: late, instructions: "Is the parcel late?"}]
+      responses:
+        "200": {description: "The answers, in the order of the questions"}
+        default: {description: "A refusal with its cause in `error.message`. Its status is as above, but 400 for 422."}
   /v1/models:
     get:
       summary: Name the model
@@ -75,6 +93,8 @@ components:
           items:
             type: object
             properties: {name: {type: string}, description: {type: string}, release_date: {type: string, format: date}}
+        object: {const: list}
+        data: {type: array, items: {type: object}, description: The same model as OpenAI's client lists it.}
     Request:
       type: object
       required: [state]

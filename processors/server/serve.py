@@ -78,7 +78,7 @@ def serve(
     port: int = 8000,
     **options: Unpack[ModelOptions],
 ) -> None:
-    """Answer System One requests at `/v1/systemone`, until the process is stopped.
+    """Answer System One requests at `/v1/systemone` and OpenAI's at `/v1/decisions`, until the process is stopped.
 
     It needs the extra `jev-dataset[serve]`. If `JEV_API_KEY` is set, requests must bring that key.
 

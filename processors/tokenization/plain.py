@@ -6,14 +6,16 @@ import re
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerBase
 
 from ..ragged import offsets_of, owners
 from .fast import AWKWARD, accelerated, with_model
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # Chat models leave tokens such as <think> unflagged. Added words and runs of spaces are ordinary text.
 _LOOKS_LIKE_CONTROL = re.compile(r"<.+>|\[.+\]", re.DOTALL)
@@ -29,7 +31,7 @@ def flatten(lists: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
     return np.fromiter(chain.from_iterable(lists), np.int32, lengths.sum()), lengths
 
 
-def _added_tokens(tokenizer: PreTrainedTokenizerBase) -> list[tuple[int, str, bool]]:
+def _added_tokens(tokenizer: "PreTrainedTokenizerBase") -> list[tuple[int, str, bool]]:
     return [(index, token.content, token.special) for index, token in tokenizer.added_tokens_decoder.items()]
 
 
@@ -41,7 +43,7 @@ class PlainText:
         reserved: Ids that no text may produce, beyond the tokenizer's own control tokens.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, reserved: Iterable[int] = ()) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", reserved: Iterable[int] = ()) -> None:
         self._tokenizer = tokenizer
         self._added = _added_tokens(tokenizer)
         control = {*reserved, *tokenizer.all_special_ids}
@@ -71,13 +73,18 @@ class PlainText:
             else:
                 self._fast = accelerated(spec, model, self.backend, self._by_backend)
 
-    def follows(self, tokenizer: PreTrainedTokenizerBase) -> bool:
+    def follows(self, tokenizer: "PreTrainedTokenizerBase") -> bool:
         """Tell whether this still fits the tokenizer, which may have been replaced or given more tokens."""
         return tokenizer is self._tokenizer and _added_tokens(tokenizer) == self._added
 
     @cached_property
     def vocab_size(self) -> int:
         return max(self._tokenizer.get_vocab().values()) + 1
+
+    @property
+    def control_ids(self) -> list[int]:
+        """Return the tokenizer's ids that no text becomes."""
+        return np.flatnonzero(self._control[: self.vocab_size]).tolist()
 
     @cached_property
     def text_size(self) -> int:

@@ -2,6 +2,7 @@
 
 from ...errors import JevError, show
 from ...records.labels import as_text
+from ...records.questions import OTHER_NAMES
 from ...records.values import Json, JsonObject, checked_dumps
 
 _FIELDS = ("state", "question", "kind", "options", "target", "group_id", "question_id")
@@ -23,7 +24,7 @@ def _question(row: JsonObject) -> JsonObject:
     question = {"type": kind}
     if row.get("question") is not None:
         question["instructions"] = row["question"]
-    if isinstance(kind, str) and kind.strip().lower() == "noul":
+    if isinstance(kind, str) and kind.strip().lower() in ("noul", *OTHER_NAMES):
         if options and isinstance(options, list) and isinstance(target, list) and len(options) == len(target):
             target = {as_text(option): weight for option, weight in zip(options, target)}
         elif options:

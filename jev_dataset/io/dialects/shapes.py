@@ -3,6 +3,7 @@
 from ...errors import JevError, show
 from ...records.labels import as_text
 from ...records.values import Json, JsonObject, parse_json
+from . import decisions
 
 _NAMES = ("id", "name", "key", "question_id")
 _OWN = ("type", "instructions", "criteria")
@@ -14,13 +15,15 @@ def _from_log(line: JsonObject) -> JsonObject:
     request = line.get("request")
     if isinstance(request, str) and request.startswith("{"):
         request = parse_json(request)
-    if line.get("state") is not None or not isinstance(request, dict) or "state" not in request:
+    if line.get("state") is not None or not isinstance(request, dict):
+        return line
+    if "state" not in request and not decisions.is_request(request):
         return line
     record = {key: value for key, value in line.items() if key != "request"}
     clashing = {key: value for key, value in request.items() if record.get(key) not in (None, value)}
     record |= {key: value for key, value in request.items() if key not in clashing}
     response = record.get("response")
-    if isinstance(response, dict) and isinstance(response.get("answers"), dict) and "answers" not in record:
+    if isinstance(response, dict) and isinstance(response.get("answers"), dict | list) and "answers" not in record:
         record["answers"] = response["answers"]
         record["response"] = {key: value for key, value in response.items() if key != "answers"}
     return record | ({"request": clashing} if clashing else {})
@@ -107,6 +110,8 @@ def _from_single(line: JsonObject) -> JsonObject:
 
 def read(record: JsonObject) -> JsonObject:
     record = _from_log(with_request(record))
+    if decisions.is_request(record):
+        return decisions.read(record)
     if record.get("questions") is None:
         return _from_single(_from_flat(record))
     return {**record, "questions": by_name(record["questions"])}

@@ -67,6 +67,8 @@ def answer_distribution(question: JsonObject, answer: JsonObject) -> Json:
     _check_type(kind, answer)
     if (given := answer.get("probabilities")) is not None:
         return _completed(kind, given, options_of(kind, question.get("criteria"))[0])
+    if kind == "noul" and answer.get(kind) is None and answer.get("probability") is not None:
+        return answer["probability"]
     if answer.get(kind) is None:
         raise JevError("answer without probabilities", show(answer))
     if kind == "noul":

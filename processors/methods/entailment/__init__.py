@@ -10,4 +10,6 @@ METHOD = Method(
     prompts={"entailment": ".prompts.HypothesisPrompt"},
     assembly=".assembly.EntailmentAssembly",
     plan=".plan.EntailmentPlan",
+    graph=".graph.EntailmentGraph",
+    export_scorer=".exported.EntailmentExport",
 )

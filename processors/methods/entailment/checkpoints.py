@@ -1,8 +1,8 @@
 """Tells a checkpoint whose own head says how well one text follows from another."""
 
 import os
+from typing import TYPE_CHECKING
 
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from jev_dataset.io.outputs import PathLike
 
@@ -11,16 +11,21 @@ from ...backbones.files import find_file, read_json, reading
 from ...backbones.foreign import cross_encoder_settings
 from ...options import Hub
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-def entailment_class(config: PreTrainedConfig) -> int | None:
+
+def entailment_class(config: "PreTrainedConfig") -> int | None:
     """Return the class that means entailment, which for a reranker is its only one. None means that there is none."""
     if config.num_labels == 1:
         return 0
     return next((int(index) for index, name in config.id2label.items() if name.lower().startswith("entail")), None)
 
 
-def saved_classes(name: PathLike, hub: Hub) -> PreTrainedConfig | None:
+def saved_classes(name: PathLike, hub: Hub) -> "PreTrainedConfig | None":
     """Return a config with the classes of `name`, if it was saved as a sequence classifier."""
+    from transformers import PreTrainedConfig  # it imports torch, which an export does without
+
     path = find_file(name, "config.json", hub) if os.fspath(name) else None
     if path is None:
         return None
@@ -36,7 +41,7 @@ def scores_pairs(name: PathLike, hub: Hub) -> bool:
     return classes is not None and entailment_class(classes) is not None
 
 
-def default_prompt(name: PathLike, tokenizer: PreTrainedTokenizerBase, hub: Hub) -> str:
+def default_prompt(name: PathLike, tokenizer: "PreTrainedTokenizerBase", hub: Hub) -> str:
     """Return what `CrossEncoder` puts before a pair's first text. Refuse a model whose pairs it changes otherwise.
 
     An NLI model may have merely inherited a chat template. That one has no place for a query, and is not used.

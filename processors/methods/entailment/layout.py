@@ -8,10 +8,9 @@ it is, under the mask. An option with both a name and a description takes two su
 """
 
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
 from ... import ragged
 from ...backbones.foreign import cross_encoder_settings
@@ -25,6 +24,9 @@ from ...layouts.splice import Splice
 from ...options import Hub, Opening
 from .checkpoints import default_prompt, saved_classes, scores_pairs
 from .prompts import HypothesisPrompt
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _UNLIMITED = 1 << 20  # a pair is read on its own, so a long sequence costs no attention
 
@@ -49,7 +51,7 @@ class PairFrame(NamedTuple):
     second_type: int
 
     @classmethod
-    def of(cls, tokenizer: PreTrainedTokenizerBase) -> "PairFrame":
+    def of(cls, tokenizer: "PreTrainedTokenizerBase") -> "PairFrame":
         pair = tokenizer("a", "a", return_special_tokens_mask=True)
         ids = pair["input_ids"]
         types = pair.get("token_type_ids") or [0] * len(ids)
@@ -80,7 +82,7 @@ class Pairs(Layout):
     too_long_advice = "shorten the instructions"
     poor_advice = "another learning rate, or a larger backbone"
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt | None = None) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", prompt: Prompt | None = None) -> None:
         self.prompt = prompt if isinstance(prompt, HypothesisPrompt) else HypothesisPrompt()
         self.pair = PairFrame.of(tokenizer)
         self.frame = Frame(tuple(self.pair.before), tuple(self.pair.between), tokenizer.pad_token_id or 0)
@@ -90,7 +92,7 @@ class Pairs(Layout):
 
     @classmethod
     def settings_for(
-        cls, name: str, tokenizer: PreTrainedTokenizerBase, positions: int | None, hub: Hub
+        cls, name: str, tokenizer: "PreTrainedTokenizerBase", positions: int | None, hub: Hub
     ) -> dict[str, Any]:
         """Return the processor's defaults. A state gets five eighths of the positions, since a pair holds more."""
         positions = positions or MAX_STATE

@@ -23,7 +23,8 @@ from ...options import Hub
 from ...processor import JevProcessor
 from .checkpoints import entailment_class, scores_pairs
 from .layout import Role
-from .pairs import find_pairs, pair_logits
+from .pairs import pair_logits
+from .rows import find_pairs, hypothesis_ends
 from .relative import is_relative, probe_relative
 from .tree import branch_logits, head_logits, reads_first_token, runs_tree
 
@@ -107,7 +108,7 @@ class EntailmentReadout(Readout):
         roles, positions, numbers, decides, last_viewers = on_host(*tensors, batch.structure.last_viewer)
         layers: tuple[torch.Tensor, ...] = ()
         options = np.flatnonzero((numbers >= 0) & (roles != Role.BLANK))
-        ends = np.flatnonzero((roles >= Role.OPTION) & (last_viewers == np.arange(roles.shape[1])))
+        ends = hypothesis_ends(roles, last_viewers)
         branches = np.flatnonzero(roles == Role.BRANCH)
         if runs_tree(path) and len(branches):
             logits, layers = branch_logits(backbone, path, batch, branches)

@@ -20,9 +20,8 @@ from ...backbones.errors import UnsupportedBackbone
 from ...layouts.rule import Structure, sees
 from ...modeling.readout import Batch
 from .layout import Role
+from .rows import tree_rows
 
-_ROW = 256  # short records share a row of about this many tokens
-_LONGEST_PIECE = 512  # tokens of a record's branches that stay behind one copy of its state
 
 
 class Relative(Padded):
@@ -37,9 +36,10 @@ def is_relative(config: PreTrainedConfig) -> bool:
     )
 
 
-def _encode(encoder: PreTrainedModel, every_layer: bool, tensors: torch.Tensor) -> Layers:
-    """Return the hidden states of rows. `tensors` stacks the ids, types, positions, indices, and runs of viewers."""
-    ids, types, positions, index, first_viewer, last_viewer = tensors
+def encode_rows(encoder: PreTrainedModel, every_layer: bool, tensors: torch.Tensor) -> Layers:
+    """Return the hidden states of what `tree_rows` gives."""
+    ids, types, roles, positions, first_viewer, last_viewer, index = tensors
+    positions = positions.masked_fill(roles == int(Role.BRANCH), 0)
     keys = Structure(first_viewer, last_viewer, index, positions).at((slice(None), None))
     longest = encoder.config.max_position_embeddings
     by_distance = encoder.encoder.get_rel_pos(ids.new_empty(longest, 0))[0]  # it puts far distances in buckets
@@ -59,65 +59,32 @@ def probe_relative(encoder: PreTrainedModel) -> Verdict:
     index = np.arange(sizes.sum())
     ids = encoder.config.vocab_size // 4 + index
     starts = np.repeat(sizes.cumsum() - sizes, sizes)
-    parts = [ids, 0 * index, index - starts, index, starts, starts + sizes.repeat(sizes) - 1]
+    parts = [ids, 0 * index, 0 * index, index - starts, starts, starts + sizes.repeat(sizes) - 1, index]
     tensors = torch.from_numpy(np.stack(parts)).to(encoder.device)
     with probing(encoder):
-        together = _encode(encoder, False, tensors.unflatten(1, (2, -1)))[0].flatten(0, 1)
+        together = encode_rows(encoder, False, tensors.unflatten(1, (2, -1)))[0].flatten(0, 1)
         alone = torch.cat([encoder(input_ids=text[None])[0][0] for text in tensors[0].split(sizes.tolist())])
     if (error := gap(together, alone)) > TOLERANCE:
         raise UnsupportedBackbone(f"its encoder does not obey the mask (error {error:.1e})")
     return Verdict(Relative(True), error, error, [])
 
 
-def _pieces(roles: np.ndarray, positions: np.ndarray, last_viewer: np.ndarray) -> list[np.ndarray]:
-    """Return the tokens of each record, or of each part of a long one together with all that they see."""
-    read = np.flatnonzero(roles != Role.BLANK)
-    pieces = []
-    for record in np.split(read, np.flatnonzero(positions[read] == 0)[1:]):
-        branches = np.flatnonzero(roles[record] == Role.BRANCH)
-        cuts = branches[1:][np.diff((branches - branches[:1].sum()) // _LONGEST_PIECE) > 0]
-        for start, stop in zip([0, *cuts], [*cuts, len(record)]):
-            pieces.append(record[:stop][last_viewer[record[:stop]] >= record[start]])
-    return pieces
-
-
-def _rows(pieces: list[np.ndarray]) -> np.ndarray:
-    """Share the pieces out among rows of like length, and return each slot's token and piece. Padding has -1."""
-    sizes = list(map(len, pieces))
-    rows: list[list[np.ndarray]] = [[] for _ in range(max(1, round(sum(sizes) / max(_ROW, *sizes))))]
-    fills = [(0, row) for row in range(len(rows))]
-    for number in np.argsort(sizes, kind="stable")[::-1]:
-        fill, row = fills[0]
-        heapq.heapreplace(fills, (fill + sizes[number], row))
-        rows[row].append(np.stack([pieces[number], np.full(sizes[number], number)]))
-    slots = np.full((2, len(rows), max(fills)[0]), -1)
-    for fill, row in fills:
-        slots[:, row, :fill] = np.concatenate(rows[row], 1)
-    return slots
-
-
 def relative_states(encoder: PreTrainedModel, path: Path, batch: Batch) -> Layers:
     """Return the batch's hidden states `[B, L, H]`. Those of a slot that is not read mean nothing."""
     path.refuse_other_mask(batch.structure, batch.mask)
     ids = batch["input_ids"]
-    tensors = (ids, batch["token_type_ids"], batch["pair_roles"], *batch.structure)
-    tokens, types, roles, first_viewer, last_viewer, _, positions = (part.ravel() for part in on_host(*tensors))
-    index = np.arange(len(tokens))
-    row_start = index - index % ids.shape[1]
-    places, piece_of = _rows(_pieces(roles, positions, last_viewer + row_start))
-    positions = np.where(roles == Role.BRANCH, 0, positions)
-    columns = np.stack([tokens, types, positions, index, first_viewer + row_start, last_viewer + row_start])[:, places]
-    columns[3:] += piece_of * len(tokens)  # so that no piece sees another's copy of their state
-    columns[:, places < 0] = np.array([0, 0, 0, -1, -1, -1])[:, None]
+    first_viewer, last_viewer, _, position = batch.structure
+    tensors = (ids, batch["token_type_ids"], batch["pair_roles"], position, first_viewer, last_viewer)
+    rows, places = tree_rows(list(on_host(*tensors)))
 
     recompute = torch.is_grad_enabled() and encoder.training and places.size > CHUNK_TOKENS
-    run = partial(_encode, encoder, batch.every_layer)
+    run = partial(encode_rows, encoder, batch.every_layer)
     rows_a_call = len(places) if batch.budget is None else max(1, CHUNK_TOKENS // places.shape[1])
     parts = [
         checkpoint(run, group, use_reentrant=False) if recompute else run(group)
-        for group in torch.from_numpy(columns).to(ids.device).split(rows_a_call, 1)
+        for group in torch.from_numpy(rows).to(ids.device).split(rows_a_call, 1)
     ]
-    slot_of = np.zeros(len(tokens), np.int64)
+    slot_of = np.zeros(ids.numel(), np.int64)
     slot_of[places[places >= 0]] = np.flatnonzero(places >= 0)
     (slots,) = on_device(ids, slot_of)
     joined = (torch.cat(layer).flatten(0, 1).to(ids.device) for layer in zip(*parts))

@@ -53,10 +53,10 @@ def reads_first_token(backbone: PreTrainedModel) -> bool:
         return torch.equal(*(head_logits(backbone, torch.stack([first, rest])[None]) for rest in (first, -first)))
 
 
-def _masked_states(encoder: PreTrainedModel, path: PackedPath, batch: Batch) -> Layers:
+def masked_states(encoder: PreTrainedModel, path: PackedPath, batch: Batch) -> Layers:
     inputs = path.attention_inputs(encoder, batch.structure, batch.mask)
     if not window_of(encoder.config):  # the head has learnt to read position 0, but a window would be far from there
-        inputs["position_ids"] = inputs["position_ids"].masked_fill(batch["pair_roles"] == Role.BRANCH, path.offset)
+        inputs["position_ids"] = inputs["position_ids"].masked_fill(batch["pair_roles"] == int(Role.BRANCH), path.offset)
     if getattr(encoder.config, "type_vocab_size", 0) > 1:
         inputs["token_type_ids"] = batch["token_type_ids"]
     return run_backbone(encoder, batch.every_layer, input_ids=batch["input_ids"], **inputs)
@@ -72,7 +72,7 @@ def branch_logits(
     """Return the classifier's logits for each option that is read, and the encoder's hidden states."""
     encoder = backbone.base_model
     if isinstance(path, PackedPath):
-        layers = _masked_states(encoder, path, batch)
+        layers = masked_states(encoder, path, batch)
     else:
         layers = relative_states(encoder, path, batch)
     firsts = layers[-1].flatten(0, 1).index_select(0, on_device(layers[-1], branches)[0])

@@ -9,4 +9,5 @@ METHOD = Method(
     readout=".readout.LettersReadout",
     prompts={"letters": ".layout.LettersPrompt"},
     plan=".plan.LettersPlan",
+    gguf=".gguf.LettersDecider",
 )

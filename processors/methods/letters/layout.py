@@ -18,7 +18,7 @@ from jev_dataset.records.values import Json, loads
 
 from ... import ragged
 from ...backbones.errors import UnsupportedBackbone
-from ...backbones.files import read_json
+from ...backbones.files import find_file, read_json
 from ...backbones.foreign import DECISION_FILE
 from ...layouts.layout import Arranged
 from ...layouts.markers import CHOICE, NOUL, Frame
@@ -69,12 +69,19 @@ class LettersPrompt(LanguagePrompt):
     def labels_of(self, kind: str) -> list[str]:
         return self.labels.get(kind) or (_WORDS if kind == "noul" else _LETTERS)
 
-    def bind(self, tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], str]:
-        """Return the template's ids before a state, and its text after a question."""
+    @staticmethod
+    def wrapping(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str, bool]:
+        """Return the chat template's text before a message and after it, and whether it strips the message."""
 
         def wrapped(content: str) -> str:
             options = {"add_generation_prompt": True, "tokenize": False, "enable_thinking": False}
             return tokenizer.apply_chat_template([{"role": "user", "content": content}], **options)
+
+        opening, _, after = wrapped("Hello\ue000.").partition("Hello\ue000.")
+        return opening, after, wrapped(" x") == wrapped("x")
+
+    def bind(self, tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], str]:
+        """Return the template's ids before a state, and its text after a question."""
 
         def ids(text: str) -> list[int]:
             return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False)
@@ -82,12 +89,10 @@ class LettersPrompt(LanguagePrompt):
         def as_text(text: str) -> list[int]:
             return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
 
-        before, _, after = wrapped("Hello\ue000.").partition("\ue000.")
-        self._strips = wrapped(" x") == wrapped("x")
+        opening, after, self._strips = self.wrapping(tokenizer)
         closed = (ANCHOR + sign for sign in _CLOSINGS)
         are_apart = all(ids(f"{text}\n\n{_NEXT_LINE}")[: len(ids(text))] == ids(text) for text in closed)
         self._ends_whole = are_apart and not self.joins_only_spaces
-        opening = before.removesuffix("Hello")
         spaces = opening[len(opening.rstrip()) :]
         plain = [(ANCHOR, spaces), ("", spaces), ("", "")][0 if spaces else 2 :]
         signs = opening[max(_last_word_end(opening), len(opening) - _LONGEST_LEAD) :]
@@ -98,7 +103,7 @@ class LettersPrompt(LanguagePrompt):
         for starts, joins in [(_STARTS, plain + others)] * (not self.joins_only_spaces) + [(_STARTS[:1], plain)]:
             for anchor, lead in joins:
                 words = [as_text(anchor + lead + start)[len(as_text(anchor)) :] for start in starts]
-                frame = ids(before)[: -len(words[0])]
+                frame = ids(opening + "Hello")[: -len(words[0])]
                 if all(frame + word == ids(opening + start) for start, word in zip(starts, words)):
                     self._anchor = anchor
                     self._lead = lead
@@ -182,9 +187,16 @@ class Letters(LanguageLayout):
     def settings_for(
         cls, name: str, tokenizer: PreTrainedTokenizerBase, positions: int | None, hub: Hub
     ) -> dict[str, Any]:
-        labels = read_json(name, DECISION_FILE, hub).get("labels")
+        """Return the defaults. A new model answers a noul with A or B, which is what llama.cpp reads."""
+        is_new = not find_file(name, DECISION_FILE, hub)
+        labels = {"noul": _LETTERS[:2]} if is_new else read_json(name, DECISION_FILE, hub).get("labels")
         settings = super().settings_for(name, tokenizer, positions, hub)
         return {**settings, "max_option": _UNCUT, "prompt": LettersPrompt(labels)}
+
+    @classmethod
+    def untrained_settings(cls, name: str, hub: Hub) -> dict[str, Any]:
+        """Keep the labels with which the pipeline asks this model."""
+        return {"prompt": LettersPrompt(read_json(name, DECISION_FILE, hub).get("labels"))}
 
     def reorders(self, kinds: np.ndarray) -> np.ndarray:
         return kinds == CHOICE

@@ -4,7 +4,7 @@ So a model is saved as the plain language model, with a `decision.json`, and sto
 """
 
 import json
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from transformers import PreTrainedModel
@@ -23,6 +23,7 @@ from ...options import Hub
 from ...policy.policy import Policy
 from ...processor import JevProcessor
 from ..language.readout import LanguageReadout, token_log_probs
+from .layout import LettersPrompt
 
 _LEAST_MASS = 0.1
 
@@ -42,7 +43,7 @@ class LettersReadout(LanguageReadout):
 
     @classmethod
     def prepare(cls, backbone: PreTrainedModel, processor: JevProcessor, name: str, hub: Hub) -> dict[str, Any]:
-        return cls.plain_settings(name, hub) or {}
+        return {"labels": cast(LettersPrompt, processor.prompt).labels}
 
     @classmethod
     def plain_settings(cls, name: PathLike, hub: Hub) -> dict[str, Any] | None:

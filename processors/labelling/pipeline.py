@@ -1,0 +1,119 @@
+"""Other people's models as teachers, through transformers' own `pipeline("decision")`."""
+
+import os
+from collections.abc import Generator, Iterable
+from dataclasses import asdict, replace
+from importlib.util import find_spec
+from typing import Any
+
+import transformers
+from jinja2 import TemplateError
+from transformers.models.auto import modeling_auto
+
+from jev_dataset.errors import setting
+from jev_dataset.records.labels import as_text
+from jev_dataset.records.questions import bare_question
+from jev_dataset.records.record import Record, digest
+from jev_dataset.records.values import encode, loads
+
+from ..backbones.errors import UnsupportedBackbone
+from ..backbones.files import find_file, read_json
+from ..backbones.foreign import has_own_pipeline, pipeline_head, why_pipeline_only
+from ..backbones.kinds import OURS, kind_of
+from ..encoding.mapped import load_tokenizer
+from ..modeling.loading import refuse_missing
+from ..options import Hub, Opening
+from ..scorers.loading import device_of
+from .journal import Answers
+from .remote import Refused
+from .server import shares_in
+from .teacher import Teacher
+
+
+
+def needs_pipeline(name: str, hub: Hub) -> bool:
+    """Tell whether only the pipeline answers with a model.
+
+    It has a head or a prompt of its own, or is an adapter of a chat model, or a chat model that also reads images.
+    """
+    if kind_of(name, hub) in OURS or os.path.isfile(name):
+        return False
+    is_adapter = read_json(name, "adapter_config.json", hub).get("task_type") == "CAUSAL_LM"
+    model_type = read_json(name, "config.json", hub).get("model_type")
+    reads_images = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    has_no_text_model = reads_images and model_type not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return bool(why_pipeline_only(name, hub)) or is_adapter or has_no_text_model
+
+
+def _model_class(name: str, hub: Hub) -> Any:
+    """Return the class that holds a model. From a name alone, the pipeline would give a plain Qwen a random head."""
+    model_type = read_json(name, "config.json", hub).get("model_type")
+    if not (head := pipeline_head(name, hub)):
+        reads_images = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        return transformers.AutoModelForImageTextToText if reads_images else transformers.AutoModelForCausalLM
+    kind = getattr(transformers, modeling_auto.MODEL_FOR_DECISION_MAPPING_NAMES.get(model_type, ""), None)
+    if kind and (model_type == kind.config_class.model_type or kind.checkpoint_config(name, **hub.location())[0]):
+        return kind
+    raise UnsupportedBackbone(f"{name} has {head}, but transformers cannot read that head with this model's files")
+
+
+def _open_pipeline(name: str, opening: Opening) -> Any:
+    if not find_spec("transformers.decision"):
+        raise OSError(f'{name} answers only through pipeline("decision"): pip install --upgrade transformers')
+    from transformers.decision import DecisionConfig
+
+    hub = opening.hub
+    device = device_of(opening.device)
+    weights = {"dtype": "float32" if device.type == "cpu" else "auto", **opening.loading.weights}
+    weights["use_safetensors"] = True
+    if has_own_pipeline(name, hub):
+        return transformers.pipeline("decision", name, device=device, dtype=None, model_kwargs=weights, **hub.keywords())
+    model, report = _model_class(name, hub).from_pretrained(name, output_loading_info=True, **hub.keywords(), **weights)
+    refuse_missing(name, report["missing_keys"])
+    config = getattr(model, "decision_config", None) or DecisionConfig.from_pretrained(name, **hub.location())
+    if config.adapter:  # the pipeline would take it from the main branch, and as a pickle too
+        adapter = opening.within(config.adapter).hub
+        if not find_file(name, "adapter_model.safetensors", adapter):
+            raise FileNotFoundError(f"{name} has no {config.adapter}/adapter_model.safetensors")
+        model.load_adapter(name, adapter_kwargs=dict(adapter.location()))
+    settings = {"tokenizer": load_tokenizer(name, hub), "decision_config": replace(config, adapter=None)}
+    return transformers.pipeline("decision", model, device=device, **settings)
+
+
+class PipelineTeacher(Teacher):
+    """A record that the pipeline refuses, or whose state passes the model's positions, gets no answer."""
+
+    def __init__(self, name: str, opening: Opening) -> None:
+        super().__init__()
+        given = {"token_budget": opening.token_budget, "autocast": opening.autocast, "debias": opening.debias}
+        if unused := [*opening.encoding, *(key for key, value in given.items() if value)]:
+            raise ValueError(f"{name} answers through transformers' pipeline, which takes no {setting(unused[0])}")
+        self.name = os.path.basename(os.path.abspath(name))
+        self._pipeline = _open_pipeline(name, opening)
+        model = self._pipeline.model
+        self._positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        tensors = model.state_dict().values()
+        sample = [tensor.flatten()[:: 1 + tensor.numel() // 64].float().tolist() for tensor in tensors]
+        config = getattr(self._pipeline, "decision_config", None)
+        self.key = str(digest(encode([sample, config and asdict(config)])))
+
+    def _answer(self, record: Record) -> Answers | str:
+        asked = {question.name: bare_question(question) for question in record.questions}
+        state = loads(record.state)
+        if self._positions and len(self._pipeline.tokenizer.tokenize(as_text(state))) > self._positions:
+            return f"its state passes the model's {self._positions:,} positions"
+        try:
+            answers = self._pipeline({"state": state, "questions": asked})
+            return [shares_in(answers.get(question.name), question) for question in record.questions]
+        except (ValueError, IndexError, TemplateError, Refused) as error:
+            return str(error)
+
+    def answers(self, records: Iterable[Record]) -> Generator[Answers, None, None]:
+        for record in records:
+            key = digest(encode([self.key, record.state, [question[:5] for question in record.questions]]))
+            stored = self.journal.recall(key, record)
+            self.recalled += bool(stored)
+            answers = stored[0] if stored else self._answer(record)
+            if not (stored or isinstance(answers, str)):
+                self.journal.store([(key, record, answers)])
+            yield self._count(record, answers)
