@@ -17,7 +17,8 @@ def jev_questions(questions: Questions) -> JsonObject:
     """Return the questions of a file that names no `state`, each of which must then be whole."""
     keyed = shapes.by_name(questions)
     whole = isinstance(keyed, Mapping) and all(
-        isinstance(question, dict) and str(question.get("type")).strip().lower() in (*KINDS, *OTHER_NAMES) for question in keyed.values()
+        isinstance(question, dict) and str(question.get("type")).strip().lower() in (*KINDS, *OTHER_NAMES)
+        for question in keyed.values()
     )
     if not whole or not isinstance(keyed, Mapping):
         advice = "or give each question its `type` and `criteria`, to ask it of records that hold only a state"

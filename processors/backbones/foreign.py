@@ -67,7 +67,9 @@ def refuse_foreign(name: PathLike, hub: Hub = LOCAL, for_pointer: bool = False) 
             advice = f"make a model of it with `jev-dataset import {name} -o DIR`, or `processors.import_checkpoint`"
             raise FileNotFoundError(f"{name} looks like a {family} checkpoint; {advice}")
     if reason := why_pipeline_only(name, hub):
-        advice = f"`label` and `evaluate` ask it through transformers' pipeline, if you give no {setting('option_layout')}"
+        advice = (
+            f"`label` and `evaluate` ask it through transformers' pipeline, if you give no {setting('option_layout')}"
+        )
         raise UnsupportedBackbone(f"{name} has {reason}, which no layout reads; {advice}")
     if head := _own_head(name, _OTHER_FILES, hub):
         raise UnsupportedBackbone(f"{name} has {head}, which we do not read; run it with its own project's code")

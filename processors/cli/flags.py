@@ -6,7 +6,7 @@ from typing import Any
 from ..methods import layout_names
 
 DIALECTS = ("jev", "kev", "gold", "expected", "answers", "rows")
-APIS = ("systemone", "chat")
+APIS = ("systemone", "chat", "decisions")
 DATA_HELP = "records or a table: a file, a glob, a folder of splits, or a Hub id"
 READING = ("split", "dialect", "on_error", "config", "data_revision", "questions", "state", "num_proc")
 

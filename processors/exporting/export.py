@@ -46,9 +46,9 @@ from ..options import Hub, ModelOptions, Opening
 from ..packing import as_one_pack
 from ..policy.policy import Measurement, Policy, question_key
 from ..predictor import Model, Predictor, split_names
+from ..processor import JevProcessor
 from ..scorers.modes import answering
 from ..scorers.onnx import OnnxScorer, open_export
-from ..processor import JevProcessor
 from .gguf import Converted, write_decider
 from .graph import Graph, OpenGraph
 from .tokens import awkward_texts, blank_ids, cut_of, save_processor, standalone_tokenizer
@@ -410,7 +410,9 @@ def export(
             raise ValueError(f"{unused} are for ONNX; a GGUF file takes any question, and llama.cpp quantises it")
         return write_decider(model, output, gguf, Opening.of(options))
     if os.fspath(output).lower().endswith(".gguf"):
-        raise ValueError(f"convert the model with llama.cpp's convert_hf_to_gguf.py, and give that as {setting('gguf')}")
+        raise ValueError(
+            f"convert the model with llama.cpp's convert_hf_to_gguf.py, and give that as {setting('gguf')}"
+        )
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
         raise OSError(f"exporting needs {', '.join(missing)}: pip install 'jev-dataset[onnx]'")
     with staged_folder(output) as folder:

@@ -1,7 +1,6 @@
 """Makes a GGUF file from llama.cpp's converter a decision model, for the System One route of its server."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
@@ -67,7 +66,7 @@ class Converted(Result):
     def _blocks(self) -> Iterator[Block]:
         yield paragraph(
             f"Wrote {self.output}, which llama-server answers with at /v1/{_ROUTE}. Its answers have no needs_review, "
-            f"so no threshold vouches for them. It does not cut a state at {self.max_state:,} tokens, as Predictor does."
+            f"so no threshold vouches for them. It cuts no state, and Predictor does at {self.max_state:,} tokens."
         )
 
 

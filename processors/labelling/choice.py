@@ -21,11 +21,13 @@ from ..predictor import Model, Predictor
 from ..scorers.loading import device_of
 from ..scorers.untrained import needs_layout
 from .chat import ChatTeacher
+from .decisions import DecisionsTeacher
+from .pipeline import PipelineTeacher, needs_pipeline
 from .remote import RemoteTeacher
 from .server import ServerTeacher
 from .teacher import LocalTeacher, Teacher
 
-APIS: dict[str, type[RemoteTeacher]] = {"systemone": ServerTeacher, "chat": ChatTeacher}
+APIS: dict[str, type[RemoteTeacher]] = {"systemone": ServerTeacher, "chat": ChatTeacher, "decisions": DecisionsTeacher}
 _ENOUGH_FOR_LETTERS = 1_500_000_000  # parameters; much smaller models cannot connect a letter with an option
 
 
@@ -69,6 +71,8 @@ def open_teacher(model: Model, opening: Opening, server: ServerOptions) -> Teach
     name = path_of(model)
     if name and is_url(name):
         return _open_server(name, **server)
+    if name and not opening.encoding.get("option_layout") and needs_pipeline(name, opening.hub):
+        return PipelineTeacher(name, opening)
     if name and not opening.encoding.get("option_layout") and needs_layout(name, opening):
         refuse_foreign(name, opening.hub)
         return LocalTeacher(_open_chat_model(name, opening), all_or_none=True)

@@ -30,7 +30,6 @@ from .server import shares_in
 from .teacher import Teacher
 
 
-
 def needs_pipeline(name: str, hub: Hub) -> bool:
     """Tell whether only the pipeline answers with a model.
 
@@ -67,7 +66,9 @@ def _open_pipeline(name: str, opening: Opening) -> Any:
     weights = {"dtype": "float32" if device.type == "cpu" else "auto", **opening.loading.weights}
     weights["use_safetensors"] = True
     if has_own_pipeline(name, hub):
-        return transformers.pipeline("decision", name, device=device, dtype=None, model_kwargs=weights, **hub.keywords())
+        return transformers.pipeline(
+            "decision", name, device=device, dtype=None, model_kwargs=weights, **hub.keywords()
+        )
     model, report = _model_class(name, hub).from_pretrained(name, output_loading_info=True, **hub.keywords(), **weights)
     refuse_missing(name, report["missing_keys"])
     config = getattr(model, "decision_config", None) or DecisionConfig.from_pretrained(name, **hub.location())

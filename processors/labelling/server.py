@@ -20,6 +20,10 @@ _TOO_MANY = re.compile(
 )
 
 
+def has_too_many(failure: RequestFailed) -> bool:
+    return failure.status == 413 or (failure.status in (400, 422) and bool(_TOO_MANY.search(str(failure).lower())))
+
+
 def worded(question: Question) -> JsonObject:
     """Return a question as the API takes it. A noul must say something, so one with no words says its name."""
     asked = bare_question(question)
@@ -59,7 +63,7 @@ class ServerTeacher(RemoteTeacher):
             raise ValueError(f"{self.key_variable} cannot be used: {error}") from None
 
     def _has_too_many(self, failure: RequestFailed) -> bool:
-        return failure.status == 413 or (failure.status in (400, 422) and bool(_TOO_MANY.search(str(failure).lower())))
+        return has_too_many(failure)
 
     def _request(self, state: Json, questions: Sequence[Question]) -> tuple[list[Shares], str | None]:
         import typesafe_sdk as sdk

@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from ..encoding.assembly import Assembly
     from ..exporting.gguf import Decider
     from ..exporting.graph import Graph, OpenGraph
-    from ..scorers.onnx import ExportScorer
     from ..layouts.layout import Layout
     from ..layouts.prompts import Prompt
     from ..modeling.readout import Readout
+    from ..scorers.onnx import ExportScorer
     from ..scorers.packed import PackedScorer
     from ..training.plan import Plan
 

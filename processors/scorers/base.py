@@ -17,9 +17,9 @@ from jev_dataset.records.schema import in_parts, to_table
 from jev_dataset.records.values import Json
 
 from .. import methods, ragged
-from ..encoding.keeping import records_of
 from ..artifacts.folder import Artifacts, Files
 from ..encoding.columns import Columns
+from ..encoding.keeping import records_of
 from ..encoding.stats import TokenStats
 from ..layouts.bias import BiasShares
 from ..policy.answers import Evidence

@@ -24,12 +24,12 @@ from jev_dataset.records.values import Json, dumps, loads
 
 from .. import ragged
 from ..artifacts.export import GRAPH, MOST_TOKENS, TOKENIZER, Description, layout_of_export
-from ..methods import method_of
 from ..artifacts.folder import TRAINED_ON_FILE, Artifacts, Files
 from ..encoding.columns import Columns
 from ..encoding.stats import TokenStats
 from ..layouts.prompts import KevPrompt
 from ..layouts.rendering import render, render_as_kev
+from ..methods import method_of
 from ..options import Opening
 from ..policy.policy import Policy, State, question_key
 from .base import HasNoModel, Logits, Scorer

@@ -16,7 +16,6 @@ from ..batching import options as option_orders
 from ..batching.bins import fill_bins
 from ..collator import JevCollator
 from ..encoding.keeping import records_of
-from ..encoding.stats import TokenStats
 from ..model import PackedDecisionModel
 from ..packing import as_one_pack, join_sequences, shown_lengths
 from ..policy.policy import Policy

@@ -20,6 +20,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::jev_dataset.JevWarning")
 LONG = {**example_records()["train"][0], "state": " ".join(f"Sentence number {n} is here." for n in range(20))}
 RECORDS = [*example_records()["train"][:23], LONG]
 ASKED = [*make_records(5), {**LONG, "state": ""}, *RECORDS[-2:]]
+# A new layout must say here whether it exports. The passages model of these tests has learnt to weigh them.
+EXPORTS_TO_ONNX = dict.fromkeys(["sequential", "isolated", "bi-encoder", "entailment", "entailment-tree"], True)
+EXPORTS_TO_ONNX |= dict.fromkeys(["passages", "likelihood", "letters"], False)
 
 
 @pytest.fixture(scope="module")
@@ -144,15 +147,16 @@ def test_it_loads_in_half_precision_with_its_head_whole(dtype, run):
 def test_it_exports_or_refuses_by_name(run, layout, tmp_path):
     pytest.importorskip("onnxruntime")
     predictor = run[0].predictor
-    try:
-        processors.export(predictor, tmp_path / "onnx")
-    except UnsupportedBackbone as error:
-        assert f"the {layout} layout cannot be exported" in str(error) and not list(tmp_path.iterdir())
-    else:
-        wanted, given = (
-            each(RECORDS[0])["answers"] for each in (predictor, Predictor.from_pretrained(tmp_path / "onnx"))
-        )
-        assert given["team"]["probabilities"] == pytest.approx(wanted["team"]["probabilities"], abs=1e-4)
+    if not EXPORTS_TO_ONNX[layout]:
+        with pytest.raises(UnsupportedBackbone, match=f"the {layout} layout cannot be exported"):
+            processors.export(predictor, tmp_path / "onnx")
+        assert not list(tmp_path.iterdir())
+        return
+    processors.export(predictor, tmp_path / "onnx")
+    wanted, given = (
+        flat(each(RECORDS[0])["answers"]) for each in (predictor, Predictor.from_pretrained(tmp_path / "onnx"))
+    )
+    assert given == pytest.approx(wanted, abs=1e-4)
 
 
 @pytest.mark.parametrize("max_options", [None, 2])

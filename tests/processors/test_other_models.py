@@ -128,11 +128,8 @@ def test_a_head_that_reads_every_token_gets_whole_pairs(tmp_path):
 @pytest.mark.parametrize(
     "file, content, words",
     [
-        ("readout.safetensors", "", "d3 or pplx-decider.*transformers serve"),
-        ("judge_config.json", "{}", "AutoTrust.*transformers serve"),
-        ("decision_template.jinja", "{{ state }}", "decision_template.jinja.*transformers serve"),
-        ("decision.json", '{"adapter": "lora"}', "decision.json.*transformers serve"),
-        ("decision.json", '{"noul_options": ["false", "true"]}', "decision.json.*transformers serve"),
+        ("readout.safetensors", "", "d3 or pplx-decider"),
+        ("judge_config.json", "{}", "AutoTrust"),
         ("joint_head_config.json", "{}", "Clef"),
         ("decider_config.json", "{}", "decider"),
         ("rl_agent_config.json", "{}", "Laya"),

@@ -13,6 +13,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
 import pytest
 import uvicorn
 
@@ -23,7 +24,7 @@ from processors.policy.answers import Answer, Response
 from processors.server import app, bodies
 
 from ..support.processes import environment, free_port
-from ..support.records import ROOT
+from ..support.records import ROOT, flat, read, write
 from ..support.tickets import tickets
 
 pytestmark = pytest.mark.filterwarnings("ignore::jev_dataset.JevWarning")
@@ -288,3 +289,72 @@ def test_the_description_and_the_docs_name_what_is_returned(serve, router):
     scraped = call(served.port, path="/metrics")[1]
     documented = set(re.findall(r"`(jev_[a-z_]+)`", (ROOT / "docs" / "deploying.md").read_text()))
     assert documented == set(re.findall(r"# TYPE (jev_\w+) (?:counter|histogram)", scraped)) and 'le="0.001"' in scraped
+
+
+LEVELS = [{"label": "low"}, {"label": "high", "description": "Today"}]
+DECISIONS = [
+    {"type": "predicate", "name": "angry", "instructions": "Angry?"},
+    {
+        "type": "choice",
+        "instructions": "Team?",
+        "choices": [{"value": "bank", "description": "Money"}, {"value": "post"}],
+    },
+    {"type": "score", "name": "urgency", "instructions": "Urgent?", "levels": LEVELS},
+    {
+        "type": "choice",
+        "instructions": "Late?",
+        "choices": [{"value": True, "description": "Overdue"}, {"value": False}],
+    },
+]
+SAME_QUESTIONS = {
+    "angry": {"type": "noul", "instructions": "Angry?"},
+    "team": {"type": "choice", "instructions": "Team?", "criteria": {"bank": "Money", "post": None}},
+    "urgency": {"type": "score", "instructions": "Urgent?", "criteria": ["low", "high: Today"]},
+    "late": {"type": "noul", "instructions": "Late?", "criteria": {"true": "Overdue"}},
+}
+
+
+def test_openais_client_gets_decisions_and_its_own_errors(serve, trained):
+    predictor = Predictor.from_pretrained(trained)
+    angry, team, urgency, late = predictor({"state": TEXTS[0], "questions": SAME_QUESTIONS})["answers"].values()
+    served = serve(predictor)
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{served.port}/v1", api_key="wrong", max_retries=0)
+    (model,) = client.models.list()
+    decision = client.decisions.create(model=model.id, input=TEXTS[0], questions=DECISIONS)
+    answers = openai.types.Decision.model_validate(decision.to_dict(), strict=True).answers
+    assert [(answer.type, answer.name) for answer in answers] == [
+        (each["type"], each.get("name")) for each in DECISIONS
+    ]
+    assert decision.model == model.id and decision._request_id and decision.usage.total_tokens > 0
+    assert answers[0].probability == pytest.approx(angry["noul"]) and answers[0].needs_review is True
+    assert {each.value: each.probability for each in answers[1].probabilities} == pytest.approx(team["probabilities"])
+    assert (answers[1].choice, answers[2].score) == (team["choice"], pytest.approx(urgency["score"]))
+    assert [(each.value, each.label) for each in answers[2].probabilities] == [(0, "low"), (1, "high")]
+    assert answers[3].probabilities[0].value is True and answers[3].choice is (late["noul"] > 0.5)
+    assert answers[3].probabilities[0].probability == pytest.approx(late["noul"])
+
+    image = [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]
+    for state, questions, words in [
+        (image, DECISIONS, "input_image"),
+        ("a", [], "empty"),
+        ("a", [{"type": "x"}], "q1"),
+    ]:
+        with pytest.raises(openai.BadRequestError) as refused:
+            client.decisions.create(model="m", input=state, questions=questions)
+        assert refused.value.type == "invalid_request_error" and words in refused.value.body["message"]
+    served.service._key = b"right"
+    with pytest.raises(openai.AuthenticationError) as refused:
+        client.decisions.create(model="m", input="a", questions=DECISIONS)
+    assert refused.value.code == "invalid_api_key"
+
+
+def test_a_server_of_decisions_teaches_what_its_model_does(serve, trained, cli, monkeypatch):
+    served = serve(Predictor.from_pretrained(trained))
+    url = f"http://127.0.0.1:{served.port}"
+    write("in.jsonl", [{"state": state, "questions": SAME_QUESTIONS} for state in (TEXTS[0], {"body": TEXTS[1]})])
+    cli("label", trained, "in.jsonl", "-o", "wanted.jsonl")
+    served.service._key = b"right"
+    assert "OPENAI_API_KEY" in cli("label", url, "in.jsonl", "-o", "given.jsonl", "--api", "decisions", status=1).err
+    monkeypatch.setenv("OPENAI_API_KEY", "right")
+    cli("label", f"{url}/v1/decisions", "in.jsonl", "-o", "given.jsonl", "--api", "decisions")
+    assert flat(read("given.jsonl")) == pytest.approx(flat(read("wanted.jsonl")), abs=1e-5)

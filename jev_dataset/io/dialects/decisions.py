@@ -48,7 +48,11 @@ def _state(given: Json) -> Json:
     if not isinstance(given, list) or not all(isinstance(item, dict) for item in given):
         return given
     items = [
-        {key: _content(value) for key, value in item.items() if value is not None and (key, value) != ("type", "message")}
+        {
+            key: _content(value)
+            for key, value in item.items()
+            if value is not None and (key, value) != ("type", "message")
+        }
         for item in _objects(given, "input")
     ]
     return items[0].get("content") if len(items) == 1 and items[0].get("role") == "user" else items
@@ -83,7 +87,7 @@ def _question(given: JsonObject) -> JsonObject:
 
 
 def read(request: JsonObject) -> JsonObject:
-    """Return a request as a record, with the questions in their order. A list of `answers` beside it is kept by name."""
+    """Return a request as a record, with the questions in order. A list of `answers` beside it is kept by name."""
     listed = _objects(request["questions"], "questions")
     names = {as_text(question["name"]) for question in listed if question.get("name") is not None}
     questions: JsonObject = {}
@@ -140,7 +144,10 @@ def write(state: Json, questions: Sequence[Question]) -> JsonObject:
             asked |= {"type": "choice", "choices": [{"value": value, **described} for value, described in choices]}
         listed.append(asked)
     content = _parts(state)
-    return {"input": content if isinstance(content, str) else [{"role": "user", "content": content}], "questions": listed}
+    return {
+        "input": content if isinstance(content, str) else [{"role": "user", "content": content}],
+        "questions": listed,
+    }
 
 
 def _answer(asked: Mapping[str, Any], answer: Mapping[str, Any]) -> JsonObject:

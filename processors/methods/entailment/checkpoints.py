@@ -3,7 +3,6 @@
 import os
 from typing import TYPE_CHECKING
 
-
 from jev_dataset.io.outputs import PathLike
 
 from ...backbones.errors import UnsupportedBackbone

@@ -1,7 +1,7 @@
 """Scores any question with an entailment model's export. The tokens come from the processor's own parts."""
 
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -66,7 +66,9 @@ class EntailmentExport(ExportScorer):
         """Score a table of records. No option sees another, so their order cannot matter."""
         columns = as_trained(table, self.about.renames)
         layout = self.layout
-        assembly = EntailmentAssembly(columns, layout.prompt, self._plain, self._markers, None, layout, self.about.settings)
+        assembly = EntailmentAssembly(
+            columns, layout.prompt, self._plain, self._markers, None, layout, self.about.settings
+        )
         sequences = assembly.table(self._features, first_record)
         result = unscored(assembly, sequences)
         ids = ragged.values_of(sequences["input_ids"]).astype(np.int64)

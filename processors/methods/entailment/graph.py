@@ -41,7 +41,7 @@ def _distance_scores(
 
 
 def _with_fixed_tables(backbone: PreTrainedModel) -> PreTrainedModel:
-    """Return DeBERTa 3 with the same weights, but with its tables of distances worked out once, and not in each call."""
+    """Return DeBERTa 3 with the same weights, but with its tables of distances worked out once for all calls."""
     config = backbone.config
     if not (is_relative(config) and getattr(config, "share_att_key", False) and len(config.pos_att_type or ()) == 2):
         return backbone

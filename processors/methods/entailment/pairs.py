@@ -7,7 +7,6 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from ... import ragged
 from ...attention.per_question import CHUNK_TOKENS, call_cost, in_groups
 from ...modeling.readout import Batch
 from .rows import pair_places

@@ -24,8 +24,8 @@ from ...processor import JevProcessor
 from .checkpoints import entailment_class, scores_pairs
 from .layout import Role
 from .pairs import pair_logits
-from .rows import find_pairs, hypothesis_ends
 from .relative import is_relative, probe_relative
+from .rows import find_pairs, hypothesis_ends
 from .tree import branch_logits, head_logits, reads_first_token, runs_tree
 
 

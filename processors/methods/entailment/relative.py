@@ -4,7 +4,6 @@ Its encoder takes both, so the embeddings and the encoder are called apart. Its 
 out again in short rows, and a record that is too long for one has its state copied into each.
 """
 
-import heapq
 from functools import partial
 
 import numpy as np
@@ -21,7 +20,6 @@ from ...layouts.rule import Structure, sees
 from ...modeling.readout import Batch
 from .layout import Role
 from .rows import tree_rows
-
 
 
 class Relative(Padded):

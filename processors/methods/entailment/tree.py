@@ -56,7 +56,9 @@ def reads_first_token(backbone: PreTrainedModel) -> bool:
 def masked_states(encoder: PreTrainedModel, path: PackedPath, batch: Batch) -> Layers:
     inputs = path.attention_inputs(encoder, batch.structure, batch.mask)
     if not window_of(encoder.config):  # the head has learnt to read position 0, but a window would be far from there
-        inputs["position_ids"] = inputs["position_ids"].masked_fill(batch["pair_roles"] == int(Role.BRANCH), path.offset)
+        inputs["position_ids"] = inputs["position_ids"].masked_fill(
+            batch["pair_roles"] == int(Role.BRANCH), path.offset
+        )
     if getattr(encoder.config, "type_vocab_size", 0) > 1:
         inputs["token_type_ids"] = batch["token_type_ids"]
     return run_backbone(encoder, batch.every_layer, input_ids=batch["input_ids"], **inputs)

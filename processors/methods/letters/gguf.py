@@ -51,7 +51,9 @@ class LettersDecider(Decider):
         for kind in KINDS:
             labels = prompt.labels_of(kind)[: 2 if kind == "noul" else processor.layout.most_options]
             if labels == _READ[: len(labels)]:
-                last_lines[kind] = [prompt.last_line(kind, max(count, 2 * (kind == "noul"))) for count in range(1, len(labels) + 1)]
+                last_lines[kind] = [
+                    prompt.last_line(kind, max(count, 2 * (kind == "noul"))) for count in range(1, len(labels) + 1)
+                ]
             elif not own or any(question.type == kind for question in own):
                 cause = f"it answers a {kind} with {show(labels)}, and llama.cpp reads A, B and so on"
                 raise self.refusal(f"{cause}; a model that is newly trained from its backbone has those")

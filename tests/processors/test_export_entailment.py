@@ -1,0 +1,121 @@
+"""An entailment model's export answers any question as the model does."""
+
+import json
+import shutil
+
+import pytest
+
+import processors
+from jev_dataset import JevError
+from jev_dataset.example import example_records
+from processors import Predictor
+
+from ..support.classifiers import save_classifier
+from ..support.processes import python
+from ..support.records import FIXTURES, flat, make_records, write
+
+pytest.importorskip("onnxruntime")
+pytestmark = pytest.mark.filterwarnings("ignore::jev_dataset.JevWarning")
+OWN = example_records()["train"][:24]
+WIDE = {"type": "choice", "instructions": "It is about {}.", "criteria": {f"topic_{n}": "a b " * n for n in range(30)}}
+NEW = [
+    *make_records(8),
+    {"state": "My parcel <s> is late. " * 60, "questions": {"wide": WIDE}},
+    {**OWN[0], "state": ""},
+]
+DEBERTA_3 = {
+    "share_att_key": True,
+    "position_buckets": 16,
+    "norm_rel_ebd": "layer_norm",
+    "position_biased_input": False,
+}
+
+
+def assert_alike(model, export, records=NEW, **options):
+    wanted, given = (Predictor.from_pretrained(name, **options)(records) for name in (model, export))
+    assert flat([{**each, "model": ""} for each in given]) == pytest.approx(
+        flat([{**each, "model": ""} for each in wanted]), abs=1e-4
+    )
+    return given
+
+
+@pytest.fixture(scope="module")
+def deberta(tmp_path_factory):
+    """An untrained model in pairs, and its export."""
+    folder = tmp_path_factory.mktemp("deberta")
+    processors.export(model := save_classifier("deberta-v2", folder / "model", **DEBERTA_3), folder / "onnx")
+    return model, folder / "onnx"
+
+
+def test_an_untrained_model_has_the_same_bias_taken_out(deberta):
+    assert flat(assert_alike(*deberta)) != pytest.approx(flat(assert_alike(*deberta, debias=False)), abs=1e-3)
+    with pytest.raises(JevError, match="does not fit, even alone"):
+        Predictor.from_pretrained(deberta[1])({"state": "a", "questions": {"q": {**WIDE, "instructions": "b " * 900}}})
+
+
+def test_an_export_is_calibrated_as_its_model_is(deberta, tmp_path):
+    processors.calibrate(deberta[0], OWN, output=tmp_path / "model")
+    processors.calibrate(shutil.copytree(deberta[1], tmp_path / "onnx"), OWN)
+    assert Predictor.from_pretrained(tmp_path / "onnx").policy.temperatures
+    assert_alike(tmp_path / "model", tmp_path / "onnx")
+
+
+WITHOUT_TORCH = """
+import sys
+from processors.cli.main import main
+sys.exit(main(["predict", *sys.argv[1:]]) or len({"torch", "transformers"} & set(sys.modules)))
+"""
+
+
+def test_exports_answer_as_one_without_torch(deberta, router, exported, tmp_path):
+    texts = [{"state": "My parcel is late."}, {"state": "Charged twice!"}]
+    python(
+        "-c",
+        WITHOUT_TORCH,
+        f"{deberta[1]}+{exported}",
+        write(tmp_path / "in.jsonl", texts),
+        "-o",
+        tmp_path / "out.jsonl",
+    )
+    given = [json.loads(line)["answers"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    wanted = [response["answers"] for response in Predictor.from_pretrained([deberta[0], router])(texts)]
+    assert flat(given) == pytest.approx(flat(wanted), abs=1e-4)
+    Predictor.from_pretrained([deberta[1], exported]).save_pretrained(tmp_path / "pair")
+    assert flat([each["answers"] for each in Predictor.from_pretrained(tmp_path / "pair")(texts)]) == pytest.approx(
+        flat(given)
+    )
+
+
+@pytest.mark.slow
+def test_a_trained_tree_keeps_its_policy_and_int8_drops_the_thresholds(tmp_path):
+    backbone = save_classifier("deberta-v2", tmp_path / "backbone", **DEBERTA_3)
+    settings = {"max_steps": 3, "class_weight": "balanced", "error_rate": 0.6, "save_strategy": "no"}
+    run = processors.train(example_records(), backbone, tmp_path / "model", **settings)
+    processors.rename(run.predictor, {"team": {"billing": "money"}}, model := tmp_path / "renamed")
+    assert processors.export(model, tmp_path / "onnx").has_guarantee
+    texts = [{"state": record["state"]} for record in example_records()["test"][:20]]
+    given = assert_alike(model, tmp_path / "onnx", [*texts, *NEW])
+    assert "familiarity" in given[0] and "money" in given[0]["answers"]["team"]["probabilities"]
+    assert not all(answer["needs_review"] for response in given for answer in response["answers"].values())
+    assert not list((tmp_path / "onnx").glob("*trained_on*"))
+    small = processors.export(model, tmp_path / "int8", int8=True, data=texts)
+    assert not small.has_guarantee and small.changed < small.answers / 4
+    responses = Predictor.from_pretrained(tmp_path / "int8")(texts)
+    assert all(answer["needs_review"] for response in responses for answer in response["answers"].values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, layout",
+    [*((name, "entailment-tree") for name in ("roberta", "modernbert", "deberta-v2")), ("qwen3", "entailment")],
+)
+def test_other_architectures(name, layout, tmp_path):
+    model = Predictor.from_pretrained(save_classifier(name, tmp_path / "model"), option_layout=layout)
+    processors.export(model, tmp_path / "onnx")
+    assert_alike(model, tmp_path / "onnx")
+
+
+def test_a_stored_export_keeps_its_answers():
+    saved = json.loads((FIXTURES / "v5" / "open-export.json").read_text())
+    given = Predictor.from_pretrained(FIXTURES / "v5" / "open-export")(saved["record"])["answers"]
+    assert flat(given) == pytest.approx(flat(saved["answers"]), abs=1e-4)

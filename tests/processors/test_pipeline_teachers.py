@@ -1,0 +1,104 @@
+"""Models that only transformers' `pipeline("decision")` can ask teach with that pipeline's probabilities."""
+
+import json
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+import processors
+from jev_dataset.example import example_records
+from processors import Predictor, UnsupportedBackbone
+
+from ..support.records import flat, read
+from ..support.zoo import save_language_model
+
+pytest.importorskip("transformers.decision")
+pytestmark = pytest.mark.filterwarnings("ignore::jev_dataset.JevWarning")
+RECORDS = example_records()["train"][:3]
+TEMPLATE = "{{ state }} {{ question.instructions }} {{ question.options | join(' or ') }}:<|mark|>"
+
+
+def stock(folder, loads_by_name=True):
+    if loads_by_name:
+        return transformers.pipeline("decision", str(folder))
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    return transformers.pipeline("decision", model, tokenizer=str(folder))
+
+
+def own_template(folder, name="llama"):
+    save_language_model(name, folder)
+    (folder / "decision_template.jinja").write_text(TEMPLATE)
+    return stock(folder, name == "llama")
+
+
+def own_template_on_qwen(folder):
+    """By its name alone, the pipeline would build billions of random parameters for it."""
+    return own_template(folder, "qwen2")
+
+
+def adapter_and_false_first(folder):
+    base = transformers.AutoModelForCausalLM.from_pretrained(save_language_model("llama", folder))
+    peft.get_peft_model(base, peft.LoraConfig(r=2, init_lora_weights=False)).save_pretrained(folder / "lora")
+    settings = {"adapter": "lora", "noul_options": ["false", "true"], "temperature": {"choice": 2}}
+    (folder / "decision.json").write_text(json.dumps(settings))
+    return stock(folder)
+
+
+def adapter_alone(folder):
+    base = transformers.AutoModelForCausalLM.from_pretrained(save_language_model("llama", folder.with_name("base")))
+    settings = peft.LoraConfig(r=2, init_lora_weights=False, task_type="CAUSAL_LM")
+    peft.get_peft_model(base, settings).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(base.name_or_path).save_pretrained(folder)
+    return stock(folder)
+
+
+def own_readout(folder):
+    save_language_model("qwen2", folder)
+    save_file({"weight": torch.randn(4, 32)}, folder / "readout.safetensors", {"format": "pt"})
+    (folder / "decision_config.json").write_text(json.dumps({"codes": list("ABCD"), "temperature": 3.0}))
+    return stock(folder)
+
+
+def saved_by_transformers(folder):
+    own_readout(folder.with_name("first")).save_pretrained(folder)
+    return stock(folder)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [own_template, own_template_on_qwen, adapter_and_false_first, adapter_alone, own_readout, saved_by_transformers],
+)
+def test_it_teaches_with_the_pipelines_probabilities(make, tmp_path):
+    pipeline = make(folder := tmp_path / "model")
+    processors.label(folder, RECORDS, tmp_path / "out.jsonl")
+    for record, taught in zip(RECORDS, read(tmp_path / "out.jsonl"), strict=True):
+        asked = {name: {key: each[key] for key in each if key != "label"} for name, each in record["questions"].items()}
+        asked["team"]["criteria"] = dict(asked["team"]["criteria"])
+        team, angry, urgency = pipeline({"state": record["state"], "questions": asked}).values()
+        wanted = [team["probabilities"], angry["noul"], list(urgency["probabilities"].values())]
+        assert flat([each["teacher"] for each in taught["questions"].values()]) == pytest.approx(flat(wanted), abs=1e-5)
+
+
+def test_it_is_evaluated_and_compared_but_has_no_layout(trained, tmp_path):
+    own_template(folder := tmp_path / "model")
+    alone = processors.evaluate(folder, RECORDS, resamples=0)
+    compared = processors.evaluate(trained, RECORDS, compare=folder, resamples=0).to_dict()
+    assert any(value == pytest.approx(alone.nll) for value in flat(compared).values())
+    wide = {"state": "a", "questions": {"q": {"type": "choice", "criteria": list(map(str, range(27)))}}}
+    long = {**RECORDS[0], "state": "a b " * 3000}
+    assert processors.label(folder, [wide, long, *RECORDS], tmp_path / "out.jsonl").failed == 2
+    with pytest.raises(ValueError, match="takes no.*max_state"):
+        processors.evaluate(folder, RECORDS, max_state=9)
+    for use in (Predictor.from_pretrained, lambda name: processors.evaluate(name, RECORDS, option_layout="letters")):
+        with pytest.raises(UnsupportedBackbone, match="decision_template.jinja.*through transformers' pipeline"):
+            use(folder)
+
+
+def test_a_head_without_its_weights_is_refused(tmp_path):
+    own_readout(tmp_path)
+    (tmp_path / "readout.safetensors").unlink()
+    with pytest.raises(UnsupportedBackbone, match="not whole"):
+        processors.evaluate(tmp_path, RECORDS)
