@@ -8,6 +8,7 @@ from typing import Any
 
 import transformers
 from jinja2 import TemplateError
+from transformers import PreTrainedModel
 from transformers.models.auto import modeling_auto
 
 from jev_dataset.errors import setting
@@ -44,23 +45,29 @@ def needs_pipeline(name: str, hub: Hub) -> bool:
     return bool(why_pipeline_only(name, hub)) or is_adapter or has_no_text_model
 
 
-def _model_class(name: str, hub: Hub) -> Any:
-    """Return the class that holds a model. From a name alone, the pipeline would give a plain Qwen a random head."""
+def _load(name: str, hub: Hub, weights: dict[str, Any]) -> tuple[PreTrainedModel, Any]:
+    """Return a model and its decision config. From a name alone, the pipeline would give a plain Qwen a random head."""
+    from transformers.decision import DecisionConfig
+    from transformers.decision.modeling_utils import DecisionMixin
+
     model_type = read_json(name, "config.json", hub).get("model_type")
-    if not (head := pipeline_head(name, hub)):
-        reads_images = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-        return transformers.AutoModelForImageTextToText if reads_images else transformers.AutoModelForCausalLM
-    kind = getattr(transformers, modeling_auto.MODEL_FOR_DECISION_MAPPING_NAMES.get(model_type, ""), None)
-    if kind and (model_type == kind.config_class.model_type or kind.checkpoint_config(name, **hub.location())[0]):
-        return kind
-    raise UnsupportedBackbone(f"{name} has {head}, but transformers cannot read that head with this model's files")
+    reads_images = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    loader = transformers.AutoModelForImageTextToText if reads_images else transformers.AutoModelForCausalLM
+    config = decision_config = None
+    if head := pipeline_head(name, hub):
+        kind = getattr(transformers, modeling_auto.MODEL_FOR_DECISION_MAPPING_NAMES.get(model_type, ""), None)
+        config, decision_config = kind.checkpoint_config(name, **hub.location()) if kind else (None, None)
+        if not (kind and (config or model_type == kind.config_class.model_type)):
+            raise UnsupportedBackbone(f"{name} has {head}, but transformers cannot read it with this model's files")
+        loader = super(DecisionMixin, kind)  # the mixin's own loading cannot say which weights are missing
+    model, report = loader.from_pretrained(name, config=config, output_loading_info=True, **hub.keywords(), **weights)
+    refuse_missing(name, report["missing_keys"])
+    return model, decision_config or DecisionConfig.from_pretrained(name, **hub.location())
 
 
 def _open_pipeline(name: str, opening: Opening) -> Any:
     if not find_spec("transformers.decision"):
         raise OSError(f'{name} answers only through pipeline("decision"): pip install --upgrade transformers')
-    from transformers.decision import DecisionConfig
-
     hub = opening.hub
     device = device_of(opening.device)
     weights = {"dtype": "float32" if device.type == "cpu" else "auto", **opening.loading.weights}
@@ -69,9 +76,7 @@ def _open_pipeline(name: str, opening: Opening) -> Any:
         return transformers.pipeline(
             "decision", name, device=device, dtype=None, model_kwargs=weights, **hub.keywords()
         )
-    model, report = _model_class(name, hub).from_pretrained(name, output_loading_info=True, **hub.keywords(), **weights)
-    refuse_missing(name, report["missing_keys"])
-    config = getattr(model, "decision_config", None) or DecisionConfig.from_pretrained(name, **hub.location())
+    model, config = _load(name, hub, weights)
     if config.adapter:  # the pipeline would take it from the main branch, and as a pickle too
         adapter = opening.within(config.adapter).hub
         if not find_file(name, "adapter_model.safetensors", adapter):

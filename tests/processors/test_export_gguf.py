@@ -84,7 +84,7 @@ def test_llama_cpp_gives_our_probabilities(letters, cli):
     processors.export(letters[0], "decider.gguf", gguf="once.gguf")
     params = llama.CommonParams()
     params.model.path = "decider.gguf"
-    params.hostname = "127.0.0.1"
+    params.hostnames = ["127.0.0.1"]
     params.n_ctx = 512
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = 1
     server = llama.Server(params)
@@ -118,7 +118,7 @@ def test_what_would_answer_otherwise_is_refused(letters, trained, language_model
     records = [{"state": record["state"], "questions": {"count": levels}} for record in example_records()["train"][:4]]
     run = processors.train(records, language_model, tmp_path / "wide", option_layout="letters", max_steps=1)
     for given, words in [
-        (trained, "sequential layout cannot"),
+        (trained, "isolated layout cannot"),
         (weighted, "class_weight"),
         (run.predictor, "10 levels"),
     ]:
