@@ -61,7 +61,7 @@ def _load(name: str, hub: Hub, weights: dict[str, Any]) -> tuple[PreTrainedModel
             raise UnsupportedBackbone(f"{name} has {head}, but transformers cannot read it with this model's files")
         loader = super(DecisionMixin, kind)  # the mixin's own loading cannot say which weights are missing
     model, report = loader.from_pretrained(name, config=config, output_loading_info=True, **hub.keywords(), **weights)
-    refuse_missing(name, report["missing_keys"])
+    refuse_missing(name, set(report["missing_keys"]) - {"proj.bias"})  # a head that has no bias gets zeros
     return model, decision_config or DecisionConfig.from_pretrained(name, **hub.location())
 
 
@@ -103,23 +103,28 @@ class PipelineTeacher(Teacher):
         config = getattr(self._pipeline, "decision_config", None)
         self.key = str(digest(encode([sample, config and asdict(config)])))
 
-    def _answer(self, record: Record) -> Answers | str:
-        asked = {question.name: bare_question(question) for question in record.questions}
+    def _answer(self, record: Record) -> Answers:
         state = loads(record.state)
         if self._positions and len(self._pipeline.tokenizer.tokenize(as_text(state))) > self._positions:
-            return f"its state passes the model's {self._positions:,} positions"
+            raise Refused(f"its state passes the model's {self._positions:,} positions")
+        asked = {question.name: bare_question(question) for question in record.questions}
         try:
             answers = self._pipeline({"state": state, "questions": asked})
-            return [shares_in(answers.get(question.name), question) for question in record.questions]
-        except (ValueError, IndexError, TemplateError, Refused) as error:
-            return str(error)
+        except (ValueError, IndexError, TemplateError) as error:
+            raise Refused(str(error)) from None
+        return [shares_in(answers.get(question.name), question) for question in record.questions]
+
+    def _counted(self, record: Record) -> Answers:
+        key = digest(encode([self.key, record.state, [question[:5] for question in record.questions]]))
+        if stored := self.journal.recall(key, record):
+            self.recalled += 1
+            return self._count(stored[0])
+        try:
+            answers = self._answer(record)
+        except Refused as error:
+            return self._count([None] * len(record.questions), str(error))
+        self.journal.store([(key, record, answers)])
+        return self._count(answers)
 
     def answers(self, records: Iterable[Record]) -> Generator[Answers, None, None]:
-        for record in records:
-            key = digest(encode([self.key, record.state, [question[:5] for question in record.questions]]))
-            stored = self.journal.recall(key, record)
-            self.recalled += bool(stored)
-            answers = stored[0] if stored else self._answer(record)
-            if not (stored or isinstance(answers, str)):
-                self.journal.store([(key, record, answers)])
-            yield self._count(record, answers)
+        return (self._counted(record) if record.questions else self._count([]) for record in records)

@@ -109,16 +109,16 @@ def test_a_new_model_has_a_and_b_and_any_other_keeps_its_labels(letters, languag
             processors.export(model, tmp_path / "out.gguf", gguf=letters[1])
 
 
-def test_what_would_answer_otherwise_is_refused(letters, trained, language_model, tmp_path):
+def test_what_would_answer_otherwise_is_refused(letters, classifier, language_model, tmp_path):
     model, converted = letters
     output = tmp_path / "out" / "decider.gguf"
     weighted = Predictor.from_pretrained(model)
     weighted.policy = Policy(offsets={"key": {"post": 1.0}})
     levels = {"type": "score", "instructions": "How many?", "criteria": list(range(11)), "label": 3}
     records = [{"state": record["state"], "questions": {"count": levels}} for record in example_records()["train"][:4]]
-    run = processors.train(records, language_model, tmp_path / "wide", option_layout="letters", max_steps=1)
+    run = processors.train(records, language_model, tmp_path / "wide", option_layout="letters", max_steps=2)
     for given, words in [
-        (trained, "isolated layout cannot"),
+        (classifier, "entailment layout cannot"),
         (weighted, "class_weight"),
         (run.predictor, "10 levels"),
     ]:

@@ -76,7 +76,6 @@ def test_it_teaches_with_the_pipelines_probabilities(make, tmp_path):
     processors.label(folder, RECORDS, tmp_path / "out.jsonl")
     for record, taught in zip(RECORDS, read(tmp_path / "out.jsonl"), strict=True):
         asked = {name: {key: each[key] for key in each if key != "label"} for name, each in record["questions"].items()}
-        asked["team"]["criteria"] = dict(asked["team"]["criteria"])
         team, angry, urgency = pipeline({"state": record["state"], "questions": asked}).values()
         wanted = [team["probabilities"], angry["noul"], list(urgency["probabilities"].values())]
         assert flat([each["teacher"] for each in taught["questions"].values()]) == pytest.approx(flat(wanted), abs=1e-5)
@@ -85,8 +84,8 @@ def test_it_teaches_with_the_pipelines_probabilities(make, tmp_path):
 def test_it_is_evaluated_and_compared_but_has_no_layout(trained, tmp_path):
     own_template(folder := tmp_path / "model")
     alone = processors.evaluate(folder, RECORDS, resamples=0)
-    compared = processors.evaluate(trained, RECORDS, compare=folder, resamples=0).to_dict()
-    assert any(value == pytest.approx(alone.nll) for value in flat(compared).values())
+    compared = processors.evaluate(trained, RECORDS, compare=folder, resamples=0)
+    assert compared.difference.values["nll"] == pytest.approx(compared.nll - alone.nll)
     wide = {"state": "a", "questions": {"q": {"type": "choice", "criteria": list(map(str, range(27)))}}}
     long = {**RECORDS[0], "state": "a b " * 3000}
     assert processors.label(folder, [wide, long, *RECORDS], tmp_path / "out.jsonl").failed == 2
