@@ -24,8 +24,6 @@ def main():
     args = parser.parse_args()
     inputs.one_core()
     warnings.simplefilter("ignore")
-    import numpy as np
-
     from processors import Predictor, evaluate, export
 
     ways = {"torch": Predictor.from_pretrained(args.model, "cpu", option_layout=args.layout)}
@@ -50,13 +48,11 @@ def main():
         gains = {f"{name}_times_quicker": seconds["torch"] / seconds[name] for name in ("onnx", "int8")}
         inputs.report(mode=mode, torch_ms=1000 * seconds["torch"] / len(records), **gains)
 
-    accuracies = []
-    for task, records in zip(TASKS * bool(args.scored), tasks):
-        scored = records[: args.scored]
-        accuracies.append([evaluate(ways[name], scored, resamples=0, reorder=0).accuracy for name in ("onnx", "int8")])
-        inputs.report(task=task, onnx=accuracies[-1][0], int8=accuracies[-1][1])
-    if accuracies:
-        inputs.report(task="mean", **dict(zip(("onnx", "int8"), np.mean(accuracies, 0).tolist())))
+    if scored := [record for task in tasks for record in task[: args.scored]]:
+        changes = args.folder / "changes.jsonl"
+        result = evaluate(ways["int8"], scored, compare=ways["onnx"], changes=changes, resamples=1000, reorder=0)
+        gain = {"gain": result.difference.values["accuracy"], "interval": result.difference.intervals["accuracy"]}
+        inputs.report(records=len(scored), int8=result.accuracy, **gain, changed=len(changes.read_text().splitlines()))
 
 
 if __name__ == "__main__":

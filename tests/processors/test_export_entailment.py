@@ -1,7 +1,6 @@
 """An entailment model's export answers any question as the model does."""
 
 import json
-import shutil
 
 import pytest
 
@@ -16,6 +15,8 @@ from ..support.records import FIXTURES, flat, make_records, write
 
 pytest.importorskip("onnxruntime")
 pytestmark = pytest.mark.filterwarnings("ignore::jev_dataset.JevWarning")
+TREE = FIXTURES / "v4" / "ensemble" / "member-1"
+STORED = FIXTURES / "v5" / "open-export"  # of that model
 OWN = example_records()["train"][:24]
 WIDE = {"type": "choice", "instructions": "It is about {}.", "criteria": {f"topic_{n}": "a b " * n for n in range(30)}}
 NEW = [
@@ -39,25 +40,20 @@ def assert_alike(model, export, records=NEW, **options):
     return given
 
 
-@pytest.fixture(scope="module")
-def deberta(tmp_path_factory):
-    """An untrained model in pairs, and its export."""
-    folder = tmp_path_factory.mktemp("deberta")
-    processors.export(model := save_classifier("deberta-v2", folder / "model", **DEBERTA_3), folder / "onnx")
-    return model, folder / "onnx"
+def test_an_untrained_deberta_has_the_same_bias_taken_out(tmp_path):
+    model = save_classifier("deberta-v2", tmp_path / "model", **DEBERTA_3, num_hidden_layers=1)
+    processors.export(model, export := tmp_path / "onnx")
+    assert flat(assert_alike(model, export)) != pytest.approx(flat(assert_alike(model, export, debias=False)), abs=1e-3)
+    processors.calibrate(model, OWN, output=tmp_path / "calibrated")
+    processors.calibrate(export, OWN)
+    assert Predictor.from_pretrained(export).policy.temperatures
+    assert_alike(tmp_path / "calibrated", export)
 
 
-def test_an_untrained_model_has_the_same_bias_taken_out(deberta):
-    assert flat(assert_alike(*deberta)) != pytest.approx(flat(assert_alike(*deberta, debias=False)), abs=1e-3)
+def test_a_stored_export_of_a_trained_tree_answers_as_that_does():
+    assert "familiarity" in assert_alike(TREE, STORED, [*NEW, *OWN])[0]
     with pytest.raises(JevError, match="does not fit, even alone"):
-        Predictor.from_pretrained(deberta[1])({"state": "a", "questions": {"q": {**WIDE, "instructions": "b " * 900}}})
-
-
-def test_an_export_is_calibrated_as_its_model_is(deberta, tmp_path):
-    processors.calibrate(deberta[0], OWN, output=tmp_path / "model")
-    processors.calibrate(shutil.copytree(deberta[1], tmp_path / "onnx"), OWN)
-    assert Predictor.from_pretrained(tmp_path / "onnx").policy.temperatures
-    assert_alike(tmp_path / "model", tmp_path / "onnx")
+        Predictor.from_pretrained(STORED)({"state": "a", "questions": {"q": {**WIDE, "instructions": "b " * 900}}})
 
 
 WITHOUT_TORCH = """
@@ -67,20 +63,21 @@ sys.exit(main(["predict", *sys.argv[1:]]) or len({"torch", "transformers"} & set
 """
 
 
-def test_exports_answer_as_one_without_torch(deberta, router, exported, tmp_path):
-    texts = [{"state": "My parcel is late."}, {"state": "Charged twice!"}]
+def test_exports_answer_as_one_without_torch(router, exported, tmp_path):
+    asked = Predictor.from_pretrained(exported).questions
+    texts = [{"state": state, "questions": asked} for state in ("My parcel is late.", "Charged twice!")]
     python(
         "-c",
         WITHOUT_TORCH,
-        f"{deberta[1]}+{exported}",
+        f"{STORED}+{exported}",
         write(tmp_path / "in.jsonl", texts),
         "-o",
         tmp_path / "out.jsonl",
     )
     given = [json.loads(line)["answers"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
-    wanted = [response["answers"] for response in Predictor.from_pretrained([deberta[0], router])(texts)]
+    wanted = [response["answers"] for response in Predictor.from_pretrained([TREE, router])(texts)]
     assert flat(given) == pytest.approx(flat(wanted), abs=1e-4)
-    Predictor.from_pretrained([deberta[1], exported]).save_pretrained(tmp_path / "pair")
+    Predictor.from_pretrained([STORED, exported]).save_pretrained(tmp_path / "pair")
     assert flat([each["answers"] for each in Predictor.from_pretrained(tmp_path / "pair")(texts)]) == pytest.approx(
         flat(given)
     )
@@ -113,9 +110,3 @@ def test_other_architectures(name, layout, tmp_path):
     model = Predictor.from_pretrained(save_classifier(name, tmp_path / "model"), option_layout=layout)
     processors.export(model, tmp_path / "onnx")
     assert_alike(model, tmp_path / "onnx")
-
-
-def test_a_stored_export_keeps_its_answers():
-    saved = json.loads((FIXTURES / "v5" / "open-export.json").read_text())
-    given = Predictor.from_pretrained(FIXTURES / "v5" / "open-export")(saved["record"])["answers"]
-    assert flat(given) == pytest.approx(flat(saved["answers"]), abs=1e-4)
