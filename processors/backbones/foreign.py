@@ -32,6 +32,11 @@ def pipeline_head(name: PathLike, hub: Hub) -> str | None:
     return _own_head(name, _PIPELINE_FILES, hub)
 
 
+def has_other_head(name: PathLike, hub: Hub) -> bool:
+    """Tell whether a model has a head that the pipeline would pass over."""
+    return bool(_own_head(name, HEAD_FILES | _OTHER_FILES, hub))
+
+
 def has_own_pipeline(name: PathLike, hub: Hub) -> bool:
     return "decision" in (read_json(name, "config.json", hub).get("custom_pipelines") or ())
 

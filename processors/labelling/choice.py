@@ -71,9 +71,12 @@ def open_teacher(model: Model, opening: Opening, server: ServerOptions) -> Teach
     name = path_of(model)
     if name and is_url(name):
         return _open_server(name, **server)
-    if name and not opening.encoding.get("option_layout") and needs_pipeline(name, opening.hub):
+    if name and not opening.encoding.get("option_layout") and needs_pipeline(name, opening):
         return PipelineTeacher(name, opening)
     if name and not opening.encoding.get("option_layout") and needs_layout(name, opening):
         refuse_foreign(name, opening.hub)
-        return LocalTeacher(_open_chat_model(name, opening), all_or_none=True)
+        try:
+            return LocalTeacher(_open_chat_model(name, opening), all_or_none=True)
+        except UnsupportedBackbone:  # the pipeline runs the model's own forward pass, which no layout need follow
+            return PipelineTeacher(name, opening)
     return LocalTeacher(Predictor.open(model, opening))

@@ -19,30 +19,36 @@ from jev_dataset.records.values import encode, loads
 
 from ..backbones.errors import UnsupportedBackbone
 from ..backbones.files import find_file, read_json
-from ..backbones.foreign import has_own_pipeline, pipeline_head, why_pipeline_only
+from ..backbones.foreign import has_other_head, has_own_pipeline, pipeline_head, why_pipeline_only
 from ..backbones.kinds import OURS, kind_of
 from ..encoding.mapped import load_tokenizer
 from ..modeling.loading import refuse_missing
 from ..options import Hub, Opening
 from ..scorers.loading import device_of
+from ..scorers.untrained import needs_layout
 from .journal import Answers
 from .remote import Refused
 from .server import shares_in
 from .teacher import Teacher
 
 
-def needs_pipeline(name: str, hub: Hub) -> bool:
+def _reads_images(name: str, hub: Hub) -> bool:
+    model_type = read_json(name, "config.json", hub).get("model_type")
+    return model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
+def needs_pipeline(name: str, opening: Opening) -> bool:
     """Tell whether only the pipeline answers with a model.
 
-    It has a head or a prompt of its own, or is an adapter of a chat model, or a chat model that also reads images.
+    It has a head or a prompt of its own, or is an adapter of a chat model, or has no class for text alone.
     """
-    if kind_of(name, hub) in OURS or os.path.isfile(name):
+    hub = opening.hub
+    if kind_of(name, hub) in OURS or has_other_head(name, hub):
         return False
-    is_adapter = read_json(name, "adapter_config.json", hub).get("task_type") == "CAUSAL_LM"
-    model_type = read_json(name, "config.json", hub).get("model_type")
-    reads_images = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    has_no_text_model = reads_images and model_type not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    return bool(why_pipeline_only(name, hub)) or is_adapter or has_no_text_model
+    if why_pipeline_only(name, hub) or read_json(name, "adapter_config.json", hub).get("task_type") == "CAUSAL_LM":
+        return True
+    is_causal = read_json(name, "config.json", hub).get("model_type") in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return not is_causal and _reads_images(name, hub) and needs_layout(name, opening)
 
 
 def _load(name: str, hub: Hub, weights: dict[str, Any]) -> tuple[PreTrainedModel, Any]:
@@ -51,8 +57,7 @@ def _load(name: str, hub: Hub, weights: dict[str, Any]) -> tuple[PreTrainedModel
     from transformers.decision.modeling_utils import DecisionMixin
 
     model_type = read_json(name, "config.json", hub).get("model_type")
-    reads_images = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    loader = transformers.AutoModelForImageTextToText if reads_images else transformers.AutoModelForCausalLM
+    loader = transformers.AutoModelForImageTextToText if _reads_images(name, hub) else transformers.AutoModelForCausalLM
     config = decision_config = None
     if head := pipeline_head(name, hub):
         kind = getattr(transformers, modeling_auto.MODEL_FOR_DECISION_MAPPING_NAMES.get(model_type, ""), None)
@@ -83,6 +88,8 @@ def _open_pipeline(name: str, opening: Opening) -> Any:
             raise FileNotFoundError(f"{name} has no {config.adapter}/adapter_model.safetensors")
         model.load_adapter(name, adapter_kwargs=dict(adapter.location()))
     settings = {"tokenizer": load_tokenizer(name, hub), "decision_config": replace(config, adapter=None)}
+    if _reads_images(name, hub) and not config.chat_template:  # its chat template is then its processor's
+        settings["processor"] = transformers.AutoProcessor.from_pretrained(name, **hub.keywords())
     return transformers.pipeline("decision", model, device=device, **settings)
 
 

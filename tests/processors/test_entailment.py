@@ -144,8 +144,9 @@ def as_relative_branch(model, tokenizer, state, instructions, option):
 
 @pytest.mark.parametrize("piece, row, chunk", [(512, 256, 8192), (8, 256, 8192), (8, 16, 200)])
 def test_debertas_tree_is_each_option_alone_however_it_is_laid_out(piece, row, chunk, tmp_path, monkeypatch):
-    for name, value in {"_LONGEST_PIECE": piece, "_ROW": row, "CHUNK_TOKENS": chunk}.items():
-        monkeypatch.setattr(relative, name, value)
+    monkeypatch.setattr("processors.methods.entailment.rows._LONGEST_PIECE", piece)
+    monkeypatch.setattr("processors.methods.entailment.rows._ROW", row)
+    monkeypatch.setattr(relative, "CHUNK_TOKENS", chunk)
     folder = save_classifier("deberta-v2", tmp_path, **DEBERTA_3)
     model, processor = start(folder, "entailment-tree")
     stock = AutoModelForSequenceClassification.from_pretrained(folder)

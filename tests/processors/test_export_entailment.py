@@ -1,6 +1,7 @@
 """An entailment model's export answers any question as the model does."""
 
 import json
+import shutil
 
 import pytest
 
@@ -40,6 +41,7 @@ def assert_alike(model, export, records=NEW, **options):
     return given
 
 
+@pytest.mark.slow
 def test_an_untrained_deberta_has_the_same_bias_taken_out(tmp_path):
     model = save_classifier("deberta-v2", tmp_path / "model", **DEBERTA_3, num_hidden_layers=1)
     processors.export(model, export := tmp_path / "onnx")
@@ -54,6 +56,15 @@ def test_a_stored_export_of_a_trained_tree_answers_as_that_does():
     assert "familiarity" in assert_alike(TREE, STORED, [*NEW, *OWN])[0]
     with pytest.raises(JevError, match="does not fit, even alone"):
         Predictor.from_pretrained(STORED)({"state": "a", "questions": {"q": {**WIDE, "instructions": "b " * 900}}})
+
+
+def test_an_export_skips_what_its_model_skips(tmp_path):
+    path = shutil.copytree(STORED, tmp_path / "skipping") / "jev_export.json"
+    path.write_text(path.read_text().replace('"raise"', '"skip"'))
+    model = Predictor.from_pretrained(TREE, on_overflow="skip")
+    too_long = {"state": "a", "questions": {"q": {**WIDE, "instructions": "b " * 900}}}
+    for records in ([too_long], [too_long, {**OWN[0], "questions": too_long["questions"] | OWN[0]["questions"]}]):
+        assert_alike(model, path.parent, records)
 
 
 WITHOUT_TORCH = """
@@ -86,7 +97,7 @@ def test_exports_answer_as_one_without_torch(router, exported, tmp_path):
 @pytest.mark.slow
 def test_a_trained_tree_keeps_its_policy_and_int8_drops_the_thresholds(tmp_path):
     backbone = save_classifier("deberta-v2", tmp_path / "backbone", **DEBERTA_3)
-    settings = {"max_steps": 3, "class_weight": "balanced", "error_rate": 0.6, "save_strategy": "no"}
+    settings = {"max_steps": 3, "error_rate": 0.6, "save_strategy": "no"}
     run = processors.train(example_records(), backbone, tmp_path / "model", **settings)
     processors.rename(run.predictor, {"team": {"billing": "money"}}, model := tmp_path / "renamed")
     assert processors.export(model, tmp_path / "onnx").has_guarantee

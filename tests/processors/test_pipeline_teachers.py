@@ -11,9 +11,10 @@ from safetensors.torch import save_file
 import processors
 from jev_dataset.example import example_records
 from processors import Predictor, UnsupportedBackbone
+from processors.methods.language import readout
 
 from ..support.records import flat, read
-from ..support.zoo import save_language_model
+from ..support.zoo import make_language_model, save_language_model
 
 pytest.importorskip("transformers.decision")
 pytestmark = pytest.mark.filterwarnings("ignore::jev_dataset.JevWarning")
@@ -62,6 +63,31 @@ def own_readout(folder):
     return stock(folder)
 
 
+def own_head_and_adapter(folder):
+    base = transformers.AutoModelForCausalLM.from_pretrained(save_language_model("qwen2", folder))
+    peft.get_peft_model(base, peft.LoraConfig(r=2, init_lora_weights=False)).save_pretrained(folder / "adapter")
+    save_file({"proj.weight": torch.randn(10, 32), "proj.bias": torch.randn(10)}, folder / "head.safetensors")
+    ranges = {"noul": [0, 2], "score": [2, 6], "choice": [6, 10]}
+    slots = {"num_slots": 10, "verbalizers": list("NY0123ABCD"), "ranges": ranges}
+    (folder / "judge_config.json").write_text(json.dumps({"slots": slots}))
+    (folder / "calibration.json").write_text(json.dumps({"per_kind": {"noul": 2.0}}))
+    return stock(folder)
+
+
+def reads_images(folder):
+    pytest.importorskip("PIL")
+    text, tokenizer = make_language_model("llama")
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text.config)
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    template = "<s>{{ messages[0].content[0].text }}</s>"
+    transformers.LlavaProcessor(transformers.CLIPImageProcessor(), tokenizer, chat_template=template).save_pretrained(
+        folder
+    )
+    return stock(folder)
+
+
 def saved_by_transformers(folder):
     own_readout(folder.with_name("first")).save_pretrained(folder)
     return stock(folder)
@@ -69,7 +95,16 @@ def saved_by_transformers(folder):
 
 @pytest.mark.parametrize(
     "make",
-    [own_template, own_template_on_qwen, adapter_and_false_first, adapter_alone, own_readout, saved_by_transformers],
+    [
+        own_template,
+        own_template_on_qwen,
+        adapter_and_false_first,
+        adapter_alone,
+        own_readout,
+        own_head_and_adapter,
+        reads_images,
+        saved_by_transformers,
+    ],
 )
 def test_it_teaches_with_the_pipelines_probabilities(make, tmp_path):
     pipeline = make(folder := tmp_path / "model")
@@ -81,10 +116,10 @@ def test_it_teaches_with_the_pipelines_probabilities(make, tmp_path):
         assert flat([each["teacher"] for each in taught["questions"].values()]) == pytest.approx(flat(wanted), abs=1e-5)
 
 
-def test_it_is_evaluated_and_compared_but_has_no_layout(trained, tmp_path):
+def test_it_is_evaluated_and_compared_but_has_no_layout(classifier, tmp_path):
     own_template(folder := tmp_path / "model")
     alone = processors.evaluate(folder, RECORDS, resamples=0)
-    compared = processors.evaluate(trained, RECORDS, compare=folder, resamples=0)
+    compared = processors.evaluate(classifier, RECORDS, compare=folder, resamples=0)
     assert compared.difference.values["nll"] == pytest.approx(compared.nll - alone.nll)
     wide = {"state": "a", "questions": {"q": {"type": "choice", "criteria": list(map(str, range(27)))}}}
     long = {**RECORDS[0], "state": "a b " * 3000}
@@ -101,3 +136,32 @@ def test_a_head_without_its_weights_is_refused(tmp_path):
     (tmp_path / "readout.safetensors").unlink()
     with pytest.raises(UnsupportedBackbone, match="not whole"):
         processors.evaluate(tmp_path, RECORDS)
+
+
+def test_a_chat_model_whose_logits_no_layout_follows_still_teaches(tmp_path, monkeypatch):
+    folder = save_language_model("gemma2", tmp_path, final_logit_softcapping=0.5)
+    wanted = processors.evaluate(folder, RECORDS, option_layout="letters", resamples=0).nll
+    monkeypatch.setattr(readout, "_CAPS", ())
+    assert processors.evaluate(folder, RECORDS, resamples=0).nll == pytest.approx(wanted, abs=1e-4)
+
+
+OWN_PIPELINE = """
+from transformers import DecisionPipeline
+
+
+class Certain(DecisionPipeline):
+    def postprocess(self, outputs):
+        return {name: {"type": "noul", "noul": 0.875} for name in super().postprocess(outputs)}
+"""
+
+
+def test_a_models_own_pipeline_runs_only_when_asked(tmp_path):
+    save_language_model(
+        "llama", tmp_path, custom_pipelines={"decision": {"impl": "own.Certain", "pt": ["AutoModelForCausalLM"]}}
+    )
+    (tmp_path / "own.py").write_text(OWN_PIPELINE)
+    records = [{"state": "a", "questions": {"q": {"type": "noul", "instructions": "Late?"}}}]
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        processors.label(tmp_path, records, tmp_path / "out.jsonl")
+    processors.label(tmp_path, records, tmp_path / "out.jsonl", trust_remote_code=True)
+    assert read(tmp_path / "out.jsonl")[0]["questions"]["q"]["teacher"] == 0.875

@@ -75,7 +75,7 @@ class EntailmentExport(ExportScorer):
         flat, spans = layout.arrange(ids, find_spans(ids, self._markers, False), columns.kinds[result.answered])
         arrays = {name: values[None] for name, values in flat.items()}
         ends = hypothesis_ends(arrays["pair_roles"], arrays["last_viewer"])
-        if layout.has_state_vectors:
+        if layout.has_state_vectors and len(ends):
             sizes = np.diff(spans.records, append=len(flat["input_ids"]))
             scores, vectors = self._tree(arrays, np.repeat(records_of(sequences), sizes))
         else:
