@@ -78,9 +78,7 @@ def _open_pipeline(name: str, opening: Opening) -> Any:
     weights = {"dtype": "float32" if device.type == "cpu" else "auto", **opening.loading.weights}
     weights["use_safetensors"] = True
     if has_own_pipeline(name, hub):
-        return transformers.pipeline(
-            "decision", name, device=device, dtype=None, model_kwargs=weights, **hub.keywords()
-        )
+        return transformers.pipeline("decision", name, device=device, model_kwargs=weights, **hub.keywords())
     model, config = _load(name, hub, weights)
     if config.adapter:  # the pipeline would take it from the main branch, and as a pickle too
         adapter = opening.within(config.adapter).hub

@@ -97,7 +97,7 @@ def test_exports_answer_as_one_without_torch(router, exported, tmp_path):
 @pytest.mark.slow
 def test_a_trained_tree_keeps_its_policy_and_int8_drops_the_thresholds(tmp_path):
     backbone = save_classifier("deberta-v2", tmp_path / "backbone", **DEBERTA_3)
-    settings = {"max_steps": 3, "error_rate": 0.6, "save_strategy": "no"}
+    settings = {"max_steps": 3, "error_rate": 0.9, "save_strategy": "no"}
     run = processors.train(example_records(), backbone, tmp_path / "model", **settings)
     processors.rename(run.predictor, {"team": {"billing": "money"}}, model := tmp_path / "renamed")
     assert processors.export(model, tmp_path / "onnx").has_guarantee
