@@ -7,7 +7,7 @@ import warnings
 import pytest
 
 import processors
-from jev_dataset.io.report import MixReport
+from jev_dataset.reader import Reader
 from processors import ByteTokenizer, CompletionProcessor, JevProcessor, Predictor, RestrictedBPETokenizer, evaluate
 from processors.preparing.folders import EncodedFolder
 
@@ -17,6 +17,10 @@ from .support.records import FIXTURES, TICKET, exactly, flat, read
 V1 = FIXTURES / "v1"
 V4 = FIXTURES / "v4"
 WORDING = FIXTURES / "v5" / "wording"
+
+
+def packed(sequences, processor):
+    return list(processors.pack(sequences, processor, 4096))
 
 
 def test_records_and_encoded_rows():
@@ -121,7 +125,7 @@ def test_an_encoded_folder_keeps_its_wording(classifier, tmp_path):
     processors.encode([TICKET], classifier, tmp_path / "new")
     assert not EncodedFolder(tmp_path / "new").prompt.drops_verbs
     (path,) = (tmp_path / "new").glob("*/encoding.json")
-    manifest = json.loads(path.read_text()) | {"format_version": 2}
+    manifest = json.loads(path.read_text()) | {"format_version": 2, "records": {"train": 1}}
     manifest["processor"]["prompt"] = {"name": "entailment"}
     path.write_text(json.dumps(manifest))
     assert EncodedFolder(tmp_path / "new").prompt == JevProcessor.from_pretrained(V4 / "ensemble" / "member-1").prompt
@@ -133,6 +137,14 @@ def test_an_encoded_folder_keeps_its_wording(classifier, tmp_path):
 
 def test_a_corpus_and_sequences_of_version_2():
     assert exactly(read(V4 / "corpus")) == exactly([{**TICKET, "source": TICKET.get("source", "source 1")}])
-    assert MixReport.of(V4 / "corpus").sources[0].licence == "MIT"
+    assert Reader(V4 / "corpus").report.sources[0].licence == "MIT"
     processor = JevProcessor(ByteTokenizer(), option_layout="isolated")
-    assert list(EncodedFolder(V4 / "encoded").sequences("train")) == list(encode(processor, [TICKET]))
+    stored = EncodedFolder(V4 / "encoded").sequences("train")
+    assert packed(stored, processor) == packed(encode(processor, [TICKET]), processor)
+
+
+def test_sequences_of_version_3():
+    processor = JevProcessor(ByteTokenizer(), option_layout="isolated")
+    stored = EncodedFolder(FIXTURES / "v5" / "encoded").sequences("train")
+    assert stored["jev_encoding"] == [3]
+    assert packed(stored, processor) == packed(encode(processor, [TICKET]), processor)

@@ -27,7 +27,7 @@ class Journal:
         self._db = sqlite3.connect(path, timeout=0, check_same_thread=False)
         try:
             self._db.executescript(
-                "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = OFF;"
+                "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = DELETE; PRAGMA synchronous = OFF;"
                 "BEGIN EXCLUSIVE; CREATE TABLE IF NOT EXISTS answers (key INTEGER PRIMARY KEY, shares, note);"
                 "CREATE TABLE IF NOT EXISTS facts (name PRIMARY KEY, value) WITHOUT ROWID; COMMIT"
             )
@@ -41,7 +41,6 @@ class Journal:
             raise ValueError(f"the journal {os.fspath(path)} is damaged ({error}); remove it to start anew") from None
 
     def close(self) -> None:
-        self._db.execute("PRAGMA journal_mode = DELETE")  # or SQLite would leave an empty file of its own
         self._db.close()
 
     def recall(self, key: int, record: Record) -> tuple[list[Shares | None], Json] | None:
