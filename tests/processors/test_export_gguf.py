@@ -1,6 +1,7 @@
 """A letters model as a GGUF file, against llama.cpp's own server where its binding is installed."""
 
 import json
+from importlib.util import find_spec
 
 import pytest
 
@@ -9,6 +10,7 @@ from jev_dataset.example import example_records
 from processors import JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone
 from processors.policy.policy import Policy
 
+from ..support.processes import python
 from ..support.records import FIXTURES, flat
 
 gguf = pytest.importorskip("gguf")
@@ -23,7 +25,11 @@ QUESTIONS = {
     "late": {"type": "noul", "instructions": "", "criteria": {"false": "On time"}},
     "urgency": {"type": "score", "instructions": ["How", "urgent"], "criteria": ["low", "", "high"]},
 }
-STATES = ["My parcel is late.", ' A "quote" \\ {{ 1 }}\n', {"body": "Café", "items": [1, 2.5, None, True]}]
+STATES = [
+    "My parcel is late.",
+    ' A "quote" \\ {{ 1 }}\n',
+    {"body": "Café", "items": [1, 1.0, 1234567.891, None, True, {}, []]},
+]
 
 
 def convert(folder, path):
@@ -78,24 +84,39 @@ def shares(answers):
     return flat({name: answer.get("probabilities") or answer["noul"] for name, answer in answers.items()})
 
 
-def test_llama_cpp_gives_our_probabilities(letters, cli):
-    llama = pytest.importorskip("xllamacpp")
+# The server runs in a process of its own, which ends without waiting for its threads.
+LLAMA = """
+import json, os, pathlib, sys, xllamacpp
+params = xllamacpp.CommonParams()
+params.model.path = "decider.gguf"
+params.hostnames = ["127.0.0.1"]
+params.n_ctx = 512
+params.cpuparams.n_threads = params.cpuparams_batch.n_threads = 1
+server = xllamacpp.Server(params)
+pathlib.Path("replies.json").write_text(json.dumps(list(map(server.handle_systemone, json.loads(sys.argv[1])))))
+os._exit(0)
+"""
+
+
+@pytest.mark.skipif(not find_spec("xllamacpp"), reason="llama.cpp's binding is not installed")
+def test_llama_cpp_gives_our_probabilities(letters, cli, tmp_path):
     assert "no needs_review" in " ".join(cli("export", letters[0], "-o", "once.gguf", "--gguf", letters[1]).out.split())
     processors.export(letters[0], "decider.gguf", gguf="once.gguf")
-    params = llama.CommonParams()
-    params.model.path = "decider.gguf"
-    params.hostnames = ["127.0.0.1"]
-    params.n_ctx = 512
-    params.cpuparams.n_threads = params.cpuparams_batch.n_threads = 1
-    server = llama.Server(params)
-    predictor = Predictor.from_pretrained(letters[0])
-    for state in STATES:
-        request = {"state": state, "questions": QUESTIONS}
-        wanted = shares(predictor(request)["answers"])
-        assert shares(server.handle_systemone(request)["answers"]) == pytest.approx(wanted, abs=5e-3)
-    wide = {"type": "choice", "instructions": "", "criteria": dict.fromkeys(map(str, range(27)))}
-    for state, question, words in [("a</s>", QUESTIONS["angry"], "control token"), ("a", wide, "26 options")]:
-        assert words in str(server.handle_systemone({"state": state, "questions": {"q": question}}))
+    wide = {"q": {"type": "choice", "instructions": "", "criteria": dict.fromkeys(map(str, range(27)))}}
+    refused = {
+        "the control token </s>": ("a</s>", QUESTIONS),
+        "26 options": ("a", wide),
+        "Exception: a number": ([1 / 3], QUESTIONS),
+    }
+    requests = [{"state": state, "questions": QUESTIONS} for state in STATES]
+    python(
+        "-c", LLAMA, json.dumps(requests + [{"state": state, "questions": asked} for state, asked in refused.values()])
+    )
+    replies = json.loads((tmp_path / "replies.json").read_text())
+    for ours, theirs in zip(Predictor.from_pretrained(letters[0])(requests), replies):
+        assert shares(theirs["answers"]) == pytest.approx(shares(ours["answers"]), abs=5e-3)
+    for words, reply in zip(refused, replies[len(requests) :], strict=True):
+        assert words in reply["error"]["message"]
 
 
 def test_a_new_model_has_a_and_b_and_any_other_keeps_its_labels(letters, language_model, tmp_path):

@@ -14,9 +14,22 @@ from .layout import LettersPrompt
 _READ = list(string.ascii_uppercase + string.ascii_lowercase)  # the labels that llama.cpp reads, for every type
 _LEVELS = range(2, 11)  # of a score that it takes
 # It would read a control token in a request as that token, so such a request is refused.
+# Its `tojson` rounds a float to six digits and writes 1.0 as 1, so `as_json` takes its place.
 _TEMPLATE = """
+{%- macro as_json(value) -%}
+    {%- if value is mapping -%}
+        {{ "{" }}{%- for key, item in value.items() -%}
+            {{ ("" if loop.first else ", ") ~ (key | tojson) ~ ": " ~ as_json(item) }}
+        {%- endfor -%}{{ "}" }}
+    {%- elif value is iterable and value is not string -%}
+        [{%- for item in value -%}{{ ("" if loop.first else ", ") ~ as_json(item) }}{%- endfor -%}]
+    {%- elif value is not float -%}{{ value | tojson }}
+    {%- elif (value ~ "") | float == value -%}{{ value ~ "" }}
+    {%- else -%}{{ raise_exception("a number has more than six decimals; round it, or give it as a text") }}
+    {%- endif -%}
+{%- endmacro -%}
 {%- macro text(value) -%}
-    {%- if value is string -%}{{ value }}{%- elif value is not none -%}{{ value | tojson }}{%- endif -%}
+    {%- if value is string -%}{{ value }}{%- elif value is not none -%}{{ as_json(value) }}{%- endif -%}
 {%- endmacro -%}
 {%- if options | length > last_lines[type] | length -%}
     {{- raise_exception("this model takes " ~ last_lines[type] | length ~ " options for a " ~ type ~ " here") -}}
