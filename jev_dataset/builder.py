@@ -15,7 +15,7 @@ from datasets.data_files import DataFilesDict, DataFilesList
 from .errors import JevError, warn
 from .io.columnar import ColumnCheck, row_by_row
 from .io.digests import files_digest
-from .io.doubts import Doubt
+from .io.doubts import RecordWarning
 from .io.edited import with_source
 from .io.names import is_data_file, is_sheet
 from .io.notes import Notes, check_on_error, good_entries, no_records
@@ -53,18 +53,18 @@ class JevConfig(datasets.BuilderConfig):
 def _store(notes: Notes, prefix: str, piece: Piece) -> None:
     """Keep a piece's notes beside the cache, so that other processes and later loads say them too."""
     digest = hashlib.sha256(repr(piece).encode()).hexdigest()[:16]
-    note = [piece.name, piece.start, notes.skipped, notes.first_skipped, notes.doubts.questions]
-    Path(f"{prefix}-{digest}.notes").write_text(json.dumps([*note, *notes.doubts.by_kind.values()]), encoding="utf-8")
+    note = [piece.name, piece.start, notes.skipped, notes.first_skipped, notes.warnings.questions]
+    Path(f"{prefix}-{digest}.notes").write_text(json.dumps([*note, *notes.warnings.by_kind.values()]), encoding="utf-8")
 
 
 def _stored_notes(folder: str) -> Notes:
     total = Notes()
     stored = (json.loads(Path(folder, name).read_bytes()) for name in os.listdir(folder) if name.endswith(".notes"))
-    for _, _, skipped, first_skipped, questions, *doubts in sorted(stored, key=lambda note: note[:2]):
+    for _, _, skipped, first_skipped, questions, *warnings in sorted(stored, key=lambda note: note[:2]):
         total.update(Notes(skipped=skipped, first_skipped=first_skipped))
-        total.doubts.questions += questions
-        for doubt in doubts:
-            total.doubts.note(Doubt(*doubt))
+        total.warnings.questions += questions
+        for warning in warnings:
+            total.warnings.note(RecordWarning(*warning))
     return total
 
 
@@ -141,8 +141,8 @@ class Jev(datasets.ArrowBasedBuilder):
                 yield entry.record, entry.size
 
         for table in to_tables(records()):
-            for entry in () if notes.doubts.passes(table) else taken:
-                notes.doubts.add(entry.record, entry.file, entry.line or None)
+            for entry in () if notes.warnings.passes(table) else taken:
+                notes.warnings.add(entry.record, entry.file, entry.line or None)
             taken.clear()
             yield table
 
@@ -155,8 +155,8 @@ class Jev(datasets.ArrowBasedBuilder):
                 yield from self._from_entries(row_by_row(batch, name, before), notes)
             else:
                 table = pa.Table.from_batches([batch]).cast(SCHEMA)
-                for line, record in () if notes.doubts.passes(table) else enumerate(records, before + 1):
-                    notes.doubts.add(record, name, line)
+                for line, record in () if notes.warnings.passes(table) else enumerate(records, before + 1):
+                    notes.warnings.add(record, name, line)
                 yield table
 
     def _tables(self, piece: Piece, notes: Notes) -> Iterator[pa.Table]:

@@ -74,7 +74,7 @@ class ShardFolder:
 
     def readers(self, reader: Reader) -> Iterator[tuple[int, Reader]]:
         """Yield each of this process's shards with its reader. What the reads have to say is said once, at the end."""
-        notes = Notes(reader.doubts())
+        notes = Notes(reader.warnings())
         for index in self.indices:
             yield index, reader.shard(Shard(index, self.count), notes) if self.count > 1 else reader
         notes.warn(of_unlabelled=True)

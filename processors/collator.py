@@ -28,7 +28,7 @@ _DTYPES = dict.fromkeys(("targets", "weights", "class_weights"), np.float32) | {
     "source_names": np.int32,
     "asked": np.uint8,
 }
-_NOT_BY_TOKEN = ("labels", "source_names", "asked", "augmented")
+_NOT_BY_TOKEN = ("labels", "source_names", "asked", "augmented", "held_back")
 _OWN_INDEX = ("part_start", "last_viewer", "decide_index")
 
 
@@ -58,9 +58,11 @@ class JevCollator(TrainerCallback):
     `question_keys`, `question_digests`, and `source` with `source_names` if it was kept, tie outputs to records.
     `labels` has an entry for each question, which is its likeliest option or -100, since `Trainer` keeps all the
     labels of an evaluation. `asked` tells the model what it is trained on, and `augmented` marks a changed sequence.
+    A batch that was left as it is for evaluation has `held_back` in its place.
 
-    Pass it in `callbacks` too. It then shuffles, samples and mixes only in training, draws anew in each epoch, and
-    keeps the model's record of its training whole on several ranks and after a resume.
+    Pass it in `callbacks` too. It then shuffles, samples and mixes only while a `Trainer` has the model in training
+    mode, draws anew in each epoch, and keeps the model's record of its training whole on several ranks and after a
+    resume.
 
     Args:
         shuffle_options: Show the options of choices and nouls in a new order each epoch.
@@ -227,7 +229,7 @@ class JevCollator(TrainerCallback):
             asked = [list(row["asked"]), states.tolist(), None]  # it ends in a byte that no padding has
             arrays["asked"] = np.frombuffer(msgspec.msgpack.encode(asked), np.uint8)
         if self.shuffle_options or self.max_options or self.drop_tokens or self.teacher_mix is not None:
-            arrays["augmented"] = np.array([is_augmented])
+            arrays["augmented" if is_training else "held_back"] = np.array([is_augmented])
         tags = {"weights": row.get("weights", 1), "question_digests": digests, "state_digests": states * labelled}
         tags["question_keys"] = keys
         if "source" in row:

@@ -34,11 +34,11 @@ from .modeling.loading import (
 )
 from .modeling.loss import state_vectors, summed_loss
 from .modeling.numbers import number_of
-from .modeling.output import AS_CALLBACK, DecisionOutput, WithoutLabels
+from .modeling.output import DecisionOutput, WithoutLabels
 from .modeling.readout import Batch, Readout, Scores
 from .modeling.recording import Recorder
 from .modeling.trainer import check_engine, data_parallel_refused
-from .modeling.views import answers_of
+from .modeling.views import AS_CALLBACK, CHANGED_BATCH, answers_of
 from .options import Hub, Loading
 from .processor import JevProcessor
 
@@ -365,10 +365,12 @@ class PackedDecisionModel(PreTrainedModel):
         inputs |= {"input_ids": input_ids, "question_types": question_types, "weights": weights, "source": source}
         batch = {name: tensor for name, tensor in inputs.items() if isinstance(tensor, torch.Tensor)}
         is_in_trainer = num_items_in_batch is not None
+        if self.training and torch.is_grad_enabled() and "held_back" in batch and not self.recorder.is_followed:
+            raise ValueError(f"the collator follows another Trainer, so it would not shuffle or mix; {AS_CALLBACK}")
         if self.training and "targets" in batch:
             self._note_training(labels, state_digests, asked)
         elif is_in_trainer and not torch.is_grad_enabled() and "augmented" in batch and batch["augmented"].any():
-            raise ValueError(f"the collator has shuffled, sampled or mixed a batch that is being scored; {AS_CALLBACK}")
+            raise ValueError(CHANGED_BATCH)
         every_layer = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         scores = self._scores(batch, every_layer)
         output = {name: batch.get(name) for name in ("targets", "question_types", "weights", "option_index")}

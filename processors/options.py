@@ -143,7 +143,7 @@ class Loading:
 
 
 @dataclass(frozen=True)
-class Opening:
+class ModelArguments:
     """The `ModelOptions` of one call."""
 
     loading: Loading = Loading()
@@ -154,7 +154,7 @@ class Opening:
     autocast: str | None = None
 
     @classmethod
-    def of(cls, options: ModelOptions) -> "Opening":
+    def of(cls, options: ModelOptions) -> "ModelArguments":
         choices = (options.get("device"), options.get("token_budget"), options.get("debias"), options.get("autocast"))
         return cls(Loading.of(options), pick(EncodingOptions, options), *choices)
 
@@ -162,12 +162,12 @@ class Opening:
     def hub(self) -> Hub:
         return self.loading.hub
 
-    def within(self, folder: str) -> "Opening":
+    def within(self, folder: str) -> "ModelArguments":
         """Return the same for a model in a folder of the repository."""
         hub = replace(self.hub, subfolder="/".join(filter(None, [self.hub.subfolder, folder])))
         return replace(self, loading=replace(self.loading, hub=hub))
 
-    def with_layout(self, layout: str | None) -> "Opening":
+    def with_layout(self, layout: str | None) -> "ModelArguments":
         return replace(self, encoding=pick(EncodingOptions, {**self.encoding, "option_layout": layout}))
 
     def changes(self) -> list[str]:

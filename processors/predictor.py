@@ -34,15 +34,15 @@ from .artifacts.trained_on import TrainedOn
 from .backbones.kinds import OURS, Kind, is_url, kind_of
 from .encoding.identity import question_key
 from .encoding.stats import TokenStats
-from .options import EncodingOptions, Loading, LoadingOptions, Opening
+from .options import EncodingOptions, Loading, LoadingOptions, ModelArguments
 from .policy.answers import Answer, Response
 from .policy.policy import Policy
 from .scorers.base import Logits, Scorer
-from .scorers.cautions import Cautions
+from .scorers.cautions import QuestionWarnings
 from .scorers.ensemble import Ensemble
 from .scorers.examples import Examples
 from .scorers.neutral import NeutralScores
-from .scorers.onnx import OnnxScorer, download_export
+from .scorers.onnx import download_export, open_export
 from .scorers.tabular import with_answers
 from .scorers.untrained import for_members
 
@@ -101,7 +101,7 @@ class Predictor:
         self.policy = artifacts.policy
         self.question_set = artifacts.questions
         self.documents: dict[str, str] = {}
-        self._cautions = Cautions()
+        self._warnings = QuestionWarnings()
         self._neutral = NeutralScores()
 
     @property
@@ -169,42 +169,43 @@ class Predictor:
         for_weights = {key: value for key, value in options.items() if key not in EncodingOptions.__annotations__}
         encoding = pick(EncodingOptions, options)
         return cls.open(
-            name, Opening(Loading.of_all(for_weights), encoding, device, token_budget or budget, debias, autocast)
+            name,
+            ModelArguments(Loading.of_all(for_weights), encoding, device, token_budget or budget, debias, autocast),
         )
 
     @classmethod
-    def open(cls, model: "Model", opening: Opening) -> "Predictor":
+    def open(cls, model: "Model", model_args: ModelArguments) -> "Predictor":
         """Return the predictor for whatever a function takes as its `model`."""
         model = split_names(model)
         if isinstance(model, Predictor):
-            if unused := opening.changes():
+            if unused := model_args.changes():
                 raise ValueError(f"{', '.join(unused)} cannot apply to a Predictor that is already loaded")
-            predictor = model.with_budget(opening.token_budget) if opening.token_budget else model
+            predictor = model.with_budget(model_args.token_budget) if model_args.token_budget else model
         elif isinstance(model, str | os.PathLike):
-            predictor = cls._read(model, replace(opening, debias=None))
+            predictor = cls._read(model, replace(model_args, debias=None))
         else:
-            predictor = cls(Ensemble(list(map(cls.open, model, for_members(model, opening)))))
-        return predictor if opening.debias is None else predictor.with_debias(opening.debias)
+            predictor = cls(Ensemble(list(map(cls.open, model, for_members(model, model_args)))))
+        return predictor if model_args.debias is None else predictor.with_debias(model_args.debias)
 
     @classmethod
-    def _read(cls, name: PathLike, opening: Opening) -> "Predictor":
-        kind = kind_of(name, opening.hub)
+    def _read(cls, name: PathLike, model_args: ModelArguments) -> "Predictor":
+        kind = kind_of(name, model_args.hub)
         if kind is Kind.EXPORT:
-            predictor = cls(OnnxScorer(download_export(name, opening), opening.token_budget))
+            predictor = cls(open_export(download_export(name, model_args), model_args.token_budget))
             predictor.name = os.path.basename(os.path.abspath(name))
         elif kind is Kind.ENSEMBLE:
-            is_local = os.path.isdir(name) and not opening.hub.subfolder
+            is_local = os.path.isdir(name) and not model_args.hub.subfolder
             members = [
-                cls._read(Path(name, folder), opening) if is_local else cls._read(name, opening.within(folder))
-                for folder in read_members(name, opening.hub)
+                cls._read(Path(name, folder), model_args) if is_local else cls._read(name, model_args.within(folder))
+                for folder in read_members(name, model_args.hub)
             ]
-            predictor = cls(Ensemble(members, Artifacts.read(name, opening.hub), os.fspath(name)))
+            predictor = cls(Ensemble(members, Artifacts.read(name, model_args.hub), os.fspath(name)))
         else:
             from .scorers.loading import load_scorer  # it imports torch
 
-            predictor = cls(load_scorer(name, kind, opening))
+            predictor = cls(load_scorer(name, kind, model_args))
         if kind in OURS:
-            predictor.documents = read_documents(name, opening.hub)
+            predictor.documents = read_documents(name, model_args.hub)
         return predictor
 
     def with_debias(self, debias: bool) -> "Predictor":
@@ -261,9 +262,9 @@ class Predictor:
         """Return the logits as they were asked, without the model's bias, and with each state's familiarity."""
         if not np.isfinite(raw.values).all():
             raise ValueError("the model gave logits that are not finite; its training may have diverged")
-        self._cautions.warn_of_new(self.question_set, raw.columns, raw.untrained)
-        self._cautions.warn_of_twins(raw.columns)
-        self._cautions.warn_of_wording(self.question_set, raw)
+        self._warnings.warn_of_new(self.question_set, raw.columns, raw.untrained)
+        self._warnings.warn_of_twins(raw.columns)
+        self._warnings.warn_of_wording(self.question_set, raw)
         logits = raw.as_asked().with_offsets(self.policy.offsets)
         if self.scorer.bias_shares and self.policy.debias:
             bias = self._neutral.bias(logits, self.scorer, self.scorer.bias_shares, self.artifacts, reverse)

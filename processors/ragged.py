@@ -1,5 +1,7 @@
 """Lists of lists as flat arrays with lengths."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -61,3 +63,20 @@ def values_of(lists: pa.Array | pa.ChunkedArray) -> np.ndarray:
 def as_lists(values: np.ndarray | pa.Array, lengths: np.ndarray) -> pa.Array:
     flat = pa.array(values) if isinstance(values, np.ndarray) else values
     return pa.ListArray.from_arrays(pa.array(offsets_of(lengths), pa.int32()), flat)
+
+
+def in_groups(sizes: list[int], budget: int, call_cost: int, extra: int = 0) -> Iterator[slice]:
+    """Yield runs of `sizes`, which fall, to pad to one length. A run's padding costs no more than another call would.
+
+    A run has at most `budget` tokens, for which each member counts `extra` more.
+    """
+    start = 0
+    while start < len(sizes):
+        stop = start + 1
+        padding = 0
+        while stop < min(len(sizes), start + budget // max(1, sizes[start] + extra)):
+            if (padding := padding + sizes[start] - sizes[stop]) > call_cost:
+                break
+            stop += 1
+        yield slice(start, stop)
+        start = stop

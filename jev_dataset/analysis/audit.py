@@ -22,7 +22,7 @@ from typing_extensions import Unpack
 from ..display.results import Block, Line, Result
 from ..display.terminal import printable, progress
 from ..errors import JevError, setting, show, warn
-from ..io.doubts import Doubts
+from ..io.doubts import RecordWarnings
 from ..io.notes import no_records
 from ..io.outputs import PathLike, staged_file
 from ..io.reading import Entry
@@ -62,7 +62,7 @@ class _Tallies(NamedTuple):
     warnings: Counter[str]
     positions: dict[str | None, Counter[int]]
     places: list[str]
-    doubts: Doubts
+    warnings: RecordWarnings
 
 
 def _answer(question: Question, right: int) -> bytes:
@@ -75,7 +75,7 @@ def _answer(question: Question, right: int) -> bytes:
 class Audit:
     """Feed it entries with `add`, call `finish`, then read the counts and the findings."""
 
-    def __init__(self, doubts: Doubts, has_splits: bool = False, path: str = "") -> None:
+    def __init__(self, warnings: RecordWarnings, has_splits: bool = False, path: str = "") -> None:
         self.valid = 0
         self.invalid = 0
         self.errors: Counter[str] = Counter()
@@ -93,7 +93,7 @@ class Audit:
         self._asked: list[int] = []
         self._rows: list[tuple[object, ...]] = []
         self._places: dict[str, int] = {}
-        self._doubts = doubts
+        self._warnings = warnings
         self._states = States() if has_splits else None
         self._splits = array("i")
 
@@ -117,7 +117,7 @@ class Audit:
         for number in entry.rounded:
             self._note(self.warnings, "rounded number", Finding(entry.file, entry.line, None, rounding(number)))
         record = entry.result
-        self._doubts.add(record, entry.file, entry.line)
+        self._warnings.add(record, entry.file, entry.line)
         own_id = _own_id(record.extra).id if record.extra else None
         places = self._places
         state = state_digest(record.state)
@@ -156,7 +156,7 @@ class Audit:
             with open(f"{path}.states", "wb") as file:
                 self._states.save(file)
         counts = self.valid, self.invalid, self.errors, self.warnings
-        return _Tallies(path, *counts, dict(self._positions), list(self._places), self._doubts)
+        return _Tallies(path, *counts, dict(self._positions), list(self._places), self._warnings)
 
     def take_over(self, split: str, other: _Tallies) -> None:
         """Go on as if the entries of another audit, which were all of this split, had been added here."""
@@ -177,7 +177,7 @@ class Audit:
         self.invalid += other.invalid
         self.errors += other.errors
         self.warnings += other.warnings
-        self._doubts.update(other.doubts)
+        self._warnings.update(other.warnings)
         for name, counts in other.positions.items():
             self._positions[name] += counts
 
@@ -273,8 +273,10 @@ class Audit:
         if self._states:
             self._check_copies(self._states)
         self._check_positions()
-        for doubt in self._doubts.problems():
-            self._note(self.warnings, doubt.cause, Finding(doubt.file, doubt.line, doubt.question, doubt.detail))
+        for warning in self._warnings.problems():
+            self._note(
+                self.warnings, warning.cause, Finding(warning.file, warning.line, warning.question, warning.detail)
+            )
 
     def findings(self, cause: str, limit: int | None = None) -> Iterator[Finding]:
         rows = self._db.execute("SELECT finding FROM findings WHERE cause = ? LIMIT ?", (cause, limit or -1))
@@ -359,7 +361,7 @@ def _scratch_space() -> Iterator[None]:
 def _audit_shard(scratch: str, has_splits: bool, reader: Reader, split: str) -> tuple[_Tallies, int]:
     """Audit a shard, with its bad lines in a file beside the database. Also count those whose text is unknown."""
     path = os.path.join(tempfile.mkdtemp(dir=scratch), "audit")
-    audit = Audit(reader.doubts(), has_splits, path)
+    audit = Audit(reader.warnings(), has_splits, path)
     unsaved = 0
     with _scratch_space(), open(f"{path}.rejects", "w", encoding="utf-8", errors="surrogateescape") as rejected:
         for entry in progress(reader.scan(split), split):
@@ -391,7 +393,7 @@ def validate(
     """
     reader = Reader(data, split, **reading)
     has_splits = len(reader.wanted) > 1
-    audit = Audit(reader.doubts(), has_splits)
+    audit = Audit(reader.warnings(), has_splits)
     unsaved = 0
     with _scratch_space(), contextlib.ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory())

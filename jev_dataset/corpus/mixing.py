@@ -24,7 +24,7 @@ from ..records.record import id_of
 from ..records.schema import SCHEMA
 from ..records.values import JsonObject, encode, loads
 from . import variations
-from .selection import EVALUATION, SPLITS, Fate, Part, Pool, tables_of
+from .selection import EVALUATION, SPLITS, Part, Pool, Status, tables_of
 from .sources import Described, Source, check_count, names_of, read_corpus
 
 _POWERS = {None: 1.0, "sqrt": 0.5}
@@ -100,7 +100,7 @@ def _check_names(parts: Sequence[Part], held_out: set[str]) -> None:
 
 
 def _select(parts: Sequence[Part], rules: _Rules, scratch: str) -> Pool:
-    """Read the parts, and decide each record's fate. A part that may lose most of its records is not stored yet."""
+    """Read the parts, and decide each record's status. A part that may lose most of its records is not stored yet."""
     held_out = {rules.hold_out} if isinstance(rules.hold_out, str) else set(rules.hold_out)
     states = States() if held_out or any(part.place for part in parts) else None
     for part in parts:
@@ -124,13 +124,13 @@ def _select(parts: Sequence[Part], rules: _Rules, scratch: str) -> Pool:
 def _report(parts: Sequence[Part]) -> MixReport:
     rows = []
     for part in (part for part in parts if part.place != EVALUATION):
-        shape = (len(part.names), len(SPLITS), len(Fate))
-        cells = np.ravel_multi_index((part.tasks, part.splits, part.fates), shape)
+        shape = (len(part.names), len(SPLITS), len(Status))
+        cells = np.ravel_multi_index((part.tasks, part.splits, part.statuses), shape)
         counts = np.bincount(cells, minlength=np.prod(shape)).reshape(shape)
         for task, split in np.argwhere(counts.any(2)).tolist():
             name, licence = part.names[task]
-            by_fate = {fate.name.lower(): int(counts[task, split, fate]) for fate in Fate}
-            rows.append(SourceCounts(name, SPLITS[split], licence, sum(by_fate.values()), **by_fate))
+            by_status = {status.name.lower(): int(counts[task, split, status]) for status in Status}
+            rows.append(SourceCounts(name, SPLITS[split], licence, sum(by_status.values()), **by_fate))
     return MixReport.merged([MixReport(sorted(rows, key=lambda row: SPLITS.index(row.split)))])
 
 
@@ -228,12 +228,12 @@ def mix(
         part.reader.protect(copies or "", sources if isinstance(sources, str | os.PathLike) else None)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         pool = _select(parts, rules, scratch)
-        is_wanted = pool.fates == Fate.KEPT
+        is_wanted = pool.statuses == Status.KEPT
         if copies:
             is_wanted[[*pool.matches, *pool.matches.values()]] = True
         for part, of_part in zip(parts, np.split(is_wanted, pool.starts[1:])):
             part.store_only(of_part, scratch)
-        splits = np.unique(pool.splits[pool.fates == Fate.KEPT]).tolist()
+        splits = np.unique(pool.splits[pool.statuses == Status.KEPT]).tolist()
         report = _report(parts)
         corpus = report.attach(Corpus({SPLITS[split]: store(_blocks(parts, split, rules)) for split in splits}))
         if corpus and output:

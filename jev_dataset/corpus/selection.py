@@ -29,7 +29,7 @@ EVALUATION = len(SPLITS)  # the place, after those of the splits, of the sets th
 _BATCH = 4000
 
 
-class Fate(IntEnum):
+class Status(IntEnum):
     KEPT = 0
     EXCLUDED = 1
     REPEATED = 2
@@ -129,7 +129,7 @@ class Part:
         self.tasks = np.concatenate(tasks)
         self.digests = np.concatenate(digests)
         self.splits = np.full(len(self.tasks), self.place, np.int8)
-        self.fates = np.zeros(len(self.tasks), np.int8)
+        self.statuses = np.zeros(len(self.tasks), np.int8)
 
     def store_all(self, states: States | None, scratch: str) -> None:
         self.records = store(self.survey(states), scratch)
@@ -165,11 +165,11 @@ class Part:
         self.splits[is_held & (self.splits == 0)] = SPLITS.index("validation")
 
     def kept(self, split: int) -> np.ndarray:
-        return np.flatnonzero((self.fates == Fate.KEPT) & (self.splits == split))
+        return np.flatnonzero((self.statuses == Status.KEPT) & (self.splits == split))
 
 
 class Pool:
-    """All the parts' records, end to end. The parts' own `fates` become views of these.
+    """All the parts' records, end to end. The parts' own `statuses` become views of these.
 
     Attributes:
         starts: The number of each part's first record, and that after the last.
@@ -187,33 +187,33 @@ class Pool:
         self.caps = np.repeat([part.source.max_records or 0 for part in parts], sizes)
         self.splits = np.concatenate([part.splits for part in parts])
         self.digests = np.concatenate([part.digests for part in parts])
-        self.fates = np.concatenate([part.fates for part in parts])
+        self.statuses = np.concatenate([part.statuses for part in parts])
         self.starts = np.cumsum([0, *sizes])
         self.matches: dict[int, int] = {}
-        for part, fates in zip(parts, np.split(self.fates, self.starts[1:])):
-            part.fates = fates
+        for part, statuses in zip(parts, np.split(self.statuses, self.starts[1:])):
+            part.statuses = statuses
 
     def drop_copies(self, states: States | None) -> bool:
         """Exclude the near copies of a later split's states or an evaluation set's, and tell whether there were any."""
         if states is None:
             return False
-        found = originals(states, np.where(self.fates == Fate.KEPT, self.splits, NONE))
+        found = originals(states, np.where(self.statuses == Status.KEPT, self.splits, NONE))
         copies = np.flatnonzero(found != NONE)
-        self.fates[copies] = Fate.EXCLUDED
-        self.fates[self.splits == EVALUATION] = Fate.EXCLUDED
+        self.statuses[copies] = Status.EXCLUDED
+        self.statuses[self.splits == EVALUATION] = Status.EXCLUDED
         self.matches.update(zip(copies.tolist(), found[copies].tolist()))
         return bool(len(copies))
 
     def drop_repeats(self) -> None:
         """Keep the first of equal records. One in test or validation counts as earlier than any in train."""
-        rows = np.flatnonzero(self.fates == Fate.KEPT)
+        rows = np.flatnonzero(self.statuses == Status.KEPT)
         rows = rows[np.argsort(-self.splits[rows], kind="stable")]
-        self.fates[rows] = Fate.REPEATED
-        self.fates[rows[np.unique(self.digests[rows], return_index=True)[1]]] = Fate.KEPT
+        self.statuses[rows] = Status.REPEATED
+        self.statuses[rows[np.unique(self.digests[rows], return_index=True)[1]]] = Status.KEPT
 
     def _groups(self, keys: np.ndarray, is_open: np.ndarray) -> list[np.ndarray]:
         """Return the rows of each key in each split, among those that are open and kept."""
-        rows = np.flatnonzero(is_open & (self.fates == Fate.KEPT))
+        rows = np.flatnonzero(is_open & (self.statuses == Status.KEPT))
         both = keys[rows].astype(np.int64) * len(SPLITS) + self.splits[rows]
         order = np.argsort(both, kind="stable")
         return np.split(rows[order], np.flatnonzero(np.diff(both[order])) + 1) if len(rows) else []
@@ -222,8 +222,8 @@ class Pool:
         """Keep a seeded sample of at most so many of the rows."""
         if len(rows) > most:
             random = np.random.default_rng([self.seed, int(self.origins[rows[0]])])
-            self.fates[rows] = Fate.CAPPED
-            self.fates[random.choice(rows, most, replace=False)] = Fate.KEPT
+            self.statuses[rows] = Status.CAPPED
+            self.statuses[random.choice(rows, most, replace=False)] = Status.KEPT
 
     def cap(self, most: int | None) -> None:
         """Apply each source's own cap, and `most` to those that have none. A cap holds for each split."""

@@ -28,7 +28,7 @@ _label = attrgetter("label")
 _options = attrgetter("options")
 
 
-class Doubt(NamedTuple):
+class RecordWarning(NamedTuple):
     """Something that was seen `times` times, and where it first was."""
 
     cause: str
@@ -74,7 +74,7 @@ def _unread_on_question(question: Question) -> Iterator[str]:
             yield key
 
 
-class Doubts:
+class RecordWarnings:
     """Show it every record with `add`, and then `warn`.
 
     Args:
@@ -86,19 +86,19 @@ class Doubts:
         self.about_labels = about_labels
         self._searches = 0 if from_table else _SEARCHED
         self.questions = 0
-        self.by_kind: dict[tuple[str, str], Doubt] = {}
+        self.by_kind: dict[tuple[str, str], RecordWarning] = {}
 
-    def note(self, doubt: Doubt) -> None:
-        key = doubt.cause, doubt.subject
+    def note(self, warning: RecordWarning) -> None:
+        key = warning.cause, warning.subject
         if known := self.by_kind.get(key):
-            self.by_kind[key] = known._replace(times=known.times + doubt.times)
-        elif len(self.by_kind) < _MOST_KINDS or doubt.cause == UNLABELLED:
-            self.by_kind[key] = doubt
+            self.by_kind[key] = known._replace(times=known.times + warning.times)
+        elif len(self.by_kind) < _MOST_KINDS or warning.cause == UNLABELLED:
+            self.by_kind[key] = warning
 
-    def update(self, other: "Doubts") -> None:
+    def update(self, other: "RecordWarnings") -> None:
         self.questions += other.questions
-        for doubt in other.by_kind.values():
-            self.note(doubt)
+        for warning in other.by_kind.values():
+            self.note(warning)
 
     def _unlabelled(self, record: Record, file: str, line: int | None) -> None:
         bare = [
@@ -108,14 +108,14 @@ class Doubts:
         ]
         if not bare:
             return
-        self.note(Doubt(UNLABELLED, "", len(bare), file, line, bare[0].name))
+        self.note(RecordWarning(UNLABELLED, "", len(bare), file, line, bare[0].name))
         if self._searches > 0 and (record.extra or any(question.extra for question in bare)):
             self._searches -= 1
             for path in _unread_on_record(loads(record.extra or "{}"), bare):
-                self.note(Doubt(UNREAD, path, 1, file, line, None))
+                self.note(RecordWarning(UNREAD, path, 1, file, line, None))
             for question in bare:
                 for key in _unread_on_question(question):
-                    self.note(Doubt(UNREAD, key, 1, file, line, question.name))
+                    self.note(RecordWarning(UNREAD, key, 1, file, line, question.name))
 
     def add(self, record: Record, file: str, line: int | None) -> None:
         questions = record.questions
@@ -125,14 +125,14 @@ class Doubts:
         if record.extra and (keys := _MEDIA.findall(record.extra)):
             fields = loads(record.extra)
             for key in filter(fields.get, set(keys)):
-                self.note(Doubt(MEDIA, key, 1, file, line, None))
+                self.note(RecordWarning(MEDIA, key, 1, file, line, None))
         if 1 in map(len, map(_options, questions)):
             for question in questions:
                 if question.type == "choice" and len(question.options) == 1:
-                    self.note(Doubt(ONE_OPTION, question.name, 1, file, line, question.name))
+                    self.note(RecordWarning(ONE_OPTION, question.name, 1, file, line, question.name))
 
     def passes(self, table: pa.Table) -> bool:
-        """Count a table's questions, and say True, if none of its records could raise a doubt. It is far quicker."""
+        """Count a table's questions, and say True, if none of its records could raise a warning. It is far quicker."""
         asked: Any = pc.list_flatten(table["questions"].combine_chunks())
         label, soft, teacher = (asked.field(name).is_null() for name in ("label", "soft", "teacher"))
         has_bare = pc.any(pc.and_(pc.and_(label, soft), teacher)).as_py()
@@ -142,17 +142,17 @@ class Doubts:
         self.questions += len(asked)
         return True
 
-    def _detail(self, doubt: Doubt) -> str:
-        if doubt.cause == UNLABELLED:
-            return f"{doubt.times:,} of {self.questions:,}, from here on; they are neither trained on nor scored"
-        if doubt.cause == MEDIA:
-            return f"{show(doubt.subject)} is in {doubt.times:,} of the records, and a model sees only the state's text"
-        if doubt.cause == ONE_OPTION:
-            return f"in {doubt.times:,} of the records; its answer is certain, so nothing is learnt from it"
-        if doubt.question is not None:
-            return f"{show(doubt.subject)}; to have it read, rename it to `label`, or to `soft` for a distribution"
+    def _detail(self, warning: RecordWarning) -> str:
+        if warning.cause == UNLABELLED:
+            return f"{warning.times:,} of {self.questions:,}, from here on; they are neither trained on nor scored"
+        if warning.cause == MEDIA:
+            return f"{show(warning.subject)} is in {warning.times:,} of the records, and a model sees only the state's text"
+        if warning.cause == ONE_OPTION:
+            return f"in {warning.times:,} of the records; its answer is certain, so nothing is learnt from it"
+        if warning.question is not None:
+            return f"{show(warning.subject)}; to have it read, rename it to `label`, or to `soft` for a distribution"
         advice = 'put each question\'s label under `expected`, as in "expected": {QUESTION: LABEL}'
-        return f"{show(doubt.subject)}; to have it read, {advice}"
+        return f"{show(warning.subject)}; to have it read, {advice}"
 
     def problems(self) -> list[JevError]:
         return [JevError(value.cause, self._detail(value), *value[3:]) for value in self.by_kind.values()]

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from ..errors import JevError, setting, warn
-from .doubts import Doubts
 from .reading import Entry, noting_changes
+from .warnings import RecordWarnings
 
 _LISTED = 20
 
@@ -19,7 +19,7 @@ def check_on_error(on_error: str) -> None:
 class Notes:
     """The notes of several pieces add up, so a read says the same however many processes shared it."""
 
-    doubts: Doubts = field(default_factory=Doubts)
+    warnings: RecordWarnings = field(default_factory=RecordWarnings)
     skipped: int = 0
     first_skipped: list[str] = field(default_factory=list)
 
@@ -36,7 +36,7 @@ class Notes:
     def update(self, other: "Notes") -> None:
         self.skipped += other.skipped
         self.first_skipped = [*self.first_skipped, *other.first_skipped][:_LISTED]
-        self.doubts.update(other.doubts)
+        self.warnings.update(other.warnings)
 
     def warn(self, of_unlabelled: bool = False) -> None:
         if self.skipped:
@@ -44,7 +44,7 @@ class Notes:
             if self.skipped > _LISTED:
                 lines.append(f"and {self.skipped - _LISTED:,} more; `jev-dataset validate` lists them all")
             warn("\n  ".join(lines))
-        self.doubts.warn(of_unlabelled)
+        self.warnings.warn(of_unlabelled)
 
 
 def good_entries(entries: Iterable[Entry]) -> Iterator[Entry]:
@@ -56,11 +56,11 @@ def no_records(name: str | None, split: str | None) -> JevError:
 
 
 def read_whole(
-    entries: Iterable[Entry], doubts: Doubts, on_error: str, if_empty: JevError, of_unlabelled: bool = False
+    entries: Iterable[Entry], warnings: RecordWarnings, on_error: str, if_empty: JevError, of_unlabelled: bool = False
 ) -> Iterator[Entry]:
     """Yield a whole split's entries, as `Notes.checked` does, and warn at their end. It must have a good record."""
-    notes = Notes(doubts)
-    yield from doubts.watching(notes.checked(entries, on_error))
+    notes = Notes(warnings)
+    yield from warnings.watching(notes.checked(entries, on_error))
     notes.warn(of_unlabelled)
-    if not doubts.questions:
+    if not warnings.questions:
         raise if_empty

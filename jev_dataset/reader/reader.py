@@ -22,7 +22,7 @@ from ..display.terminal import note
 from ..errors import JevError, setting
 from ..io.dialects import shapes
 from ..io.digests import digest_of
-from ..io.doubts import Doubts
+from ..io.doubts import RecordWarnings
 from ..io.edited import holds_rows, settled, settled_stream
 from ..io.names import CORPUS_FILE, PART, is_data_file, is_sheet, kind_of_split
 from ..io.notes import Notes, check_on_error, good_entries, no_records, read_whole
@@ -243,8 +243,8 @@ class Reader:
             if self.given is None or any(map(is_sheet, part.files)):
                 raise needs_questions(part.files[0] if part.files else part.rows)
 
-    def doubts(self) -> Doubts:
-        return Doubts(self.purpose.labels == "needed", self.table is not None)
+    def warnings(self) -> RecordWarnings:
+        return RecordWarnings(self.purpose.labels == "needed", self.table is not None)
 
     def _wanted(self, split: str | None = None) -> list[str]:
         split = split or self.split
@@ -312,10 +312,10 @@ class Reader:
     def entries(self, split: str, keeps_bad: bool = False, of_unlabelled: bool = True) -> Iterator[Entry]:
         """Yield a split's entries, and warn at their end. A bad one is raised, or else skipped or kept in place."""
         if self._notes:
-            checked = self._notes.doubts.watching(self._notes.checked(self.scan(split), self.on_error))
+            checked = self._notes.warnings.watching(self._notes.checked(self.scan(split), self.on_error))
         else:
             checked = read_whole(
-                self.scan(split), self.doubts(), self.on_error, no_records(self.path, split), of_unlabelled
+                self.scan(split), self.warnings(), self.on_error, no_records(self.path, split), of_unlabelled
             )
         yield from checked if keeps_bad else good_entries(checked)
 
@@ -331,8 +331,8 @@ class Reader:
         """Return what `work` makes of each of `num_proc` shards of a split, in their order. They run side by side."""
         if (count := self.num_proc or 1) == 1 or self._has_table or not self.scanner(split).is_divisible:
             return [work(self, split)]
-        shards = [self.shard(Shard(index, count, True, True), Notes(self.doubts())) for index in range(count)]
-        notes = Notes(self.doubts())
+        shards = [self.shard(Shard(index, count, True, True), Notes(self.warnings())) for index in range(count)]
+        notes = Notes(self.warnings())
         made = []
         with ProcessPoolExecutor(count) as pool:
             for result, of_shard in pool.map(partial(_work_on, work, split), shards):

@@ -16,7 +16,7 @@ from .cells import (
     label_text,
     number_in,
 )
-from .settling import Settling, truth_in
+from .settling import ColumnResolver, truth_in
 from .survey import shares_in
 
 PLACEHOLDER = re.compile(r"\{([^{}\n]+)\}")
@@ -32,7 +32,7 @@ def about(instructions: str, option: str) -> str:
     return instructions.replace("{label}", option) if "{label}" in instructions else f"{instructions}: {option}"
 
 
-class Column(Settling):
+class Column(ColumnResolver):
     """The second pass over a table, once the question is settled: `questions` gives what each row asks."""
 
     def _index(self, label: str) -> float | None:

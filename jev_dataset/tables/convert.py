@@ -8,7 +8,7 @@ from typing import Literal
 import datasets
 
 from ..errors import JevError, show, warn
-from ..io.doubts import Doubts
+from ..io.doubts import RecordWarnings
 from ..io.files import Item, from_objects
 from ..io.notes import check_on_error, good_entries, no_records, read_whole
 from ..io.reading import Entry, read_entries, valid
@@ -287,6 +287,6 @@ def from_table(
     made = {}
     for split in sources:
         if_empty = no_records(None, split if isinstance(table, Mapping) else None)
-        entries = read_whole(conversion.entries(split), Doubts(from_table=True), on_error, if_empty)
+        entries = read_whole(conversion.entries(split), RecordWarnings(from_table=True), on_error, if_empty)
         made[split] = to_dataset(valid(good_entries(entries)))
     return datasets.DatasetDict(made) if isinstance(table, Mapping) else made["the"]

@@ -35,7 +35,7 @@ def truth_in(label: str) -> int | None:
     return truth(look_of(label) if (number := number_in(label)) is None else number)
 
 
-class Settling(ColumnSettings):
+class ColumnResolver(ColumnSettings):
     """The first pass over a table fills in what the settings leave open. Show it every row, and then call `settle`."""
 
     names_classes = False  # the cells are class names, whatever they look like

@@ -7,6 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from ..layouts.rule import Structure, sees
+from ..ragged import in_groups
 
 CHUNK_TOKENS = 8192
 Layers = tuple[torch.Tensor, ...]  # hidden states; the backbone's output is the last
@@ -38,23 +39,6 @@ def find_questions(structure: Structure[torch.Tensor]) -> list[Placed]:
     return questions
 
 
-def in_groups(sizes: list[int], extra: int = 0, call_cost: int = CHUNK_TOKENS) -> Iterator[slice]:
-    """Yield runs of `sizes`, which fall, to pad to one length. A run's padding costs no more than another call would.
-
-    Each member counts `extra` more tokens against the limit of a chunk.
-    """
-    start = 0
-    while start < len(sizes):
-        stop = start + 1
-        padding = 0
-        while stop < min(len(sizes), start + CHUNK_TOKENS // (sizes[start] + extra)):
-            if (padding := padding + sizes[start] - sizes[stop]) > call_cost:
-                break
-            stop += 1
-        yield slice(start, stop)
-        start = stop
-
-
 def call_cost(device: torch.device) -> int:
     """Return about how many tokens take as long as one more call of the backbone."""
     return min(256, 24 * torch.get_num_threads()) if device.type == "cpu" else 2048
@@ -65,7 +49,7 @@ def _chunks(
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
     """Yield batch rows `[N, 1]`, token indices `[N, T]` and which of those are not padding, within the token limit."""
     questions = sorted(questions, reverse=True)
-    for group in in_groups([question.length for question in questions], 0, cost):
+    for group in in_groups([question.length for question in questions], CHUNK_TOKENS, cost):
         length, row, state, start, stop = torch.tensor(questions[group], device=device).T[:, :, None]
         step = torch.arange(questions[group][0].length, device=device)
         in_state = step < length - (stop - start)

@@ -18,7 +18,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .per_question import CHUNK_TOKENS, Layers, Piece, Placed, call_cost, in_groups
+from ..ragged import in_groups
+from .per_question import CHUNK_TOKENS, Layers, Piece, Placed, call_cost
 
 _CACHE_SHARE = 8  # a copied cache weighs an eighth of its state's tokens
 _RECURRENT_TOKENS = 64  # and so many tokens more
@@ -183,7 +184,7 @@ class StateCache:
         ]
         asked.sort(reverse=True)
         extra = width // _CACHE_SHARE + _RECURRENT_TOKENS
-        for chunk in in_groups([size for size, _, _ in asked], extra, call_cost(device)):
+        for chunk in in_groups([size for size, _, _ in asked], CHUNK_TOKENS, call_cost(device), extra):
             lengths, firsts, owners = torch.tensor(asked[chunk], device=device).T
             step = torch.arange(asked[chunk][0][0], device=device)
             real = step < lengths[:, None]
@@ -205,5 +206,7 @@ class StateCache:
         )
         self.recompute &= weight > CHUNK_TOKENS
         records = sorted(by_state.values(), key=lambda questions: -questions[0].state_size)
-        for group in in_groups([questions[0].state_size for questions in records], 0, 2 * call_cost(self.ids.device)):
+        for group in in_groups(
+            [questions[0].state_size for questions in records], CHUNK_TOKENS, 2 * call_cost(self.ids.device)
+        ):
             yield from self._group(records[group])

@@ -14,10 +14,10 @@ from jev_dataset.records.record import is_blank
 from jev_dataset.records.values import loads
 
 from .. import ragged
+from ..encoding.columns import State
 from ..layouts.layout import Layout
 from ..layouts.markers import Markers
 from ..layouts.prompts import Context, Prompt
-from ..policy.policy import State
 from ..tokenization.plain import PlainText
 from .columns import Columns, distinct
 from .settings import ENCODING_VERSION, Settings

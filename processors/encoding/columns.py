@@ -1,8 +1,9 @@
 """A table of records as flat arrays: one entry a record, a question or an option."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -42,6 +43,21 @@ def extremes(which: np.ndarray, digests: np.ndarray) -> list[list[int]]:
     digests = digests[np.argsort(which, kind="stable")]
     starts = ragged.offsets_of(np.bincount(which))[:-1]
     return np.stack([np.minimum.reduceat(digests, starts), np.maximum.reduceat(digests, starts)], 1).tolist()
+
+
+class State(NamedTuple):
+    """What a decision knows of its state.
+
+    Attributes:
+        cut: How it was cut, such as "tail 254"; empty if it was read whole.
+        tokens: Its length before any cut.
+        score: How like the training data it is. Infinite if the model cannot tell.
+    """
+
+    is_empty: bool = False
+    cut: str = ""
+    tokens: int = 0
+    score: float = math.inf
 
 
 class Columns:

@@ -20,7 +20,7 @@ from ..artifacts.frequencies import count_own_labels
 from ..artifacts.questions import QuestionSet
 from ..backbones.kinds import OURS, PROCESSOR_FILE, kind_of
 from ..inference.opening import defaults_of, path_of
-from ..options import AnsweringOptions, Hub, Opening
+from ..options import AnsweringOptions, Hub, ModelArguments
 from ..policy.policy import Policy, Thresholds, is_temperature
 from ..policy.thresholds import check_error_rate
 from ..predictor import Model, Predictor
@@ -127,7 +127,7 @@ def calibrate(
     records = reader.stored(reader.choose("validation"))
     if reader.split == "test":
         warn("Fitting on the test split makes its figures too good.")
-    predictor = Predictor.open(model, Opening.of(options))
+    predictor = Predictor.open(model, ModelArguments.of(options))
     with reader.locating():
         scored, baseline = score_model(predictor, records, count_own_labels(records))
     old = predictor.policy

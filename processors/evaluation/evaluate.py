@@ -22,7 +22,7 @@ from ..backbones.kinds import OURS, Kind, kind_of
 from ..inference.opening import defaults_of, path_of, paths_of
 from ..labelling.choice import open_teacher, refuse_unused
 from ..labelling.teacher import LocalTeacher
-from ..options import Hub, Opening, ServerOptions, TeacherOptions
+from ..options import Hub, ModelArguments, ServerOptions, TeacherOptions
 from ..predictor import Model, Predictor, split_names
 from . import wording
 from .bootstrap import Difference, paired
@@ -173,10 +173,10 @@ def _score(
 ) -> tuple[Scored, Scored, Predictor | None]:
     if (path := path_of(model)) and os.path.isfile(path):
         return *score_responses(path, records, frequencies), None
-    opening = Opening.of(options)
-    if compared and all(kind_of(path, opening.hub) is not Kind.LANGUAGE_MODEL for path in paths_of(model)):
-        opening = opening.with_layout(None)  # it is for whichever of the two is an untrained language model
-    teacher = open_teacher(model, opening, pick(ServerOptions, options))
+    model_args = ModelArguments.of(options)
+    if compared and all(kind_of(path, model_args.hub) is not Kind.LANGUAGE_MODEL for path in paths_of(model)):
+        model_args = model_args.with_layout(None)  # it is for whichever of the two is an untrained language model
+    teacher = open_teacher(model, model_args, pick(ServerOptions, options))
     if not isinstance(teacher, LocalTeacher):
         return *score_teacher(teacher, records, frequencies), None
     scored, baseline = score_model(teacher.predictor, records, frequencies)

@@ -23,10 +23,9 @@ from jev_dataset.tables.columns import UNOFFERED
 
 from .. import ragged
 from ..artifacts.frequencies import Frequencies
-from ..encoding.columns import Columns, distinct
+from ..encoding.columns import Columns, State, distinct
 from ..labelling.teacher import Teacher
 from ..layouts.markers import SCORE
-from ..policy.policy import State
 from ..predictor import Predictor
 from ..scorers.base import Logits
 from ..scorers.cautions import warn_of_fewer_options

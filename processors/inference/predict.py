@@ -29,7 +29,7 @@ from jev_dataset.tables.sources import Table
 from jev_dataset.tables.writing import append_columns, as_arrow, is_table_name, types_of, write_table
 
 from ..artifacts.questions import ORIGIN_FIELD
-from ..options import AnsweringOptions, Hub, Opening
+from ..options import AnsweringOptions, Hub, ModelArguments
 from ..policy.answers import Response
 from ..predictor import Model, Predictor
 from ..scorers.examples import Examples
@@ -171,7 +171,7 @@ def predict(
         prepare_output(os.fspath(output), reader.token)
     split = reader.choose("test")
     reader.survey()
-    predictor = Predictor.open(model, Opening.of(options)).explaining(explain)
+    predictor = Predictor.open(model, ModelArguments.of(options)).explaining(explain)
     if labelled:
         predictor = predictor.copy()
         predictor.examples = Examples(predictor.scorer, labelled.stored(labelled.choose("train")))

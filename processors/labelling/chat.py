@@ -3,9 +3,9 @@
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib.util import find_spec
 from typing import Any
 
 from jev_dataset.errors import setting, show
@@ -16,9 +16,9 @@ from jev_dataset.tables.cells import look_of
 
 from ..layouts.rendering import is_empty, render
 from .journal import Shares
-from .remote import TIMEOUT, RemoteTeacher, RequestFailed
+from .remote import RemoteTeacher, RequestFailed, openai_client
 
-_ANSWER = r'"answer"\s*:\s*"'
+_ANSWER = r'"answer"\s*:\s*"?'
 _MOST_TOKENS = 1024  # of a reply, which leaves a model some room to reason first
 # What a request does without, in this order, once the server has refused it in words that match.
 _CONCESSIONS: list[tuple[str, dict[str, int | None]]] = [
@@ -46,7 +46,7 @@ def _prompt(state: Json, question: Question) -> str:
 
 def _named(reply: str, names: list[str]) -> int | None:
     """Return the option that a reply gives as its `answer`, or that is all of it."""
-    reply = reply.rpartition("</think>")[2]
+    reply = reply.rpartition("</think>")[2].partition("<think>")[0]
     given = {reply.strip().strip("\"'*`")}
     with suppress(ValueError):
         answers = re.findall(r'"answer"\s*:\s*("(?:[^"\\]|\\.)*"|[0-9]+\b(?!\.))', reply)
@@ -66,16 +66,19 @@ def _shares(tokens: list[dict[str, Any]], names: list[str], chosen: int) -> Shar
     At each token, the options that are still possible share the probability of getting that far. An alternative counts
     evenly for the options that it begins. Those that none begins share what the listed tokens leave.
     """
-    spelled = [json.dumps(name, ensure_ascii=False)[1:].encode() for name in names]  # with the closing quote
     text = b"".join(map(_bytes_of, tokens))
-    start = max((found.end() for found in re.finditer(_ANSWER.encode(), text)), default=0)
+    start = max(
+        (found.end() for found in re.finditer(_ANSWER.encode(), text)), default=len(text) - len(text.lstrip(b' \n"'))
+    )
+    folded = bytes.lower if len({name.lower() for name in names}) == len(names) else bytes
+    spelled = [folded(json.dumps(name, ensure_ascii=False)[1:].encode()) for name in names]  # with the closing quote
     shares = [0.0] * len(names)
     possible = list(range(len(names)))
     reached = 1.0
     end = 0
 
     def begun_by(written: bytes) -> list[int]:
-        said = written[start:] if written[:start] == text[:start] else b""
+        said = folded(written[start:]) if written[:start].lower() == text[:start].lower() else b""
         return [place for place in possible if said and spelled[place][: len(said)] == said[: len(spelled[place])]]
 
     for token in tokens:
@@ -85,7 +88,11 @@ def _shares(tokens: list[dict[str, Any]], names: list[str], chosen: int) -> Shar
             continue
         if len(possible) == 1 or chosen not in (ahead := begun_by(before + own)):
             break
-        listed = {_bytes_of(other): math.exp(other["logprob"]) for other in [*(token.get("top_logprobs") or ()), token]}
+        listed: dict[bytes, float] = defaultdict(float)  # two tokens may be spelled alike
+        for rival in token.get("top_logprobs") or ():
+            listed[folded(_bytes_of(rival))] += math.exp(rival["logprob"])
+        own = folded(own)
+        listed[own] = max(listed[own], math.exp(token["logprob"]))
         weights: dict[int, float] = {}
         for other, probability in listed.items():
             for place in (begun := begun_by(before + other) * (other != own)):
@@ -118,16 +125,10 @@ class ChatTeacher(RemoteTeacher):
         super().__init__(base, server_model, concurrency)
         if not server_model:
             raise ValueError(f"a chat API needs the model's name, as {setting('server_model')}")
-        if not find_spec("openai"):
-            raise OSError("asking a chat API needs openai: pip install 'jev-dataset[teacher]'")
-        import openai
-
         self.key += " chat"
         self._conceded: dict[str, int | None] = {}
-        http = openai.DefaultHttpxClient(follow_redirects=False)
-        self._client = openai.OpenAI(  # it wants a key even for a server that needs none
-            api_key=self.api_key or "none", base_url=base, max_retries=0, timeout=TIMEOUT, http_client=http
-        )
+        self._unconstrained: set[tuple[str, ...]] = set()  # the options whose schema the server has refused
+        self._client = openai_client(base, self.api_key)
 
     def _characters(self, record: Record) -> int:
         return sum(len(_prompt(loads(record.state), question)) for question in record.questions)
@@ -146,6 +147,7 @@ class ChatTeacher(RemoteTeacher):
             "top_logprobs": 20,
             "temperature": 0,
             "max_completion_tokens": _MOST_TOKENS,
+            **({"response_format": None} if tuple(names) in self._unconstrained else {}),
             **conceded,
         }
         request = {name: value for name, value in wanted.items() if value is not None}
@@ -159,7 +161,12 @@ class ChatTeacher(RemoteTeacher):
                 if is_new and re.search(words, str(error), re.IGNORECASE):
                     return self._complete(prompt, names, conceded | changes)
             raise RequestFailed(error.status_code, str(error), error.response.headers) from None
-        self._conceded = self._conceded | conceded
+        is_cut = "max_completion_tokens" in request and reply.json()["choices"][0].get("finish_reason") == "length"
+        if is_cut and re.search("<think>|reasoning", reply.text):  # a model's reasoning counts against the limit
+            return self._complete(prompt, names, conceded | {"max_completion_tokens": None})
+        if "response_format" in conceded:
+            self._unconstrained.add(tuple(names))
+        self._conceded = self._conceded | {name: conceded[name] for name in conceded.keys() - {"response_format"}}
         return reply.json()
 
     def _request(self, state: Json, questions: Sequence[Question]) -> tuple[list[Shares], str | None]:

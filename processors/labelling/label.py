@@ -32,7 +32,7 @@ from jev_dataset.sharding import PartsJob, ShardFolder, wants_parts
 
 from ..artifacts.questions import ORIGIN_FIELD
 from ..inference.opening import defaults_of, paths_of
-from ..options import Hub, Opening, ServerOptions, TeacherOptions
+from ..options import Hub, ModelArguments, ServerOptions, TeacherOptions
 from ..predictor import Model
 from .choice import open_teacher, refuse_unused
 from .journal import Journal
@@ -226,7 +226,7 @@ def label(
         prepare_output(os.fspath(output), reader.token)
     is_whole = isinstance(data, Mapping) and "state" not in data and not split and not output
     splits = reader.wanted if is_whole else [reader.choose("train")]
-    opened = open_teacher(teacher, Opening.of(options), pick(ServerOptions, options))
+    opened = open_teacher(teacher, ModelArguments.of(options), pick(ServerOptions, options))
     added: JsonObject = {}
     if table := reader.settled:  # so that a student reads the same tables
         added[ORIGIN_FIELD] = {name: value for name, value in table.to_dict().items() if name != "questions"}

@@ -11,6 +11,8 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from jev_dataset.display.terminal import note
@@ -20,9 +22,13 @@ from jev_dataset.records.record import Record, digest
 from jev_dataset.records.values import Json, encode, loads
 
 from ..backbones.files import public_name
+from ..encoding.identity import as_asked
 from ..layouts.rendering import render
 from .journal import Answers, Shares
 from .teacher import Teacher
+
+if TYPE_CHECKING:
+    import openai
 
 TIMEOUT = 120.0
 _RETRIES = 4
@@ -191,7 +197,7 @@ class RemoteTeacher(Teacher):
 
     def _answer(self, record: Record) -> tuple[Answers, str, bool]:
         """Return the probabilities, why any are missing, and whether all were known already."""
-        key = digest(encode([self.name, record.state, [question[:5] for question in record.questions]]))
+        key = digest(encode([self.name, record.state, as_asked(record.questions)]))
         stored = self.journal.recall(key, record)
         answers: list[Shares | None] = stored[0] if stored else [None] * len(record.questions)
         missing = [place for place, shares in enumerate(answers) if shares is None]
@@ -244,3 +250,23 @@ class RemoteTeacher(Teacher):
         finally:
             self._stopped.set()
             pool.shutdown(cancel_futures=True)
+
+
+def openai_client(base: str, key: str | None) -> "openai.OpenAI":
+    """Return the official client. Only OpenAI itself gets the other headers that it takes from the environment."""
+    if not find_spec("openai"):
+        raise OSError("asking this API needs openai: pip install 'jev-dataset[teacher]'")
+    import openai
+
+    key = key or "none"  # it wants one even for a server that needs none
+    custom = (line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines())
+    ambient = [] if urlsplit(base).hostname == "api.openai.com" else ["OpenAI-Organization", "OpenAI-Project", *custom]
+    headers: dict[str, Any] = {name: openai.omit for name in ambient if name and name.lower() != "authorization"}
+    return openai.OpenAI(
+        api_key=key,
+        base_url=base,
+        max_retries=0,
+        timeout=TIMEOUT,
+        default_headers=headers | {"Authorization": f"Bearer {key}"},
+        http_client=openai.DefaultHttpxClient(follow_redirects=False),
+    )

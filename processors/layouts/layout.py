@@ -9,7 +9,7 @@ from jev_dataset.records.values import MAX_OPTIONS
 
 from .. import ragged
 from ..backbones.kinds import Kind
-from ..options import Hub, Opening
+from ..options import Hub, ModelArguments
 from .bias import BiasShares
 from .markers import SCORE, Frame
 from .prompts import Prompt
@@ -66,14 +66,19 @@ class Layout:
         return {"max_state": min(MAX_STATE, positions * 3 // 4)} if positions else {}
 
     @classmethod
+    def untrained_settings(cls, name: str, hub: Hub) -> dict[str, Any]:
+        """Return the defaults that differ where the backbone `name` is to answer as it is."""
+        return {}
+
+    @classmethod
     def is_made_for(cls, name: str, hub: Hub) -> bool:
         """Tell whether the backbone `name` has a head for just this layout, so that it is the processor's default."""
         return False
 
     @classmethod
-    def suits_untrained(cls, name: str, kind: Kind, opening: Opening) -> bool:
+    def suits_untrained(cls, name: str, kind: Kind, model_args: ModelArguments) -> bool:
         """Tell whether the untrained backbone `name` should answer in this layout when the user names none."""
-        return cls.is_made_for(name, opening.hub)
+        return cls.is_made_for(name, model_args.hub)
 
     def reorders(self, kinds: np.ndarray) -> np.ndarray:
         """Tell which questions may have their options in another order."""

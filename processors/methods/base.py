@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..encoding.assembly import Assembly
-    from ..exporting.graph import Graph
+    from ..exporting.gguf import Decider
+    from ..exporting.graph import Graph, OpenGraph
     from ..layouts.layout import Layout
     from ..layouts.prompts import Prompt
     from ..modeling.readout import Readout
+    from ..scorers.onnx import ExportScorer
     from ..scorers.packed import PackedScorer
     from ..training.plan import Plan
 
@@ -35,6 +37,8 @@ class Method:
         graph: The `Graph` for ONNX. Without one, `export` refuses the method.
         explains: Whether its scorer can give the evidence for an answer.
         fewest_parameters: If it can ask a plain language model, the size from which that answers well.
+        export_scorer: The `Scorer` of an export whose graph is an `OpenGraph`, and so has no questions built in.
+        gguf: The `Decider`, which tells llama.cpp how to ask the model. Without one, `export` writes no GGUF file.
     """
 
     name: str
@@ -48,6 +52,8 @@ class Method:
     graph: str | None = None
     explains: bool = False
     fewest_parameters: int | None = None
+    export_scorer: str | None = None
+    gguf: str | None = None
 
     def _load(self, part: str) -> Any:
         module, _, name = part.rpartition(".")
@@ -71,5 +77,11 @@ class Method:
     def plan_class(self) -> "type[Plan]":
         return self._load(self.plan)
 
-    def graph_class(self) -> "type[Graph] | None":
+    def graph_class(self) -> "type[Graph | OpenGraph] | None":
         return self._load(self.graph) if self.graph else None
+
+    def export_scorer_class(self) -> "type[ExportScorer] | None":
+        return self._load(self.export_scorer) if self.export_scorer else None
+
+    def gguf_class(self) -> "type[Decider] | None":
+        return self._load(self.gguf) if self.gguf else None

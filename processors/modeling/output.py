@@ -6,9 +6,7 @@ from typing import Any, cast
 import torch
 from transformers.utils import ModelOutput
 
-from .views import PADDING, ByQuestion, Places, in_rows
-
-AS_CALLBACK = "give it to Trainer in `callbacks` too, as in callbacks=[collator]"
+from .views import AS_CALLBACK, PADDING, ByQuestion, Places, in_rows
 
 
 @dataclass

@@ -61,7 +61,10 @@ class Recorder:
     def trained_on(self) -> TrainedOn:
         self._fetch()
         known = self._shared | TrainedOn.of(np.concatenate(self._recent)) if self._recent else self._shared
-        return TrainedOn(known.digests, is_whole=False) if self._has_unknown_past and self._has_trained else known
+        misses_ranks = self.is_followed and _ranks() > 1 and len(known) > len(self._shared)  # since `share`
+        return TrainedOn(
+            known.digests, known.is_whole and not misses_ranks and not (self._has_unknown_past and self._has_trained)
+        )
 
     @property
     def artifacts(self) -> Artifacts:

@@ -11,6 +11,8 @@ from ..layouts.markers import IGNORE
 
 Array = TypeVar("Array", np.ndarray, torch.Tensor)
 PADDING = -1e9  # its probability is 0, and unlike minus infinity it can be multiplied by a target of 0
+AS_CALLBACK = "give it to Trainer in `callbacks` too, as in callbacks=[collator]"
+CHANGED_BATCH = f"the collator has shuffled, sampled or mixed a batch that is being scored; {AS_CALLBACK}"
 _OF_QUESTIONS = {
     "types": "question_types",
     "weights": "weights",
@@ -85,7 +87,7 @@ def answers_of(tensors: Mapping[str, Any], model: int) -> dict[str, torch.Tensor
     for name, key in _OF_QUESTIONS.items():
         if (values := tensors.get(key)) is not None:
             answers[name] = in_rows(values.flatten()[places.questions], questions, IGNORE)
-    return answers | ({"source_names": tensors["source_names"]} if "source_names" in tensors else {})
+    return answers | {name: tensors[name] for name in ("source_names", "augmented") if name in tensors}
 
 
 class Answers:
@@ -98,6 +100,8 @@ class Answers:
         self.batches = [part for part in parts if isinstance(part, Mapping)]
         if not self.batches:
             raise ValueError("these are not a PackedDecisionModel's predictions on batches from JevCollator")
+        if any("augmented" in batch and batch["augmented"].any() for batch in self.batches):
+            raise ValueError(CHANGED_BATCH)
         self.counts = self.of_questions("option_counts").astype(np.int64)
 
     def __contains__(self, name: str) -> bool:

@@ -24,7 +24,7 @@ from ..evaluation.rows import row_about, shortened
 from ..evaluation.scoring import logits_of
 from ..evaluation.unlabelled import answers_to, least_of, unlabelled_reader
 from ..inference.opening import paths_of
-from ..options import AnsweringOptions, Opening
+from ..options import AnsweringOptions, ModelArguments
 from ..policy.policy import Policy
 from ..policy.traffic import Answers, Traffic, Volume
 from ..predictor import Model, Predictor
@@ -259,7 +259,7 @@ def drift(
     >>> processors.drift(model, [{"state": f"Ein ganz anderer Text, Nummer {n}"} for n in range(50)]).drifted
     True
     """
-    predictor = Predictor.open(model, Opening.of(options))
+    predictor = Predictor.open(model, ModelArguments.of(options))
     reader = unlabelled_reader(predictor, rereadable(data), split, options)
     policy = predictor.policy
     if policy.traffic is None:

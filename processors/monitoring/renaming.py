@@ -23,7 +23,7 @@ from ..artifacts.frequencies import FREQUENCIES_FILE, Frequencies
 from ..encoding.identity import question_key
 from ..encoding.renames import Rename
 from ..layouts.markers import CHOICE
-from ..options import ModelOptions, Opening
+from ..options import ModelArguments, ModelOptions
 from ..policy.policy import Policy
 from ..predictor import Model, Predictor
 
@@ -140,7 +140,7 @@ def rename(model: Model, names: Names | PathLike, output: PathLike, **options: U
     names = _read(names)
     result = Renamed(os.fspath(output), {}, [])
     with staged_folder(output) as folder:
-        original = Predictor.open(model, Opening.of(options))
+        original = Predictor.open(model, ModelArguments.of(options))
         if original.policy.offsets:
             raise ValueError("a model that was trained with class weights cannot be renamed; rename its data's labels")
         predictor = original.copy()

@@ -30,7 +30,7 @@ from ..evaluation.rows import columns_of, row_about, write_rows
 from ..inference.opening import defaults_of, paths_of
 from ..layouts.rendering import render
 from ..methods.biencoder.cross_validation import frozen_encoder, out_of_fold
-from ..options import AnsweringOptions, Hub, Opening
+from ..options import AnsweringOptions, Hub, ModelArguments
 from ..predictor import Model, Predictor
 
 _COLUMNS = ["id", "text", "question", "label", "suggestion", "probability"]
@@ -77,15 +77,15 @@ class Review(Result):
             yield Line(f"Wrote them to {self.output}")
 
 
-def _suspects(backbone: str, records: Dataset, opening: Opening) -> list[_Candidate]:
+def _suspects(backbone: str, records: Dataset, model_args: ModelArguments) -> list[_Candidate]:
     """Find the labels that are probably wrong.
 
     A large data set is reviewed in random blocks, so that memory stays flat.
     """
-    if kind_of(backbone, opening.hub) is Kind.DECISION_MODEL:
+    if kind_of(backbone, model_args.hub) is Kind.DECISION_MODEL:
         advice = f"give the encoder that it started from, or {setting('model')} to rank unlabelled records"
         raise ValueError(f"{backbone} is a trained model, which may have learnt the wrong labels; {advice}")
-    encoder = frozen_encoder(backbone, opening)
+    encoder = frozen_encoder(backbone, model_args)
     suspects = list[_Candidate]()
     reviewed = 0
     for block in np.array_split(np.random.default_rng(0).permutation(len(records)), -(-len(records) // _BLOCK)):
@@ -175,10 +175,10 @@ def review(
     with reader.locating():
         if model is not None:
             title = "records to label, most useful first"
-            candidates = _uncertain(Predictor.open(model, Opening.of(options)), records)
+            candidates = _uncertain(Predictor.open(model, ModelArguments.of(options)), records)
         else:
             title = "labels to check, least likely first"
-            candidates = _suspects(str(backbone), records, Opening.of(options))
+            candidates = _suspects(str(backbone), records, ModelArguments.of(options))
     if len(candidates) > limit:
         warn(f"Only the first {limit:,} of {len(candidates):,} rows are kept; raise {setting('limit')} for more.")
     rows = [_row(candidate, records) for candidate in sorted(candidates)[:limit]]

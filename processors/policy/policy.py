@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from numbers import Real
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, TypedDict
 
 import msgspec
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from jev_dataset.records.questions import KINDS, Question
 
 from .. import ragged
+from ..encoding.columns import State
 from .answers import Answer, Reason, to_answer
 from .familiarity import Familiarity
 from .traffic import Traffic
@@ -31,21 +32,6 @@ class Thresholds(TypedDict):
 
     error_rate: float
     questions: dict[str, float | None]
-
-
-class State(NamedTuple):
-    """What a decision knows of its state.
-
-    Attributes:
-        cut: How it was cut, such as "tail 254"; empty if it was read whole.
-        tokens: Its length before any cut.
-        score: How like the training data it is. Infinite if the model cannot tell.
-    """
-
-    is_empty: bool = False
-    cut: str = ""
-    tokens: int = 0
-    score: float = math.inf
 
 
 @dataclass(frozen=True)

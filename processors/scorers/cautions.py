@@ -20,7 +20,7 @@ _WARNINGS = 5
 _NAMED = 3
 
 
-class Cautions:
+class QuestionWarnings:
     """It remembers what it has warned of, so that a stream of requests gets each warning once."""
 
     def __init__(self) -> None:

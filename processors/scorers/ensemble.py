@@ -15,7 +15,8 @@ from jev_dataset.records.values import Json
 from ..artifacts.folder import Artifacts, Files, ensemble_files, member_folder, write_files
 from ..artifacts.questions import QuestionSet
 from ..artifacts.trained_on import TrainedOn
-from ..policy.policy import Policy, State
+from ..encoding.columns import State
+from ..policy.policy import Policy
 from .base import HasNoModel, Logits, Scorer
 
 

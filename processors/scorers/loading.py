@@ -13,7 +13,7 @@ from ..backbones.foreign import refuse_foreign
 from ..backbones.kinds import Kind
 from ..model import PackedDecisionModel
 from ..modeling.recording import Recorder
-from ..options import Opening
+from ..options import ModelArguments
 from ..policy.policy import Policy
 from ..processor import JevProcessor
 from ..tuning.adapters import load_model
@@ -33,37 +33,38 @@ def device_of(device: str | None) -> torch.device:
         raise ValueError(f"cannot use the device {device!r}: {error}") from None
 
 
-def _untrained_layout(name: str, kind: Kind, opening: Opening) -> str:
-    if layout := own_layout(name, kind, opening):
+def _untrained_layout(name: str, kind: Kind, model_args: ModelArguments) -> str:
+    if layout := own_layout(name, kind, model_args):
         return layout
-    refuse_foreign(name, opening.hub)
+    refuse_foreign(name, model_args.hub)
     advice = f"to ask a language model as it is, give {setting('option_layout', methods.language_layouts()[0])}"
     raise FileNotFoundError(f"{name} has no {JevProcessor.file_name}, so it is not a decision model; {advice}")
 
 
-def load_scorer(name: PathLike, kind: Kind, opening: Opening) -> Scorer:
+def load_scorer(name: PathLike, kind: Kind, model_args: ModelArguments) -> Scorer:
     """Load a trained model or an untrained backbone onto its device."""
-    device = device_of(opening.device)
-    if opening.autocast not in _AUTOCAST:
-        raise ValueError(f"{setting('autocast')} must be bfloat16 or float16, not {opening.autocast!r}")
-    hub = opening.hub.keywords()
-    layout = opening.encoding.get("option_layout")
+    device = device_of(model_args.device)
+    if model_args.autocast not in _AUTOCAST:
+        raise ValueError(f"{setting('autocast')} must be bfloat16 or float16, not {model_args.autocast!r}")
+    hub = model_args.hub.keywords()
+    layout = model_args.encoding.get("option_layout")
     if kind in (Kind.SENTENCE_ENCODER, Kind.LANGUAGE_MODEL):
-        layout = layout or _untrained_layout(os.fspath(name), kind, opening)
-        processor = JevProcessor.from_backbone(name, **hub, **opening.with_layout(layout).encoding)
+        layout = layout or _untrained_layout(os.fspath(name), kind, model_args)
+        settings = methods.method_of(layout).layout_class(layout).untrained_settings(os.fspath(name), model_args.hub)
+        processor = JevProcessor.from_backbone(name, **hub, **settings, **model_args.with_layout(layout).encoding)
         if not processor.layout.zero_shot:
             raise ValueError(f"the {layout} layout has a new head, so it must be trained before it can answer")
-        model = PackedDecisionModel.from_backbone(name, processor, **opening.loading.keywords())
+        model = PackedDecisionModel.from_backbone(name, processor, **model_args.loading.keywords())
         if temperatures := processor.layout.untrained_temperatures:
             model.recorder = Recorder(Artifacts(Policy(dict(temperatures))))
         warn(f"{name} is untrained, so it answers zero-shot: {processor.layout.zero_shot}.")
     else:
-        processor = JevProcessor.from_pretrained(name, **hub, **opening.with_layout(None).encoding)
+        processor = JevProcessor.from_pretrained(name, **hub, **model_args.with_layout(None).encoding)
         if layout not in (None, processor.option_layout):
             raise ValueError(f"{name} was trained in the {processor.option_layout} layout, and a model keeps that")
-        model = load_model(name, processor, opening.loading)
+        model = load_model(name, processor, model_args.loading)
     model.name_or_path = os.fspath(name)
-    model.autocast_dtype = _AUTOCAST[opening.autocast]
-    if opening.loading.weights.get("device_map") is None:
+    model.autocast_dtype = _AUTOCAST[model_args.autocast]
+    if model_args.loading.weights.get("device_map") is None:
         model.to(device)
-    return processor.method.scorer_class()(model, processor, opening.token_budget)
+    return processor.method.scorer_class()(model, processor, model_args.token_budget)

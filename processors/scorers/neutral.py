@@ -15,6 +15,7 @@ from jev_dataset.records.schema import to_table
 from jev_dataset.records.values import dumps
 
 from ..artifacts.folder import Artifacts
+from ..encoding.identity import as_asked
 from ..layouts.bias import BiasShares
 from .base import Logits, Scorer
 
@@ -54,7 +55,7 @@ class NeutralScores:
         which, questions = logits.columns.distinct_questions
         is_answered = np.bincount(which, logits.answered, len(questions)) > 0
         is_biased = [shares.of(question) and not artifacts.has_learnt(question) for question in questions]
-        keys = [repr((scorer.updates, reverse, question[:5])) for question in questions]
+        keys = [f"{scorer.updates} {reverse} {as_asked([question])}" for question in questions]
         if len(self._known) > _CACHED:
             self._known = {}
         known = self._known  # another thread may replace it

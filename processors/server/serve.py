@@ -22,7 +22,7 @@ from .. import methods
 from ..backbones.foreign import refuse_foreign
 from ..backbones.kinds import Kind, kind_of
 from ..inference.opening import path_of, paths_of
-from ..options import ModelOptions, Opening
+from ..options import ModelArguments, ModelOptions
 from ..predictor import Model, Predictor
 from ..scorers.untrained import needs_layout
 
@@ -78,7 +78,7 @@ def serve(
     port: int = 8000,
     **options: Unpack[ModelOptions],
 ) -> None:
-    """Answer System One requests at `/v1/systemone`, until the process is stopped.
+    """Answer System One requests at `/v1/systemone` and OpenAI's at `/v1/decisions`, until the process is stopped.
 
     It needs the extra `jev-dataset[serve]`. If `JEV_API_KEY` is set, requests must bring that key.
 
@@ -98,17 +98,17 @@ def serve(
 
     from .app import Service
 
-    opening = Opening.of({**options, "device": None} if options.get("device") == "auto" else options)
+    model_args = ModelArguments.of({**options, "device": None} if options.get("device") == "auto" else options)
     name = path_of(model)
-    kind = name and kind_of(name, opening.hub)
-    if any(needs_layout(path, opening) for path in paths_of(model)):
-        opening = opening.with_layout(opening.encoding.get("option_layout") or methods.language_layouts()[0])
+    kind = name and kind_of(name, model_args.hub)
+    if any(needs_layout(path, model_args) for path in paths_of(model)):
+        model_args = model_args.with_layout(model_args.encoding.get("option_layout") or methods.language_layouts()[0])
     elif kind in (Kind.UNKNOWN, Kind.SERVER):
         if name and os.path.isdir(name):
-            refuse_foreign(name, opening.hub)
+            refuse_foreign(name, model_args.hub)
         raise FileNotFoundError(f"{name} has no {Kind.DECISION_MODEL.value}, so it is not a trained decision model")
     with _bound(host, port) as listener:
-        predictor = Predictor.open(model, opening)
+        predictor = Predictor.open(model, model_args)
         key = os.getenv(KEY, "").strip()
         if not key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             warn(f"Anyone who can reach {host} can use this server. Set {KEY} to ask for a key.")

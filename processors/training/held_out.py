@@ -19,7 +19,7 @@ from ..evaluation.metrics import Outcomes
 from ..evaluation.scored import Scored, members_of
 from ..evaluation.scoring import score_model
 from ..evaluation.summary import SourceMean, mean_over_sources
-from ..options import Opening
+from ..options import ModelArguments
 from ..predictor import Predictor
 from ..preparing.choice import TINY
 from ..scorers.untrained import own_layout
@@ -35,7 +35,7 @@ def untrained_backbone(recipe: Recipe, record: RunRecord, answers_in_layout: boo
     if kind not in (Kind.SENTENCE_ENCODER, Kind.LANGUAGE_MODEL):
         return None
     trained: dict[str, Any] = dict(record["processor"])
-    layout = own_layout(recipe.start, kind, Opening(recipe.loading))
+    layout = own_layout(recipe.start, kind, ModelArguments(recipe.loading))
     if layout is None and answers_in_layout:
         layout = trained["option_layout"]
     if layout is None:

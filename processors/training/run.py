@@ -169,9 +169,7 @@ def train(
                     staged = _fit(recipe, run_data, [*callbacks, publisher], folder)
                 except _TooManyTokens:
                     tokens = run_data.budget or 0
-                    warn(
-                        f"The device ran out of memory with packs of {tokens:,} tokens. Starting again with half."
-                    )
+                    warn(f"The device ran out of memory with packs of {tokens:,} tokens. Starting again with half.")
                     run_data.budget = tokens // 2
                 _release_memory()
             if arguments.process_index != 0:

@@ -77,19 +77,19 @@ class ReadBlocks(Blocks[Entry]):
     def __init__(self, reader: Reader, wanted: int) -> None:
         self._reader = reader
         self._blocks = reader.scanner("train").blocks(wanted)
-        self._notes = Notes(reader.doubts())
+        self._notes = Notes(reader.warnings())
         self.count = len(self._blocks)
 
     def read(self, block: int) -> Iterator[Entry]:
         entries = self._notes.checked(self._blocks[block](), self._reader.on_error)
-        return good_entries(self._notes.doubts.watching(entries))
+        return good_entries(self._notes.warnings.watching(entries))
 
     def tables(self, items: list[Entry]) -> Iterator[pa.Table]:
         return to_tables(valid(items))
 
     def end_pass(self) -> None:
         self._notes.warn()
-        self._notes = Notes(self._reader.doubts())
+        self._notes = Notes(self._reader.warnings())
 
 
 @dataclass

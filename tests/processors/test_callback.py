@@ -120,3 +120,18 @@ def test_questions_whose_text_was_filtered_away_count_as_unknown():
     counts = QuestionCounts()
     counts.add_sequences(unspelled, 99)
     assert len(unspelled) > 9 and counts.question_set() == QuestionSet()
+
+
+def test_a_subclass_that_drops_the_count_still_gets_no_metrics_of_changed_batches(trainer_of):
+    trainer = trainer_of(False, {"max_options": 2})
+    trainer.compute_loss = lambda model, inputs, **_: ((outputs := model(**inputs)).loss, outputs)
+    trainer.compute_metrics = processors.compute_metrics
+    with pytest.raises(ValueError, match="callbacks"):
+        trainer.evaluate()
+
+
+def test_a_collator_that_follows_another_trainer_is_refused(trainer_of):
+    second = trainer_of(False)
+    second.data_collator = trainer_of(True, {"shuffle_options": True}).data_collator
+    with pytest.raises(ValueError, match="follows another Trainer"):
+        second.train()

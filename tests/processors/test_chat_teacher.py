@@ -17,6 +17,7 @@ import transformers
 
 import processors
 from processors.labelling.chat import _named, _shares
+from processors.labelling.remote import openai_client
 
 from ..support.processes import environment, free_port
 from ..support.records import read, write
@@ -173,3 +174,27 @@ def test_a_real_server_teaches_hard_answers(tmp_path):
             server.kill()
     assert teachers(taught) == [[{"billing": 0, "shipping": 1}, None, None]]
     assert str(tmp_path) not in read(taught)[0]["questions"]["team"]["taught_by"]
+
+
+@pytest.mark.parametrize(
+    ("opening", "rivals", "wanted"),
+    [
+        ('{"answer": "', [("yes", 0.6), ("no", 0.39), ("no", 0.01)], 0.6),
+        ('{"answer": "', [("yes", 0.01), ("Yes", 0.9), ("No", 0.07), ("no", 0.02)], 0.91),
+        ("", [("Yes", 0.55), ("No", 0.45)], 0.55),
+    ],
+)
+def test_every_spelling_of_an_option_counts(opening, rivals, wanted):
+    listed = [{"token": word, "logprob": math.log(share)} for word, share in rivals]
+    tokens = [token(opening), {**listed[0], "top_logprobs": listed}]
+    assert _shares(tokens, ["no", "yes"], 1) == pytest.approx([1 - wanted, wanted])
+
+
+def test_a_thought_that_was_cut_off_is_no_answer():
+    assert _named('<think>Maybe {"answer": "yes"} but wait', ["no", "yes"]) is None
+
+
+def test_another_server_gets_no_header_that_is_meant_for_openai(monkeypatch):
+    monkeypatch.setenv("OPENAI_ORG_ID", "secret")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: secret\nX-Own: secret")
+    assert "secret" not in openai_client("http://localhost/v1", "key").default_headers.values()

@@ -390,7 +390,7 @@ def test_an_early_lack_of_memory_halves_the_budget(train, monkeypatch):
 
     monkeypatch.setattr(Trainer, "training_step", limited)
     data = write("more.jsonl", make_records(60))
-    assert "half as many" in train(data=data).err
+    assert "again with half" in train(data=data).err
     assert "lower --token-budget" in train("--token-budget", 9999, data=data, status=1).err
 
 

@@ -11,7 +11,7 @@ from ... import ragged
 from ...collator import JevCollator
 from ...evaluation.scored import Scored
 from ...model import PackedDecisionModel
-from ...options import EncodingOptions, Opening
+from ...options import EncodingOptions, ModelArguments
 from ...policy.familiarity import out_of_fold_scores
 from ...predictor import Predictor
 from ...processor import JevProcessor
@@ -25,12 +25,12 @@ FOLDS = 5
 _SMALL = 1000  # so few records get twice the folds
 
 
-def frozen_encoder(backbone: str, opening: Opening) -> Predictor:
+def frozen_encoder(backbone: str, model_args: ModelArguments) -> Predictor:
     """Open any backbone as a bi-encoder, for its vectors alone."""
-    encoding: EncodingOptions = {**opening.encoding, "on_overflow": "raise", "option_layout": "bi-encoder"}
-    processor = JevProcessor.from_backbone(backbone, **opening.hub.keywords(), **encoding)
-    model = PackedDecisionModel.from_backbone(backbone, processor, **opening.loading.keywords())
-    return Predictor(model.to(device_of(opening.device)), processor, opening.token_budget)
+    encoding: EncodingOptions = {**model_args.encoding, "on_overflow": "raise", "option_layout": "bi-encoder"}
+    processor = JevProcessor.from_backbone(backbone, **model_args.hub.keywords(), **encoding)
+    model = PackedDecisionModel.from_backbone(backbone, processor, **model_args.loading.keywords())
+    return Predictor(model.to(device_of(model_args.device)), processor, model_args.token_budget)
 
 
 def _folds(data: Dataset, count: int) -> np.ndarray:

@@ -17,7 +17,7 @@ from ...layouts.markers import Frame
 from ...layouts.prompts import Prompt
 from ...layouts.rendering import render
 from ...layouts.spans import Spans
-from ...options import Hub, Opening
+from ...options import Hub, ModelArguments
 from .. import FOR_NEW_QUESTIONS
 from .roles import DECIDE, EMPTY, INSTRUCTIONS, OPTION, STATE
 from .sentences import read_sentence_encoder
@@ -89,7 +89,7 @@ class BiEncoder(Layout):
         return {**limits, "prompt": prompt, "truncate": "head" if tokenizer.truncation_side == "left" else "tail"}
 
     @classmethod
-    def suits_untrained(cls, name: str, kind: Kind, opening: Opening) -> bool:
+    def suits_untrained(cls, name: str, kind: Kind, model_args: ModelArguments) -> bool:
         return kind is Kind.SENTENCE_ENCODER
 
     def positions_needed(

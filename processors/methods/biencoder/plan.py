@@ -247,6 +247,8 @@ class BiEncoderPlan(Plan):
             warn(f"The head was fitted on a sample of {fit.sequences:,} of the {len(sequences):,} training sequences.")
         wants_steps = not (self._stays_frozen or self.rehearses) or fit.covered < 1 or _asks_for_steps(recipe)
         self._needs_trainer = wants_steps and (self.data.has_targets or (self._has_guesses and not self._stays_frozen))
+        if self._stays_frozen:
+            model.backbone.requires_grad_(False)
         if recipe.backbone != TINY:  # there is no marker to learn, and they are half the work
             model.get_input_embeddings().requires_grad_(False)
         has_all_states = not self.rehearses or bool(self.data.earlier_policy.familiarity)

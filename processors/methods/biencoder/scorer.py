@@ -13,10 +13,10 @@ from jev_dataset.records.values import loads
 
 from ... import ragged
 from ...collator import JevCollator
+from ...encoding.columns import State
 from ...encoding.identity import as_asked
 from ...model import PackedDecisionModel
 from ...packing import as_one_pack
-from ...policy.policy import State
 from ...processor import JevProcessor
 from ...scorers.base import Logits
 from ...scorers.modes import answering

@@ -4,7 +4,7 @@ So a model is saved as the plain language model, with a `decision.json`, and sto
 """
 
 import json
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +26,7 @@ from ...processor import JevProcessor
 from ...scorers.base import Logits
 from ...scorers.packed import PackedScorer
 from ..language.readout import LanguageReadout, token_log_probs
+from .layout import LettersPrompt
 
 _LEAST_MASS = 0.1
 
@@ -44,7 +45,7 @@ class LettersReadout(LanguageReadout):
 
     @classmethod
     def prepare(cls, backbone: PreTrainedModel, processor: JevProcessor, name: str, hub: Hub) -> dict[str, Any]:
-        return cls.plain_settings(name, hub) or {}
+        return {"labels": cast(LettersPrompt, processor.prompt).labels}
 
     @classmethod
     def plain_settings(cls, name: PathLike, hub: Hub) -> dict[str, Any] | None:

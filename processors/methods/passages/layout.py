@@ -10,7 +10,7 @@ from ...backbones.kinds import Kind
 from ...layouts.layout import Arranged
 from ...layouts.prompts import Prompt
 from ...layouts.spans import Spans
-from ...options import Hub, Opening
+from ...options import Hub, ModelArguments
 from ..biencoder.layout import BiEncoder, SentencePrompt
 from ..biencoder.roles import PASSAGE
 
@@ -49,12 +49,12 @@ class Passages(BiEncoder):
         return {**settings, "max_state": MAX_STATE, "prompt": PassagePrompt(**vars(settings["prompt"]), **lengths)}
 
     @classmethod
-    def suits_untrained(cls, name: str, kind: Kind, opening: Opening) -> bool:
+    def suits_untrained(cls, name: str, kind: Kind, model_args: ModelArguments) -> bool:
         """Tell whether this is a sentence encoder, and the options do not say how to cut a state.
 
         A sentence encoder reads a long state as passages, unless the options say how to cut it.
         """
-        return kind is Kind.SENTENCE_ENCODER and not opening.encoding.keys() & {"max_state", "truncate"}
+        return kind is Kind.SENTENCE_ENCODER and not model_args.encoding.keys() & {"max_state", "truncate"}
 
     def positions_needed(
         self, states: np.ndarray, instructions: np.ndarray, options: np.ndarray, counts: np.ndarray, kinds: np.ndarray
