@@ -62,7 +62,7 @@ class _Tallies(NamedTuple):
     warnings: Counter[str]
     positions: dict[str | None, Counter[int]]
     places: list[str]
-    warnings: RecordWarnings
+    of_records: RecordWarnings
 
 
 def _answer(question: Question, right: int) -> bytes:
@@ -177,7 +177,7 @@ class Audit:
         self.invalid += other.invalid
         self.errors += other.errors
         self.warnings += other.warnings
-        self._warnings.update(other.warnings)
+        self._warnings.update(other.of_records)
         for name, counts in other.positions.items():
             self._positions[name] += counts
 

@@ -130,7 +130,7 @@ def _report(parts: Sequence[Part]) -> MixReport:
         for task, split in np.argwhere(counts.any(2)).tolist():
             name, licence = part.names[task]
             by_status = {status.name.lower(): int(counts[task, split, status]) for status in Status}
-            rows.append(SourceCounts(name, SPLITS[split], licence, sum(by_status.values()), **by_fate))
+            rows.append(SourceCounts(name, SPLITS[split], licence, sum(by_status.values()), **by_status))
     return MixReport.merged([MixReport(sorted(rows, key=lambda row: SPLITS.index(row.split)))])
 
 

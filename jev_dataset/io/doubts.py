@@ -146,7 +146,8 @@ class RecordWarnings:
         if warning.cause == UNLABELLED:
             return f"{warning.times:,} of {self.questions:,}, from here on; they are neither trained on nor scored"
         if warning.cause == MEDIA:
-            return f"{show(warning.subject)} is in {warning.times:,} of the records, and a model sees only the state's text"
+            times = f"{warning.times:,} of the records"
+            return f"{show(warning.subject)} is in {times}, and a model sees only the state's text"
         if warning.cause == ONE_OPTION:
             return f"in {warning.times:,} of the records; its answer is certain, so nothing is learnt from it"
         if warning.question is not None:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from ..errors import JevError, setting, warn
+from .doubts import RecordWarnings
 from .reading import Entry, noting_changes
-from .warnings import RecordWarnings
 
 _LISTED = 20
 

@@ -3,14 +3,13 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from ..errors import JevError, show
 from ..io.names import split_word
 from ..io.sources import display_name
-
-Rows = Iterator[tuple[int, Any]]
+from .sheets import Rows
 
 
 class Lines(NamedTuple):

@@ -102,6 +102,7 @@ def review(parser: ArgumentParser) -> None:
     add("--backbone", metavar="NAME", help="an encoder, to check each label against the other records")
     add("--model", metavar="MODEL", help="a trained model, to rank the unlabelled records")
     add("-o", "--output", metavar="FILE", help="a .csv, .xlsx, .parquet or .jsonl file")
+    add("--labels", action="append", metavar="FILE", help="an earlier review that was filled in; repeatable")
     add("--limit", type=flags.positive, metavar="N", help="the most rows to keep (default: 10000)")
     flags.add_json(parser)
     flags.add_predictor(parser)

@@ -119,6 +119,8 @@ class _Labelling:
 
         remaining = records()
         sample = list(itertools.islice(remaining, _SAMPLE))
+        if reader.table or len(sample) < _SAMPLE:  # then every name has come up, before any request
+            self._refuse_unasked(reader)
         total = len(sample) if len(sample) < _SAMPLE else reader.known_count(split)
         self._teacher.announce(sample, total)
         with closing(self._teacher.answers(itertools.chain(sample, remaining))) as every:
@@ -147,9 +149,12 @@ class _Labelling:
                     for item in taught:
                         write(item.value)
         self._teacher.refuse_total_failure()
+        self._refuse_unasked(reader)
+        return self._teacher.records - before
+
+    def _refuse_unasked(self, reader: Reader) -> None:
         if self._unasked and not self.job:  # a shard need not have every question
             raise JevError("no such question", f"{setting('only')} has {show(sorted(self._unasked))}", reader.name)
-        return self._teacher.records - before
 
     @contextmanager
     def journaled(self, output: PathLike) -> Iterator[None]:
@@ -181,6 +186,21 @@ class _Labelling:
             warn(f"{self._replaced:,} questions had a teacher already, which was replaced.")
         resumed = records - teacher.records + teacher.recalled
         return Labelled(os.fspath(output), records, resumed, self._replaced, teacher.failed)
+
+
+def _refuse_losing_teachers(output: PathLike, reader: Reader, split: str, only: Sequence[str]) -> None:
+    """Refuse to replace a file that has teachers for other questions, which the data would not bring along."""
+
+    def taught(entries: Iterator[Entry]) -> set[str]:
+        records = (
+            entry.record for entry in itertools.islice(entries, _SAMPLE) if not isinstance(entry.result, JevError)
+        )
+        return {question.name for record in records for question in record.questions if question.teacher is not None}
+
+    lost = taught(Reader(output).scan("train")) - taught(reader.scan(split))
+    if lost := {name for name in lost if not {name, name.partition(".")[0]} & set(only)}:
+        advice = "give it as the data, with another output"
+        raise FileExistsError(f"{output} has a teacher for {show(sorted(lost))}; to keep that, {advice}")
 
 
 @checks_keywords
@@ -218,7 +238,7 @@ def label(
     only = [only] if isinstance(only, str) else only
     in_parts = wants_parts(output, num_shards, shard_index)
     purpose = Purpose(defaults_of(teacher, Hub.of(options)), "optional")
-    reader = Reader.of(rereadable(data) if in_parts else data, split, options, purpose)
+    reader = Reader.of(rereadable(data) if in_parts or only else data, split, options, purpose)
     folder = ShardFolder(output, num_shards, shard_index, reader.token) if output and in_parts else None
     if output and not in_parts:
         check_target(os.fspath(output))
@@ -226,6 +246,8 @@ def label(
         prepare_output(os.fspath(output), reader.token)
     is_whole = isinstance(data, Mapping) and "state" not in data and not split and not output
     splits = reader.wanted if is_whole else [reader.choose("train")]
+    if only and output and os.path.isfile(output):
+        _refuse_losing_teachers(output, reader, splits[0], only)
     opened = open_teacher(teacher, ModelArguments.of(options), pick(ServerOptions, options))
     added: JsonObject = {}
     if table := reader.settled:  # so that a student reads the same tables

@@ -1,7 +1,8 @@
 """`review`: labels that are probably wrong, or the unlabelled records that are most worth labelling."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from jev_dataset.records.questions import Question
 from jev_dataset.records.record import state_digest
 from jev_dataset.records.schema import in_parts
 from jev_dataset.records.values import JsonObject, loads
+from jev_dataset.tables.sources import TableSource
 from jev_dataset.tables.writing import is_table_name
 
 from .. import ragged
@@ -32,6 +34,7 @@ from ..layouts.rendering import render
 from ..methods.biencoder.cross_validation import frozen_encoder, out_of_fold
 from ..options import AnsweringOptions, Hub, ModelArguments
 from ..predictor import Model, Predictor
+from ..training.labels import _filled_rows, label_tables, with_labels
 
 _COLUMNS = ["id", "text", "question", "label", "suggestion", "probability"]
 _BLOCK = 50_000
@@ -146,6 +149,7 @@ def review(
     output: PathLike | None = None,
     *,
     model: Model | None = None,
+    labels: TableSource | Sequence[PathLike] = (),
     limit: int = 10_000,
     split: str | None = None,
     **options: Unpack[AnsweringOptions],
@@ -156,6 +160,7 @@ def review(
         backbone: An encoder. Each label is set against a prediction from the other records' labels.
         model: In place of `backbone`, a trained model. Unlabelled records are ranked by how torn it is.
         output: A .csv, .xlsx, .parquet or .jsonl file for the rows.
+        labels: Earlier tables from `review` that were filled in, as for `train`. Their rows are not asked for again.
         limit: The most rows to keep.
         split: By default the only one, or train.
         options: For reading the data, and for loading the model.
@@ -171,7 +176,11 @@ def review(
     if output:
         is_table_name(output)  # it refuses a kind that is only read
         reader.protect(output, *paths_of(model or backbone))
+        with suppress(JevError):  # any other file is replaced
+            if model is not None and os.path.isfile(output) and next(iter(_filled_rows(output)), None):
+                raise FileExistsError(f"{output} has labels that were filled in; choose another output")
     records = reader.stored(reader.choose("train"))
+    records = with_labels(records, tables)[0] if (tables := label_tables(labels)) else records
     with reader.locating():
         if model is not None:
             title = "records to label, most useful first"

@@ -85,7 +85,7 @@ def safe_among(
     Its coverage is a share of all.
     """
     if not (tested := covered & counted).any():
-        return Safe(None, 0.0, None)
+        return Safe(None, 0.0, math.ceil(math.log(SIGNIFICANCE) / math.log1p(-rate)) if 0 < rate < 1 else None)
     threshold, _, needed = safe_threshold(confidence[tested], correct[tested], rate)
     if threshold is None:
         return Safe(None, 0.0, needed and math.ceil(needed / tested.mean()))

@@ -4,7 +4,8 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
-from ..policy.answers import Reason, Response
+from ..policy.answers import Reason
+from ..policy.answers import Response as Answered
 
 _SECONDS = [0.0005, 0.001, 0.002, 0.003, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30]
 
@@ -24,7 +25,7 @@ class Metrics:
         reviewed = Counter("jev_answers_reviewed", "Answers that need review", ["reason"], registry=registry)
         self._reviewed = {reason: reviewed.labels(reason) for reason in get_args(Reason)}
 
-    def count(self, response: Response) -> None:
+    def count(self, response: Answered) -> None:
         self._answers.inc(len(response["answers"]))
         for answer in response["answers"].values():
             if reason := answer.get("review_reason"):

@@ -1,8 +1,9 @@
 """Puts the labels that a person filled into `review`'s rows back into the records."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from datasets import Dataset, concatenate_datasets
@@ -82,6 +83,12 @@ def _matches(records: Dataset, rows: Sequence[_Row]) -> Iterator[list[int]]:
     for row in rows:
         copies = by_text[_look(row.text)] if row.text else by_id[row.id]
         yield sorted(set(copies) & set(by_id[row.id])) or copies
+
+
+def label_tables(labels: Any) -> Sequence[TableSource]:
+    """Return the tables in `labels`, which is one of them or a list of files."""
+    is_several = isinstance(labels, list | tuple) and all(isinstance(one, str | os.PathLike) for one in labels)
+    return labels if is_several else [labels]
 
 
 def with_labels(records: Dataset, sources: Sequence[TableSource]) -> tuple[Dataset, np.ndarray]:

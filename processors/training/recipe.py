@@ -31,6 +31,7 @@ from ..modeling.trainer import (
 from ..options import EncodingOptions, Hub, Loading, LoadingOptions, TokenizingOptions
 from ..policy.thresholds import check_error_rate
 from ..preparing.choice import TINY
+from .labels import label_tables
 from .options import RunOptions
 
 _EXAMPLE_BACKBONE = FOR_FIXED_QUESTIONS
@@ -51,12 +52,6 @@ class Source(corpus.Source):
     weight: float | None = None
     teacher_mix: float | None = None
     labels: Sequence[TableSource] = ()
-
-
-def _label_tables(labels: Any) -> Sequence[TableSource]:
-    """Return the tables in `labels`, which is one of them or a list of files."""
-    is_several = isinstance(labels, list | tuple) and all(isinstance(one, str | os.PathLike) for one in labels)
-    return labels if is_several else [labels]
 
 
 def _source(described: Any) -> Source:
@@ -187,7 +182,7 @@ def make_recipe(
         for name, value in keywords.items()
         if value is not None
     }
-    labels = _label_tables(settings.get("labels", ()))
+    labels = label_tables(settings.get("labels", ()))
     if labels and data is None:
         raise ValueError(f"{setting('labels')} is for the data that was reviewed, so give that as the first argument")
     sources = ([] if data is None else [Source(rereadable(data), labels=labels)]) + list(map(_source, source))

@@ -85,14 +85,22 @@ class Unlabelled:
 
 
 def scarce_choices(data: RunData) -> list[str]:
-    """Return the choices that have no target; or few, which miss an option, beside many unlabelled states."""
+    """Return the choices that have no target; or few, which miss an option, beside many unlabelled states.
+
+    Labels from `review` lie between the options and show none of them well, so they need only be few or miss one.
+    """
+    is_reviewed = any(source.source.labels for source in data.sources)
+    counts = [(question, count) for question, count in data.target_counts() if question.type == "choice"]
+    pooled = [
+        (question, count) for question, count in counts if not count or count <= data.record_count - FEWEST_STATES
+    ]
+    labels = data.frequencies().labels_by_name() if pooled else {}
     scarce = []
-    for question, count in data.target_counts():
-        is_few = count <= min(_FEW_AN_OPTION * len(question.options), data.record_count - FEWEST_STATES)
-        if question.type == "choice" and (is_few or not count):
-            scarce.append(question)
-    labels = data.frequencies().labels_by_name() if scarce else {}
-    return [question.name for question in scarce if not labels[question.name] >= set(question.options)]
+    for question, count in pooled:
+        signs = (count <= _FEW_AN_OPTION * len(question.options), not labels[question.name] >= set(question.options))
+        if any(signs) if is_reviewed and 2 * count <= data.record_count else all(signs):
+            scarce.append(question.name)
+    return scarce
 
 
 def _question_names(sequences: pa.Table) -> np.ndarray:

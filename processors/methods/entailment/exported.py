@@ -1,7 +1,7 @@
 """Scores any question with an entailment model's export. The tokens come from the processor's own parts."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,7 @@ from ...scorers.onnx import ExportScorer
 from ...tokenization.plain import PlainText
 from . import METHOD
 from .assembly import EntailmentAssembly
-from .layout import Role
+from .layout import Pairs, Role
 from .rows import find_pairs, hypothesis_ends, pair_places, tree_rows
 
 PAIR_INPUTS = ["input_ids", "attention_mask", "token_type_ids"]
@@ -75,7 +75,7 @@ class EntailmentExport(ExportScorer):
         flat, spans = layout.arrange(ids, find_spans(ids, self._markers, False), columns.kinds[result.answered])
         arrays = {name: values[None] for name, values in flat.items()}
         ends = hypothesis_ends(arrays["pair_roles"], arrays["last_viewer"])
-        if layout.has_state_vectors and len(ends):
+        if cast(Pairs, layout).has_branches and len(ends):
             sizes = np.diff(spans.records, append=len(flat["input_ids"]))
             scores, vectors = self._tree(arrays, np.repeat(records_of(sequences), sizes))
         else:

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from typing import cast
 
 import torch
 from transformers import PreTrainedModel
@@ -14,6 +15,7 @@ from ...modeling.readout import Batch
 from ...processor import JevProcessor
 from .checkpoints import entailment_class
 from .exported import PAIR_INPUTS
+from .layout import Pairs
 from .pairs import classify
 from .readout import log_odds
 from .relative import Relative, encode_rows, is_relative
@@ -69,7 +71,7 @@ class EntailmentGraph(OpenGraph):
         self.backbone = _with_fixed_tables(model.backbone)
         self.entailment = entailment_class(model.backbone.config) or 0
         self.path = model.verdict.path
-        self.is_tree = processor.layout.has_state_vectors
+        self.is_tree = cast(Pairs, processor.layout).has_branches
         self.signature = Signature.of_texts(PAIR_INPUTS, ["scores"])
         if self.is_tree:
             self.signature = Signature({"row": torch.ones(7, 5, dtype=torch.long)}, {1: "tokens"}, ["scores", "hidden"])
