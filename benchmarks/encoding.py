@@ -27,13 +27,13 @@ def main():
 
     import jev_dataset
     from processors import JevProcessor
-    from processors.tokenization import fast
+    from processors.encoding import tokenizing
 
-    program, worth = inputs.load_program(args.reference), fast.WORTH_STARTING
+    program, worth = inputs.load_program(args.reference), tokenizing.WORTH_STARTING
 
     def once(path, threshold):
         """A new processor each time, so that setting its tokenizers up is timed too."""
-        processor, fast.WORTH_STARTING, kept = JevProcessor.from_backbone(inputs.TOKENIZER), threshold, []
+        processor, tokenizing.WORTH_STARTING, kept = JevProcessor.from_backbone(inputs.TOKENIZER), threshold, []
         with tempfile.TemporaryDirectory() as cache:
             speed = rate(
                 args.records,

@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModel, Qwen3Config
 
 from processors import ByteTokenizer, JevCollator, JevProcessor, PackedDecisionModel
-from processors.batching.bins import fill_bins
+from processors.packing import fill_bins
 
 from .inputs import report
 

@@ -20,7 +20,7 @@ import jev_dataset
 import processors
 from processors import JevCollator, JevProcessor, PackedDecisionModel
 from processors.methods import method_of
-from processors.training.memory import tokens_that_fit
+from processors.training.devices import tokens_that_fit
 
 from .gpu import QWEN, on
 from .inputs import ENCODER, TOKENIZER, report

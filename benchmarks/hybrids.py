@@ -42,9 +42,9 @@ def main():
 
     import jev_dataset
     from processors import JevCollator, JevProcessor, PackedDecisionModel, pack
+    from processors.attention.masks import structure_of
     from processors.attention.paths import PerQuestion
     from processors.attention.per_question import find_questions
-    from processors.attention.structure import structure_of
 
     from .passes import timed
 

@@ -37,7 +37,7 @@ def main():
     args = parser.parse_args()
     inputs.one_core()
     import processors
-    from processors.methods.language.plan import LanguagePlan
+    from processors.methods.likelihood.plan import LanguagePlan
 
     LanguagePlan.shows_untrained = False  # it has rows of its own
     for row in args.rows:

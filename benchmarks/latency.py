@@ -11,7 +11,7 @@ import torch
 
 import jev_dataset
 from processors import Predictor
-from processors.layouts.rendering import render
+from processors.encoding.prompts import render
 
 from .passes import PlainEncoder, timed
 

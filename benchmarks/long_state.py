@@ -6,7 +6,7 @@ from .memory import measure
 _SETUP = """
 import jev_dataset
 from processors import ByteTokenizer, JevCollator, JevProcessor, PackedDecisionModel
-from processors.training.tiny import tiny_backbone
+from processors.training.setup import tiny_backbone
 processor = JevProcessor(ByteTokenizer(), max_len=40_000, max_state=32_768)
 model = PackedDecisionModel.from_backbone(tiny_backbone(processor), processor).train()
 questions = {{str(n): dict(type="noul", instructions=f"Is line {{n}} late?", label=n % 2 == 0) for n in range(64)}}

@@ -34,7 +34,7 @@ def baseline(method, train, test):
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import KFold, cross_val_score
 
-    from processors.methods.passages.splitting import fields, sentences
+    from processors.methods.passages.layout import fields, sentences
 
     from .passes import PlainEncoder
 
@@ -81,7 +81,7 @@ def hits_of(records, responses):
 
 def removals(predict, records, responses, names):
     """How often an answer changes without its top passage, and without a random one."""
-    from processors.methods.passages.splitting import fields, sentences
+    from processors.methods.passages.layout import fields, sentences
 
     rng, changed = random.Random(0), []
     for record, response in zip(records, responses):
@@ -142,7 +142,7 @@ def untrained(backbone, test, **settings):
 
 def needles(data, split, intents, count, rng):
     """The text goes between two sentences, anywhere. Training and test records have stories of their own."""
-    from processors.methods.passages.splitting import fields, sentences
+    from processors.methods.passages.layout import fields, sentences
 
     stories, records = [record["state"] for record in inputs.read(data, "mctest", split)], []
     texts = [

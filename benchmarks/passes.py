@@ -33,7 +33,7 @@ def timed(function, *args, **kwargs):
 
 def cached_vectors():
     """A context in which each text is read once, since a frozen encoder gives it the same vector in every draw."""
-    from processors.methods.biencoder.reading import TextReader
+    from processors.methods.biencoder.head import TextReader
 
     known, embed = {}, TextReader.embed
 

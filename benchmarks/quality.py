@@ -44,7 +44,7 @@ def splits_of(data, row):
 
 
 def states(records):
-    from processors.layouts.rendering import render
+    from processors.encoding.prompts import render
 
     return [render(record["state"]) for record in records]
 

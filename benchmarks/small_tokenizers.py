@@ -22,7 +22,7 @@ def local_gpt2(base):
 
 
 def compare(name, theirs, ours, texts):
-    from processors.tokenization.plain import PlainText
+    from processors.encoding.tokenizing import PlainText
 
     plain = PlainText(ours)
     assert [theirs.encode(text) for text in texts] == [ours.encode(text) for text in texts]

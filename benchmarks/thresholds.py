@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from processors.policy.thresholds import safe_threshold
+from processors.artifacts.thresholds import safe_threshold
 
 from . import inputs
 

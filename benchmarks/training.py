@@ -118,7 +118,7 @@ class Race:
 
     def train(self, name, pool, count):
         from processors import pack
-        from processors.batching.bins import fitting_budget, fullness
+        from processors.packing import fitting_budget, fullness
 
         records, lengths = pool[:count], [stats["num_tokens"] for stats in self.encode(pool)["stats"]]
         budgets = {device: fitting_budget(lengths[:1024], most) for device, most in (("cpu", 2048), ("gpu", 16384))}

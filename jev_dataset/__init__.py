@@ -1,8 +1,8 @@
 """Jev records in Arrow. Importing this package makes `load_dataset("jev", ...)` work."""
 
-from .analysis.audit import validate
-from .analysis.census import stats
 from .builder import register
+from .corpus.audit import validate
+from .corpus.census import stats
 from .corpus.editing import map_records as map
 from .corpus.editing import to_pandas
 from .corpus.mixing import mix

@@ -13,19 +13,15 @@ import pyarrow as pa
 from datasets.data_files import DataFilesDict, DataFilesList
 
 from .errors import JevError, warn
-from .io.columnar import ColumnCheck, row_by_row
-from .io.digests import files_digest
-from .io.doubts import RecordWarning
 from .io.edited import with_source
-from .io.names import is_data_file, is_sheet
-from .io.notes import Notes, check_on_error, good_entries, no_records
-from .io.outputs import writing
-from .io.pieces import Piece, divide, footer_of, is_stored, parquet_batches, read_piece
+from .io.files import is_data_file, is_sheet
+from .io.notes import Notes, RecordWarning, check_on_error, good_entries, no_records
+from .io.outputs import files_digest, writing
+from .io.pieces import ColumnCheck, Piece, divide, footer_of, is_stored, parquet_batches, read_piece, row_by_row
 from .io.reading import Entry, check_dialect
 from .io.remote import Pins
 from .io.sources import check_finished, display_name
-from .records.record import Record
-from .records.schema import FEATURES, SCHEMA, to_tables
+from .records.record import FEATURES, SCHEMA, Record, to_tables
 
 _PIECE_BYTES = 1 << 20  # a smaller piece is not worth a process
 

@@ -15,13 +15,12 @@ from fsspec.utils import glob_translate
 from huggingface_hub import CardData, DatasetCard
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
-from .analysis.census import Counts
-from .display import markdown
-from .io.names import is_data_file, is_sheet, sort_into_splits
+from . import markdown
+from .corpus.census import Counts
+from .io.files import is_data_file, is_sheet, sort_into_splits
 from .io.remote import Files
 from .io.report import MixReport
-from .records.record import FORMAT_VERSION, Record
-from .records.schema import FEATURES
+from .records.record import FEATURES, FORMAT_VERSION, Record
 
 _Entry = dict[str, Any]
 _USAGE = "usage"

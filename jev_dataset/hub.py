@@ -23,22 +23,19 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 from huggingface_hub.hf_api import RepoFile
 from typing_extensions import Unpack
 
-from .analysis.census import Census
+from . import markdown
 from .card import Card, SplitSize, folder_of
-from .display import markdown
-from .display.results import Written
-from .display.terminal import note, progress
-from .errors import setting, warn
-from .io.digests import file_digest
-from .io.names import CORPUS_FILE
+from .corpus.census import Census
+from .display import Written, note, progress
+from .errors import checks_keywords, setting, warn
+from .io.files import CORPUS_FILE
 from .io.notes import no_records
-from .io.outputs import PathLike, staged_folder
+from .io.outputs import PathLike, file_digest, staged_folder
 from .io.pieces import footer_of, is_stored
 from .io.reading import Entry
 from .io.remote import Files, Token, open_for_ranges, read_text, retrying
 from .io.report import MixReport
 from .io.writing import parquet_writer
-from .keywords import checks_keywords
 from .reader import Data, Reader, ReadingOptions
 from .records.record import Record
 from .records.values import encode

@@ -3,7 +3,7 @@
 from .io.outputs import PathLike
 from .io.remote import Token
 from .reader import Data, Reader
-from .records.schema import Splits
+from .records.record import Splits
 from .tables.settings import Questions, State
 
 

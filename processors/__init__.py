@@ -6,65 +6,65 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .backbones.errors import UnsupportedBackbone as UnsupportedBackbone
+    from .backbones import UnsupportedBackbone as UnsupportedBackbone
     from .collator import JevCollator as JevCollator
+    from .deploy.export import export as export
+    from .deploy.serve import serve as serve
     from .encoding.completion import CompletionProcessor as CompletionProcessor
+    from .encoding.small_tokenizers import ByteTokenizer as ByteTokenizer
+    from .encoding.small_tokenizers import RestrictedBPETokenizer as RestrictedBPETokenizer
     from .encoding.stats import TokenStats as TokenStats
     from .evaluation.calibration import calibrate as calibrate
+    from .evaluation.drift import drift as drift
     from .evaluation.evaluate import evaluate as evaluate
     from .evaluation.metrics import compute_metrics as compute_metrics
-    from .exporting.export import export as export
+    from .evaluation.renaming import rename as rename
+    from .evaluation.review import review as review
+    from .inference.inspection import check_backbone as check_backbone
+    from .inference.inspection import show as show
+    from .inference.inspection import stats as stats
+    from .inference.label import label as label
     from .inference.predict import predict as predict
-    from .inspection.backbone import check_backbone as check_backbone
-    from .inspection.lengths import stats as stats
-    from .inspection.show import show as show
-    from .labelling.label import label as label
     from .methods.pointer.importing import import_checkpoint as import_checkpoint
     from .model import PackedDecisionModel as PackedDecisionModel
-    from .modeling.views import by_question as by_question
-    from .monitoring.drift import drift as drift
-    from .monitoring.renaming import rename as rename
-    from .monitoring.review import review as review
+    from .modeling.output import by_question as by_question
     from .packing import pack as pack
     from .predictor import Predictor as Predictor
-    from .preparing.folders import encode as encode
+    from .preparing import encode as encode
     from .processor import JevProcessor as JevProcessor
-    from .server.serve import serve as serve
-    from .tokenization.byte import ByteTokenizer as ByteTokenizer
-    from .tokenization.restricted import RestrictedBPETokenizer as RestrictedBPETokenizer
     from .training.run import train as train
-    from .tuning.adapters import add_lora as add_lora
-    from .tuning.fitting import fit_head as fit_head
+    from .tuning import add_lora as add_lora
+    from .tuning import fit_head as fit_head
 
 _HOMES = {
-    "ByteTokenizer": "tokenization.byte",
+    "ByteTokenizer": "encoding.small_tokenizers",
     "CompletionProcessor": "encoding.completion",
     "JevCollator": "collator",
     "JevProcessor": "processor",
     "PackedDecisionModel": "model",
     "Predictor": "predictor",
-    "RestrictedBPETokenizer": "tokenization.restricted",
+    "RestrictedBPETokenizer": "encoding.small_tokenizers",
     "TokenStats": "encoding.stats",
-    "UnsupportedBackbone": "backbones.errors",
-    "add_lora": "tuning.adapters",
-    "by_question": "modeling.views",
+    "UnsupportedBackbone": "backbones",
+    "add_lora": "tuning",
+    "by_question": "modeling.output",
     "calibrate": "evaluation.calibration",
-    "check_backbone": "inspection.backbone",
+    "check_backbone": "inference.inspection",
     "compute_metrics": "evaluation.metrics",
-    "drift": "monitoring.drift",
-    "encode": "preparing.folders",
+    "drift": "evaluation.drift",
+    "encode": "preparing",
     "evaluate": "evaluation.evaluate",
-    "export": "exporting.export",
-    "fit_head": "tuning.fitting",
+    "export": "deploy.export",
+    "fit_head": "tuning",
     "import_checkpoint": "methods.pointer.importing",
-    "label": "labelling.label",
+    "label": "inference.label",
     "pack": "packing",
     "predict": "inference.predict",
-    "rename": "monitoring.renaming",
-    "review": "monitoring.review",
-    "serve": "server.serve",
-    "show": "inspection.show",
-    "stats": "inspection.lengths",
+    "rename": "evaluation.renaming",
+    "review": "evaluation.review",
+    "serve": "deploy.serve",
+    "show": "inference.inspection",
+    "stats": "inference.inspection",
     "train": "training.run",
 }
 __all__ = list(_HOMES)

@@ -13,13 +13,12 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from jev_dataset.errors import setting
 
 from . import ragged
-from .artifacts.trained_on import UNKNOWN
-from .attention.structure import dense_mask, structure_of
-from .batching import options
-from .batching.tags import spelled_sources
+from .artifacts.states import UNKNOWN
+from .attention.masks import dense_mask, structure_of
+from .encoding import batching
+from .encoding.batching import spelled_sources
 from .encoding.identity import token_keys
-from .layouts.markers import IGNORE
-from .layouts.spans import Spans, find_spans
+from .encoding.spans import IGNORE, Spans, find_spans
 from .processor import JevProcessor
 
 Batch = dict[str, torch.Tensor]
@@ -50,7 +49,7 @@ class JevCollator(TrainerCallback):
         question_types .  .  .  .  .  .  .  .  .  .  0    at each <decide>, the question's type
         state_digests  0  0  0  0  0  0  0  0  0  0  h    at a labelled question's <decide>, its state's hash
         weights        0  0  0  0  0  0  0  0  0  0  1    at each <decide>, the question's weight
-        part_start     0  0  2  2  2  2  2  2  2  2  2    these three say who sees whom; see `layouts.rule`
+        part_start     0  0  2  2  2  2  2  2  2  2  2    these three say who sees whom; see `encoding.rule`
         last_viewer    10 10 10 10 10 10 10 10 10 10 10
         decide_index   0  1  10 10 10 10 10 10 10 10 10   (a dot is -100)
 
@@ -175,12 +174,12 @@ class JevCollator(TrainerCallback):
             return None
         rng = np.random.default_rng(entropy)
         order = (
-            options.shuffled(counts, self.processor.layout.reorders(kinds), rng)
+            batching.shuffled(counts, self.processor.layout.reorders(kinds), rng)
             if self.shuffle_options
             else np.arange(len(targets))
         )
         if self.max_options:
-            order = order[options.sampled(counts, kinds, targets, self.max_options, rng.random(len(targets)))[order]]
+            order = order[batching.sampled(counts, kinds, targets, self.max_options, rng.random(len(targets)))[order]]
         return order
 
     def _thinned(self, ids: np.ndarray, spans: Spans, entropy: list[int]) -> np.ndarray:
@@ -210,7 +209,7 @@ class JevCollator(TrainerCallback):
         if order is None:
             order = np.arange(len(targets))
         else:
-            ids = options.rearranged(ids, spans, order)
+            ids = batching.rearranged(ids, spans, order)
             targets = targets[order]
             spans = find_spans(ids, markers, has_bos)
         is_reordered = not self.processor.layout.isolates_options and not np.array_equal(ids, encoded)

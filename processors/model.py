@@ -12,15 +12,13 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict, rev
 from jev_dataset.errors import setting, warn
 from jev_dataset.io.outputs import PathLike
 
-from . import methods
+from . import backbones, methods
 from .artifacts.folder import Artifacts, write_files
+from .attention.masks import structure_of
 from .attention.paths import embedding_of, is_sharded
 from .attention.probe import Verdict
-from .attention.structure import structure_of
-from .backbones import config as backbones
-from .backbones.errors import UnsupportedBackbone
-from .backbones.files import check_config, commit_of
-from .layouts.markers import IGNORE
+from .backbones import UnsupportedBackbone, check_config, commit_of
+from .encoding.spans import IGNORE
 from .modeling.configuration import PackedDecisionConfig, check_saved
 from .modeling.loading import (
     empty_backbone,
@@ -32,13 +30,18 @@ from .modeling.loading import (
     share_weights_like,
     unmap,
 )
-from .modeling.loss import state_vectors, summed_loss
-from .modeling.numbers import number_of
-from .modeling.output import DecisionOutput, WithoutLabels
+from .modeling.output import (
+    AS_CALLBACK,
+    CHANGED_BATCH,
+    DecisionOutput,
+    WithoutLabels,
+    answers_of,
+    number_of,
+    state_vectors,
+    summed_loss,
+)
 from .modeling.readout import Batch, Readout, Scores
-from .modeling.recording import Recorder
-from .modeling.trainer import check_engine, data_parallel_refused
-from .modeling.views import AS_CALLBACK, CHANGED_BATCH, answers_of
+from .modeling.recording import Recorder, check_engine, data_parallel_refused
 from .options import Hub, Loading
 from .processor import JevProcessor
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from jev_dataset.keywords import pick
+from jev_dataset.errors import pick
 from jev_dataset.reader import ReadingOptions
 
 if TYPE_CHECKING:

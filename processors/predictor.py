@@ -17,34 +17,28 @@ import pyarrow as pa
 from datasets import Dataset, IterableDataset
 from typing_extensions import Unpack
 
-from jev_dataset.display.terminal import paced
-from jev_dataset.errors import JevError, setting, show, warn
+from jev_dataset.display import paced
+from jev_dataset.errors import JevError, pick, setting, show, warn
 from jev_dataset.io.edited import holds_rows, in_arrow, settled
 from jev_dataset.io.outputs import PathLike, refuse_overwrite, writing
 from jev_dataset.io.reading import Entry, parse_objects
-from jev_dataset.keywords import pick
 from jev_dataset.reader import Purpose, Reader
-from jev_dataset.records.record import Record, id_of
-from jev_dataset.records.schema import Split, in_parts, to_tables
+from jev_dataset.records.record import Record, Split, id_of, in_parts, to_tables
 from jev_dataset.records.values import Json, JsonObject, dumps
 
 from . import ragged
 from .artifacts.folder import Artifacts, move_in, read_documents, read_members, write_files
-from .artifacts.trained_on import TrainedOn
-from .backbones.kinds import OURS, Kind, is_url, kind_of
+from .artifacts.policy import Answer, Policy, Response
+from .artifacts.states import TrainedOn
+from .backbones import OURS, Kind, is_url, kind_of
 from .encoding.identity import question_key
 from .encoding.stats import TokenStats
 from .options import EncodingOptions, Loading, LoadingOptions, ModelArguments
-from .policy.answers import Answer, Response
-from .policy.policy import Policy
-from .scorers.base import Logits, Scorer
-from .scorers.cautions import QuestionWarnings
+from .scorers.base import Logits, Scorer, for_members
 from .scorers.ensemble import Ensemble
-from .scorers.examples import Examples
-from .scorers.neutral import NeutralScores
 from .scorers.onnx import download_export, open_export
-from .scorers.tabular import with_answers
-from .scorers.untrained import for_members
+from .scorers.tabular import Examples, with_answers
+from .scorers.unlearnt import NeutralScores, QuestionWarnings
 
 if TYPE_CHECKING:
     from .model import PackedDecisionModel
@@ -201,7 +195,7 @@ class Predictor:
             ]
             predictor = cls(Ensemble(members, Artifacts.read(name, model_args.hub), os.fspath(name)))
         else:
-            from .scorers.loading import load_scorer  # it imports torch
+            from .scorers.packed import load_scorer  # it imports torch
 
             predictor = cls(load_scorer(name, kind, model_args))
         if kind in OURS:

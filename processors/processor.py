@@ -15,29 +15,22 @@ from transformers import PreTrainedTokenizerBase
 from typing_extensions import Unpack
 
 from jev_dataset.corpus.editing import MapOptions
-from jev_dataset.errors import setting
-from jev_dataset.keywords import checks_keywords
-from jev_dataset.records.record import damaged
-from jev_dataset.records.schema import Split, Splits, in_parts
+from jev_dataset.errors import checks_keywords, setting
+from jev_dataset.records.record import Split, Splits, damaged, in_parts
 from jev_dataset.records.values import Json, JsonObject
 
 from . import methods
-from .backbones.config import describe
-from .backbones.files import find_file, reading
-from .backbones.foreign import refuse_foreign
-from .backbones.kinds import PROCESSOR_FILE
-from .encoding.assembly import Assembly, sequence_features
-from .encoding.columns import RecordBatch, as_table
+from .artifacts.policy import Response
+from .backbones import PROCESSOR_FILE, describe, find_file, reading, refuse_foreign
+from .encoding.assembly import Assembly, Settings, sequence_features
+from .encoding.columns import RecordBatch, Rename, as_table, as_trained
+from .encoding.identity import warn_of_twins
+from .encoding.layout import MAX_OPTION, MAX_STATE
 from .encoding.mapped import MappedProcessor, load_tokenizer, warning_of_losses
-from .encoding.renames import Rename, as_trained
-from .encoding.settings import Settings
-from .encoding.twins import warn_of_twins
-from .layouts.layout import MAX_OPTION, MAX_STATE
-from .layouts.markers import Markers
-from .layouts.prompts import Prompt, prompt_of
+from .encoding.prompts import Prompt, prompt_of
+from .encoding.spans import Markers
+from .encoding.tokenizing import PlainText
 from .options import EncodingOptions, Hub, HubOptions
-from .policy.answers import Response
-from .tokenization.plain import PlainText
 
 _GENERAL = methods.general_layout()
 _PREFIXES = {"query_prompt": "state_prefix", "document_prompt": "option_prefix"}

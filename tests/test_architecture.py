@@ -1,6 +1,8 @@
 """Imports flow one way, and the light parts stay light."""
 
 import ast
+import graphlib
+from collections import Counter
 
 import pytest
 
@@ -9,7 +11,7 @@ import processors
 from jev_dataset.io.dialects import DIALECTS
 from processors.cli import flags
 from processors.cli.main import COMMANDS
-from processors.labelling.choice import APIS
+from processors.inference.teachers import APIS
 
 from .support.processes import python
 from .support.records import ROOT
@@ -17,25 +19,25 @@ from .support.records import ROOT
 # A package imports only from itself and from those before it.
 LAYERS = {
     "jev_dataset": [
-        "errors keywords", "display", "records", "migrations", "io example", "builder tables", "reader",
-        "sharding", "analysis loading saving", "corpus", "card", "hub",
+        "errors", "display", "markdown", "records", "migrations", "io example", "builder tables", "reader",
+        "loading saving", "corpus", "card", "hub",
     ],
     "processors": [
-        "ragged options methods", "migrations backbones", "layouts", "policy tokenization", "encoding",
-        "artifacts",
-        "processor", "attention batching", "collator packing", "modeling", "model", "tuning preparing",
-        "scorers", "predictor", "inference inspection", "labelling exporting server", "evaluation",
-        "monitoring training", "cli pipeline",
+        "ragged options methods", "migrations backbones", "encoding", "artifacts", "processor", "attention",
+        "collator packing", "modeling", "model", "tuning preparing", "scorers", "predictor", "inference", "deploy",
+        "evaluation", "training", "cli pipeline",
     ],
 }  # fmt: skip
 # The registry of methods is at the bottom, and imports their folders only on use. Those may import anything.
 METHODS = ROOT / "processors" / "methods"
+SOURCE = [path for package in LAYERS for path in (ROOT / package).rglob("*.py")]
 FOLDERS = {path.name for path in METHODS.iterdir() if (path / "__init__.py").exists()}
 
 
-def imports(path):
+def imports(path, at_load=False):
     package = path.relative_to(ROOT).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text())):
+    tree = ast.parse(path.read_text())
+    for node in tree.body if at_load else ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -58,6 +60,22 @@ def test_imports_flow_one_way(package):
             assert package == "processors" or not is_heavy, f"{path} imports {top}"
 
 
+def test_no_modules_import_each_other():
+    def module_of(parts):
+        """The file that a dotted name lies in."""
+        files = (ROOT.joinpath(*parts[:end]).with_suffix(".py") for end in range(len(parts), 1, -1))
+        return next((path for path in files if path.exists()), None)
+
+    needs = {path: set(map(module_of, imports(path, at_load=True))) - {None} for path in SOURCE}
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) == len(SOURCE)
+
+
+def test_no_two_classes_have_one_name():
+    nodes = (node for path in SOURCE for node in ast.parse(path.read_text()).body)
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
 def names_a_method(path):
     """Whether a file imports from a method's folder, or has the name of a method or a layout as a text."""
     names = {*processors.methods.layout_names(), *(method.name for method in processors.methods.METHODS)}
@@ -75,12 +93,12 @@ def test_only_three_other_files_name_a_method():
     naming = {path.relative_to(root).as_posix() for path in others if names_a_method(path)}
     aliases = [value for value in vars(processors.methods).values() if value in processors.methods.layout_names()]
     assert aliases == []  # or a file could name a method through one
-    assert naming == {"__init__.py", "migrations.py", "monitoring/review.py"}
+    assert naming == {"__init__.py", "migrations.py", "evaluation/review.py"}
 
 
 LIGHT = """
-import importlib, pkgutil, sys, jev_dataset, processors.policy, processors.artifacts
-for package in (jev_dataset, processors.policy, processors.artifacts):
+import importlib, pkgutil, sys, jev_dataset, processors.artifacts
+for package in (jev_dataset, processors.artifacts):
     for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
         importlib.import_module(module.name)
 processors.Predictor

@@ -44,7 +44,7 @@ class Model(LlamaModel):
 OWNERS = "---\nlicense: apache-2.0\ntags:\n- ours\n---\n# Our router\n\nWritten by its owner.\n"
 KILLED_ONCE = """
 import os, signal
-from processors.labelling.teacher import LocalTeacher
+from processors.inference.teacher import LocalTeacher
 score = LocalTeacher._score
 def dying(self, records, first):
     if first >= 3 and not os.path.exists("killed"):

@@ -9,7 +9,7 @@ import pytest
 import processors
 from jev_dataset.reader import Reader
 from processors import ByteTokenizer, CompletionProcessor, JevProcessor, Predictor, RestrictedBPETokenizer, evaluate
-from processors.preparing.folders import EncodedFolder
+from processors.preparing import EncodedFolder
 
 from .support.oracle import encode
 from .support.records import FIXTURES, TICKET, exactly, flat, read

@@ -1,1 +1,1 @@
-"""Edits records as plain data, and builds one corpus from many sources."""
+"""Jobs on a whole data set: validating, counting, splitting, editing and mixing it."""

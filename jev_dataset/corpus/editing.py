@@ -10,15 +10,13 @@ from datasets import Dataset, DatasetDict, DatasetInfo, IterableDataset, Iterabl
 from datasets.fingerprint import Hasher
 from typing_extensions import Unpack
 
-from ..errors import JevError, show
+from ..errors import JevError, checks_keywords, show
 from ..io.edited import holds_rows, in_arrow, settled
 from ..io.files import from_objects
 from ..io.reading import read_entries
-from ..keywords import checks_keywords
 from ..reader import Data, Reader, ReadingOptions
 from ..records.questions import Question
-from ..records.record import FORMAT_VERSION, Record, id_of, to_record
-from ..records.schema import FEATURES, SCHEMA, Splits, to_table
+from ..records.record import FEATURES, FORMAT_VERSION, SCHEMA, Record, Splits, id_of, to_record, to_table
 from ..records.values import Json, loads
 
 PlainRecord = dict[str, Any]

@@ -12,20 +12,17 @@ import pyarrow.parquet as pq
 from datasets import DatasetDict
 from typing_extensions import Unpack
 
-from ..analysis.words import States
-from ..errors import JevError, setting, show, warn
-from ..io.names import kind_of_split
-from ..io.outputs import PathLike, check_new_folder, staged_file, staged_folder
+from ..errors import JevError, checks_keywords, pick, setting, show, warn
+from ..io.files import kind_of_split
+from ..io.outputs import PathLike, check_new_folder, staged_file, staged_folder, store
 from ..io.report import MixReport, SourceCounts
-from ..io.storing import store
-from ..keywords import checks_keywords, pick
 from ..reader import Purpose, ReadingOptions
-from ..records.record import id_of
-from ..records.schema import SCHEMA
+from ..records.record import SCHEMA, id_of
 from ..records.values import JsonObject, encode, loads
-from . import variations
-from .selection import EVALUATION, SPLITS, Part, Pool, Status, tables_of
+from . import selection
+from .selection import EVALUATION, SPLITS, Candidates, SourceSplit, Status, tables_of
 from .sources import Described, Source, check_count, names_of, read_corpus
+from .words import States
 
 _POWERS = {None: 1.0, "sqrt": 0.5}
 _BLOCK_BYTES = 32 << 20  # of the sources' records, which are read and shuffled together
@@ -77,7 +74,7 @@ def _sources(described: "Described | Sequence[Described]") -> list[Source]:
     return list(map(Source.of, [described] if is_list and are_records else listed))
 
 
-def _parts(sources: Sequence[Source], reading: ReadingOptions, seed: int, are_excluded: bool) -> Iterator[Part]:
+def _parts(sources: Sequence[Source], reading: ReadingOptions, seed: int, are_excluded: bool) -> Iterator[SourceSplit]:
     for source, name in zip(sources, names_of(sources)):
         reader = source.reader(reading, Purpose(labels="optional" if are_excluded else "needed"))
         for split in reader.wanted:
@@ -85,10 +82,10 @@ def _parts(sources: Sequence[Source], reading: ReadingOptions, seed: int, are_ex
             if kind is None:
                 detail = f"{show(split)} is no kind of train, validation or test; choose one with `split`"
                 raise JevError("unknown split", detail, name)
-            yield Part(source, name, reader, split, EVALUATION if are_excluded else SPLITS.index(kind), seed)
+            yield SourceSplit(source, name, reader, split, EVALUATION if are_excluded else SPLITS.index(kind), seed)
 
 
-def _check_names(parts: Sequence[Part], held_out: set[str]) -> None:
+def _check_names(parts: Sequence[SourceSplit], held_out: set[str]) -> None:
     """Refuse the wordings of a question that no record asks, and holding out a source that is not there."""
     asked = {(part.name, question) for part in parts for question in part.asked}
     for part in parts:
@@ -99,7 +96,7 @@ def _check_names(parts: Sequence[Part], held_out: set[str]) -> None:
         raise JevError("no such source", f"{setting('hold_out')} names {show(unknown)}; there are {show(list(names))}")
 
 
-def _select(parts: Sequence[Part], rules: _Rules, scratch: str) -> Pool:
+def _select(parts: Sequence[SourceSplit], rules: _Rules, scratch: str) -> Candidates:
     """Read the parts, and decide each record's status. A part that may lose most of its records is not stored yet."""
     held_out = {rules.hold_out} if isinstance(rules.hold_out, str) else set(rules.hold_out)
     states = States() if held_out or any(part.place for part in parts) else None
@@ -111,7 +108,7 @@ def _select(parts: Sequence[Part], rules: _Rules, scratch: str) -> Pool:
             part.store_all(states, scratch)
         part.hold_out(held_out)
     _check_names([part for part in parts if part.place != EVALUATION], held_out)
-    pool = Pool(parts, rules.seed)
+    pool = Candidates(parts, rules.seed)
     pool.drop_copies(states)
     pool.drop_repeats()
     pool.cap(rules.max_records)
@@ -121,7 +118,7 @@ def _select(parts: Sequence[Part], rules: _Rules, scratch: str) -> Pool:
     return pool
 
 
-def _report(parts: Sequence[Part]) -> MixReport:
+def _report(parts: Sequence[SourceSplit]) -> MixReport:
     rows = []
     for part in (part for part in parts if part.place != EVALUATION):
         shape = (len(part.names), len(SPLITS), len(Status))
@@ -134,7 +131,7 @@ def _report(parts: Sequence[Part]) -> MixReport:
     return MixReport.merged([MixReport(sorted(rows, key=lambda row: SPLITS.index(row.split)))])
 
 
-def _write_copies(parts: Sequence[Part], pool: Pool, path: PathLike) -> None:
+def _write_copies(parts: Sequence[SourceSplit], pool: Candidates, path: PathLike) -> None:
     """Write a line for each excluded record, with the record that it copies."""
 
     def described(number: int, prefix: str) -> JsonObject:
@@ -150,7 +147,7 @@ def _write_copies(parts: Sequence[Part], pool: Pool, path: PathLike) -> None:
             file.write(encode(described(copy, "") | described(original, "matched_")) + b"\n")
 
 
-def _blocks(parts: Sequence[Part], split: int, rules: _Rules) -> Iterator[pa.Table]:
+def _blocks(parts: Sequence[SourceSplit], split: int, rules: _Rules) -> Iterator[pa.Table]:
     """Yield a split's records. Each block has a like share of every source, shuffled, so that a stream is mixed too."""
     kept = [(part, rows) for part in parts if len(rows := part.kept(split))]
     count = 1 + sum(part.records.data.nbytes for part, _ in kept) // _BLOCK_BYTES
@@ -160,11 +157,11 @@ def _blocks(parts: Sequence[Part], split: int, rules: _Rules) -> Iterator[pa.Tab
         for part, rows in kept:
             chosen = rows[len(rows) * block // count : len(rows) * (block + 1) // count]
             if len(chosen):
-                tables.append(variations.named(part.take(chosen), part.name, replace=bool(part.source.name)))
+                tables.append(selection.named(part.take(chosen), part.name, replace=bool(part.source.name)))
         if tables:
             joined = pa.concat_tables(tables)
             shuffled = joined.take(random.permutation(len(joined)))
-            varied = variations.with_nouls(shuffled, rules.derive_nouls if split == 0 else 0, random)
+            varied = selection.with_nouls(shuffled, rules.derive_nouls if split == 0 else 0, random)
             yield from (varied.slice(start, 1000) for start in range(0, len(varied), 1000))
 
 

@@ -9,9 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..errors import JevError, show
+from ..errors import JevError, pick, show
 from ..io.outputs import PathLike
-from ..keywords import pick
 from ..reader import Data, Purpose, Reader, ReadingOptions, rereadable
 from ..tables.settings import read_settings
 

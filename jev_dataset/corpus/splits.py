@@ -12,18 +12,16 @@ import numpy as np
 from datasets import Dataset, DatasetDict
 from typing_extensions import Unpack
 
-from ..analysis.copies import units
-from ..analysis.words import States
-from ..display.results import Written
-from ..display.terminal import progress
-from ..errors import JevError, JevWarning, setting, show, warn
+from ..display import Written, progress
+from ..errors import JevError, JevWarning, checks_keywords, setting, show, warn
 from ..io.outputs import PathLike, check_new_folder, staged_folder
 from ..io.reading import Entry
 from ..io.writing import record_writer
-from ..keywords import checks_keywords
 from ..reader import Data, Reader, ReadingOptions, rereadable
 from ..records.record import Record, digest, group_of, is_blank, source_of, state_digest
 from ..records.values import encode, loads
+from .copies import units
+from .words import States
 
 _SIDES = ("train", "validation", "test")
 _FORMATS = ("jsonl", "jsonl.gz", "parquet")

@@ -10,8 +10,17 @@ from datasets import Dataset, Features, IterableDataset
 
 from ..errors import JevError, show
 from ..migrations import with_key_columns
-from ..records.record import FORMAT_VERSION, KEY_COLUMNS, check_version, damaged, edited_extra, keys_of
-from ..records.schema import FEATURES, SCHEMA, Split
+from ..records.record import (
+    FEATURES,
+    FORMAT_VERSION,
+    KEY_COLUMNS,
+    SCHEMA,
+    Split,
+    check_version,
+    damaged,
+    edited_extra,
+    keys_of,
+)
 from ..records.values import loads
 
 _SERIALISED = "serialised jev rows"

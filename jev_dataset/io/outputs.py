@@ -1,4 +1,4 @@
-"""Outputs that appear whole or not at all, and never in place of their input."""
+"""Outputs that appear whole or not at all, and never in place of their input. The cache names its own by content."""
 
 import errno
 import os
@@ -8,6 +8,13 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+import datasets
+import pyarrow as pa
+import xxhash
+from datasets.table import MemoryMappedTable
+
+from ..records.record import FEATURES, SCHEMA
 
 PathLike = str | os.PathLike[str]
 _NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
@@ -126,3 +133,38 @@ def staged_folder(output: PathLike) -> Iterator[Path]:
     with staged(output) as path:
         path.mkdir()
         yield path
+
+
+def digest_of(parts: Iterable[bytes | memoryview]) -> str:
+    state = xxhash.xxh3_128()
+    for part in parts:
+        state.update(part)
+    return state.hexdigest()
+
+
+def file_digest(path: PathLike) -> str:
+    """Return the digest of a local file's bytes. A URL stands for itself, since one on the Hub names its commit."""
+    if "://" in str(path):
+        return digest_of([str(path).encode()])
+    with open(path, "rb") as file:
+        return digest_of(iter(lambda: file.read(1 << 20), b""))
+
+
+def files_digest(paths: Iterable[PathLike]) -> str:
+    return digest_of(file_digest(path).encode() for path in paths)
+
+
+def store(tables: Iterable[pa.Table], cache_dir: str | None = None) -> datasets.Dataset:
+    root = Path(cache_dir or datasets.config.HF_DATASETS_CACHE, "jev-stored")
+    root.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=root) as scratch, writing(root):
+        new = Path(scratch, "records.arrow")
+        with open(new, "wb") as file, pa.ipc.new_stream(file, SCHEMA) as writer:
+            for table in tables:
+                writer.write_table(table.cast(SCHEMA))
+        digest = file_digest(new)
+        if not (path := root / digest / new.name).exists():
+            path.parent.mkdir(exist_ok=True)
+            new.replace(path)
+    table = MemoryMappedTable.from_file(str(path))
+    return datasets.Dataset(table, datasets.DatasetInfo(features=FEATURES), fingerprint=digest)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from ..errors import JevError, setting, show, warn
 from ..records.record import Record, RecordParser, id_in
 from ..records.values import MAX_QUESTIONS, MAX_RECORD_BYTES, Json, JsonObject, rounding, too_deep, too_large
-from .dialects import DIALECTS, kev, rows, shapes, side_maps
+from . import dialects
+from .dialects import DIALECTS
 from .files import Item, from_objects
 
 Asking = Callable[[JsonObject], JsonObject]
@@ -46,9 +47,11 @@ def _groups(items: Iterable[Item], dialect: str | None) -> Iterator[tuple[list[I
     size = 0
     refused = False
     for item in items:
-        is_row = dialect in (None, "rows") and (isinstance(item.value, dict) if dialect else rows.is_row(item.value))
+        is_row = dialect in (None, "rows") and (
+            isinstance(item.value, dict) if dialect else dialects.is_row(item.value)
+        )
         try:
-            own_key = rows.group_of(item.value) if is_row else None
+            own_key = dialects.row_group(item.value) if is_row else None
         except JevError as error:
             item = item._replace(value=error)
             is_row = False
@@ -82,7 +85,7 @@ def read_entries(
     """
     check_dialect(dialect)
     parse_canonical = RecordParser()
-    parse = RecordParser(kev.read_question) if dialect in (None, "kev") else parse_canonical
+    parse = RecordParser(dialects.read_kev_question) if dialect in (None, "kev") else parse_canonical
     for group, are_rows in _groups(items, dialect):
         line, text, value, canonical, repeated, rounded = group[0]
         result: Record | JevError
@@ -93,20 +96,20 @@ def read_entries(
                 rounded = tuple(number for item in group for number in item.rounded)
                 if len(text) > MAX_RECORD_BYTES:
                     raise too_large()
-                result = parse(rows.read([item.value for item in group]))
+                result = parse(dialects.read_rows([item.value for item in group]))
             elif isinstance(value, JevError):
                 raise value
             elif not isinstance(value, dict):
                 raise JevError("record is not an object", show(value))
             else:
                 if type(value.get("questions")) is not dict and dialect != "jev":
-                    value = shapes.read(value)
+                    value = dialects.reshape(value)
                 value = asking(value) if asking else value
-                result = parse_canonical(value) if canonical else parse(side_maps.read(value, dialect))
+                result = parse_canonical(value) if canonical else parse(dialects.read_side_maps(value, dialect))
         except RecursionError:
             result = too_deep().at(file, line)
         except JevError as error:
-            lines = {rows.name_of(item.value, index): item.line for index, item in enumerate(group) if are_rows}
+            lines = {dialects.row_name(item.value, index): item.line for index, item in enumerate(group) if are_rows}
             for problem in (error, *error.others):
                 problem.at(file, lines.get(problem.question or "", line))
             result = error.with_traceback(None)

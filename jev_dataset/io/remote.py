@@ -20,10 +20,9 @@ from huggingface_hub import CommitOperationAdd, HfApi, constants, try_to_load_fr
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 from huggingface_hub.utils import parse_ratelimit_headers
 
-from ..display.terminal import note
+from ..display import note
 from ..errors import warn
-from .digests import digest_of, file_digest
-from .outputs import PathLike, is_address, staged, staged_file
+from .outputs import PathLike, digest_of, file_digest, is_address, staged, staged_file
 
 Token = str | bool | None
 Files = dict[str, list[str]]

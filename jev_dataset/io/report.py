@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ..display import markdown
-from ..display.results import Block, Line, Result, Table
+from .. import markdown
+from ..display import Block, Grid, Line, Result
 from ..errors import JevError
-from ..records.schema import Splits
-from .names import CORPUS_FILE
+from ..records.record import Splits
+from .files import CORPUS_FILE
 from .outputs import PathLike
 
 REPORT_VERSION = 1
@@ -119,7 +119,7 @@ class MixReport(Result):
 
     def _blocks(self) -> Iterator[Block]:
         rows = [list(asdict(counts).values()) for counts in self.sources]
-        yield Table("Records by source", ["source", "split", "licence", *_COUNTS], rows)
+        yield Grid("Records by source", ["source", "split", "licence", *_COUNTS], rows)
         kept = dict.fromkeys((counts.split for counts in self.sources), 0)
         for counts in self.sources:
             kept[counts.split] += counts.kept

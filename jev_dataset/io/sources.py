@@ -14,7 +14,7 @@ from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from ..errors import JevError, show, warn
-from .names import JOB_FILE, PART, is_data_file, is_sheet, sort_into_splits
+from .files import JOB_FILE, PART, is_data_file, is_sheet, sort_into_splits
 from .outputs import is_address
 from .remote import Files, Pins, Token, filesystem, names_in, read_text, remembered
 

@@ -13,16 +13,15 @@ import pyarrow.parquet as pq
 
 from ..errors import JevError, setting, warn
 from ..records.questions import Question, canonical_question
-from ..records.record import Record
-from ..records.schema import SCHEMA, TableBuffer
+from ..records.record import SCHEMA, Record, TableBuffer
 from ..records.values import MAX_RECORD_BYTES, JsonObject, encode, loads
-from .dialects import kev, side_maps
+from . import dialects
 from .reading import Entry
 
 WRITERS: dict[str, Callable[[JsonObject], JsonObject]] = {
     "jev": dict,
-    "kev": kev.write,
-    "gold": side_maps.write_gold,
+    "kev": dialects.write_kev,
+    "gold": dialects.write_gold,
 }
 _LARGE = 1 << 14  # a smaller record cannot grow past the limit by being spelled out
 _REMEMBERED = 4096
@@ -66,7 +65,7 @@ def _check_size(record: JsonObject) -> None:
 
 
 def _misfits_of_fields(record: dict[str, Any], dialect: str) -> Iterator[str]:
-    for field in (*side_maps.SIDE_MAPS, "targets"):
+    for field in (*dialects.SIDE_MAPS, "targets"):
         if isinstance(present := record.get(field), dict) and (
             field != "targets" or present.keys() & record["questions"]
         ):

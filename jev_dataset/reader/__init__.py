@@ -1,6 +1,6 @@
 """The `Reader` behind every function that takes `data`."""
 
-from .options import ReadingOptions
+from .parts import ReadingOptions
 from .reader import Data, Purpose, Reader, rereadable
 
 __all__ = ["Data", "Purpose", "Reader", "ReadingOptions", "rereadable"]

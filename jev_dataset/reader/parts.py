@@ -1,30 +1,58 @@
-"""What each split of a source is read from: files, or rows in memory."""
+"""What each split of a source is read from, which is files or rows in memory, and the keywords that say how."""
 
 import itertools
 import json
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import datasets
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..errors import JevError
-from ..io.dialects import shapes
-from ..io.dialects.side_maps import SIDE_MAPS
-from ..io.files import read_items
-from ..io.names import is_named, is_sheet
+from ..errors import JevError, pick
+from ..io import dialects
+from ..io.dialects import SIDE_MAPS
+from ..io.files import is_named, is_sheet, read_items
+from ..io.outputs import PathLike
 from ..io.remote import Token
 from ..io.sources import resolve
 from ..tables.asking import DefaultQuestions
 from ..tables.cells import roots_of
+from ..tables.settings import Questions, State
 from ..tables.tools import tool_of
 
 _OF_RECORDS = {"state", "questions", "request"}
 _OF_DIALECTS = {"request", "question", "type", *SIDE_MAPS}
 _TRIED = 20
+
+
+class ReadingOptions(TypedDict, total=False):
+    """How to read the data.
+
+    Attributes:
+        questions, state: If the data is a table, what its columns mean, as in `load`.
+        dialect: Read every record in this dialect, rather than recognise each.
+        on_error: "raise" at the first bad record, or "skip" bad records with a warning that counts them.
+        config, data_revision, token: Which part and commit of a Hub data set, and the right to read it.
+        num_proc: The number of processes that read and encode.
+    """
+
+    questions: PathLike | Questions | None
+    state: State | None
+    dialect: str | None
+    on_error: str
+    config: str | None
+    data_revision: str | None
+    token: Token
+    num_proc: int | None
+
+
+def for_other_data(options: ReadingOptions) -> ReadingOptions:
+    """Return the options that also suit a function's second source, such as its examples."""
+    shared = ("questions", "state", "token", "on_error")
+    return pick(ReadingOptions, {name: value for name, value in options.items() if name in shared})
 
 
 class Part(NamedTuple):
@@ -103,7 +131,7 @@ def _columns(path: str) -> set[str] | None:
                 item = item._replace(value=json.loads(item.text))
             if not isinstance(item.value, dict):
                 return None
-            if not _OF_RECORDS.isdisjoint(columns := columns | shapes.with_request(item.value).keys()):
+            if not _OF_RECORDS.isdisjoint(columns := columns | dialects.with_request(item.value).keys()):
                 break
         return columns
 

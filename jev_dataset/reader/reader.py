@@ -18,31 +18,25 @@ import pyarrow as pa
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 from datasets.data_files import DataFilesList
 
-from ..display.terminal import note
-from ..errors import JevError, setting
-from ..io.dialects import shapes
-from ..io.digests import digest_of
-from ..io.doubts import RecordWarnings
+from ..display import note
+from ..errors import JevError, pick, setting
+from ..io import dialects
 from ..io.edited import holds_rows, settled, settled_stream
-from ..io.names import CORPUS_FILE, PART, is_data_file, is_sheet, kind_of_split
-from ..io.notes import Notes, check_on_error, good_entries, no_records, read_whole
-from ..io.outputs import PathLike, check_file, is_address, refuse_overwrite
+from ..io.files import CORPUS_FILE, PART, is_data_file, is_sheet, kind_of_split
+from ..io.notes import Notes, RecordWarnings, check_on_error, good_entries, no_records, read_whole
+from ..io.outputs import PathLike, check_file, digest_of, is_address, refuse_overwrite, store
 from ..io.reading import Asking, Entry, check_dialect, valid
 from ..io.remote import Token, commit_of, content_digest, read_text
 from ..io.report import MixReport, carried
 from ..io.sources import ALL_CONFIGS, is_hub_id, read_job, walk
-from ..io.storing import store
-from ..keywords import pick
-from ..records.schema import SCHEMA, Split, in_parts, to_dataset, to_tables
+from ..records.record import SCHEMA, Split, in_parts, to_dataset, to_tables
 from ..records.values import Json, encode
 from ..tables.asking import DefaultQuestions, jev_questions
-from ..tables.beside import paths_beside
 from ..tables.convert import Conversion, Labels, Unknown, as_saved_now, columns_of
 from ..tables.settings import Questions, State, TableSettings, settings_of
 from ..tables.starter import needs_questions
-from ..tables.tools import Tool, tool_of
-from .options import ReadingOptions
-from .parts import Part, is_table, parts_of, with_own_split
+from ..tables.tools import Tool, paths_beside, tool_of
+from .parts import Part, ReadingOptions, is_table, parts_of, with_own_split
 from .scanning import WHOLE, FileScanner, RowScanner, Scanner, Shard, TableScanner, parse_split
 
 Returned = TypeVar("Returned")
@@ -229,7 +223,7 @@ class Reader:
             )
         try:
             return partial(
-                shapes.with_questions,
+                dialects.with_questions,
                 shared=jev_questions(self.given.questions),
                 labelled=self.purpose.labels != "ignored",
             )

@@ -22,7 +22,7 @@ from ..io.pieces import Piece, divide, footer_of, read_piece
 from ..io.reading import Asking, Entry, read_entries
 from ..io.remote import Token, open_for_ranges, size_of
 from ..io.sources import display_name
-from ..records.schema import SCHEMA
+from ..records.record import SCHEMA
 from ..tables.convert import Conversion
 from ..tables.sheets import Wanted
 from ..tables.sources import Table

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import JevError, setting
-from ..io.dialects import shapes
+from ..io import dialects
 from ..records.questions import KINDS, OTHER_NAMES, parse_question
 from ..records.values import Json, JsonObject
 from .columns import UNOFFERED
@@ -15,7 +15,7 @@ from .settings import Questions, TableSettings
 
 def jev_questions(questions: Questions) -> JsonObject:
     """Return the questions of a file that names no `state`, each of which must then be whole."""
-    keyed = shapes.by_name(questions)
+    keyed = dialects.by_name(questions)
     whole = isinstance(keyed, Mapping) and all(
         isinstance(question, dict) and str(question.get("type")).strip().lower() in (*KINDS, *OTHER_NAMES)
         for question in keyed.values()
@@ -61,7 +61,7 @@ class DefaultQuestions:
         """Give a record the model's questions. Records that have questions of their own keep them."""
         if not self.questions or record.get("questions"):
             return record
-        record = shapes.with_questions(record, self.questions, labelled)
+        record = dialects.with_questions(record, self.questions, labelled)
         return record if unknown == "raise" else with_unknown(record, unknown == "add")
 
     def as_table(self) -> TableSettings | None:

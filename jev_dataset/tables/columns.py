@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from ..errors import JevError, show
-from ..records.labels import as_text, position, spread
-from ..records.questions import MAX_WEIGHT, bad_weight
+from ..records.questions import MAX_WEIGHT, as_text, bad_weight, position, spread
 from ..records.record import is_blank
 from ..records.values import Json, JsonObject
 from .cells import (
@@ -15,9 +14,9 @@ from .cells import (
     is_not_available,
     label_text,
     number_in,
+    shares_in,
 )
-from .settling import ColumnResolver, truth_in
-from .survey import shares_in
+from .resolver import ColumnResolver, truth_in
 
 PLACEHOLDER = re.compile(r"\{([^{}\n]+)\}")
 UNOFFERED = "unoffered"  # a question's field for a label that is none of its options

@@ -13,16 +13,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..errors import JevError, show
-from ..io.files import read_items
-from ..io.names import is_json_or_parquet, is_workbook
+from ..io.files import is_json_or_parquet, is_workbook, read_items
 from ..io.outputs import PathLike, is_address
 from ..io.sources import display_name
-from ..records.schema import Split
+from ..records.record import Split
 from ..records.values import Json, JsonObject
-from .beside import Lines, check_sharing, paths_beside, with_column
 from .cells import ABSENT, cell_at, label_text, plain
 from .sheets import Names, Wanted, read_csv, read_workbook, refuse_repeats, unique_names
-from .tools import label_studio_controls, rows_under_key, tool_of
+from .tools import Lines, check_sharing, label_studio_controls, paths_beside, rows_under_key, tool_of, with_column
 
 _BATCH = 1000
 TableSource: TypeAlias = PathLike | pd.DataFrame | pa.Table | Split | Iterable[Mapping[str, Json]]

@@ -23,7 +23,7 @@ from xlsxwriter.exceptions import FileCreateError
 
 from ..errors import JevError, show, warn
 from ..io.outputs import PathLike, staged_file
-from ..records.labels import as_text
+from ..records.questions import as_text
 from .cells import plain
 from .sheets import Names
 from .sources import Table

@@ -1,1 +1,1 @@
-"""What a model's folder holds beside its weights, and how each file is read and written."""
+"""What a model's folder holds beside its weights, its policy among it. None of this needs torch."""

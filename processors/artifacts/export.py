@@ -11,11 +11,10 @@ from tokenizers import Tokenizer
 from jev_dataset.records.questions import Question, parse_question
 from jev_dataset.records.values import loads
 
-from ..backbones.files import check_version, reading
-from ..backbones.kinds import Kind
-from ..encoding.renames import Rename
-from ..encoding.settings import Settings
-from ..layouts.rendering import render
+from ..backbones import Kind, check_version, reading
+from ..encoding.assembly import Settings
+from ..encoding.columns import Rename
+from ..encoding.prompts import render
 
 GRAPH = "model.onnx"
 TOKENIZER = "tokenizer.json"

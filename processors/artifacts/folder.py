@@ -23,15 +23,14 @@ from jev_dataset.io.outputs import PathLike, staged_file, writing
 from jev_dataset.records.questions import Question
 
 from .. import migrations
-from ..backbones.files import check_version, find_file, reading
-from ..backbones.kinds import ENSEMBLE_FILE, Kind
+from ..backbones import ENSEMBLE_FILE, Kind, check_version, find_file, reading
 from ..encoding.identity import question_key, wording_of
 from ..options import LOCAL, Hub
-from ..policy.policy import POLICY_VERSION, Policy
 from .export import GRAPH
 from .frequencies import FREQUENCIES_FILE
+from .policy import POLICY_VERSION, Policy
 from .questions import QUESTIONS_VERSION, QuestionSet
-from .trained_on import TRAINED_ON_VERSION, TrainedOn
+from .states import TRAINED_ON_VERSION, TrainedOn
 
 POLICY_FILE = "jev_policy.json"
 QUESTIONS_FILE = "jev_questions.json"

@@ -11,14 +11,14 @@ import numpy as np
 import pyarrow as pa
 
 from jev_dataset.records.questions import Question
-from jev_dataset.records.schema import Split, in_parts
+from jev_dataset.records.record import Split, in_parts
 
 from .. import ragged
-from ..backbones.files import check_version, reading
+from ..backbones import check_version, reading
 from ..encoding.columns import Columns
 from ..encoding.identity import question_key
 from ..migrations import upgrade_frequencies
-from .repeats import Repeats
+from .questions import Repeats
 
 FREQUENCIES_FILE = "label_frequencies.json"
 _VERSION = 2

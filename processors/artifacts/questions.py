@@ -2,12 +2,12 @@
 
 import itertools
 import json
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import Any, Generic, TypeVar, cast
 
 from jev_dataset.records.questions import Question, bare_question, parse_question
-from jev_dataset.records.schema import Split, in_parts
+from jev_dataset.records.record import Split, in_parts
 from jev_dataset.records.values import JsonObject
 from jev_dataset.tables.asking import DefaultQuestions
 from jev_dataset.tables.convert import columns_of
@@ -15,8 +15,8 @@ from jev_dataset.tables.settings import TableSettings, settings_of
 
 from ..encoding.columns import Columns
 from ..encoding.identity import DIGEST_BYTES, Wording, asked_digest, question_key, unspelled, wording_of
-from .repeats import Repeats
 
+Key = TypeVar("Key", bound=Hashable)
 QUESTIONS_VERSION = 3
 ORIGIN_FIELD = "jev_table"  # in a record that `label` made from a table: the settings of that, without the questions
 _RECORDS = 1000
@@ -25,6 +25,33 @@ _SEQUENCES = 250
 _MOST_COUNTED = 100_000  # distinct questions
 _UNSPELLED = "unspelled"  # the type of a question whose text never came
 _Part = tuple[int, list[Question], list[list[int]]]  # how many were asked, the distinct ones, and their `extremes`
+
+
+class Repeats(Generic[Key]):
+    """The set of the keys that have come with more than one state. Only those may be saved with a model."""
+
+    def __init__(self) -> None:
+        self._only_state: dict[Key, int | None] = {}  # None once there has been another
+
+    def add(self, key: Key, states: Iterable[int | None]) -> None:
+        for state in states:
+            if self._only_state.setdefault(key, state) != state:
+                self.mark(key)
+
+    def mark(self, key: Key) -> None:
+        self._only_state[key] = None
+
+    def update(self, other: "Repeats[Key]") -> None:
+        for key, state in other._only_state.items():
+            self.add(key, [state])
+
+    def __contains__(self, key: Key) -> bool:
+        return self._only_state.get(key, 0) is None
+
+    @property
+    def distinct(self) -> int:
+        """Return the count of the keys that have come at all."""
+        return len(self._only_state)
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,12 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .. import ragged
-from ..backbones.config import WINDOWED, layer_types, window_of
-from ..layouts.rule import Structure
+from ..backbones import WINDOWED, layer_types, window_of
+from ..encoding.rule import Structure
 from . import tiles
-from .dense import additive, as_boolean
-from .flex import block_mask
+from .masks import additive, as_boolean, block_mask, dense_mask
 from .per_question import Layers, Piece, Placed, find_questions, put_together, run_per_question
 from .recurrent import StateCache, worth_sharing
-from .structure import dense_mask
 
 Reaches = dict[str, int | None]
 Read = tuple[np.ndarray, torch.Tensor]  # which texts, and their hidden states end to end as [tokens, H]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from ..layouts.rule import Structure, sees
+from ..encoding.rule import Structure, sees
 from ..ragged import in_groups
 
 CHUNK_TOKENS = 8192

@@ -13,15 +13,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from jev_dataset.errors import setting
 
-from .. import methods
-from ..backbones import config as backbones
-from ..backbones.errors import UnsupportedBackbone
-from ..layouts.layout import Layout
-from ..layouts.markers import Markers
-from ..layouts.spans import find_spans
-from .dense import additive
+from .. import backbones, methods
+from ..backbones import UnsupportedBackbone
+from ..encoding.layout import Layout
+from ..encoding.spans import Markers, find_spans
+from .masks import additive, structure_of
 from .paths import Flex, Mask, Padded, Path, PerQuestion, SharedCache, Tiles
-from .structure import structure_of
 
 TOLERANCE = 1e-4
 _WINDOW = 4

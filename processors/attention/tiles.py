@@ -17,9 +17,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from ..layouts.rule import Structure, may_be_seen, sees
-from .dense import additive
-from .host import on_host
+from ..encoding.rule import Structure, may_be_seen, sees
+from .masks import additive, on_host
 
 IMPLEMENTATION = "jev_tiles"
 _SMALLEST_TILE = 64
@@ -29,7 +28,7 @@ _LONG_STATE = 96
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class Group(NamedTuple):
+class TileGroup(NamedTuple):
     """`count` tiles of one shape. Without a mask they are states that attend to themselves."""
 
     count: int  # type: ignore[assignment]
@@ -38,10 +37,10 @@ class Group(NamedTuple):
     mask: torch.Tensor | None
 
 
-class Plan(NamedTuple):
+class Tiling(NamedTuple):
     """Indices count through the batch's rows end to end. `restore` finds each token among the groups' queries."""
 
-    groups: list[Group]
+    groups: list[TileGroup]
     queries: torch.Tensor
     keys: torch.Tensor
     restore: torch.Tensor
@@ -111,7 +110,7 @@ def _doubled(size: int) -> int:
 
 def _state_groups(
     states: list[tuple[int, int]], two_way: bool, dtype: torch.dtype, device: torch.device
-) -> Iterator[tuple[Group, np.ndarray]]:
+) -> Iterator[tuple[TileGroup, np.ndarray]]:
     """Yield the groups of long states, with their tokens. A shorter state repeats its last token, which none sees."""
     by_size = defaultdict(list)
     for start, stop in states:
@@ -122,7 +121,7 @@ def _state_groups(
         mask = None
         if two_way and (places >= stops).any():
             mask = additive(torch.from_numpy(places < stops)[:, None, None], dtype).to(device)
-        yield Group(len(members), places.shape[1], places.shape[1], mask), np.minimum(places, stops - 1).ravel()
+        yield TileGroup(len(members), places.shape[1], places.shape[1], mask), np.minimum(places, stops - 1).ravel()
 
 
 def make_plans(
@@ -131,7 +130,7 @@ def make_plans(
     reaches: Iterable[int | None],
     dtype: torch.dtype,
     device: torch.device | None = None,
-) -> dict[int | None, Plan]:
+) -> dict[int | None, Tiling]:
     """Return a plan for each reach, on the structure's device unless another is given."""
     flat = _flatten(structure)
     return {reach: _plan(flat, two_way, reach, dtype, device or structure.position.device) for reach in reaches}
@@ -139,7 +138,7 @@ def make_plans(
 
 def _plan(
     flat: Structure[np.ndarray], two_way: bool, reach: int | None, dtype: torch.dtype, device: torch.device
-) -> Plan:
+) -> Tiling:
     states, tiles = _tiles(flat, reach)
     of_states = list(_state_groups(states, two_way, dtype, device))
     groups = [group for group, _ in of_states]
@@ -161,17 +160,17 @@ def _plan(
         key = torch.from_numpy(keys).to(device)[:, None]
         real = torch.from_numpy(np.diff(keys, prepend=-1) > 0).to(device)[:, None]
         mask = sees(query, None if reach is None else placed.position[query], placed.at(key), reach) & real
-        groups.append(Group(len(members), queries.shape[1], keys.shape[1], additive(mask[:, None], dtype)))
+        groups.append(TileGroup(len(members), queries.shape[1], keys.shape[1], additive(mask[:, None], dtype)))
         all_queries.append(queries.ravel())
         all_keys.append(keys.ravel())
     queries = np.concatenate(all_queries)
     keys = np.concatenate(all_keys)
     restore = np.unique(queries, return_index=True)[1]
     indices = [torch.from_numpy(indices).to(device) for indices in (queries, keys, restore)]
-    return Plan(groups, indices[0], indices[1], indices[2], not two_way)
+    return Tiling(groups, indices[0], indices[1], indices[2], not two_way)
 
 
-def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, plan: Plan, **options: Any) -> torch.Tensor:
+def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, plan: Tiling, **options: Any) -> torch.Tensor:
     """Compute attention from `[B, H, L, D]` inputs to a `[B, L, H, D]` output."""
 
     def gather(states: torch.Tensor, indices: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:
@@ -210,7 +209,7 @@ def _forward(
     attention_mask: torch.Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
-    jev_plans: list[Plan] | None = None,
+    jev_plans: list[Tiling] | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
     """Attend tile by tile.

@@ -6,52 +6,78 @@ import io
 import json
 import os
 import sys
+import textwrap
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import import_module
 from typing import Any
 
-from . import flags, models, records, train
+from . import commands, flags
 
-# Each command's flags, and the public function that takes them as its keywords.
-COMMANDS = {
-    "validate": (records.validate, "jev_dataset.validate"),
-    "stats": (records.stats, "processors.stats"),
-    "show": (records.show, "processors.show"),
-    "convert": (records.convert, "jev_dataset.save"),
-    "split": (records.split, "jev_dataset.split"),
-    "mix": (records.mix, "jev_dataset.mix"),
-    "push": (records.push, "jev_dataset.push"),
-    "encode": (records.encode, "processors.encode"),
-    "check-backbone": (models.check_backbone, "processors.check_backbone"),
-    "train": (train.train, "processors.train"),
-    "predict": (models.predict, "processors.predict"),
-    "evaluate": (models.evaluate, "processors.evaluate"),
-    "calibrate": (models.calibrate, "processors.calibrate"),
-    "label": (models.label, "processors.label"),
-    "review": (models.review, "processors.review"),
-    "drift": (models.drift, "processors.drift"),
-    "rename": (models.rename, "processors.rename"),
-    "export": (models.export, "processors.export"),
-    "serve": (models.serve, "processors.serve"),
-    "import": (models.import_, "processors.import_checkpoint"),
+# By job, each command's flags and the public function that takes them as its keywords.
+_JOBS = {
+    "check and prepare data": {
+        "validate": (commands.validate, "jev_dataset.validate"),
+        "stats": (commands.stats, "processors.stats"),
+        "show": (commands.show, "processors.show"),
+        "convert": (commands.convert, "jev_dataset.save"),
+        "split": (commands.split, "jev_dataset.split"),
+    },
+    "build a corpus": {
+        "mix": (commands.mix, "jev_dataset.mix"),
+        "push": (commands.push, "jev_dataset.push"),
+        "encode": (commands.encode, "processors.encode"),
+    },
+    "get labels": {
+        "label": (commands.label, "processors.label"),
+        "review": (commands.review, "processors.review"),
+    },
+    "make a model": {
+        "train": (commands.train, "processors.train"),
+        "check-backbone": (commands.check_backbone, "processors.check_backbone"),
+        "import": (commands.import_, "processors.import_checkpoint"),
+    },
+    "measure it": {
+        "evaluate": (commands.evaluate, "processors.evaluate"),
+        "calibrate": (commands.calibrate, "processors.calibrate"),
+    },
+    "use it": {
+        "predict": (commands.predict, "processors.predict"),
+        "export": (commands.export, "processors.export"),
+        "serve": (commands.serve, "processors.serve"),
+        "drift": (commands.drift, "processors.drift"),
+        "rename": (commands.rename, "processors.rename"),
+    },
 }
+COMMANDS = {name: command for job in _JOBS.values() for name, command in job.items()}
+
+
+class _Help(argparse.RawDescriptionHelpFormatter):
+    """Keeps descriptions as they are written, and leaves the optional flags out of the usage line."""
+
+    def add_usage(self, usage: str | None, actions: Iterable[argparse.Action], *rest: Any, **more: Any) -> None:
+        super().add_usage(usage, [action for action in actions if action.required or not action.option_strings], [])
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="jev-dataset", description="Audit jev records, and train decision models on them."
+    parser = argparse.ArgumentParser(prog="jev-dataset", formatter_class=_Help)
+    parsers = parser.add_subparsers(
+        prog=parser.prog, dest="command", required=True, metavar="COMMAND", help="each has its own --help"
     )
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (add_flags, _) in COMMANDS.items():
-        about = inspect.getdoc(add_flags) or ""
-        add_flags(commands.add_parser(name, help=about.partition("\n")[0], description=about, allow_abbrev=False))
+    parser.description = "Check jev records, and train decision models on them."
+    for job, members in _JOBS.items():
+        parser.description += f"\n\n{job}:"
+        for name, (add_flags, _) in members.items():
+            summary, example, *details = (inspect.getdoc(add_flags) or "").split("\n\n")
+            parser.description += f"\n  {name:<16}{summary}"
+            about = "\n\n".join([summary, f"example:\n  {example}", *(textwrap.fill(text, 100) for text in details)])
+            add_flags(parsers.add_parser(name, description=about, formatter_class=_Help, allow_abbrev=False))
     return parser
 
 
 def _report(kind: str, message: Exception | str) -> None:
-    from jev_dataset.display.terminal import printable
+    from jev_dataset.display import printable
 
     print(f"{kind}: {printable(str(message), keep=chr(10))}", file=sys.stderr)
 
@@ -93,7 +119,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown and command != "train":
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
-        return _run(command, train.parse(argv[1:]) if command == "train" else options)
+        return _run(command, commands.parse_train(argv[1:]) if command == "train" else options)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -1,1 +1,1 @@
-"""What the processors are built from."""
+"""From records to tokens and batches: what the processor and the collator are built from."""

@@ -1,7 +1,8 @@
 """Lays a batch of records out as sequences of token ids, with array operations only."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -15,15 +16,42 @@ from jev_dataset.records.values import loads
 
 from .. import ragged
 from ..encoding.columns import State
-from ..layouts.layout import Layout
-from ..layouts.markers import Markers
-from ..layouts.prompts import Context, Prompt
-from ..tokenization.plain import PlainText
+from ..methods import layout_names
 from .columns import Columns, distinct
-from .settings import ENCODING_VERSION, Settings
+from .layout import Layout
+from .prompts import Context, Prompt
+from .spans import Markers
 from .stats import STATS_FEATURE, stats_column
+from .tokenizing import PlainText
 
+# Stored in saved processors and in every sequence. A change to the tokens or the columns raises it.
+ENCODING_VERSION = 3
+PROCESSOR_VERSION = 5
+_CHOICES: dict[str, Collection[str]] = {
+    "truncate": ("tail", "head", "middle"),
+    "on_overflow": ("raise", "skip"),
+}
 _SPELLED_BYTES = 32 << 10  # of a batch, beyond one copy of each question that repeats
+
+
+@dataclass(frozen=True)
+class Settings:
+    max_len: int
+    max_state: int
+    max_option: int
+    max_positions: int | None
+    option_layout: str
+    truncate: str
+    on_overflow: str
+
+    def __post_init__(self) -> None:
+        for name, allowed in {"option_layout": layout_names(), **_CHOICES}.items():
+            if getattr(self, name) not in allowed:
+                raise ValueError(f"{setting(name)} must be one of {', '.join(allowed)}, not {getattr(self, name)!r}")
+        for name in ("max_len", "max_state", "max_option", "max_positions"):
+            value = getattr(self, name)
+            if not (isinstance(value, int) and value > 0) and not (value is None and name == "max_positions"):
+                raise ValueError(f"{setting(name)} must be a positive whole number, not {value!r}")
 
 
 def sequence_features(vocabulary: int) -> Features:

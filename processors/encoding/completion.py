@@ -11,18 +11,17 @@ from transformers import PreTrainedTokenizerBase
 from typing_extensions import Unpack
 
 from jev_dataset import JevError
-from jev_dataset.errors import show
-from jev_dataset.keywords import checks_keywords
-from jev_dataset.records.schema import Splits
+from jev_dataset.errors import checks_keywords, show
+from jev_dataset.records.record import Splits
 from jev_dataset.records.values import Json, JsonObject, check_value
 
-from ..layouts.markers import IGNORE
 from ..options import Hub, HubOptions
-from ..tokenization.plain import PlainText
+from .assembly import ENCODING_VERSION
 from .columns import RecordBatch
 from .mapped import MappedProcessor
-from .settings import ENCODING_VERSION
+from .spans import IGNORE
 from .stats import STATS_FEATURE, TokenStats
+from .tokenizing import PlainText
 
 _COLUMNS = {
     "labels": {"input_ids": List(Value("int32")), "labels": List(Value("int32"))},

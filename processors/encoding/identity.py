@@ -6,19 +6,20 @@ as_asked        all but its labels, in their order: what a cache may reuse. A ro
 token_keys      its tokens, which are all that `Trainer` passes on
 """
 
+from collections.abc import Hashable, Iterable
+
 import numpy as np
 import xxhash
 
-from jev_dataset.io.digests import digest_of
+from jev_dataset.errors import show, warn
+from jev_dataset.io.outputs import digest_of
 from jev_dataset.records.questions import Question
 from jev_dataset.records.values import dumps, encode, loads
 
-from ..layouts.hashing import keys_of, splitmix
-from ..layouts.spans import Spans
+from .spans import Spans, keys_of, splitmix
 
 MARK = b"\xff"  # no UTF-8 text holds it
 DIGEST_BYTES = 8
-
 Wording = tuple[str, str]  # a question's type, and its instructions as JSON text
 
 
@@ -64,3 +65,12 @@ def token_keys(ids: np.ndarray, spans: Spans, kinds: np.ndarray) -> tuple[np.nda
     states = splitmix(keys_of(ids, asking, spans.questions[first] - asking))
     questions = keys_of(ids, spans.questions, spans.decides - spans.questions) + kinds.astype(np.uint64)
     return questions.view(np.int64), splitmix(states[state_of] + questions).view(np.int64)
+
+
+def warn_of_twins(names: Iterable[str], keys: Iterable[Hashable]) -> None:
+    first: dict[Hashable, str] = {}
+    if twins := [(first[key], name) for name, key in zip(names, keys) if first.setdefault(key, name) != name]:
+        warn(
+            f"The questions {show(twins[0][0])} and {show(twins[0][1])} have the same instructions and options. "
+            "A model never reads a question's name, so they are one question to it. Word each differently."
+        )

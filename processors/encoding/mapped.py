@@ -7,32 +7,53 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import numpy as np
 import pyarrow as pa
+from datasets import Features
 from datasets.fingerprint import Hasher
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 from typing_extensions import Unpack
 
 from jev_dataset import JevError
 from jev_dataset.corpus.editing import MapOptions, for_split
-from jev_dataset.errors import warn
-from jev_dataset.io.edited import in_arrow
+from jev_dataset.errors import checks_keywords, setting, show, warn
+from jev_dataset.io.edited import conformed, in_arrow
 from jev_dataset.io.outputs import writing
-from jev_dataset.keywords import checks_keywords
-from jev_dataset.records.schema import Splits
+from jev_dataset.records.record import FEATURES, KEY_COLUMNS, Split, Splits
 from jev_dataset.records.values import JsonObject
 
-from ..backbones.files import check_config, check_reachable, check_version, find_file, reading
-from ..backbones.foreign import refuse_foreign
+from ..backbones import check_config, check_reachable, check_version, find_file, reading, refuse_foreign
 from ..migrations import upgrade_processor
 from ..options import LOCAL, Hub
-from ..tokenization import byte, restricted  # noqa: F401  (they register with AutoTokenizer)
-from ..tokenization.plain import PlainText
+from . import small_tokenizers  # noqa: F401  (they register with AutoTokenizer)
+from .assembly import ENCODING_VERSION, PROCESSOR_VERSION
 from .columns import RecordBatch
-from .keeping import column_of, kept_features, records_of
-from .settings import ENCODING_VERSION, PROCESSOR_VERSION
 from .stats import TokenStats
+from .tokenizing import PlainText
 
+_READ_BY_COLLATOR = ("labels", "targets", "teacher_mix", "class_weights")
 _BATCH_BYTES = 16 << 20
+
+
+def records_of(sequences: pa.Table) -> np.ndarray:
+    """Return each sequence's record."""
+    return np.cumsum(sequences.flatten()["stats.processed"].to_numpy(), dtype=np.int64) - 1
+
+
+def column_of(records: pa.Table, name: str) -> Any:
+    """Return a column of the records. Those of format 1 lack the key columns, which their fields give."""
+    return records[name] if name in records.column_names else conformed(records)[name]
+
+
+def kept_features(data: Split, keep: Sequence[str], encoded: Features) -> dict[str, Any]:
+    if not keep:
+        return {}
+    known = {**{name: FEATURES[name] for name in KEY_COLUMNS}, **(data.features or {})}
+    if missing := [name for name in keep if name not in known]:
+        raise ValueError(f"{setting('keep')} names {show(missing)}, and the columns are {show(list(known))}")
+    if taken := [name for name in keep if name in encoded or name in _READ_BY_COLLATOR]:
+        raise ValueError(f"{setting('keep')} names {show(taken)}, which means something else in a sequence; rename it")
+    return {name: known[name] for name in keep}
 
 
 def load_tokenizer(

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Value
 
-from jev_dataset.records.schema import Splits
+from jev_dataset.records.record import Splits
 
 
 @dataclass(frozen=True, eq=False)

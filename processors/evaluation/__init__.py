@@ -1,1 +1,1 @@
-"""Scoring and calibrating a model, and reporting on it."""
+"""Scores and calibrates a model, and looks after it in use."""

@@ -10,31 +10,36 @@ import pandas as pd
 from datasets import Dataset
 from typing_extensions import Unpack
 
-from jev_dataset.display.results import Block, Line, Result, Table, paragraph
-from jev_dataset.errors import setting, warn
+from jev_dataset.display import Block, Grid, Line, Result, paragraph
+from jev_dataset.errors import checks_keywords, pick, setting, warn
 from jev_dataset.io.outputs import PathLike, staged_file
-from jev_dataset.keywords import checks_keywords, pick
 from jev_dataset.reader import Data, Purpose, Reader, rereadable
 
 from ..artifacts.frequencies import FREQUENCIES_FILE, Frequencies, count_labels, count_own_labels
-from ..backbones.files import find_file
-from ..backbones.kinds import OURS, Kind, kind_of
-from ..inference.opening import defaults_of, path_of, paths_of
-from ..labelling.choice import open_teacher, refuse_unused
-from ..labelling.teacher import LocalTeacher
+from ..backbones import OURS, Kind, find_file, kind_of
+from ..inference.predict import defaults_of, path_of, paths_of
+from ..inference.teacher import LocalTeacher
+from ..inference.teachers import open_teacher, refuse_unused
 from ..options import Hub, ModelArguments, ServerOptions, TeacherOptions
 from ..predictor import Model, Predictor, split_names
 from . import wording
-from .bootstrap import Difference, paired
 from .calibration import warn_of_collapse
 from .fitting import count_states
 from .metrics import Outcomes
-from .report import to_html
-from .rows import answer_rows, changed_rows, write_rows
+from .report import answer_rows, changed_rows, to_html, write_rows
 from .scored import Scored
-from .scoring import Reordered, order_sensitivity, score_model, score_responses, score_teacher
-from .summary import Summary, SummaryOptions, groups_of, summarise
-from .unlabelled import OffTopic, against, in_words, off_topic_answers
+from .scoring import (
+    OffTopic,
+    Reordered,
+    against,
+    in_words,
+    off_topic_answers,
+    order_sensitivity,
+    score_model,
+    score_responses,
+    score_teacher,
+)
+from .summary import Difference, Summary, SummaryOptions, groups_of, paired, summarise
 
 _SHOWN = 8
 _SAFE = ["macro_f1", "safe_threshold", "safe_coverage"]
@@ -97,9 +102,9 @@ class Evaluation(Result):
         """
         return answer_rows(self._scored, self._records)
 
-    def _compared(self, most: int | None = None) -> Iterator[Table]:
+    def _compared(self, most: int | None = None) -> Iterator[Grid]:
         if self.difference:
-            yield Table(f"Minus {self.compared_with}, paired", *wording.differences(self.difference))
+            yield Grid(f"Minus {self.compared_with}, paired", *wording.differences(self.difference))
         shown = self.differences
         title = "The difference by question"
         if most and len(shown) > most:
@@ -107,7 +112,7 @@ class Evaluation(Result):
             title = f"The {most} of {len(shown):,} questions that differ most"
             shown = {name: shown[name] for name in largest}
         if len(shown) > 1:
-            yield Table(title, *wording.differences_by_question(shown))
+            yield Grid(title, *wording.differences_by_question(shown))
 
     def to_html(self, whole_page: bool = True) -> str:
         compared = list(self._compared())
@@ -116,7 +121,7 @@ class Evaluation(Result):
     def _repr_html_(self) -> str:
         return self.to_html(whole_page=False)
 
-    def _details(self) -> Iterator[Table]:
+    def _details(self) -> Iterator[Grid]:
         """Yield only what differs from the whole, and of a long list only the weakest."""
         questions = self.summary["by"]["question"]
         sources = self.summary["by"]["source"]
@@ -126,15 +131,15 @@ class Evaluation(Result):
                 f"The {_SHOWN} weakest of {len(questions):,} questions" if len(questions) > _SHOWN else "By question"
             )
             shown = {name: questions[name] for name in (weakest if len(questions) > _SHOWN else questions)}
-            yield Table(f"{title}, with their safe thresholds", *wording.by_question(shown))
+            yield Grid(f"{title}, with their safe thresholds", *wording.by_question(shown))
         elif options := next(iter(questions.values())).get("options"):
             weakest = sorted(options, key=lambda name: options[name]["f1"])[:_SHOWN]
             title = f"The {_SHOWN} weakest of {len(options):,} options" if len(options) > _SHOWN else "By option"
-            yield Table(title, *wording.by_option({name: options[name] for name in weakest}))
+            yield Grid(title, *wording.by_option({name: options[name] for name in weakest}))
         if len(sources) > 1:
             weakest = sorted(sources, key=lambda name: sources[name]["accuracy"])[:_SHOWN]
             cells = wording.beside_baseline("source", {name: sources[name] for name in weakest}, ("accuracy", "nll"))
-            yield Table("By source, weakest first (baseline in brackets)", *cells)
+            yield Grid("By source, weakest first (baseline in brackets)", *cells)
 
     def _blocks(self) -> Iterator[Block]:
         summary = self.summary
@@ -145,7 +150,7 @@ class Evaluation(Result):
         if self.off_topic:
             yield paragraph(in_words(self.off_topic))
         yield Line("")
-        yield Table(f"{summary['questions']:,} questions in {summary['records']:,} records", *wording.overall(summary))
+        yield Grid(f"{summary['questions']:,} questions in {summary['records']:,} records", *wording.overall(summary))
         yield from self._details()
         if (mean := summary["mean_over_sources"]) and mean["sources"] > 1:
             figures = f"accuracy {mean['accuracy']:.3f}, NLL {mean['nll']:.3f}"

@@ -8,15 +8,14 @@ from dataclasses import replace
 import numpy as np
 from scipy.optimize import bisect
 
-from jev_dataset.display.terminal import note
+from jev_dataset.display import note
 from jev_dataset.errors import warn
 from jev_dataset.records.questions import KINDS
 
 from .. import ragged
-from ..artifacts.trained_on import TrainedOn
-from ..policy.policy import Measurement, Policy, is_temperature, pool_key
-from ..policy.thresholds import safe_among
-from ..policy.traffic import Answers, Traffic, Volume
+from ..artifacts.policy import Measurement, Policy, is_temperature, pool_key
+from ..artifacts.states import AnswerCounts, Traffic, TrainedOn, Volume
+from ..artifacts.thresholds import safe_among
 from .metrics import Outcomes
 from .scored import Scored, members_of
 
@@ -26,6 +25,8 @@ _FEWEST_STATES = 10
 _FEWEST_ANSWERS = 30
 _MOST_QUESTIONS = 200
 _FEWEST_POOLED = 30  # questions that are each asked of one state; a few odd ones say nothing of the next
+_FOLDS = 5
+_FEW_ANSWERS = 5000  # so few get twice the folds, since a threshold needs every answer that it can get
 
 
 def best_scale(slope: Callable[[float], float], lowest: float, highest: float, halvings: int) -> float:
@@ -178,7 +179,7 @@ def traffic_of(decided: Scored) -> Traffic:
             half = at[np.argsort(scores[at], kind="stable")[: np.isfinite(scores[at]).sum() // 2]]
             name = distinct.tags["question"][at[0]]
             options = Counter(given[at])
-            traffic.questions[key] = Answers(name, confidence[at], options, reviewed, Counter(given[half]))
+            traffic.questions[key] = AnswerCounts(name, confidence[at], options, reviewed, Counter(given[half]))
     return traffic
 
 
@@ -222,3 +223,26 @@ def fit_policy(
             if key in policy.measurements and key not in traffic.questions
         }
     return replace(policy, traffic=traffic)
+
+
+def cross_fitted(scored: Scored, policy: Policy, fitted_on: Scored, fit: Callable[[Scored], Policy]) -> Scored:
+    """Return `scored.decided(policy)`, except that no answer helped to fit the policy that decides it.
+
+    Args:
+        fitted_on, fit: The answers that `policy` came from, and the function that made it of them.
+    """
+    is_shared = np.isin(scored.tags["copy"], fitted_on.tags["copy"])
+    decided = scored.decided(policy)
+    log_probs = decided.log_probs.copy()
+    reasons = decided.tags["reason"].copy()
+    count = 2 * _FOLDS if len(fitted_on) <= _FEW_ANSWERS else _FOLDS
+    folds = scored.tags["group"] % count
+    for fold in np.unique(folds[is_shared]):
+        is_held = is_shared & (folds == fold)
+        held = scored.select(is_held)
+        is_alike = np.isin(fitted_on.tags["copy"], held.tags["copy"])
+        is_alike |= np.isin(fitted_on.tags["group"], held.tags["group"])
+        held = held.decided(fit(fitted_on.select(~is_alike)))
+        log_probs[np.repeat(is_held, scored.counts)] = held.log_probs
+        reasons[is_held] = held.tags["reason"]
+    return replace(decided, log_probs=log_probs, tags={**decided.tags, "reason": reasons})

@@ -1,32 +1,119 @@
-"""An evaluation as one HTML page, with no script and nothing to fetch. `report.html.jinja` lays it out."""
+"""An evaluation for a person to look at: rows that name their records, and one HTML page with nothing to fetch."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
+import pandas as pd
 from datasets import Dataset
 
-from jev_dataset.display.results import Table, cell_text
-from jev_dataset.records.labels import as_text
+from jev_dataset.display import Grid, cell_text
+from jev_dataset.io.outputs import PathLike, staged_file
+from jev_dataset.io.writing import json_writer
+from jev_dataset.records.questions import as_text
 from jev_dataset.records.record import id_of
-from jev_dataset.records.values import loads
+from jev_dataset.records.values import JsonObject, loads
+from jev_dataset.tables.writing import is_table_name, write_table
 
-from ..layouts.markers import SCORE
-from ..layouts.rendering import render
-from ..policy.answers import Response
+from .. import ragged
+from ..artifacts.policy import Response
+from ..artifacts.questions import ORIGIN_FIELD
+from ..encoding.prompts import render
+from ..encoding.spans import SCORE
 from ..predictor import Predictor
 from . import wording
-from .metrics import BINS, METRICS, Outcomes
-from .options import Confusion, confusions
-from .rows import shortened
+from .metrics import BINS, METRICS, Confusion, Outcomes, confusions
 from .scored import Scored
 from .summary import Summary
 
+_CHANGED = ["id", "text", "question", "label", "answer", "probability", "other_answer", "other_probability"]
 _MISTAKES = 25
 _CONFUSION_TABLES = 60
 _CONFUSION_SIDE = 12
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else text[:most] + " …"
+
+
+def row_about(record: Mapping[str, Any], number: int, cells: JsonObject) -> JsonObject:
+    """Return a row that shows a record. A record with no `id` has its number, from 1, in its place."""
+    fields = loads(record["extra"] or "{}")
+    state = loads(record["state"])
+    own_id = id_of(record["extra"])
+    row = {"id": number + 1 if own_id is None else own_id, "text": render(state), **cells}
+    fields |= state if isinstance(state, dict) and len(state) > 1 else {}
+    hidden = ("state", "questions", ORIGIN_FIELD)
+    kept = (name for name, cell in fields.items() if name not in hidden and (name, cell) != ("id", own_id))
+    return row | {f"column {name}" if name in row else name: fields[name] for name in kept}
+
+
+def columns_of(rows: Sequence[JsonObject], first: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys([*first, *(name for row in rows for name in row)]))
+
+
+def write_rows(output: PathLike, rows: Sequence[JsonObject], first: Sequence[str] = tuple(_CHANGED)) -> None:
+    if is_table_name(output):
+        return write_table(output, {name: name for name in columns_of(rows, first)}, lambda: iter(rows))
+    with staged_file(output) as path, json_writer(path) as write:
+        for row in rows:
+            write(row)
+
+
+def answer_rows(scored: Scored, records: Dataset) -> pd.DataFrame:
+    """Return each question's label and prediction as a record has them: an option, a level's place, or a truth."""
+    outcomes = Outcomes(scored)
+    starts = ragged.offsets_of(scored.counts)[:-1]
+    extras = records.with_format("arrow")["extra"][:].to_pylist()
+    ids = {number: id_of(extras[number]) for number in set(scored.records.tolist())}
+
+    def typed(places: np.ndarray) -> pd.Series:
+        names = np.asarray(scored.names)[starts + places]
+        values = [
+            name
+            if question.type == "choice" or place >= len(question.options)
+            else place
+            if question.type == "score"
+            else bool(place)
+            for name, place, question in zip(names, places.tolist(), scored.tags["asked"])
+        ]
+        return pd.Series(values, dtype=object)
+
+    columns = {
+        "id": pd.Series([number + 1 if ids[number] is None else ids[number] for number in scored.records.tolist()]),
+        "source": [source or None for source in scored.tags["source"]],
+        "question": scored.tags["name"],
+        "label": typed(outcomes.expected),
+        "prediction": typed(outcomes.predicted),
+        "probability": outcomes.confidence,
+        "loss": outcomes.nll,
+    }
+    return pd.DataFrame(columns)
+
+
+def changed_rows(first: Scored, second: Scored, records: Dataset) -> list[JsonObject]:
+    """Return the questions that two models answer differently, in the order of the data."""
+    outcomes = Outcomes(first), Outcomes(second)
+    starts = [ragged.offsets_of(scored.counts)[:-1] for scored in (first, second)]
+    one, other = (
+        np.asarray(scored.names)[at + outcome.predicted]
+        for scored, at, outcome in zip((first, second), starts, outcomes)
+    )
+    labels = np.asarray(first.names)[starts[0] + outcomes[0].expected]
+    rows = []
+    for at in np.flatnonzero(one != other):
+        cells = (
+            first.tags["question"][at],
+            labels[at],
+            one[at],
+            float(outcomes[0].confidence[at]),
+            other[at],
+            float(outcomes[1].confidence[at]),
+        )
+        rows.append(row_about(records[number := int(first.records[at])], number, dict(zip(_CHANGED[2:], cells))))
+    return rows
 
 
 class Curve(NamedTuple):
@@ -96,12 +183,12 @@ def _matrix(question: str, counts: Confusion, levels: dict[str, str]) -> Matrix:
     return Matrix(question, [levels.get(name, name) for name in names], rows, shades)
 
 
-def _most_confused(question: str, counts: Confusion) -> Table:
+def _most_confused(question: str, counts: Confusion) -> Grid:
     wrong = [(right, given, count) for (right, given), count in counts.most_common() if right != given]
-    return Table(f"{question}: the most confused pairs", ["right", "given", "times"], wrong[:20])
+    return Grid(f"{question}: the most confused pairs", ["right", "given", "times"], wrong[:20])
 
 
-def _mistakes(scored: Scored, outcomes: Outcomes, data: Dataset, predictor: Predictor | None) -> Table:
+def _mistakes(scored: Scored, outcomes: Outcomes, data: Dataset, predictor: Predictor | None) -> Grid:
     rows = []
     explained = dict[int, Response]()
     for index in outcomes.by_confidence[~outcomes.correct[outcomes.by_confidence]][:_MISTAKES].tolist():
@@ -123,9 +210,7 @@ def _mistakes(scored: Scored, outcomes: Outcomes, data: Dataset, predictor: Pred
             rows[-1].append(
                 "".join(evidence["text"] for evidence in explained[number]["answers"][name]["evidence"][:1])
             )
-    return Table(
-        "", ["id", "state", "question", "right", "given", "probability", *["evidence"] * bool(predictor)], rows
-    )
+    return Grid("", ["id", "state", "question", "right", "given", "probability", *["evidence"] * bool(predictor)], rows)
 
 
 def to_html(
@@ -133,7 +218,7 @@ def to_html(
     summary: Summary,
     scored: Scored,
     data: Dataset,
-    compared: list[Table],
+    compared: list[Grid],
     explainer: Predictor | None,
     whole_page: bool = True,
 ) -> str:
@@ -154,8 +239,8 @@ def to_html(
         deployed=wording.deployed(summary),
         unoffered=wording.unoffered(summary),
         advice=wording.threshold_advice(summary),
-        overall=Table("", *wording.overall(summary)),
-        questions=Table("", *wording.by_question(questions)),
+        overall=Grid("", *wording.overall(summary)),
+        questions=Grid("", *wording.by_question(questions)),
         compared=compared,
         reliability=_reliability(outcomes),
         risk=_risk(outcomes, summary["error_rate"]),
@@ -163,8 +248,8 @@ def to_html(
         matrices=[_matrix(name, counts, levels.get(name, {})) for name, counts in shown.items() if is_small[name]],
         confused=[_most_confused(name, counts) for name, counts in shown.items() if not is_small[name]],
         confusions_of=len(shown) if len(shown) < len(every) else None,
-        options=[Table(name, *wording.by_option(metrics)) for name, metrics in options.items()],
+        options=[Grid(name, *wording.by_option(metrics)) for name, metrics in options.items()],
         groups=[
-            Table("", *wording.beside_baseline(name, by, METRICS)) for name, by in summary["by"].items() if len(by) > 1
+            Grid("", *wording.beside_baseline(name, by, METRICS)) for name, by in summary["by"].items() if len(by) > 1
         ],
     )

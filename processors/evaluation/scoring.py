@@ -1,39 +1,44 @@
-"""Puts a model's answers, or saved responses, beside the gold labels of a data set."""
+"""Gathers a model's answers, or saved responses: beside a data set's gold labels, or for data that has none."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
+from scipy.stats import mannwhitneyu
 
 from jev_dataset import JevError
-from jev_dataset.display.terminal import paced, progress
+from jev_dataset.display import paced, progress
 from jev_dataset.errors import show
-from jev_dataset.io.dialects.side_maps import answer_distribution
+from jev_dataset.io.dialects import answer_distribution
 from jev_dataset.io.files import read_items
-from jev_dataset.records.labels import distribution
-from jev_dataset.records.questions import Question, canonical_question
-from jev_dataset.records.record import Record, digest, group_of, source_of
-from jev_dataset.records.schema import in_parts
+from jev_dataset.reader import Data, Purpose, Reader, ReadingOptions
+from jev_dataset.reader.parts import for_other_data
+from jev_dataset.records.questions import Question, canonical_question, distribution
+from jev_dataset.records.record import Record, digest, group_of, in_parts, source_of
 from jev_dataset.records.values import Json, encode, loads
 from jev_dataset.tables.columns import UNOFFERED
 
 from .. import ragged
 from ..artifacts.frequencies import Frequencies
+from ..artifacts.policy import Policy
 from ..encoding.columns import Columns, State, distinct
-from ..labelling.teacher import Teacher
-from ..layouts.markers import SCORE
+from ..encoding.spans import SCORE
+from ..inference.teacher import Teacher
 from ..predictor import Predictor
 from ..scorers.base import Logits
-from ..scorers.cautions import warn_of_fewer_options
-from .naming import question_titles
-from .scored import Scored
+from ..scorers.unlearnt import warn_of_fewer_options
+from .fitting import least_score, scores_of
+from .scored import Scored, question_titles
 
 _RECORDS = 256
 _CHARACTERS = 500  # a longer state counts as several records of a sample
+_RATES = np.arange(1, 21) / 100
+_FEWEST = 10
 
 
 class Reordered(TypedDict):
@@ -219,3 +224,93 @@ def order_sensitivity(predictor: Predictor, data: Dataset, records: int, seed: i
             (ragged.argmaxima(forward.values, counts) != ragged.argmaxima(backward.values, counts))[counted].sum()
         )
     return {"questions": asked, "changed": changed, "rate": changed / asked if asked else None}
+
+
+class OffTopic(TypedDict):
+    """Of the off-topic `states`: the share `caught` as unfamiliar, beside the share of ordinary ones that are `lost`;
+    and the share of their answers that is `automated`. The AUROC is that of familiarity between the two.
+    """
+
+    states: int
+    auroc: float | None
+    caught: float
+    lost: float
+    automated: float | None
+
+
+def unlabelled_reader(predictor: Predictor, data: Data, split: str | None, options: ReadingOptions) -> Reader:
+    return Reader.of(data, split, options, Purpose(predictor.question_set.defaults, "ignored"))
+
+
+def answers_to(every: Iterator[Logits]) -> Scored:
+    return score_logits(every, Frequencies(), labelled=False)[0]
+
+
+def off_topic_answers(predictor: Predictor, data: Any, preferred: str, reading: ReadingOptions) -> Scored:
+    """Answer the off-topic texts. `data` may also be a list of texts."""
+    data = [{"state": item} if isinstance(item, str) else item for item in data] if _are_texts(data) else data
+    reader = unlabelled_reader(
+        predictor,
+        data,
+        None,
+        for_other_data(reading),
+    )
+    return answers_to(logits_of(predictor, reader.stored(reader.choose(preferred)), "Scoring the off-topic texts"))
+
+
+def _are_texts(data: Any) -> bool:
+    return isinstance(data, list | tuple) and all(isinstance(item, str) and not os.path.exists(item) for item in data)
+
+
+def best_rate(ordinary: Scored, off_topic: Scored) -> float | None:
+    """Return the rate, from 1% to 20%, at which the share that is caught exceeds the share that is lost by most."""
+    known = scores_of(ordinary)
+    others = scores_of(off_topic)
+    if min(len(known), len(others)) < _FEWEST:
+        return None
+    gains = [(others < (least_score(known, rate) or -np.inf)).mean() - rate for rate in _RATES]
+    return float(_RATES[np.argmax(gains)])
+
+
+def against(policy: Policy, ordinary: Scored, off_topic: Scored) -> OffTopic:
+    """Compare off-topic texts with ordinary ones.
+
+    A model with no thresholds is taken to review the least familiar states, at its own rate.
+    """
+    known = scores_of(ordinary)
+    others = scores_of(off_topic)
+    reasons = off_topic.decided(policy).tags["reason"]
+    least = least_of(policy)
+    has_both = bool(len(known) and len(others))
+    return OffTopic(
+        states=len(np.unique(off_topic.records)),
+        auroc=float(mannwhitneyu(known, others, method="asymptotic").statistic / len(known) / len(others))
+        if has_both
+        else None,
+        caught=float((others < least).mean()) if has_both else 0.0,
+        lost=float((known < least).mean()) if has_both else 0.0,
+        automated=None if policy.error_rate is None else float((reasons == "").mean()),
+    )
+
+
+def least_of(policy: Policy) -> float:
+    """Return the score under which a state counts as unfamiliar."""
+    gates = [
+        measurement.least_score
+        for by_cut in policy.measurements.values()
+        for measurement in by_cut.values()
+        if measurement.least_score is not None
+    ]
+    if gates or not (familiarity := policy.familiarity) or not familiarity.rate:
+        return min(gates, default=-np.inf)
+    return float(np.quantile(familiarity.quantiles, familiarity.rate))
+
+
+def in_words(off_topic: OffTopic) -> str:
+    automated = (
+        "" if off_topic["automated"] is None else f" {off_topic['automated']:.1%} of their answers are automated."
+    )
+    if off_topic["auroc"] is None:
+        return f"The model has no familiarity by which to tell the {off_topic['states']:,} off-topic texts.{automated}"
+    shares = f"{off_topic['caught']:.1%} are unfamiliar, and so are {off_topic['lost']:.1%} of the ordinary ones"
+    return f"Of {off_topic['states']:,} off-topic texts, {shares} (AUROC {off_topic['auroc']:.3f}).{automated}"

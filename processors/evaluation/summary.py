@@ -2,20 +2,54 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
 from jev_dataset.records.questions import KINDS
 
-from ..policy.thresholds import check_error_rate, safe_among
-from . import bootstrap
-from .metrics import Metrics, Outcomes
-from .options import OptionMetrics, by_option, confusions, macro_f1
+from ..artifacts.thresholds import check_error_rate, safe_among
+from .metrics import METRICS, Metrics, OptionMetrics, Outcomes, by_option, confusions, headline, macro_f1
 from .scored import Scored, members_of
 
+Intervals = dict[str, list[float]]
 _MOST_GROUPS = 200
+
+
+class Difference(NamedTuple):
+    values: dict[str, float]
+    intervals: Intervals
+
+
+def _resamples(records: np.ndarray, count: int, seed: int) -> Iterator[np.ndarray]:
+    distinct, record_of = np.unique(records, return_inverse=True)
+    rng = np.random.default_rng(seed)
+    for _ in range(count):
+        yield np.bincount(rng.integers(len(distinct), size=len(distinct)), minlength=len(distinct))[record_of]
+
+
+def _bounds(samples: list[dict[str, float]]) -> Intervals:
+    values = {name: [sample[name] for sample in samples if name in sample] for name in METRICS}
+    return {name: np.percentile(resampled, [2.5, 97.5]).tolist() for name, resampled in values.items() if resampled}
+
+
+def intervals(outcomes: Outcomes, records: np.ndarray, error_rate: float, count: int, seed: int) -> Intervals:
+    return _bounds([headline(outcomes.summary(error_rate, weights)) for weights in _resamples(records, count, seed)])
+
+
+def paired(
+    first: Outcomes, second: Outcomes, records: np.ndarray, error_rate: float, count: int, seed: int
+) -> Difference:
+    """Return `first` minus `second`, with both scored on the same resampled records."""
+
+    def difference(weights: np.ndarray | None) -> dict[str, float]:
+        one = headline(first.summary(error_rate, weights))
+        other = headline(second.summary(error_rate, weights))
+        return {name: one[name] - other[name] for name in one}
+
+    return Difference(difference(None), _bounds(list(map(difference, _resamples(records, count, seed)))))
 
 
 @dataclass(frozen=True)
@@ -50,7 +84,7 @@ class Group(Metrics, _OfQuestion):
     safe_threshold: float | None
     safe_coverage: float
     records_needed: int | None
-    intervals: bootstrap.Intervals
+    intervals: Intervals
     baseline: Metrics
 
 
@@ -100,7 +134,7 @@ def _group(scored: Scored, baseline: Scored, options: SummaryOptions) -> Group:
         "safe_threshold": safe.threshold,
         "safe_coverage": safe.coverage,
         "records_needed": safe.needed and math.ceil(safe.needed * len(np.unique(scored.records)) / len(scored)),
-        "intervals": bootstrap.intervals(outcomes, scored.records, options.error_rate, options.resamples, options.seed),
+        "intervals": intervals(outcomes, scored.records, options.error_rate, options.resamples, options.seed),
         "baseline": Outcomes(baseline).summary(options.error_rate),
     }
     if len(pairs) == 1:

@@ -6,11 +6,9 @@ import numpy as np
 
 from jev_dataset.errors import show
 
-from ..policy.policy import Policy
-from .bootstrap import Difference, Intervals
-from .metrics import HEADINGS, headline
-from .options import OptionMetrics
-from .summary import Group, Summary
+from ..artifacts.policy import Policy
+from .metrics import HEADINGS, OptionMetrics, headline
+from .summary import Difference, Group, Intervals, Summary
 
 Cells = tuple[list[str], list[list[str]]]  # a header, and rows
 

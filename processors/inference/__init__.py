@@ -1,1 +1,1 @@
-"""Opens whatever was given as a model, and answers files or transformers' pipeline with it."""
+"""Jobs that ask a model: `predict`, `label` with its teachers, and a look at what a model reads."""

@@ -7,12 +7,11 @@ from jev_dataset import JevError
 from jev_dataset.errors import show
 
 from .. import ragged
+from ..artifacts.policy import Response
 from ..encoding.identity import token_keys
-from ..layouts.spans import find_spans
+from ..encoding.spans import find_spans
 from ..model import PackedDecisionModel
-from ..modeling.numbers import model_among
-from ..modeling.views import Answers
-from ..policy.answers import Response
+from ..modeling.output import Answers, model_among
 from ..predictor import Predictor, Records
 from ..processor import JevProcessor
 from ..scorers.base import Logits, Scorer

@@ -13,15 +13,15 @@ from transformers import PreTrainedTokenizerBase
 from jev_dataset.errors import show
 from jev_dataset.io.outputs import PathLike
 from jev_dataset.io.reading import parse_objects
-from jev_dataset.records.schema import to_tables
+from jev_dataset.records.record import to_tables
 from jev_dataset.records.values import Json
 
 from .. import ragged
-from ..backbones.files import check_config, find_file
+from ..artifacts.policy import Answer
+from ..backbones import check_config, find_file
 from ..model import PackedDecisionModel
 from ..modeling.configuration import PackedDecisionConfig
 from ..options import Hub
-from ..policy.answers import Answer
 from ..predictor import Predictor
 from ..processor import JevProcessor
 

@@ -11,32 +11,54 @@ from typing import Any
 import pyarrow as pa
 from typing_extensions import Unpack
 
-from jev_dataset.display.results import Written
-from jev_dataset.display.terminal import note, paced, progress
-from jev_dataset.errors import JevError, setting
-from jev_dataset.io.digests import digest_of
-from jev_dataset.io.outputs import PathLike, writing
+from jev_dataset.display import Written, note, paced, progress
+from jev_dataset.errors import JevError, checks_keywords, setting
+from jev_dataset.io.outputs import PathLike, digest_of, writing
 from jev_dataset.io.reading import Entry, valid
 from jev_dataset.io.remote import prepare_output, published
 from jev_dataset.io.writing import json_writer
-from jev_dataset.keywords import checks_keywords
 from jev_dataset.reader import Data, Purpose, Reader, rereadable
-from jev_dataset.reader.options import for_other_data
-from jev_dataset.records.schema import to_tables
+from jev_dataset.reader.parts import for_other_data
+from jev_dataset.records.record import to_tables
 from jev_dataset.records.values import JsonObject, encode, loads
-from jev_dataset.sharding import PartsJob, ShardFolder, wants_parts
+from jev_dataset.saving import PartsJob, ShardFolder, wants_parts
+from jev_dataset.tables.asking import DefaultQuestions
 from jev_dataset.tables.sources import Table
 from jev_dataset.tables.writing import append_columns, as_arrow, is_table_name, types_of, write_table
 
+from ..artifacts.folder import read_questions
+from ..artifacts.policy import Response
 from ..artifacts.questions import ORIGIN_FIELD
+from ..backbones import OURS, kind_of
 from ..options import AnsweringOptions, Hub, ModelArguments
-from ..policy.answers import Response
-from ..predictor import Model, Predictor
-from ..scorers.examples import Examples
-from ..scorers.tabular import AnswerColumns, keys_of
-from .opening import defaults_of, paths_of
+from ..predictor import Model, Predictor, split_names
+from ..scorers.tabular import AnswerColumns, Examples, keys_of
 
 _Ask = Callable[[Iterable[Entry]], Iterator[Response]]
+
+
+def defaults_of(model: Model, hub: Hub) -> DefaultQuestions:
+    """Return a model's questions and table settings. Of several models, they are those of the first that has any."""
+    model = split_names(model)
+    if isinstance(model, Predictor):
+        return model.question_set.defaults
+    if isinstance(model, str | os.PathLike):
+        return read_questions(model, hub).defaults if kind_of(model, hub) in OURS else DefaultQuestions()
+    of_members = (defaults_of(member, hub) for member in model)
+    return next((defaults for defaults in of_members if defaults.questions), DefaultQuestions())
+
+
+def path_of(model: Model | None) -> str | None:
+    """Return where a model's files are, or None for a predictor in memory or a list of models."""
+    model = model and split_names(model)
+    return os.fspath(model) if isinstance(model, str | os.PathLike) else None
+
+
+def paths_of(model: Model | None) -> list[str]:
+    """Return the places of all of a model's files, which no output may overwrite."""
+    model = model and split_names(model)
+    members = [model] if model is None or isinstance(model, str | os.PathLike | Predictor) else model
+    return list(filter(None, map(path_of, members)))
 
 
 def answers_digest(predictor: Predictor) -> str:

@@ -10,11 +10,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ..deploy.gguf import Decider
+    from ..deploy.graph import Graph, OpenGraph
     from ..encoding.assembly import Assembly
-    from ..exporting.gguf import Decider
-    from ..exporting.graph import Graph, OpenGraph
-    from ..layouts.layout import Layout
-    from ..layouts.prompts import Prompt
+    from ..encoding.layout import Layout
+    from ..encoding.prompts import Prompt
     from ..modeling.readout import Readout
     from ..scorers.onnx import ExportScorer
     from ..scorers.packed import PackedScorer

@@ -10,7 +10,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from jev_dataset.io.outputs import PathLike
 from jev_dataset.records.values import JsonObject
 
-from ..backbones.files import find_file, public_name, reading
+from ..backbones import find_file, public_name, reading
 from ..methods import METHODS
 from ..migrations import upgrade_config
 from ..options import Hub

@@ -9,15 +9,15 @@ from transformers import AutoModel, PreTrainedModel
 
 from jev_dataset.errors import setting
 from jev_dataset.io.outputs import PathLike
-from jev_dataset.records.schema import Split
+from jev_dataset.records.record import Split
 
+from ..artifacts.policy import Policy
 from ..attention.paths import Path
 from ..attention.per_question import Layers
 from ..attention.probe import Verdict, choose_path
 from ..collator import JevCollator
-from ..layouts.rule import Structure
+from ..encoding.rule import Structure
 from ..options import Hub
-from ..policy.policy import Policy
 from ..processor import JevProcessor
 from .configuration import PackedDecisionConfig
 from .loading import text_model

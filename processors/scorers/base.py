@@ -1,5 +1,6 @@
 """The interface of a scorer."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,22 +10,23 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import numpy as np
 import pyarrow as pa
 
-from jev_dataset.display.terminal import progress
+from jev_dataset.display import progress
 from jev_dataset.errors import setting
+from jev_dataset.io.outputs import PathLike
 from jev_dataset.records.questions import parse_question
-from jev_dataset.records.record import Record
-from jev_dataset.records.schema import in_parts, to_table
+from jev_dataset.records.record import Record, in_parts, to_table
 from jev_dataset.records.values import Json
 
 from .. import methods, ragged
 from ..artifacts.folder import Artifacts, Files
+from ..artifacts.policy import Evidence, Offsets, Policy
+from ..backbones import Kind, kind_of
 from ..encoding.columns import Columns, State
 from ..encoding.identity import question_key
-from ..encoding.keeping import records_of
+from ..encoding.layout import BiasShares
+from ..encoding.mapped import records_of
 from ..encoding.stats import TokenStats
-from ..layouts.bias import BiasShares
-from ..policy.answers import Evidence
-from ..policy.policy import Offsets, Policy
+from ..options import ModelArguments
 
 if TYPE_CHECKING:
     from ..encoding.assembly import Assembly
@@ -176,3 +178,23 @@ class Scorer(ABC):
     def score_one(self, record: Record) -> Logits | None:
         """Return a short cut for one request, if there is one. Its `columns` need only have the same questions."""
         return None
+
+
+def own_layout(name: str, kind: Kind, model_args: ModelArguments) -> str | None:
+    """Return the layout in which an untrained backbone answers where the user names none, if it has one."""
+    for layout in methods.layout_names():
+        if methods.method_of(layout).layout_class(layout).suits_untrained(name, kind, model_args):
+            return layout
+    return None
+
+
+def needs_layout(name: PathLike, model_args: ModelArguments) -> bool:
+    """Tell whether `name` is a plain language model, which may be asked in several layouts."""
+    kind = kind_of(name, model_args.hub)
+    return kind is Kind.LANGUAGE_MODEL and own_layout(os.fspath(name), kind, model_args) is None
+
+
+def for_members(models: Sequence[object], model_args: ModelArguments) -> list[ModelArguments]:
+    """Return how to open each of several models. A layout is for the plain language models among them, if any is."""
+    plain = [isinstance(model, str | os.PathLike) and needs_layout(model, model_args) for model in models]
+    return [model_args.with_layout(None) if any(plain) and not is_plain else model_args for is_plain in plain]

@@ -13,10 +13,10 @@ import pyarrow as pa
 from jev_dataset.records.values import Json
 
 from ..artifacts.folder import Artifacts, Files, ensemble_files, member_folder, write_files
+from ..artifacts.policy import Policy
 from ..artifacts.questions import QuestionSet
-from ..artifacts.trained_on import TrainedOn
+from ..artifacts.states import TrainedOn
 from ..encoding.columns import State
-from ..policy.policy import Policy
 from .base import HasNoModel, Logits, Scorer
 
 

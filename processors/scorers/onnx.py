@@ -18,21 +18,19 @@ from tokenizers import Tokenizer
 from jev_dataset.errors import JevError, setting, show
 from jev_dataset.io.outputs import PathLike
 from jev_dataset.records.questions import Question
-from jev_dataset.records.record import Record, is_blank
-from jev_dataset.records.schema import to_table
+from jev_dataset.records.record import Record, is_blank, to_table
 from jev_dataset.records.values import Json, loads
 
 from .. import ragged
 from ..artifacts.export import GRAPH, MOST_TOKENS, TOKENIZER, Description, layout_of_export
 from ..artifacts.folder import TRAINED_ON_FILE, Artifacts, Files
+from ..artifacts.policy import Policy
 from ..encoding.columns import Columns, State
 from ..encoding.identity import as_asked, from_asked, question_key
+from ..encoding.prompts import KevPrompt, render, render_as_kev
 from ..encoding.stats import TokenStats
-from ..layouts.prompts import KevPrompt
-from ..layouts.rendering import render, render_as_kev
 from ..methods import method_of
 from ..options import ModelArguments
-from ..policy.policy import Policy
 from .base import HasNoModel, Logits, Scorer
 
 _BUDGET = 1024  # tokens in one run

@@ -14,8 +14,8 @@ from jev_dataset.records.questions import KINDS, Question
 
 from .. import ragged
 from ..artifacts.export import MOST_TOKENS, Description
+from ..artifacts.policy import Policy
 from ..encoding.identity import question_key
-from ..policy.policy import Policy
 
 _PREFIX = "decision/"
 _OUTPUTS = ("probabilities", "needs_review", "familiarity")

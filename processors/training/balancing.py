@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jev_dataset.records.schema import Split
+from jev_dataset.records.record import Split
 
 from .. import ragged
 from ..artifacts.frequencies import Asked, Frequencies
+from ..artifacts.policy import Offsets
 from ..encoding.columns import distinct
 from ..encoding.identity import DIGEST_BYTES, asked_digest, unspelled
-from ..layouts.markers import Markers
-from ..policy.policy import Offsets
+from ..encoding.spans import Markers
 from ..scorers.base import Logits
 
 _SEQUENCES = 10_000

@@ -11,7 +11,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from jev_dataset.errors import setting, warn
 from jev_dataset.records.values import JsonObject
 
-from ..backbones.files import public_name
+from ..backbones import public_name
 from ..options import EncodingOptions
 from ..processor import JevProcessor
 from .folder import CHECKPOINT_FILE, stored_identity

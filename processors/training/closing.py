@@ -1,56 +1,123 @@
 """The end of a run: puts the model in place, then calibrates and scores it as saved, which is how it is served."""
 
 import gc
+import math
 import warnings
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from datasets import Dataset
 from safetensors import safe_open
+from scipy.special import ndtri, stdtrit
 
-from jev_dataset.display.terminal import note
+from jev_dataset.display import note
 from jev_dataset.errors import JevError, JevWarning, warn
 from jev_dataset.example import example_records
 from jev_dataset.records.questions import KINDS
 
 from ..artifacts.folder import CARD, RUN_FILE, move_in, read_documents, read_trained_on, write_files
 from ..artifacts.frequencies import Frequencies
-from ..artifacts.trained_on import TrainedOn
-from ..evaluation.calibration import warn_of_collapse
-from ..evaluation.card import HeldOutMean, RunRecord, store_calibration, store_run
-from ..evaluation.cross_fitting import cross_fitted
+from ..artifacts.policy import Policy
+from ..artifacts.states import Familiarity, TrainedOn
+from ..backbones import Kind, UnsupportedBackbone, kind_of
+from ..evaluation.calibration import HeldOutMean, RunRecord, store_calibration, store_run, warn_of_collapse
 from ..evaluation.evaluate import Evaluation
 from ..evaluation.fitting import (
     count_states,
+    cross_fitted,
     fit_policy,
     too_little,
     warn_of_partial_record,
 )
 from ..evaluation.metrics import Outcomes
-from ..evaluation.naming import question_titles
-from ..evaluation.scored import Scored
+from ..evaluation.scored import Scored, members_of, question_titles
 from ..evaluation.scoring import logits_of, score_logits, score_model
-from ..evaluation.summary import Summary, SummaryOptions, summarise
-from ..policy.familiarity import Familiarity
-from ..policy.policy import Policy
+from ..evaluation.summary import Intervals, SourceMean, Summary, SummaryOptions, mean_over_sources, summarise
+from ..options import ModelArguments
 from ..predictor import Predictor
-from ..scorers.base import Logits
+from ..preparing import TINY
+from ..scorers.base import Logits, own_layout
 from .balancing import fit_offsets
 from .data import RunData
 from .folder import STAGING
-from .held_out import held_out_mean, held_out_records, untrained_backbone
 from .recipe import Recipe
 from .result import EXAMPLE_MESSAGE, Run
 
+_UPPER_QUANTILE = 0.975
 _ABSURD = 1e8  # no working model has a weight this large
 _TABLE_RATE = 0.05
 CROSS_VALIDATED = "cross-validated train"
-
-
 Answers = tuple[Scored, Scored]  # a model's before any temperature, and the baseline's
+
+
+def untrained_backbone(recipe: Recipe, record: RunRecord, answers_in_layout: bool) -> Predictor | None:
+    """Open the backbone in the layout in which it answers best as it is, if it can answer at all."""
+    kind = Kind.UNKNOWN if recipe.init_from or recipe.backbone == TINY else kind_of(recipe.start, recipe.hub)
+    if kind not in (Kind.SENTENCE_ENCODER, Kind.LANGUAGE_MODEL):
+        return None
+    trained: dict[str, Any] = dict(record["processor"])
+    layout = own_layout(recipe.start, kind, ModelArguments(recipe.loading))
+    if layout is None and answers_in_layout:
+        layout = trained["option_layout"]
+    if layout is None:
+        return None
+    settings = trained if layout == trained["option_layout"] else {"on_overflow": trained["on_overflow"]}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", JevWarning)  # that it is untrained
+        keywords = {**recipe.loading.keywords(), **settings, "option_layout": layout}
+        try:
+            return Predictor.from_pretrained(recipe.start, str(recipe.arguments.device), **keywords)
+        except UnsupportedBackbone:
+            return None
+
+
+def held_out_records(data: RunData) -> Dataset | None:
+    """Return the validation records whose source has no training record. A stream is not read through for that."""
+    validation = data.records("validation")
+    if validation is None or data.recipe.streaming or (training := data.records("train")) is None:
+        return None
+    known = set(training.unique("source"))
+    sources = validation.with_format("arrow")["source"][:].to_pylist()
+    rows = np.flatnonzero([source is not None and source not in known for source in sources])
+    return validation.select(rows) if len(rows) else None
+
+
+def _intervals(scored: Scored, mean: SourceMean) -> Intervals:
+    """Return Wilson's 95% interval for the accuracy, and Student's for the NLL unless there is only one record.
+
+    A source may have one record, which resampling would take for certain. A mean over sources is about as sure as a
+    plain mean over `size` records.
+    """
+    counts = np.array([len(set(scored.records[members])) for members in members_of(scored.tags["source"]).values()])
+    size = float(len(counts) ** 2 / (1 / counts).sum())
+    accuracy = mean["accuracy"]
+    pull = float(ndtri(_UPPER_QUANTILE)) ** 2 / size
+    centre = (accuracy + pull / 2) / (1 + pull)
+    reach = math.sqrt(pull * accuracy * (1 - accuracy) + pull**2 / 4) / (1 + pull)
+    intervals = {"accuracy": [max(0.0, centre - reach), min(1.0, centre + reach)]}
+    if counts.sum() > 1:
+        reach = float(stdtrit(counts.sum() - 1, _UPPER_QUANTILE) * Outcomes(scored).nll.std(ddof=1)) / math.sqrt(size)
+        intervals["nll"] = [max(0.0, mean["nll"] - reach), mean["nll"] + reach]
+    return intervals
+
+
+def held_out_mean(predictor: Predictor | None, records: Dataset) -> HeldOutMean | None:
+    """Return a model's figures before any temperature, or None if there is no model or it cannot be scored."""
+    if predictor is None:
+        return None
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", JevWarning)  # the closing evaluation gives those that matter
+            scored = score_model(predictor, records, Frequencies(), "Scoring held-out sources")[0]
+    except JevError as error:
+        warn(f"The model was not compared with its backbone on the held-out sources: {error}")
+        return None
+    mean = mean_over_sources(scored)
+    return {**mean, "intervals": _intervals(scored, mean)}
 
 
 @dataclass(frozen=True)
@@ -68,7 +135,7 @@ class Fitted:
     characters: int = 60_000
 
 
-class Scores(NamedTuple):
+class Assessment(NamedTuple):
     """A model's policy, its Brier score on validation, and its answers under that policy on `split`."""
 
     policy: Policy
@@ -118,7 +185,7 @@ def _tagged(answers: Answers, tunes: bool) -> Scored:
     return replace(scored, tags={**scored.tags, "tunes": np.full(len(scored), tunes)})
 
 
-def _score(predictor: Predictor, recipe: Recipe, data: RunData, frequencies: Frequencies, fitted: Fitted) -> Scores:
+def _score(predictor: Predictor, recipe: Recipe, data: RunData, frequencies: Frequencies, fitted: Fitted) -> Assessment:
     """Calibrate and score one model.
 
     The temperature comes from the validation split. Thresholds also use the test rows of a table that we split.
@@ -153,12 +220,12 @@ def _score(predictor: Predictor, recipe: Recipe, data: RunData, frequencies: Fre
     policy = fit(held_out) if held_out else unfitted
     brier = float(Outcomes(tuning[0].tempered(policy)).brier.mean()) if tuning else float("nan")
     if not by_split:
-        return Scores(policy, brier, None, None, held_out)
+        return Assessment(policy, brier, None, None, held_out)
     if held_out and not predictor.trained_on.is_whole:
         warn_of_partial_record("the validation split")
     split, (scored, baseline) = by_split.popitem()
     decided = cross_fitted(scored, policy, held_out, fit) if held_out else scored.decided(policy)
-    return Scores(policy, brier, split, (decided, baseline), held_out)
+    return Assessment(policy, brier, split, (decided, baseline), held_out)
 
 
 def _without_own_texts(summary: Summary, scored: Scored) -> Summary:
@@ -209,7 +276,7 @@ class Closing(AbstractContextManager["Closing"]):
         device = device or str(self._recipe.arguments.device)
         return Predictor.from_pretrained(place, device, **self._recipe.reloading.keywords())
 
-    def score(self, place: Path, fitted: Fitted) -> tuple[Predictor, Scores]:
+    def score(self, place: Path, fitted: Fitted) -> tuple[Predictor, Assessment]:
         predictor = self.load(place)
         return predictor, _score(predictor, self._recipe, self._data, self._frequencies, fitted)
 
@@ -232,7 +299,7 @@ class Closing(AbstractContextManager["Closing"]):
                 )
             self.record["untrained"] = Outcomes(answers[0]).summary() if answers else None
 
-    def run(self, predictor: Predictor, scores: Scores) -> Run:
+    def run(self, predictor: Predictor, scores: Assessment) -> Run:
         """Store the calibration and the figures of the model that is in place."""
         recipe = self._recipe
         data = self._data

@@ -14,10 +14,10 @@ import pyarrow as pa
 from datasets import Dataset
 
 from jev_dataset import JevError, JevWarning
-from jev_dataset.display.terminal import note
+from jev_dataset.display import note
 from jev_dataset.errors import setting, show
 from jev_dataset.records.questions import Question
-from jev_dataset.records.schema import Split
+from jev_dataset.records.record import Split
 from jev_dataset.tables.convert import Conversion, Labels
 from jev_dataset.tables.settings import TableSettings, settings_of
 
@@ -25,14 +25,13 @@ from .. import ragged
 from ..artifacts.folder import Artifacts
 from ..artifacts.frequencies import Frequencies
 from ..artifacts.questions import QuestionCounts, QuestionSet
-from ..artifacts.trained_on import TrainedOn
-from ..backbones.files import public_name
+from ..artifacts.states import MOST_STATES, TrainedOn
+from ..backbones import public_name
 from ..encoding.columns import Columns
-from ..encoding.keeping import records_of
+from ..encoding.mapped import records_of
+from ..encoding.spans import CHOICE
 from ..encoding.stats import TokenStats
-from ..layouts.markers import CHOICE
 from ..packing import pack, pack_table, shown_lengths
-from ..policy.familiarity import MOST_STATES
 from ..processor import JevProcessor
 from .balancing import Counts, append_weights, class_weights, with_class_weights
 from .recipe import Recipe

@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from transformers import TrainingArguments
 
-from jev_dataset.display.terminal import note
+from jev_dataset.display import note
 from jev_dataset.errors import setting
 from jev_dataset.io.outputs import local_target, refuse_overwrite
 

@@ -12,15 +12,16 @@ import torch
 from transformers import TrainingArguments
 
 from jev_dataset.corpus import sources as corpus
-from jev_dataset.errors import setting
+from jev_dataset.errors import pick, refuse_unknown, setting
 from jev_dataset.example import example_records
-from jev_dataset.keywords import pick, refuse_unknown
 from jev_dataset.reader import Data, ReadingOptions, rereadable
 from jev_dataset.tables.sources import TableSource
 
+from ..artifacts.thresholds import check_error_rate
 from ..collator import refuse_label_smoothing
+from ..evaluation.review import label_tables
 from ..methods import FOR_FIXED_QUESTIONS
-from ..modeling.trainer import (
+from ..modeling.recording import (
     HIGHER_IS_BETTER,
     LOWER_IS_BETTER,
     best_metric,
@@ -29,9 +30,7 @@ from ..modeling.trainer import (
     set_metric_direction,
 )
 from ..options import EncodingOptions, Hub, Loading, LoadingOptions, TokenizingOptions
-from ..policy.thresholds import check_error_rate
-from ..preparing.choice import TINY
-from .labels import label_tables
+from ..preparing import TINY
 from .options import RunOptions
 
 _EXAMPLE_BACKBONE = FOR_FIXED_QUESTIONS
@@ -46,7 +45,7 @@ _ARGUMENTS = {
 
 
 @dataclass(frozen=True)
-class Source(corpus.Source):
+class TrainingSource(corpus.Source):
     """`weight` is the source's share of the training data; without weights, every record is seen once an epoch."""
 
     weight: float | None = None
@@ -54,11 +53,11 @@ class Source(corpus.Source):
     labels: Sequence[TableSource] = ()
 
 
-def _source(described: Any) -> Source:
+def _source(described: Any) -> TrainingSource:
     source = corpus.Source.of(described, ("weight", "teacher_mix"))
     is_described = isinstance(described, Mapping) and "data" in described
     shares = {key: described.get(key) for key in ("weight", "teacher_mix")} if is_described else {}
-    return Source(**vars(source), **shares)
+    return TrainingSource(**vars(source), **shares)
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ class Recipe(RunOptions):
         names_sources: A record that has no source takes its source's name.
     """
 
-    sources: list[Source]
+    sources: list[TrainingSource]
     arguments: TrainingArguments
     given: frozenset[str]
     reading: ReadingOptions
@@ -185,11 +184,11 @@ def make_recipe(
     labels = label_tables(settings.get("labels", ()))
     if labels and data is None:
         raise ValueError(f"{setting('labels')} is for the data that was reviewed, so give that as the first argument")
-    sources = ([] if data is None else [Source(rereadable(data), labels=labels)]) + list(map(_source, source))
+    sources = ([] if data is None else [TrainingSource(rereadable(data), labels=labels)]) + list(map(_source, source))
     if settings.get("example"):
         if sources:
             raise ValueError(f"give data to train on or {setting('example')}, and not both")
-        sources = [Source(example_records())]
+        sources = [TrainingSource(example_records())]
         defaults: dict[str, Any] = {} if "init_from" in settings else {"backbone": _EXAMPLE_BACKBONE}
         if args is None:
             defaults |= {"output_dir": "jev-example"}

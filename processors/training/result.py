@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from jev_dataset.display.results import Block, Cell, Line, Result, Table, paragraph
+from jev_dataset.display import Block, Cell, Grid, Line, Result, paragraph
 
-from ..evaluation.card import BesideFrozen, HeldOut, RunRecord
+from ..artifacts.policy import Response
+from ..artifacts.thresholds import Safe
+from ..evaluation.calibration import BesideFrozen, HeldOut, RunRecord
 from ..evaluation.evaluate import Evaluation
 from ..evaluation.metrics import HEADINGS, Metrics, headline
 from ..evaluation.wording import beside_baseline, interval, stored_thresholds
-from ..policy.answers import Response
-from ..policy.thresholds import Safe
 from ..predictor import Predictor
 
 EXAMPLE_MESSAGE = "I am really annoyed! You billed me twice. Please fix this right now."
@@ -20,11 +20,11 @@ _QUESTIONS_SHOWN = 12
 _SHOWN = ("accuracy", "nll", "brier", "ece", "f1")
 
 
-def _stages(title: str, **stages: Metrics) -> Table:
+def _stages(title: str, **stages: Metrics) -> Grid:
     by_stage = {name.replace("_", " "): headline(metrics) for name, metrics in stages.items()}
     names = [name for name in _SHOWN if all(name in values for values in by_stage.values())]
     rows: list[list[Cell]] = [[stage, *(values[name] for name in names)] for stage, values in by_stage.items()]
-    return Table(title, ["", *(HEADINGS.get(name, name) for name in names)], rows)
+    return Grid(title, ["", *(HEADINGS.get(name, name) for name in names)], rows)
 
 
 def _beside_frozen(beside: BesideFrozen) -> Iterator[Block]:
@@ -36,13 +36,13 @@ def _beside_frozen(beside: BesideFrozen) -> Iterator[Block]:
         yield Line("Fine-tuning did harm on the validation split, so the frozen head was kept.")
 
 
-def _held_out(held_out: HeldOut) -> Table:
+def _held_out(held_out: HeldOut) -> Grid:
     rows: list[list[Cell]] = []
     for stage, mean in {"untrained backbone": held_out["untrained"], "trained": held_out["trained"]}.items():
         bounds = mean["intervals"]
         rows.append([stage, mean["accuracy"], interval(bounds, "accuracy"), mean["nll"], interval(bounds, "nll")])
     header = ["", "accuracy", "95% interval", "NLL", "95% interval"]
-    return Table(f"The mean over {held_out['trained']['sources']:,} held-out sources", header, rows)
+    return Grid(f"The mean over {held_out['trained']['sources']:,} held-out sources", header, rows)
 
 
 @dataclass(repr=False)
@@ -83,7 +83,7 @@ class Run(Result):
             by = "question" if len(metrics["by"]["question"]) <= _QUESTIONS_SHOWN else "type"
             groups = {**metrics["by"][by], "(all)": metrics}
             cells = beside_baseline(by, groups, _SHOWN)
-            yield Table(f"The {self.record['split']} split (label-frequency baseline in brackets)", *cells)
+            yield Grid(f"The {self.record['split']} split (label-frequency baseline in brackets)", *cells)
         else:
             yield Line("The model was not scored, for want of a labelled validation or test split; `split` makes them.")
         if metrics and (untrained := self.record["untrained"]):

@@ -13,21 +13,20 @@ import torch
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 
 from jev_dataset.corpus.sources import Described
-from jev_dataset.display.terminal import note
+from jev_dataset.display import note
 from jev_dataset.errors import setting, warn
 from jev_dataset.io.outputs import PathLike, writing
 from jev_dataset.reader import Data
 
-from ..evaluation.card import RunRecord
-from ..preparing.choice import TINY
+from ..evaluation.calibration import RunRecord
+from ..preparing import TINY
+from .callbacks import Publisher, quiet_libraries
 from .checkpoints import Identity
 from .closing import Closing
 from .data import RunData
 from .folder import STAGING, claimed, find_checkpoint, stored_identity
 from .options import with_run_options
 from .plan import Plan
-from .progress import quiet_libraries
-from .publishing import Publisher
 from .recipe import Recipe, make_recipe
 from .result import Run
 from .setup import build_trainer, start_run

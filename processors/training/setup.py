@@ -1,43 +1,62 @@
 """Builds a run's processor, model and stock `Trainer`."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
+from transformers import (
+    AutoModel,
+    LlamaConfig,
+    PreTrainedModel,
+    PrinterCallback,
+    ProgressCallback,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    set_seed,
+)
 
-from jev_dataset.display.terminal import note
-from jev_dataset.errors import setting, warn
-from jev_dataset.keywords import pick
-from jev_dataset.records.schema import Split
+from jev_dataset.display import note
+from jev_dataset.errors import pick, setting, warn
+from jev_dataset.records.record import Split
 
 from ..artifacts.folder import Artifacts
-from ..backbones.errors import UnsupportedBackbone
-from ..backbones.kinds import Kind, kind_of
+from ..backbones import Kind, UnsupportedBackbone, kind_of
 from ..collator import JevCollator
 from ..evaluation.metrics import compute_metrics
 from ..methods import METHODS
 from ..model import PackedDecisionModel
-from ..modeling.arithmetic import has_quick_bf16
+from ..modeling.loading import has_quick_bf16
 from ..modeling.recording import Recorder
 from ..options import EncodingOptions, Loading
-from ..preparing.choice import TINY, processor_for
-from ..preparing.folders import EncodedFolder
+from ..preparing import TINY, EncodedFolder, processor_for
 from ..processor import JevProcessor, ProcessorOptions
-from ..tuning.adapters import add_lora, load_model
+from ..tuning import add_lora, load_model
+from .callbacks import ProgressBar, is_verbose
 from .checkpoints import stored_layout
 from .data import RunData
+from .devices import adjust_fsdp, tokens_that_fit
 from .folder import find_checkpoint
-from .memory import tokens_that_fit
 from .plan import Choice, Plan
-from .progress import ProgressBar, is_verbose
 from .recipe import Recipe
-from .sharding import adjust_fsdp
-from .tiny import tiny_backbone
+
+
+def tiny_backbone(processor: JevProcessor, options: Mapping[str, object]) -> PreTrainedModel:
+    config = LlamaConfig(
+        vocab_size=processor.vocab_size,
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        max_position_embeddings=processor.settings.max_len,
+        bos_token_id=processor.bos_token_id,
+        eos_token_id=None,
+    )
+    return AutoModel.from_config(config, **options)
 
 
 def _processor(recipe: Recipe, data: RunData, stored: EncodedFolder | None, encoding: EncodingOptions) -> JevProcessor:

@@ -17,14 +17,14 @@ from datasets import Dataset, IterableDataset
 
 from jev_dataset import JevError, mix
 from jev_dataset.corpus.splits import hold_out_rows
-from jev_dataset.display.terminal import note
+from jev_dataset.display import note
 from jev_dataset.errors import setting
-from jev_dataset.io.digests import digest_of
-from jev_dataset.io.names import kind_of_split
+from jev_dataset.io.files import kind_of_split
 from jev_dataset.io.notes import no_records
+from jev_dataset.io.outputs import digest_of
 from jev_dataset.io.reading import valid
 from jev_dataset.reader import Purpose, Reader
-from jev_dataset.records.schema import Split, in_parts, to_dataset
+from jev_dataset.records.record import Split, in_parts, to_dataset
 from jev_dataset.records.values import JsonObject, encode, loads
 from jev_dataset.tables.asking import DefaultQuestions
 
@@ -32,10 +32,10 @@ from .. import ragged
 from ..artifacts.frequencies import Frequencies, count_labels
 from ..artifacts.questions import ORIGIN_FIELD
 from ..encoding.columns import Columns
-from ..preparing.folders import EncodedFolder, is_encoded
+from ..evaluation.review import with_labels
+from ..preparing import EncodedFolder, is_encoded
 from ..processor import JevProcessor
-from .labels import with_labels
-from .recipe import Recipe, Source
+from .recipe import Recipe, TrainingSource
 from .streams import Blocks, ReadBlocks, Shuffled, StoredBlocks, blocks_wanted
 
 SAMPLE = 1024
@@ -57,7 +57,7 @@ class Targets(NamedTuple):
 class LoadedSource:
     """One source's splits, whether it holds records or the sequences that `encode` wrote."""
 
-    def __init__(self, source: Source, recipe: Recipe, defaults: DefaultQuestions, commit: str | None) -> None:
+    def __init__(self, source: TrainingSource, recipe: Recipe, defaults: DefaultQuestions, commit: str | None) -> None:
         """`commit` is the one that a resumed run began on. It takes the place of a branch, which may have moved."""
         asked = source.reading.get("data_revision") or recipe.reading.get("data_revision")
         if commit and not re.fullmatch(r"[0-9a-f]{40}", asked or ""):

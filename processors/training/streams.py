@@ -28,7 +28,7 @@ from jev_dataset.io.notes import Notes, good_entries
 from jev_dataset.io.outputs import staged_file
 from jev_dataset.io.reading import Entry, valid
 from jev_dataset.reader import Reader
-from jev_dataset.records.schema import to_tables
+from jev_dataset.records.record import to_tables
 
 from ..collator import EncodedRow
 from .folder import find_checkpoint

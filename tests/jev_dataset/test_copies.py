@@ -14,7 +14,7 @@ import pytest
 
 import jev_dataset
 from jev_dataset import JevWarning, mix
-from jev_dataset.analysis import copies, words
+from jev_dataset.corpus import copies, words
 from jev_dataset.records.record import copy_digest, digest
 from jev_dataset.records.values import dumps
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import jev_dataset
 from jev_dataset import JevError
-from jev_dataset.io.dialects import decisions
+from jev_dataset.io import decisions
 from jev_dataset.io.reading import parse_objects
 
 from ..support.records import read, write

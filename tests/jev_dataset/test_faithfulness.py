@@ -12,7 +12,7 @@ import pytest
 import jev_dataset
 from jev_dataset import JevError, JevWarning
 from jev_dataset.io import files, outputs, writing
-from jev_dataset.records import labels
+from jev_dataset.records import questions
 from jev_dataset.records.values import is_rounded
 
 from ..support.records import noul, read, write
@@ -75,7 +75,7 @@ def test_soft_by_level_name_looks_at_each_name_once():
         __hash__ = str.__hash__
 
     names = [Counted(f"level {n}") for n in range(300)]
-    assert labels.distribution("score", {f"Level {n}": n for n in range(300)}, names, "soft") == list(range(300))
+    assert questions.distribution("score", {f"Level {n}": n for n in range(300)}, names, "soft") == list(range(300))
     assert Counted.looks <= 600
 
 

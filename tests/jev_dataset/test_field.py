@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 
 import jev_dataset
 from jev_dataset import JevError, JevWarning, load, to_record
-from jev_dataset.io.columnar import ColumnCheck
 from jev_dataset.io.files import from_batches
+from jev_dataset.io.pieces import ColumnCheck
 from jev_dataset.io.reading import read_entries
-from jev_dataset.records.schema import SCHEMA, to_table
+from jev_dataset.records.record import SCHEMA, to_table
 
 from ..support.records import TICKET, read, write
 

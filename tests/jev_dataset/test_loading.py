@@ -19,7 +19,7 @@ from jev_dataset.io import files, pieces
 from jev_dataset.io.reading import read_entries
 from jev_dataset.io.writing import write_entries
 from jev_dataset.reader import Reader
-from jev_dataset.records.schema import FEATURES
+from jev_dataset.records.record import FEATURES
 
 from ..support.records import FIXTURES, TICKET, canonical_records, exactly, make_records, noul, read, write
 

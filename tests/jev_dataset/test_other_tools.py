@@ -12,7 +12,7 @@ import xlsxwriter
 
 import jev_dataset
 from jev_dataset import JevError, JevWarning, from_table
-from jev_dataset.io import columnar
+from jev_dataset.io import pieces
 from jev_dataset.tables.sheets import Wanted
 from jev_dataset.tables.sources import Table
 
@@ -207,7 +207,7 @@ def test_narrow_and_sparse_sheets(cli):
 def test_stored_parquet_is_read_by_column(cli, monkeypatch):
     records = [TICKET, *make_records(30)]
     jev_dataset.save(records, "a.parquet")
-    monkeypatch.setattr(columnar, "row_by_row", None)
+    monkeypatch.setattr(pieces, "row_by_row", None)
     jev_dataset.save("a.parquet", "b.jsonl")
     assert exactly(read("b.jsonl")) == exactly(read(records)) and jev_dataset.validate("a.parquet").valid == 31
 

@@ -16,7 +16,7 @@ from jev_dataset import JevWarning
 from jev_dataset.tables.asking import DefaultQuestions
 from processors import Predictor
 from processors.artifacts.questions import QuestionSet
-from processors.policy.familiarity import Familiarity, unit
+from processors.artifacts.states import Familiarity, unit
 
 from ..support.records import FIXTURES
 from ..support.tickets import tickets

@@ -11,12 +11,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import jev_dataset
 from processors import JevCollator, JevProcessor, PackedDecisionModel, pack
-from processors.attention import flex, tiles
+from processors.attention import masks, tiles
 from processors.attention import per_question as rows
-from processors.attention.dense import additive
-from processors.attention.structure import dense_mask, structure_of
-from processors.batching.bins import fill_bins, fitting_budget, fullness
+from processors.attention.masks import additive, dense_mask, structure_of
 from processors.modeling.readout import Batch
+from processors.packing import fill_bins, fitting_budget, fullness
 
 from ..support.oracle import assert_close, build, encode, gradients, logits_of, option_logits
 from ..support.records import TICKET, make_records
@@ -52,12 +51,12 @@ def test_tiles_and_blocks_equal_the_dense_mask(layout, two_way, reach):
         assert_close(ours, theirs)
     assert sum(group.count * group.queries * group.keys for group in plan.groups) < 0.45 * mask.numel()
 
-    blocks = flex.block_mask(structure, reach)
+    blocks = masks.block_mask(structure, reach)
     index = torch.arange(length)
     listed = [
         torch.zeros_like(columns)
         .scatter(-1, columns.long(), (torch.arange(columns.shape[-1]) < counts[..., None]).int())
-        .bool()[..., index[:, None] // flex.BLOCK, index // flex.BLOCK]
+        .bool()[..., index[:, None] // masks.BLOCK, index // masks.BLOCK]
         for counts, columns in (
             (blocks.kv_num_blocks, blocks.kv_indices),
             (blocks.full_kv_num_blocks, blocks.full_kv_indices),

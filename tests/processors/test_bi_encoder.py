@@ -17,11 +17,11 @@ from jev_dataset import JevWarning
 from jev_dataset.example import example_records
 from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone, fit_head, pack
 from processors.methods.biencoder import logistic
-from processors.methods.biencoder.few_shot import with_options_as_states
+from processors.methods.biencoder.few_labels import with_options_as_states
 from processors.methods.biencoder.layout import SentencePrompt
 from processors.methods.biencoder.readout import text_reader
 from processors.methods.biencoder.texts import parse_batch
-from processors.modeling import arithmetic
+from processors.modeling import loading
 
 from ..support.oracle import assert_close, encode, gradients, logits_of, option_logits
 from ..support.records import make_records
@@ -254,16 +254,16 @@ def test_dropping_tokens_touches_only_the_states(encoder):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_the_quick_kernel_gives_the_plain_ones_result(monkeypatch):
-    monkeypatch.setattr(arithmetic, "_gains_from_onednn", lambda: True)
+    monkeypatch.setattr(loading, "_gains_from_onednn", lambda: True)
     torch.manual_seed(0)
     layer, inputs = torch.nn.Sequential(torch.nn.Linear(256, 300)), torch.randn(3, 256, 5).transpose(1, 2)
     wanted = layer(inputs)
-    arithmetic.use_quickest_fp32(layer)
+    loading.use_quickest_fp32(layer)
     copied = copy.deepcopy(layer)
     with torch.no_grad():
         layer[0].weight.zero_()
         assert_close(copied(inputs), wanted, 1e-5)
-    assert type(copied[0]) is arithmetic.Linear and copied(inputs).requires_grad
+    assert type(copied[0]) is loading.Linear and copied(inputs).requires_grad
 
 
 def test_a_repositorys_side_and_lengths_and_the_users_prompts(tmp_path):

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 import processors
 from jev_dataset.example import example_records
 from processors import Predictor
-from processors.methods.biencoder import few_shot, frozen
-from processors.policy.policy import Policy
+from processors.artifacts.policy import Policy
+from processors.methods.biencoder import few_labels, frozen
 from processors.training import setup
 
 from ..support.oracle import encode
@@ -140,9 +140,9 @@ def test_few_labels_get_each_options_text_as_an_example(encoder):
     team = records[0]["questions"]["team"]
     texts = {name: processor.prompt.option("choice", name, about) for name, about in team["criteria"].items()}
     wanted = encode(processor, [{"state": texts[name], "questions": {"q": {**team, "label": name}}} for name in texts])
-    found = few_shot.with_options_as_states(encode(processor, records), processor)
+    found = few_labels.with_options_as_states(encode(processor, records), processor)
     assert all(found[8:][name] == wanted[:][name] for name in ("input_ids", "gold", "question_types"))
-    assert len(few_shot.with_options_as_states(encode(processor, records[:7]), processor)) == 7
+    assert len(few_labels.with_options_as_states(encode(processor, records[:7]), processor)) == 7
 
 
 def test_with_few_labels_the_confidence_comes_back(encoder, tmp_path):

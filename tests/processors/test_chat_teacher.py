@@ -16,8 +16,8 @@ import pytest
 import transformers
 
 import processors
-from processors.labelling.chat import _named, _shares
-from processors.labelling.remote import openai_client
+from processors.inference.remote import openai_client
+from processors.inference.servers import _named, _shares
 
 from ..support.processes import environment, free_port
 from ..support.records import read, write

@@ -19,9 +19,9 @@ import processors
 from jev_dataset import JevError, JevWarning
 from jev_dataset.example import example_records
 from processors import Predictor
+from processors.artifacts.thresholds import safe_threshold
 from processors.evaluation.metrics import Outcomes
 from processors.evaluation.scored import Scored
-from processors.policy.thresholds import safe_threshold
 
 from ..support.records import write
 from ..support.tickets import SETTINGS, tickets

@@ -11,8 +11,8 @@ from transformers import AutoConfig, TrainingArguments
 from benchmarks import gpu
 from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone, add_lora, train
 from processors.attention import probe, tiles
-from processors.scorers.loading import device_of
-from processors.training.memory import tokens_that_fit
+from processors.scorers.packed import device_of
+from processors.training.devices import tokens_that_fit
 
 from ..support.oracle import assert_close, build, encode
 from ..support.processes import python

@@ -15,11 +15,9 @@ from transformers import PreTrainedTokenizerFast
 import jev_dataset
 from jev_dataset import JevError, JevWarning
 from processors import ByteTokenizer, JevCollator, JevProcessor, TokenStats
-from processors.encoding import mapped
-from processors.layouts.prompts import Prompt
-from processors.layouts.rendering import render
-from processors.tokenization import fast
-from processors.tokenization.plain import PlainText
+from processors.encoding import mapped, tokenizing
+from processors.encoding.prompts import Prompt, render
+from processors.encoding.tokenizing import PlainText
 
 from ..support.oracle import encode
 from ..support.processes import python
@@ -192,8 +190,8 @@ def test_another_prompt_changes_the_tokens_and_is_saved(monkeypatch, tmp_path):
         def option(self, kind, name, description):
             return {"false": "no", "true": "yes"}[name]
 
-    monkeypatch.setattr("processors.layouts.prompts.Plain", Plain, raising=False)
-    monkeypatch.setitem(JevProcessor(ByteTokenizer()).method.prompts, "plain", "processors.layouts.prompts.Plain")
+    monkeypatch.setattr("processors.encoding.prompts.Plain", Plain, raising=False)
+    monkeypatch.setitem(JevProcessor(ByteTokenizer()).method.prompts, "plain", "processors.encoding.prompts.Plain")
     JevProcessor(ByteTokenizer(), prompt=Plain()).save_pretrained(tmp_path)
     ids = encode(JevProcessor.from_pretrained(tmp_path), [noul()])[0]["input_ids"]
     assert (ids[0], bytes(token for token in ids if token < 256)) == (BYTES.markers.state, b"slate?noyes")
@@ -222,7 +220,7 @@ def test_fastokens_gives_the_same_ids(texts, both_tokenizers):
 
 def test_fastokens_is_switched_off_by_one_difference(monkeypatch):
     pytest.importorskip("fastokens")
-    monkeypatch.setattr(fast, "WORTH_STARTING", 0)
+    monkeypatch.setattr(tokenizing, "WORTH_STARTING", 0)
     quick = PlainText(make_tokenizer())
     quick._fast._normalize = str.upper
     with pytest.warns(UserWarning, match="switched off"):

@@ -9,7 +9,7 @@ import processors
 from jev_dataset import JevWarning
 from jev_dataset.example import example_records
 from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone
-from processors.methods.entailment import relative
+from processors.methods.entailment import readout
 
 from ..support.classifiers import NLI, save_classifier
 from ..support.oracle import assert_close, encode, gradients, logits_of, option_logits
@@ -144,9 +144,9 @@ def as_relative_branch(model, tokenizer, state, instructions, option):
 
 @pytest.mark.parametrize("piece, row, chunk", [(512, 256, 8192), (8, 256, 8192), (8, 16, 200)])
 def test_debertas_tree_is_each_option_alone_however_it_is_laid_out(piece, row, chunk, tmp_path, monkeypatch):
-    monkeypatch.setattr("processors.methods.entailment.rows._LONGEST_PIECE", piece)
-    monkeypatch.setattr("processors.methods.entailment.rows._ROW", row)
-    monkeypatch.setattr(relative, "CHUNK_TOKENS", chunk)
+    monkeypatch.setattr("processors.methods.entailment.exported._LONGEST_PIECE", piece)
+    monkeypatch.setattr("processors.methods.entailment.exported._ROW", row)
+    monkeypatch.setattr(readout, "CHUNK_TOKENS", chunk)
     folder = save_classifier("deberta-v2", tmp_path, **DEBERTA_3)
     model, processor = start(folder, "entailment-tree")
     stock = AutoModelForSequenceClassification.from_pretrained(folder)
@@ -179,7 +179,7 @@ def test_many_pairs_are_computed_again_with_the_same_gradients(tmp_path, monkeyp
     batch = JevCollator(processor)(list(encode(processor, example_records()["train"][:4])))
     found = []
     for limit in (1 << 20, 1):
-        monkeypatch.setattr("processors.methods.entailment.pairs.CHUNK_TOKENS", limit)
+        monkeypatch.setattr("processors.methods.entailment.readout.CHUNK_TOKENS", limit)
         torch.manual_seed(0)
         found.append(gradients(model.train()(**batch).loss, model))
     assert_close(*found)

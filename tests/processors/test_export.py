@@ -12,9 +12,9 @@ import jev_dataset
 import processors
 from jev_dataset.example import example_records
 from processors import JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone
-from processors.exporting.tokens import awkward_texts, standalone_tokenizer
+from processors.artifacts.policy import Policy
+from processors.deploy.graph import awkward_texts, standalone_tokenizer
 from processors.methods.biencoder.layout import SentencePrompt
-from processors.policy.policy import Policy
 
 from ..support.zoo import make_backbone, make_tokenizer
 

@@ -8,7 +8,7 @@ import pytest
 import processors
 from jev_dataset.example import example_records
 from processors import JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone
-from processors.policy.policy import Policy
+from processors.artifacts.policy import Policy
 
 from ..support.processes import python
 from ..support.records import FIXTURES, flat

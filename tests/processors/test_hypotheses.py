@@ -7,8 +7,8 @@ from transformers import pipeline
 
 from jev_dataset import JevWarning
 from processors import JevProcessor, PackedDecisionModel, Predictor
-from processors.layouts.bias import merely_count
-from processors.methods.entailment.statements import as_statement, without_verb
+from processors.encoding.layout import merely_count
+from processors.methods.entailment.prompts import as_statement, without_verb
 
 from ..support.classifiers import save_classifier
 from ..support.oracle import assert_close, encode, logits_of

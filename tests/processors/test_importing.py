@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import processors
 from processors import JevProcessor, Predictor
-from processors.exporting.tokens import cut_of, standalone_tokenizer
+from processors.deploy.graph import cut_of, standalone_tokenizer
 
 from ..support.checkpoints import K2_MARKERS, KEV_MARKERS, answer_alone, save_k2_type, save_kev
 

@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from jev_dataset import JevError, JevWarning
-from jev_dataset.records.record import RecordParser
-from jev_dataset.records.schema import to_table
+from jev_dataset.records.record import RecordParser, to_table
 from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone
-from processors.methods.language import readout as language
+from processors.methods.likelihood import readout as language
 
 from ..support.oracle import assert_close, encode, gradients, logits_of
 from ..support.zoo import CHAT, ZOO, make_language_model, save_backbone

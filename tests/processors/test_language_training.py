@@ -52,7 +52,7 @@ def test_bare_answers_are_left_alone_and_read_no_neutral_state(language_model, m
     offers = [["late", "lost"], {"A": "late", "B": "lost"}, {"ending0": "late", "ending1": "lost"}]
     records = [{"state": "Hello.", "questions": {"q": {"type": "choice", "criteria": offer}}} for offer in offers]
     raw = predictor.with_debias(False)(records[0])["answers"]["q"]["probabilities"]
-    monkeypatch.delattr("processors.scorers.neutral.neutral_logits")
+    monkeypatch.delattr("processors.scorers.unlearnt.neutral_logits")
     for response in predictor(records):
         assert list(response["answers"]["q"]["probabilities"].values()) == pytest.approx(list(raw.values()), abs=1e-5)
 
@@ -69,7 +69,7 @@ def test_bare_answers_are_left_alone_and_read_no_neutral_state(language_model, m
 def test_a_chat_model_is_asked_as_suits_its_size(name, is_large, file, layout, tmp_path, monkeypatch):
     folder = save_language_model(name, tmp_path)
     size = sum(tensor.numel() for tensor in load_file(tmp_path / "model.safetensors").values())
-    monkeypatch.setattr("processors.labelling.choice._ENOUGH_FOR_LETTERS", size + (not is_large))
+    monkeypatch.setattr("processors.inference.teachers._ENOUGH_FOR_LETTERS", size + (not is_large))
     if file:
         (tmp_path / file).write_text("{}")
     chosen, named = (

@@ -6,9 +6,9 @@ import pyarrow as pa
 import pytest
 
 import jev_dataset
-from jev_dataset.records import schema
+from jev_dataset.records import record
 from processors import ByteTokenizer, CompletionProcessor, JevProcessor, TokenStats
-from processors.tokenization import plain
+from processors.encoding import tokenizing
 
 from ..support.records import noul, write
 from ..support.zoo import make_tokenizer
@@ -22,11 +22,13 @@ TEXTS = ["".join(random.Random(0).choices(WORDS, k=40_000)), "el" * 50_001, " " 
 def test_the_ids_are_those_of_the_whole_text(tokenizer, truncate, monkeypatch):
     processor = JevProcessor(tokenizer(), 200, 101, truncate=truncate)
     table, seen = jev_dataset.load([noul(text) for text in TEXTS])["train"].data.table, []
-    call = plain.PlainText._by_backend
-    monkeypatch.setattr(plain.PlainText, "_by_backend", lambda self, texts: seen.extend(texts) or call(self, texts))
+    call = tokenizing.PlainText._by_backend
+    monkeypatch.setattr(
+        tokenizing.PlainText, "_by_backend", lambda self, texts: seen.extend(texts) or call(self, texts)
+    )
     found = processor.encode_batch(table)
     assert sum(map(len, seen)) < 0.2 * sum(map(len, TEXTS))
-    monkeypatch.setattr(plain, "_LONG", 1 << 30)
+    monkeypatch.setattr(tokenizing, "_LONG", 1 << 30)
     wanted = processor.encode_batch(table)
     assert found["input_ids"] == wanted["input_ids"]
     assert TokenStats.of(found).cut_tokens == pytest.approx(TokenStats.of(wanted).cut_tokens, rel=0.05)
@@ -39,9 +41,9 @@ def test_batches_are_bounded_in_bytes(monkeypatch):
         jev_dataset.load([noul("x" * n) for n in range(300)])["train"].data.table,
     )
     wanted = processor.encode_batch(table)
-    monkeypatch.setattr(schema, "_TABLE_BYTES", 5000)
-    monkeypatch.setattr(plain, "_CHUNK", 1000)
-    parts = list(schema.in_parts([table]))
+    monkeypatch.setattr(record, "_TABLE_BYTES", 5000)
+    monkeypatch.setattr(tokenizing, "_CHUNK", 1000)
+    parts = list(record.in_parts([table]))
     assert max(part.nbytes for part in parts) <= 5000 and pa.concat_tables(parts) == table
     assert processor.encode_batch(table) == wanted
 

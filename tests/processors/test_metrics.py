@@ -8,13 +8,12 @@ from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
 from jev_dataset.records.questions import Question
-from processors.evaluation import bootstrap
+from processors.artifacts.policy import Policy, to_answer
+from processors.encoding.spans import CHOICE, NOUL, SCORE
+from processors.evaluation import summary
 from processors.evaluation.fitting import fit_temperatures
 from processors.evaluation.metrics import Outcomes
 from processors.evaluation.scored import Scored
-from processors.layouts.markers import CHOICE, NOUL, SCORE
-from processors.policy.answers import to_answer
-from processors.policy.policy import Policy
 
 
 def sample(kind, options, count=400, sharpness=1.0):
@@ -76,12 +75,12 @@ def test_intervals_resample_records_and_pairs_cancel():
     scored = sample(CHOICE, 4)[0]
     copies = scored.select(np.repeat(np.arange(400), 5))
     once, repeated = (
-        bootstrap.intervals(Outcomes(each), each.records, 0.05, 300, 0)["accuracy"] for each in (scored, copies)
+        summary.intervals(Outcomes(each), each.records, 0.05, 300, 0)["accuracy"] for each in (scored, copies)
     )
     accuracy = Outcomes(scored).correct.mean()
     assert repeated == pytest.approx(once)
     assert once[1] - once[0] == pytest.approx(2 * 1.96 * (accuracy * (1 - accuracy) / 400) ** 0.5, rel=0.2)
-    difference = bootstrap.paired(
+    difference = summary.paired(
         Outcomes(scored), Outcomes(scored.tempered(Policy({"choice": 5}))), scored.records, 0.05, 100, 0
     )
     assert difference.intervals["accuracy"] == [0, 0]

@@ -13,8 +13,8 @@ import jev_dataset
 from jev_dataset import JevError
 from jev_dataset.example import example_records
 from processors import JevProcessor, Predictor
-from processors.labelling.teacher import LocalTeacher
-from processors.policy.policy import Policy
+from processors.artifacts.policy import Policy
+from processors.inference.teacher import LocalTeacher
 
 from ..support.oracle import asked_alone, build
 from ..support.records import TICKET, ask, exactly, make_records, noul, read, write

@@ -6,7 +6,7 @@ import torch
 import processors
 from jev_dataset.example import example_records
 from processors import methods
-from processors.layouts.layout import Layout
+from processors.encoding.layout import Layout
 from processors.modeling.readout import Readout, Scores
 
 

@@ -11,10 +11,9 @@ import pytest
 
 import jev_dataset
 import processors
-from jev_dataset import JevError
-from jev_dataset.display import terminal
+from jev_dataset import JevError, display
+from processors.evaluation.review import with_labels
 from processors.methods.biencoder.propagation import Clustering
-from processors.training.labels import with_labels
 
 from ..support import tickets as support
 from ..support.records import read
@@ -167,23 +166,23 @@ def test_a_row_that_does_not_fit_is_an_error(line, words, cli):
     [("label", "in.jsonl.gz"), ("label", "in.csv"), ("predict", "in.parquet"), ("evaluate", "in.jsonl")],
 )
 def test_long_jobs_show_their_total(command, name, cli, router, monkeypatch):
-    class Shown(terminal.tqdm):
+    class Shown(display.tqdm):
         def __init__(self, *args, disable, **settings):
             super().__init__(*args, **{**settings, "delay": 0, "disable": bool(disable)})
 
     tickets(50).to_csv("in.csv", index=False)
     if name != "in.csv":
         jev_dataset.save(jev_dataset.from_table(tickets(50), "text", ["team"]), name)
-    monkeypatch.setattr(terminal, "tqdm", Shown)
+    monkeypatch.setattr(display, "tqdm", Shown)
     output = ["-o", "out.jsonl"] * (command != "evaluate")
     assert "45/45" in cli(command, router, name, "--split", "train[5:]", *output).err
 
 
 def test_a_slow_model_gets_batches_of_a_few_seconds(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr(terminal, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(display, "time", SimpleNamespace(monotonic=lambda: clock[0]))
     batches = []
-    for batch in terminal.paced([pa.table({"n": range(500)})] * 2):
+    for batch in display.paced([pa.table({"n": range(500)})] * 2):
         clock[0] += 0.4 * len(batch)
         batches.append(batch["n"].to_pylist())
     assert sum(batches, []) == [*range(500)] * 2 and 4 < max(map(len, batches)) <= 25

@@ -13,10 +13,10 @@ import jev_dataset
 import processors
 from jev_dataset import JevWarning
 from processors import JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone
+from processors.methods.passages import readout as pooling
 from processors.methods.passages import readout as readout
-from processors.methods.passages import weighing as pooling
-from processors.methods.passages.splitting import fields, fitted, sentences
-from processors.methods.passages.weighing import PassageProblem
+from processors.methods.passages.layout import fields, fitted, sentences
+from processors.methods.passages.readout import PassageProblem
 
 from ..support.oracle import assert_close, gradients
 from ..support.sentences import save_encoder
@@ -222,7 +222,7 @@ def test_fine_tuning_changes_the_answers_and_keeps_them_right(run, backbone, tmp
 
 
 def test_the_solvers_gradient_is_autograds(monkeypatch):
-    monkeypatch.setattr("processors.methods.passages.weighing._CHUNK", 12)
+    monkeypatch.setattr("processors.methods.passages.readout._CHUNK", 12)
     torch.manual_seed(0)
     sizes, vectors, rows = np.array([3, 1, 4, 2]), torch.randn(10, 5), torch.randn(3, 12, requires_grad=True)
     targets = torch.rand(4, 3).softmax(1)

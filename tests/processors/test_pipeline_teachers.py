@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 import processors
 from jev_dataset.example import example_records
 from processors import Predictor, UnsupportedBackbone
-from processors.methods.language import readout
+from processors.methods.likelihood import readout
 
 from ..support.records import flat, read
 from ..support.zoo import make_language_model, save_language_model

@@ -13,11 +13,10 @@ import processors
 from jev_dataset import JevWarning
 from jev_dataset.records.record import RecordParser
 from processors import Predictor
+from processors.artifacts.policy import Policy, to_answer
 from processors.encoding.columns import State
 from processors.evaluation.fitting import fit_policy
 from processors.evaluation.scored import Scored
-from processors.policy.answers import to_answer
-from processors.policy.policy import Policy
 
 from ..support.records import FIXTURES, TICKET
 from ..support.tickets import QUICK, tickets

@@ -20,9 +20,9 @@ import processors
 from jev_dataset import JevWarning
 from jev_dataset.example import example_records
 from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor, compute_metrics
+from processors.artifacts.policy import Policy
 from processors.cli.main import main
-from processors.policy.policy import Policy
-from processors.preparing.folders import EncodedFolder
+from processors.preparing import EncodedFolder
 from processors.training import closing
 
 from ..support.classifiers import save_classifier

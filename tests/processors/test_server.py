@@ -20,8 +20,9 @@ import uvicorn
 import jev_dataset
 import processors
 from processors import Predictor
-from processors.policy.answers import Answer, Response
-from processors.server import app, bodies
+from processors.artifacts.policy import Answer, Response
+from processors.deploy import app
+from processors.deploy.app import MOST_BYTES, zstd
 
 from ..support.processes import environment, free_port
 from ..support.records import ROOT, flat, read, write
@@ -185,7 +186,7 @@ def test_a_full_queue_refuses_and_a_client_that_hangs_up_leaves_nothing(served, 
 
 
 def test_bad_bodies_are_refused_with_the_cause(served):
-    huge = b" " * (bodies.MOST_BYTES + 1)
+    huge = b" " * (MOST_BYTES + 1)
     for body, headers, status, cause in [
         (b"{", {}, 400, "JSON"),
         (b"\xff", {}, 400, "utf-8"),
@@ -197,7 +198,7 @@ def test_bad_bodies_are_refused_with_the_cause(served):
         ({"state": "a", "explain": True}, {}, 422, "cannot explain"),
         (b"", {"Content_Length": str(1 << 40)}, 413, "4 MiB"),
         (gzip.compress(huge), {"Content_Encoding": "gzip"}, 413, "4 MiB"),
-        (bodies.zstd.compress(huge * 20), {"Content_Encoding": "zstd"}, 413, "4 MiB"),
+        (zstd.compress(huge * 20), {"Content_Encoding": "zstd"}, 413, "4 MiB"),
         (b"abc", {"Content_Encoding": "zstd"}, 400, "not valid zstd"),
         (b"abc", {"Content_Encoding": "br"}, 415, "gzip"),
     ]:

@@ -18,7 +18,7 @@ import jev_dataset
 import processors
 from jev_dataset.example import example_records
 from jev_dataset.reader import Reader
-from processors.labelling.teacher import LocalTeacher
+from processors.inference.teacher import LocalTeacher
 from processors.training import streams
 from processors.training.streams import Position, ReadBlocks, Shuffled, StoredBlocks, blocks_wanted
 

@@ -12,7 +12,7 @@ import transformers
 import jev_dataset
 import processors
 from jev_dataset.example import example_records
-from processors.labelling import remote
+from processors.inference import remote
 
 from ..support.records import read, write
 from ..support.zoo import make_backbone, make_tokenizer
@@ -164,7 +164,7 @@ def test_unlabelled_texts_to_a_student(server, cli):
 
 
 def test_a_large_chat_model_answers_as_the_pipeline_does(tmp_path, monkeypatch):
-    monkeypatch.setattr("processors.labelling.choice._ENOUGH_FOR_LETTERS", 1000)
+    monkeypatch.setattr("processors.inference.teachers._ENOUGH_FOR_LETTERS", 1000)
     pytest.importorskip("transformers.decision")
     tokenizer = make_tokenizer(chat_template="{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}a:\n")
     tokenizer.add_tokens(["Yes", "No"])

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import jev_dataset
 from processors import JevProcessor, Predictor
-from processors.policy.policy import Policy
+from processors.artifacts.policy import Policy
 from processors.training.data import RunData
 from processors.training.plan import Plan
 from processors.training.recipe import make_recipe

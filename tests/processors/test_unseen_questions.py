@@ -9,7 +9,7 @@ import processors
 from jev_dataset import JevWarning
 from jev_dataset.example import example_records
 from processors import Predictor
-from processors.scorers.neutral import NEUTRAL_STATES
+from processors.scorers.unlearnt import NEUTRAL_STATES
 
 from ..support.classifiers import save_classifier
 from ..support.records import read, write

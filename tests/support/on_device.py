@@ -16,7 +16,7 @@ from transformers.integrations import accelerate as dispatching
 import processors
 from processors import JevCollator, PackedDecisionModel, Predictor
 from processors.attention import per_question, recurrent
-from processors.methods.entailment import pairs
+from processors.methods.entailment import readout
 from processors.methods.passages import readout as passages
 
 from ..processors.test_contract import ASKED, RECORDS, backbone, backbones, layout, start  # noqa: F401
@@ -112,14 +112,14 @@ def test_recomputed_parts_have_the_same_dropout(case, classifier, tmp_path, monk
         if isinstance(getattr(module, "attention_dropout", None), float):
             module.attention_dropout = 0.3
     monkeypatch.setattr(recurrent, "call_cost", lambda device: 0)
-    for module, name in [(passages, "_KEPT_TOKENS"), (pairs, "CHUNK_TOKENS"), (recurrent, "CHUNK_TOKENS")]:
+    for module, name in [(passages, "_KEPT_TOKENS"), (readout, "CHUNK_TOKENS"), (recurrent, "CHUNK_TOKENS")]:
         monkeypatch.setattr(module, name, 1)
     monkeypatch.setattr(per_question, "CHUNK_TOKENS", 300)
     batch = moved(one_pack(processor, make_records(4, state_words=(30, 40))))
     model.to(DEVICE).train()
     found = []
     for keeps in (False, True):
-        for module in (passages, pairs, recurrent, per_question) if keeps else ():
+        for module in (passages, readout, recurrent, per_question) if keeps else ():
             monkeypatch.setattr(module, "checkpoint", lambda run, *inputs, **_: run(*inputs))
         torch.manual_seed(0)
         found.append(gradients(model(**batch).loss, model).cpu())

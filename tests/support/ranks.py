@@ -18,7 +18,7 @@ from processors import JevProcessor
 from processors.attention import per_question as rows
 from processors.attention import recurrent
 from processors.cli.main import main
-from processors.training import setup, sharding
+from processors.training import devices, setup
 
 from . import custom
 
@@ -47,7 +47,7 @@ def shard_on_cpus(trainer):
             state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
         state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
         trainer.is_fsdp_enabled = True
-    sharding.adjust_fsdp(trainer)
+    devices.adjust_fsdp(trainer)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from jev_dataset.example import example_records
-from processors.tokenization.texts import texts_of
+from processors.encoding.small_tokenizers import texts_of
 
 WINDOW = 8
 _SIZE = {

@@ -8,7 +8,7 @@ METHOD = Method(
     layouts={"bi-encoder": ".layout.BiEncoder"},
     readout=".readout.Similarity",
     prompts={"sentence": ".layout.SentencePrompt"},
-    scorer=".scorer.CachedScorer",
+    scorer=".readout.CachedScorer",
     plan=".plan.BiEncoderPlan",
-    graph=".graph.SimilarityGraph",
+    graph=".readout.SimilarityGraph",
 )

@@ -8,16 +8,15 @@ from datasets import Dataset
 from jev_dataset.corpus.splits import units_of
 
 from ... import ragged
+from ...artifacts.states import out_of_fold_scores
 from ...collator import JevCollator
 from ...evaluation.scored import Scored
 from ...model import PackedDecisionModel
 from ...options import EncodingOptions, ModelArguments
-from ...policy.familiarity import out_of_fold_scores
 from ...predictor import Predictor
 from ...processor import JevProcessor
 from ...scorers.base import Logits
-from ...scorers.loading import device_of
-from ...scorers.packed import PackedScorer
+from ...scorers.packed import PackedScorer, device_of
 from .frozen import Frozen, cross_validate, read_frozen
 from .readout import head_of, text_reader
 

@@ -8,17 +8,16 @@ from functools import partial
 import numpy as np
 import torch
 
-from jev_dataset.records.schema import Split, in_parts
+from jev_dataset.records.record import Split, in_parts
 
 from ... import ragged
 from ...collator import JevCollator
+from ...encoding.spans import CHOICE
 from ...evaluation.fitting import best_scale
-from ...layouts.markers import CHOICE
 from ...packing import as_one_pack
-from .head import SimilarityHead
+from .head import SimilarityHead, TextReader, state_vectors
 from .logistic import Problem, fit_weights
 from .propagation import Fit, Pool
-from .reading import TextReader, state_vectors
 from .texts import QuestionBatch, parse_batch
 
 _SEQUENCES = 50_000  # the sample ends at whichever of these three limits comes first

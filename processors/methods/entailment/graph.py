@@ -8,18 +8,14 @@ import torch
 from transformers import PreTrainedModel
 
 from ...attention.paths import Mask
-from ...exporting.graph import OpenGraph, Signature
-from ...layouts.rule import Structure, sees
+from ...deploy.graph import OpenGraph, Signature
+from ...encoding.rule import Structure, sees
 from ...model import PackedDecisionModel
 from ...modeling.readout import Batch
 from ...processor import JevProcessor
-from .checkpoints import entailment_class
 from .exported import PAIR_INPUTS
-from .layout import Pairs
-from .pairs import classify
-from .readout import log_odds
-from .relative import Relative, encode_rows, is_relative
-from .tree import head_logits, masked_states
+from .layout import Pairs, entailment_class
+from .readout import Relative, classify, encode_rows, head_logits, is_relative, log_odds, masked_states
 
 
 def _distance_scores(

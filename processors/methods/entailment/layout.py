@@ -7,28 +7,73 @@ Both hold the state once. The readout joins the parts of `pairs` into one text f
 it is, under the mask. An option with both a name and a description takes two such places.
 """
 
+import os
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from jev_dataset.io.outputs import PathLike
+
 from ... import ragged
-from ...backbones.foreign import cross_encoder_settings
-from ...backbones.kinds import Kind
-from ...layouts.bias import BiasShares
-from ...layouts.layout import MAX_OPTION, MAX_STATE, Arranged, Layout
-from ...layouts.markers import NOUL, Frame
-from ...layouts.prompts import Prompt
-from ...layouts.spans import Spans
-from ...layouts.splice import Splice
+from ...backbones import Kind, UnsupportedBackbone, cross_encoder_settings, find_file, read_json, reading
+from ...encoding.assembly import Assembly
+from ...encoding.layout import MAX_OPTION, MAX_STATE, Arranged, BiasShares, Layout
+from ...encoding.prompts import Prompt
+from ...encoding.spans import NOUL, Frame, Spans, Splice
 from ...options import Hub, ModelArguments
-from .checkpoints import default_prompt, saved_classes, scores_pairs
 from .prompts import HypothesisPrompt
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 _UNLIMITED = 1 << 20  # a pair is read on its own, so a long sequence costs no attention
+
+
+def entailment_class(config: "PreTrainedConfig") -> int | None:
+    """Return the class that means entailment, which for a reranker is its only one. None means that there is none."""
+    if config.num_labels == 1:
+        return 0
+    return next((int(index) for index, name in config.id2label.items() if name.lower().startswith("entail")), None)
+
+
+def saved_classes(name: PathLike, hub: Hub) -> "PreTrainedConfig | None":
+    """Return a config with the classes of `name`, if it was saved as a sequence classifier."""
+    from transformers import PreTrainedConfig  # it imports torch, which an export does without
+
+    path = find_file(name, "config.json", hub) if os.fspath(name) else None
+    if path is None:
+        return None
+    with reading(path) as saved:
+        if not any(kind.endswith("ForSequenceClassification") for kind in saved.get("architectures") or ()):
+            return None
+        return PreTrainedConfig(**{key: saved[key] for key in ("id2label", "num_labels") if saved.get(key)})
+
+
+def scores_pairs(name: PathLike, hub: Hub) -> bool:
+    """Tell whether `name` was saved as an NLI model, a zero-shot classifier or a reranker."""
+    classes = saved_classes(name, hub)
+    return classes is not None and entailment_class(classes) is not None
+
+
+def default_prompt(name: PathLike, tokenizer: "PreTrainedTokenizerBase", hub: Hub) -> str:
+    """Return what `CrossEncoder` puts before a pair's first text. Refuse a model whose pairs it changes otherwise.
+
+    An NLI model may have merely inherited a chat template. That one has no place for a query, and is not used.
+    """
+    settings = cross_encoder_settings(name, hub)
+    if settings:
+        module = read_json(name, "sentence_bert_config.json", hub)
+        changes = [key for key in ("do_lower_case", "processing_kwargs") if module.get(key)]
+        has_template = "message" in module.get("modality_config", ())
+    else:
+        changes = []
+        is_reranker = getattr(saved_classes(name, hub), "num_labels", None) == 1
+        has_template = bool(tokenizer.chat_template) and (is_reranker or "query" in str(tokenizer.chat_template))
+    if has_template or changes:
+        cause = "a chat template" if has_template else f"`{changes[0]}` in sentence_bert_config.json"
+        raise UnsupportedBackbone(f"{name} reads its pairs through {cause}, and this layout gives it plain pairs")
+    return (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or ""
 
 
 class Role(IntEnum):
@@ -162,3 +207,37 @@ class Tree(Pairs):
 
     has_branches = True
     zero_shot = "its probabilities are uncalibrated, and it loses accuracy under this mask until it is trained with it"
+
+
+class EntailmentAssembly(Assembly):
+    """Such an option's tokens are those of its name, the layout's separator, and those of its description."""
+
+    layout: Pairs
+
+    def _read_options(self, prompt: Prompt) -> None:
+        _, questions = self.columns.distinct_questions
+        names = [name for question in questions for name in self.layout.prompt.names(question)]
+        offered = self.columns.option_places
+        is_named = np.array(list(map(bool, names)), bool)[offered]
+        if not is_named.any():
+            return
+        named, firsts, numbers = np.unique(offered[is_named], return_index=True, return_inverse=True)
+        names = [names[place] for place in named]
+        descriptions = self.options[is_named][firsts]
+        name_ids, name_sizes, _ = self._tokenize.ends(names, self.settings.max_option)
+
+        pool = np.concatenate([self.pool, name_ids, [self.layout.separator]])
+        name_starts = len(self.pool) + ragged.offsets_of(name_sizes)[:-1]
+        ones = np.ones_like(name_sizes)
+        part_starts = np.stack([name_starts, ones * (len(pool) - 1), self.starts[descriptions]], 1)
+        part_sizes = np.stack([name_sizes, ones, self.lengths[descriptions]], 1)
+        joined = pool[ragged.ranges(part_starts.ravel(), part_sizes.ravel())].astype(self.pool.dtype)
+        sizes = part_sizes.sum(1)
+
+        self.options[is_named] = len(self.texts) + numbers
+        self.texts = self.texts + [name + self.texts[text] for name, text in zip(names, descriptions)]
+        self.starts = np.append(self.starts, len(self.pool) + ragged.offsets_of(sizes)[:-1])
+        self.pool = np.append(self.pool, joined)
+        self.lengths = np.append(self.lengths, sizes)
+        self.whole_lengths = np.append(self.whole_lengths, name_sizes + 1 + self.whole_lengths[descriptions])
+        self._unknown = np.append(self._unknown, ragged.sums(joined == self._tokenize.unknown_id, sizes))

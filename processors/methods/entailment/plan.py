@@ -9,15 +9,14 @@ from transformers import PreTrainedConfig
 
 from jev_dataset.errors import setting
 
-from ...backbones.config import describe, text_config
-from ...batching.bins import fitting_budget
+from ...backbones import describe, text_config
 from ...model import PackedDecisionModel
+from ...packing import fitting_budget
 from ...training.closing import Fitted
 from ...training.plan import Choice, Plan
 from ...training.recipe import Recipe
-from .checkpoints import scores_pairs
-from .layout import Pairs
-from .relative import is_relative
+from .layout import Pairs, scores_pairs
+from .readout import is_relative
 
 _RECORDS_A_STEP = 8
 _ENOUGH_RECORDS = 4000  # of all epochs together

@@ -11,5 +11,5 @@ METHOD = Method(
     scorer=".readout.LettersScorer",
     plan=".plan.LettersPlan",
     fewest_parameters=1_500_000_000,  # much smaller models cannot connect a letter with an option
-    gguf=".gguf.LettersDecider",
+    gguf=".readout.LettersDecider",
 )

@@ -17,16 +17,12 @@ from jev_dataset.records.questions import KINDS, Question
 from jev_dataset.records.values import Json, loads
 
 from ... import ragged
-from ...backbones.errors import UnsupportedBackbone
-from ...backbones.files import find_file, read_json
-from ...backbones.foreign import DECISION_FILE
-from ...layouts.layout import Arranged
-from ...layouts.markers import CHOICE, NOUL, Frame
-from ...layouts.prompts import Context, Prompt
-from ...layouts.spans import Spans
-from ...layouts.splice import Splice
+from ...backbones import DECISION_FILE, UnsupportedBackbone, find_file, read_json
+from ...encoding.layout import Arranged
+from ...encoding.prompts import Context, Prompt
+from ...encoding.spans import CHOICE, NOUL, Frame, Spans, Splice
 from ...options import Hub
-from ..language.layout import ANCHOR, LanguageLayout, LanguagePrompt
+from ..likelihood.layout import ANCHOR, LanguageLayout, LanguagePrompt
 
 _LETTERS = list(string.ascii_uppercase)
 _WORDS = ["Yes", "No"]

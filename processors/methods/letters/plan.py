@@ -10,10 +10,10 @@ from jev_dataset.errors import setting
 from ...encoding.columns import Columns
 from ...model import PackedDecisionModel
 from ...predictor import Predictor
-from ...training.closing import Closing, Scores, has_diverged
+from ...training.closing import Assessment, Closing, has_diverged
 from ...training.plan import Choice
 from ...training.recipe import Recipe
-from ..language.plan import OWN_HEAD, LanguagePlan, why_not_own_head
+from ..likelihood.plan import OWN_HEAD, LanguagePlan, why_not_own_head
 
 _LETTERS = 26
 
@@ -30,7 +30,7 @@ class LettersPlan(LanguagePlan):
             raise ValueError(f"the letters layout has no head, so {setting('freeze_backbone')} leaves nothing to train")
         super().prepare(model)
 
-    def finish(self, closing: Closing) -> tuple[Predictor, Scores]:
+    def finish(self, closing: Closing) -> tuple[Predictor, Assessment]:
         """Merge an adapter, so that the result is a plain language model."""
         if self.recipe.lora_rank and not has_diverged(closing.staged):
             merged = closing.load(closing.staged, "cpu")

@@ -8,7 +8,7 @@ METHOD = Method(
     layouts={"likelihood": ".layout.Likelihood"},
     readout=".readout.LikelihoodReadout",
     prompts={"likelihood": ".layout.LikelihoodPrompt"},
-    assembly=".assembly.LikelihoodAssembly",
+    assembly=".layout.LikelihoodAssembly",
     plan=".plan.LikelihoodPlan",
     fewest_parameters=0,
 )

@@ -1,13 +1,15 @@
 """The likelihood layout: each option goes on from its question, side by side with the others.
 
-    state\\n\\n | Question: instructions\\nAnswer | : option | : option | …
+    state\n\n | Question: instructions\nAnswer | : option | : option | …
 
 The parts have the whole text's tokens. The state ends before a line's first letter, where no token spans the join.
 Each option starts with its own copy of the question's last token and lacks its own last token, so that every slot
 predicts one of the option's tokens.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -16,21 +18,46 @@ from jev_dataset.records.questions import Question
 from jev_dataset.records.values import Json, loads
 
 from ... import ragged
-from ...layouts.bias import BiasShares, merely_count
-from ...layouts.hashing import keys_of, splitmix
-from ...layouts.layout import Arranged
-from ...layouts.markers import IGNORE, Frame
-from ...layouts.prompts import Context, Prompt
-from ...layouts.rendering import is_empty, render
-from ...layouts.spans import Spans
-from ...layouts.splice import Splice
-from ..language.layout import ANCHOR, LanguageLayout, LanguagePrompt
+from ...encoding.assembly import Assembly
+from ...encoding.layout import Arranged, BiasShares, Layout, merely_count
+from ...encoding.prompts import Context, Prompt, is_empty, render
+from ...encoding.spans import IGNORE, Frame, Spans, Splice, keys_of, splitmix
+from ...options import Hub
+from .. import FOR_NEW_QUESTIONS
 
+ANCHOR = "a"  # a text that goes on from another is tokenized behind this, or it would get a start's tokens
+_LONGEST_STATE = 16384
+_QUESTION_ROOM = 2048
 CUE = "Answer:"
 LINE_START = f"{ANCHOR}\n"
 _BREAK = "\n\n"
 _NEXT_LINE = "A"
 _WORDS = {"false": "No", "true": "Yes"}
+
+
+class LanguagePrompt(Prompt):
+    """Its markers are ids past the vocabulary, so the tokenizer gains no token."""
+
+    marker_tokens = ()
+    starts_with_bos = False
+    words_whole_questions = True
+
+
+class LanguageLayout(Layout):
+    reads_markers = False
+    zero_shot = f"its probabilities are uncalibrated, and {FOR_NEW_QUESTIONS} does better than a small model"
+
+    @classmethod
+    def settings_for(
+        cls, name: str, tokenizer: PreTrainedTokenizerBase, positions: int | None, hub: Hub
+    ) -> dict[str, Any]:
+        state = min(_LONGEST_STATE, positions * 3 // 4) if positions else _LONGEST_STATE
+        return {"max_state": state, "max_len": state + _QUESTION_ROOM}
+
+    def _openings(self, spans: Spans, size: int) -> list[Sequence[int]]:
+        """Return what takes each state marker's place. A state with no token at all gets one."""
+        is_empty = np.isin(spans.records + 1, np.concatenate([spans.records, spans.questions, [size]]))
+        return [self.frame.before or [self.frame.filler] * needs_filler for needs_filler in is_empty.tolist()]
 
 
 @dataclass
@@ -161,3 +188,43 @@ class Likelihood(LanguageLayout):
         keys = splitmix(np.repeat(asked, counts) + keys_of(ids, spans.options + 1, sizes))
         arrays["option_keys"][placed.option_ends] = keys.view(np.int64)
         return Arranged(arrays, placed)
+
+
+class LikelihoodAssembly(Assembly):
+    """Each option was tokenized behind the question's last word, since one token may span the two.
+
+    The tokens of that word which all of a question's options share stay with the question. The others are scored.
+    """
+
+    layout: Likelihood
+
+    def _drop_contexts(self, contexts: Sequence[Context]) -> None:
+        super()._drop_contexts(contexts)
+        if self.layout.prompt.tokenizes_parts:
+            return
+        ids, sizes = self._tokenize([LINE_START, LINE_START + CUE])
+        cue = ids[2 * sizes[0] :]
+        texts, which = np.unique(self.options, return_inverse=True)
+        places = np.arange(len(cue))
+        tokens = self.pool.take(self.starts[texts, None] + places, mode="clip")
+        agrees = (tokens == cue) & (places + 1 < self.lengths[texts, None])
+        counts = self.columns.option_counts
+        shared = -ragged.maxima(-agrees.cumprod(1).sum(1)[which], counts)
+        self.options = self._parts(self.options, np.repeat(shared, counts), 0)
+        self.instructions = self._parts(self.instructions, 0, len(cue) - shared)
+        if not self.lengths[self.instructions].all():
+            raise ValueError("this tokenizer makes one token of a whole prompt and its option; give instructions")
+
+    def _parts(self, texts: np.ndarray, front: np.ndarray | int, back: np.ndarray | int) -> np.ndarray:
+        """List the texts once more without so many tokens at either end, and return their new numbers."""
+        cuts = np.stack(np.broadcast_arrays(texts, front, back))
+        shape = cuts.max(1, initial=0) + 1
+        keys, which = np.unique(np.ravel_multi_index(cuts, shape), return_inverse=True)
+        texts, front, back = np.unravel_index(keys, shape)
+        first = len(self.texts)
+        self.texts = self.texts + [self.texts[text] for text in texts]
+        self.starts = np.append(self.starts, self.starts[texts] + front)
+        self.lengths = np.append(self.lengths, self.lengths[texts] - front - back)
+        self.whole_lengths = np.append(self.whole_lengths, self.whole_lengths[texts] - front - back)
+        self._unknown = np.append(self._unknown, self._unknown[texts])
+        return first + which

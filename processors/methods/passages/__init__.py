@@ -8,9 +8,9 @@ METHOD = Method(
     layouts={"passages": ".layout.Passages"},
     readout=".readout.PassageReadout",
     prompts={"passages": ".layout.PassagePrompt"},
-    assembly=".assembly.PassageAssembly",
-    scorer=".scorer.PassageScorer",
+    assembly=".layout.PassageAssembly",
+    scorer=".readout.PassageScorer",
     plan=".plan.PassagesPlan",
-    graph=".graph.PassagesGraph",
+    graph=".readout.PassagesGraph",
     explains=True,
 )

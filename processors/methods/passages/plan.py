@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from ...batching.bins import fitting_budget
+from ...packing import fitting_budget
 from ...processor import JevProcessor
 from ...training.data import RunData
 from ...training.plan import Choice

@@ -7,7 +7,7 @@ METHOD = Method(
     package=__name__,
     layouts={"sequential": ".layout.Sequential", "isolated": ".layout.Isolated"},
     readout=".readout.Pointer",
-    prompts={"kev": "processors.layouts.prompts.KevPrompt"},
+    prompts={"kev": "processors.encoding.prompts.KevPrompt"},
     plan=".plan.PointerPlan",
-    graph=".graph.PointerGraph",
+    graph=".readout.PointerGraph",
 )

@@ -13,23 +13,21 @@ from safetensors.torch import load_file
 from transformers import PreTrainedModel
 from typing_extensions import Unpack
 
-from jev_dataset.display.results import Block, Result, paragraph
-from jev_dataset.errors import setting, show, warn
+from jev_dataset.display import Block, Result, paragraph
+from jev_dataset.errors import checks_keywords, setting, show, warn
 from jev_dataset.io.outputs import PathLike, staged_folder
-from jev_dataset.keywords import checks_keywords
 from jev_dataset.records.questions import KINDS
 
 from ...artifacts.folder import Artifacts
-from ...artifacts.trained_on import TrainedOn
-from ...backbones.files import check_reachable, find_file
-from ...backbones.foreign import HEAD_FILES
-from ...layouts.prompts import KevPrompt
+from ...artifacts.policy import Policy, check_temperatures
+from ...artifacts.states import TrainedOn
+from ...backbones import HEAD_FILES, check_reachable, find_file
+from ...encoding.prompts import KevPrompt
 from ...model import PackedDecisionModel
 from ...modeling.configuration import PackedDecisionConfig
 from ...modeling.loading import freeze_pooler
 from ...modeling.recording import Recorder
 from ...options import Hub, Loading, LoadingOptions
-from ...policy.policy import Policy, check_temperatures
 from ...processor import JevProcessor, ProcessorOptions
 from .readout import Pointer
 

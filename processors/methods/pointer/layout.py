@@ -1,6 +1,6 @@
 """The pointer head's two layouts. Both show the markers to the backbone."""
 
-from ...layouts.layout import Layout
+from ...encoding.layout import Layout
 
 
 class Sequential(Layout):

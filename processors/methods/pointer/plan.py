@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from ...backbones.config import describe
+from ...backbones import describe
 from ...training.plan import Choice, Plan
 from ...training.recipe import Recipe
 from ..biencoder.plan import why_not_apart
-from ..language.plan import why_not_own_head
+from ..likelihood.plan import why_not_own_head
 
 
 class PointerPlan(Plan):

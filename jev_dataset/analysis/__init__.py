@@ -1,1 +1,0 @@
-"""Validating, counting and splitting records."""

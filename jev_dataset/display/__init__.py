@@ -1,1 +1,0 @@
-"""Showing results, so that users' text stays text."""

@@ -1,1 +1,0 @@
-"""What the collator and packing are built from."""

@@ -1,1 +1,0 @@
-"""Export to ONNX: the graph, its tokenizer file, and the job that checks and writes them."""

@@ -1,1 +1,0 @@
-"""What a sequence is made of: markers, rendered text, positions, and who sees whom."""

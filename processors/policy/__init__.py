@@ -1,1 +1,0 @@
-"""From logits to answers, and whether each needs review. It needs NumPy, and never torch."""

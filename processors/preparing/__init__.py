@@ -1,1 +1,0 @@
-"""Chooses the processor for a backbone, and encodes data into folders."""

@@ -1,1 +1,0 @@
-"""Tokenizers, and tokenizing that keeps text as text."""
