@@ -21,7 +21,7 @@ from jev_dataset.records.values import Json, JsonObject
 
 from . import methods
 from .artifacts.policy import Response
-from .backbones import PROCESSOR_FILE, describe, find_file, reading, refuse_foreign
+from .backbones import PROCESSOR_FILE, find_file, reading, refuse_foreign
 from .encoding.assembly import Assembly, Settings, sequence_features
 from .encoding.columns import RecordBatch, Rename, as_table, as_trained
 from .encoding.identity import warn_of_twins
@@ -31,6 +31,7 @@ from .encoding.prompts import Prompt, prompt_of
 from .encoding.spans import Markers
 from .encoding.tokenizing import PlainText
 from .options import EncodingOptions, Hub, HubOptions
+from .traits import describe
 
 _GENERAL = methods.general_layout()
 _PREFIXES = {"query_prompt": "state_prefix", "document_prompt": "option_prefix"}

@@ -19,11 +19,11 @@ from .support.records import ROOT
 # A package imports only from itself and from those before it.
 LAYERS = {
     "jev_dataset": [
-        "errors", "display", "markdown", "records", "migrations", "io example", "builder tables", "reader",
+        "errors", "display", "markdown", "records", "io example", "builder tables", "reader",
         "loading saving", "corpus", "card", "hub",
     ],
     "processors": [
-        "ragged options methods", "migrations backbones", "encoding", "artifacts", "processor", "attention",
+        "ragged options methods", "migrations backbones", "traits", "encoding", "artifacts", "processor", "attention",
         "collator packing", "modeling", "model", "tuning preparing", "scorers", "predictor", "inference", "deploy",
         "evaluation", "training", "cli pipeline",
     ],

@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 from datasets import Dataset, Features, IterableDataset
 
 from ..errors import JevError, show
-from ..migrations import with_key_columns
 from ..records.record import (
     FEATURES,
     FORMAT_VERSION,
@@ -25,6 +24,18 @@ from ..records.values import loads
 
 _SERIALISED = "serialised jev rows"
 CORE_COLUMNS = [name for name in SCHEMA.names if name not in KEY_COLUMNS]
+
+
+def with_key_columns(rows: pa.Table) -> pa.Table:
+    """Add the columns `id`, `source` and `group` where they are missing. Format 1 kept them in `extra` alone."""
+    missing = [name for name in KEY_COLUMNS if name not in rows.column_names]
+    if not missing:
+        return rows
+    first_extras = (asked[0].get("extra") if asked else None for asked in rows["questions"].to_pylist())
+    keys = list(map(keys_of, rows["extra"].to_pylist(), first_extras))
+    for name in missing:
+        rows = rows.append_column(name, pa.array([getattr(of_row, name) for of_row in keys], pa.string()))
+    return rows
 
 
 def holds_rows(data: object) -> bool:

@@ -10,8 +10,8 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .. import ragged
-from ..backbones import WINDOWED, layer_types, window_of
 from ..encoding.rule import Structure
+from ..traits import WINDOWED, layer_types, window_of
 from . import tiles
 from .masks import additive, as_boolean, block_mask, dense_mask
 from .per_question import Layers, Piece, Placed, find_questions, put_together, run_per_question

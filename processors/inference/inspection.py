@@ -22,7 +22,6 @@ from jev_dataset.tables.sources import Table as Rows
 
 from .. import ragged
 from ..attention.probe import Verdict, choose_path
-from ..backbones import position_limit, window_of
 from ..collator import EncodedRow
 from ..encoding.completion import CompletionProcessor
 from ..encoding.mapped import load_tokenizer
@@ -34,6 +33,7 @@ from ..modeling.loading import load_backbone
 from ..options import LOCAL, Hub, Loading, LoadingOptions, TokenizingOptions
 from ..preparing import TINY, processor_of
 from ..processor import JevProcessor
+from ..traits import position_limit, window_of
 
 _COLOURS = {"state": "cyan", "instructions": "yellow", "option": "green", "decide": "magenta"}
 _PICTURE = 64

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from processors import JevCollator, add_lora, backbones
+from processors import JevCollator, add_lora, traits
 from processors.attention import per_question, recurrent
 
 from ..support.oracle import asked_alone, assert_close, build, encode, gradients
@@ -76,6 +76,6 @@ def test_a_short_state_stays_on_rows():
 
 
 def test_the_probe_refuses_mamba_layers_by_itself(monkeypatch):
-    monkeypatch.setattr(backbones, "is_hybrid", lambda _: True)
+    monkeypatch.setattr(traits, "is_hybrid", lambda _: True)
     verdict = build("jamba")[0].verdict
     assert verdict.path.name == "rows" and any(reason.startswith("shared") for reason in verdict.rejected)

@@ -22,7 +22,7 @@ from jev_dataset.records.record import Record, to_dataset, to_table
 from ... import ragged
 from ...artifacts.frequencies import count_labels
 from ...artifacts.states import Familiarity, unit
-from ...backbones import Kind, UnsupportedBackbone, describe, kind_of
+from ...backbones import Kind, UnsupportedBackbone, kind_of
 from ...collator import JevCollator
 from ...encoding.columns import Columns
 from ...encoding.prompts import DEFAULT_PROMPT
@@ -38,6 +38,7 @@ from ...training.data import RunData
 from ...training.folder import FROZEN, STAGING
 from ...training.plan import ENOUGH_STEPS, Choice, FineTune, Plan, check_continuation
 from ...training.recipe import Recipe
+from ...traits import describe
 from ...tuning import RecordingCollator
 from .. import FOR_READING
 from .cross_validation import cross_validated

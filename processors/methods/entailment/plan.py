@@ -9,12 +9,12 @@ from transformers import PreTrainedConfig
 
 from jev_dataset.errors import setting
 
-from ...backbones import describe, text_config
 from ...model import PackedDecisionModel
 from ...packing import fitting_budget
 from ...training.closing import Fitted
 from ...training.plan import Choice, Plan
 from ...training.recipe import Recipe
+from ...traits import describe, text_config
 from .layout import Pairs, scores_pairs
 from .readout import is_relative
 

@@ -24,12 +24,13 @@ from ...attention.masks import on_device, on_host, spread
 from ...attention.paths import PackedPath, Padded, Path, run_backbone
 from ...attention.per_question import CHUNK_TOKENS, Layers, call_cost
 from ...attention.probe import TOLERANCE, Verdict, choose_path, gap, probing
-from ...backbones import UnsupportedBackbone, is_two_way, why_no_mask, window_of
+from ...backbones import UnsupportedBackbone
 from ...encoding.rule import Structure, sees
 from ...modeling.readout import Batch, Readout, Scores
 from ...options import Hub
 from ...processor import JevProcessor
 from ...ragged import in_groups
+from ...traits import is_two_way, why_no_mask, window_of
 from .exported import find_pairs, hypothesis_ends, pair_places, tree_rows
 from .layout import Role, entailment_class, scores_pairs
 

@@ -9,12 +9,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from jev_dataset.errors import setting
 
-from ...backbones import Kind, describe, find_file, kind_of, reading
+from ...backbones import Kind, find_file, kind_of, reading
 from ...model import PackedDecisionModel
 from ...modeling.loading import text_model
 from ...packing import fitting_budget
 from ...training.plan import Choice, Plan
 from ...training.recipe import Recipe
+from ...traits import describe
 from ...tuning import fit_head
 
 _STEPS = 300  # a step is one record until an epoch has so many steps

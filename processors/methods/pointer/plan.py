@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from ...backbones import describe
 from ...training.plan import Choice, Plan
 from ...training.recipe import Recipe
+from ...traits import describe
 from ..biencoder.plan import why_not_apart
 from ..likelihood.plan import why_not_own_head
 
