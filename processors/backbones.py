@@ -88,12 +88,15 @@ def check_version(path: PathLike, saved: dict[str, Any], newest: int) -> int:
 def check_config(name: PathLike, hub: Hub = LOCAL) -> str | None:
     """Return the `model_type` in a model's `config.json`.
 
-    transformers would fail on a damaged one without naming it.
+    transformers would fail on a damaged one without naming it, and would follow one that points to a pickle.
     """
     if (path := find_file(name, "config.json", hub)) is None:
         return None
     with reading(path) as config:
-        return config["model_type"].strip()
+        model_type = config["model_type"].strip()
+    if ".safetensors" not in (weights := str(config.get("transformers_weights") or ".safetensors")):
+        raise UnsupportedBackbone(f"{name} has its weights in {weights}, and we read no pickle")
+    return model_type
 
 
 def check_reachable(name: PathLike, file: str, hub: Hub = LOCAL) -> None:

@@ -12,7 +12,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict, rev
 from jev_dataset.errors import setting, warn
 from jev_dataset.io.outputs import PathLike
 
-from . import backbones, methods
+from . import methods, traits
 from .artifacts.folder import Artifacts, write_files
 from .attention.masks import structure_of
 from .attention.paths import embedding_of, is_sharded
@@ -106,7 +106,7 @@ class PackedDecisionModel(PreTrainedModel):
         hidden_size = getattr(text, "word_embed_proj_dim", None) or text.hidden_size
         self.head: Readout = readout(config, hidden_size)
         self._known_inputs = {name for method in methods.METHODS for name in method.readout_class().inputs}
-        self.max_positions = backbones.position_limit(text, backbones.position_offset(backbone))
+        self.max_positions = traits.position_limit(text, traits.position_offset(backbone))
         self._verdict: Verdict | None = None
         self._unlabelled_batches: int | None = 0
         self.autocast_dtype: torch.dtype | None = None  # what a `Predictor` multiplies in

@@ -1,6 +1,6 @@
 """OpenAI's `/v1/decisions`: its requests as records and back, and its answers as System One's and back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..errors import JevError, show
@@ -27,7 +27,7 @@ def _objects(values: Json, field: str, key: str | None = None) -> list[dict[str,
 def _is_parts(content: Json) -> bool:
     parts = content if isinstance(content, list) else []
     kinds = (part.get("type") if isinstance(part, dict) else None for part in parts)
-    return any(str(kind) in (*_CONTENTS, "input_image") for kind in kinds)
+    return any(str(kind) in _CONTENTS or str(kind).startswith(("input_", "image_")) for kind in kinds)
 
 
 def _content(content: Json) -> Json:
@@ -46,6 +46,8 @@ def _state(given: Json) -> Json:
     """Return an input as a state. One message of a user is its content alone, and a conversation is a list."""
     if not isinstance(given, list) or not all(isinstance(item, dict) for item in given):
         return given
+    if _is_parts(given):
+        return _content(given)
     items = [
         {
             key: _content(value)
@@ -57,6 +59,12 @@ def _state(given: Json) -> Json:
     return items[0].get("content") if len(items) == 1 and items[0].get("role") == "user" else items
 
 
+def _level(question: JsonObject, label: Json) -> Json:
+    """Return the index of the level that a label names. Any other label stays as it is."""
+    names = [level["label"] for level in _objects(question.get("levels") or [], "levels", "label")]
+    return names.index(label) if isinstance(label, str) and label in names else label
+
+
 def _criteria(kind: str, question: JsonObject) -> JsonObject:
     """Return the fields that take the place of `levels` or `choices`. A choice of true and false is a noul."""
     if kind == "score":
@@ -66,8 +74,7 @@ def _criteria(kind: str, question: JsonObject) -> JsonObject:
             f"{as_text(label)}: {as_text(level['description'])}" if level.get("description") else label
             for label, level in zip(labels, levels)
         ]
-        is_named = isinstance(question.get("label"), str) and question["label"] in labels
-        return {"criteria": texts, **({"label": labels.index(question["label"])} if is_named else {})}
+        return {"criteria": texts, **({"label": _level(question, question["label"])} if "label" in question else {})}
     choices = _objects(question.get("choices"), "choices", "value")
     criteria: JsonObject = {}
     for choice in choices:
@@ -80,6 +87,8 @@ def _criteria(kind: str, question: JsonObject) -> JsonObject:
 
 def _question(given: JsonObject) -> JsonObject:
     kind = kind_of(given)
+    if given.get("criteria") and (given.get("choices") or given.get("levels")):
+        raise JevError("options given twice", "give `criteria`, or else `choices` or `levels`")
     question = {key: value for key, value in given.items() if key not in ("name", "choices", "levels")}
     question |= {"instructions": _content(given["instructions"])} if "instructions" in given else {}
     return question if kind == "noul" or given.get("criteria") else question | _criteria(kind, given)
@@ -102,17 +111,23 @@ def read(request: JsonObject) -> JsonObject:
             raise error.at(question=name) from None
     record = {"state" if key == "input" else key: value for key, value in request.items() if key != "state"}
     record |= {"state": _state(request["input"]), "questions": questions}
+    by_name = dict(zip(questions, listed))
+    for field in ("expected", "labels", "answers"):
+        if isinstance(labels := request.get(field), dict):
+            record[field] = {name: _level(by_name.get(name, {}), label) for name, label in labels.items()}
     if isinstance(request.get("answers"), list):
-        record["answers"] = dict(zip(questions, read_answers(request["answers"], len(questions))))
+        record["answers"] = dict(zip(questions, read_answers(request["answers"], list(questions))))
     return record
 
 
-def read_answers(answers: Json, count: int) -> list[Json]:
+def read_answers(answers: Json, names: Sequence[str]) -> list[Json]:
     """Return each answer as System One gives it, or None for a refusal."""
-    if len(listed := _objects(answers, "answers", "type")) != count:
-        raise JevError("answers do not match the questions", f"{len(listed):,} answers to {count:,} questions")
+    if len(listed := _objects(answers, "answers", "type")) != len(names):
+        raise JevError("answers do not match the questions", f"{len(listed):,} answers to {len(names):,} questions")
     translated: list[Json] = []
-    for answer in listed:
+    for name, answer in zip(names, listed):
+        if answer.get("name") is not None and as_text(answer["name"]) != name:
+            raise JevError("answers do not match the questions", f"{show(answer['name'])} answers it", question=name)
         if answer["type"] in ("choice", "score"):
             shares = _objects(answer.get("probabilities"), "probabilities", "value")
             translated.append({"probabilities": {as_text(each["value"]): each.get("probability") for each in shares}})
@@ -121,19 +136,15 @@ def read_answers(answers: Json, count: int) -> list[Json]:
     return translated
 
 
-def _parts(value: Json) -> Json:
-    """Return a value as a text, or as one part of JSON if the API takes it so."""
-    objects = value if isinstance(value, list) and value else [value]
-    is_json = all(isinstance(item, dict) for item in objects)
-    return [{"type": "input_json", "data": value}] if is_json else "" if value is None else as_text(value)
+def write(state: Json, questions: Sequence[Question], render: Callable[[Json], str] = as_text) -> JsonObject:
+    """Return a request without its `model`. A predicate takes no descriptions, so a noul with some is a choice.
 
-
-def write(state: Json, questions: Sequence[Question]) -> JsonObject:
-    """Return a request without its `model`. A predicate takes no descriptions, so a noul with some is a choice."""
+    Every value goes as the text that `render` gives, since not every server takes parts of JSON.
+    """
     listed: list[Json] = []
     for question in questions:
-        texts = ["" if text is None else as_text(loads(text)) for text in question.descriptions]
-        instructions = _parts(loads(question.instructions or "null"))
+        texts = ["" if text is None else render(loads(text)) for text in question.descriptions]
+        instructions = render(loads(question.instructions or '""'))
         asked: JsonObject = {"type": "predicate", "name": question.name, "instructions": instructions}
         if question.type == "score":
             asked |= {"type": "score", "levels": [{"label": text} for text in texts]}
@@ -142,11 +153,7 @@ def write(state: Json, questions: Sequence[Question]) -> JsonObject:
             choices = zip(values, ({"description": text} if text else {} for text in texts))
             asked |= {"type": "choice", "choices": [{"value": value, **described} for value, described in choices]}
         listed.append(asked)
-    content = _parts(state)
-    return {
-        "input": content if isinstance(content, str) else [{"role": "user", "content": content}],
-        "questions": listed,
-    }
+    return {"input": render(state), "questions": listed}
 
 
 def _answer(asked: Mapping[str, Any], answer: Mapping[str, Any]) -> JsonObject:

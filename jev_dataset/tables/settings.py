@@ -12,7 +12,7 @@ import yaml
 
 from ..errors import JevError, show
 from ..io.outputs import PathLike
-from ..records.questions import as_text, truth
+from ..records.questions import OTHER_NAMES, as_text, truth
 from ..records.values import Json, JsonObject, parse_json
 from .cells import label_text, look_of, number_in
 
@@ -64,7 +64,8 @@ class ColumnSettings:
         self.columns = _names_in(spec.get("columns") or spec.get("column") or self.votes or self.best or name)
         if self.votes and self.columns != self.votes:
             raise refuse("wrong setting", "`votes` takes the place of `column`, so give only one of them")
-        self.kind = str(spec["type"]).strip().lower() if spec.get("type") else None
+        kind = str(spec.get("type") or "").strip().lower()
+        self.kind = OTHER_NAMES.get(kind, kind) or None
         if self.kind not in (None, *_TYPES):
             raise refuse("unknown type", f"{show(spec['type'])} is not one of {', '.join(_TYPES)}")
         self.criteria = spec.get("criteria")

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from jev_dataset.errors import setting
 
-from .. import backbones, methods
+from .. import methods, traits
 from ..backbones import UnsupportedBackbone
 from ..encoding.layout import Layout
 from ..encoding.spans import Markers, find_spans
@@ -78,7 +78,7 @@ def probing(backbone: PreTrainedModel) -> Iterator[None]:
     """Set fp32, no dropout, and a window short enough for a short probe to cross, and undo all that afterwards."""
     config = backbone.config
     training = backbone.training
-    window = backbones.window_of(config)
+    window = traits.window_of(config)
     matmul = torch.backends.cuda.matmul
     precision = matmul.fp32_precision
     try:
@@ -103,7 +103,7 @@ def _version_advice(config: PreTrainedConfig) -> str:
         return ""
     if os.environ.get("FSDP_CPU_RAM_EFFICIENT_LOADING", "").lower() == "true":
         return " FSDP's cpu_ram_efficient_loading needs transformers 5.27 or later."
-    if "linear_attention" in (backbones.layer_types(config) or []):
+    if "linear_attention" in (traits.layer_types(config) or []):
         return " With CUDA kernels installed, this architecture needs transformers 5.27 or later."
     return ""
 
@@ -133,10 +133,10 @@ def _alone(backbone: PreTrainedModel, ids: torch.Tensor, path: Path, state: int 
         return backbone(input_ids=ids[None])[0][0]
     step = torch.arange(len(ids), device=ids.device)
     mask: Any = additive(((step[:, None] >= state) | (step < state))[None, None], torch.float32)
-    if backbones.window_of(backbone.config):
+    if traits.window_of(backbone.config):
         far = (step[:, None] - step).abs() > backbone.config.sliding_window - (not path.inclusive_window)
         local = mask.masked_fill(far, torch.finfo(torch.float32).min)
-        mask = {"full_attention": mask, backbones.WINDOWED: local} if backbones.layer_types(backbone.config) else local
+        mask = {"full_attention": mask, traits.WINDOWED: local} if traits.layer_types(backbone.config) else local
     return backbone(input_ids=ids[None], attention_mask=mask)[0][0]
 
 
@@ -203,12 +203,12 @@ def _why_no_mask(backbone: PreTrainedModel) -> str | None:
     for name, buffer in backbone.named_buffers():
         if buffer.dim() >= 2 and buffer.shape[-1] == buffer.shape[-2] > 1 and not buffer.is_floating_point():
             return f"a fixed mask in {name}"
-    return backbones.why_no_mask(backbone.config)
+    return traits.why_no_mask(backbone.config)
 
 
 def _candidates(backbone: PreTrainedModel, implementation: str, texts_apart: bool, rejected: list[str]) -> list[Path]:
     try:
-        two_way = _is_two_way(backbone) or backbones.is_two_way(backbone.config)
+        two_way = _is_two_way(backbone) or traits.is_two_way(backbone.config)
     except FloatingPointError:
         raise UnsupportedBackbone(
             "the model's outputs are not finite; its training may have diverged, so try a lower learning rate"
@@ -221,14 +221,14 @@ def _candidates(backbone: PreTrainedModel, implementation: str, texts_apart: boo
     if reason := _why_no_mask(backbone):
         rejected.append(f"a pack: the config has {reason}")
         kinds = [PerQuestion]
-    offset = backbones.position_offset(backbone)
-    edges = (True, False) if two_way and backbones.window_of(backbone.config) else ()
+    offset = traits.position_offset(backbone)
+    edges = (True, False) if two_way and traits.window_of(backbone.config) else ()
     if texts_apart:
         packed = [Tiles(two_way, offset, edge) for edge in edges or [False] if Tiles in kinds]
         return [*packed, Padded(two_way)]
     if edges:  # encoders differ on whether a window's edge is inside it
         return [kind(two_way, offset, edge) for kind in kinds if kind is not PerQuestion for edge in edges]
-    shared = [SharedCache(False, always=True)] * (not two_way and backbones.is_hybrid(backbone.config))
+    shared = [SharedCache(False, always=True)] * (not two_way and traits.is_hybrid(backbone.config))
     return [*shared, *(kind(two_way, offset) for kind in kinds)]
 
 

@@ -45,6 +45,7 @@ from ..options import Hub, ModelArguments, ModelOptions
 from ..packing import as_one_pack
 from ..predictor import Model, Predictor, split_names
 from ..processor import JevProcessor
+from ..scorers.base import needs_layout
 from ..scorers.onnx import OnnxScorer, open_export
 from ..scorers.packed import answering
 from .gguf import Converted, write_decider
@@ -111,6 +112,18 @@ def _template(defaults: DefaultQuestions, questions: PathLike | Questions | None
     if not asked:
         raise ValueError(f"this model has no fixed questions of its own; give some with {setting('questions')}")
     return next(parse_objects([{"state": "a", "questions": asked}]))[0]
+
+
+def _reading_tables(predictor: Predictor, questions: PathLike | Questions | None) -> Predictor:
+    """Return the same model, which finds a table's state in the columns that the questions name."""
+    defaults = predictor.question_set.defaults
+    if questions is None or not (given := settings_of(questions)).state:
+        return predictor
+    asked = {question.name: bare_question(question) for question in _template(defaults, questions).questions}
+    table = replace(defaults.table, state=given.state) if defaults.table else replace(given, questions=asked)
+    predictor = copy.copy(predictor)
+    predictor.question_set = replace(predictor.question_set, defaults=replace(defaults, table=table))
+    return predictor
 
 
 def _fitted(predictor: Predictor, template: Record, graph: type[Graph]) -> Predictor:
@@ -399,11 +412,14 @@ def export(
     """
     if not isinstance(split_names(model), str | os.PathLike | Predictor):
         raise ValueError("several models as one cannot be exported; export each, and give the list of their exports")
+    model_args = ModelArguments.of(options)
+    if isinstance(model, str | os.PathLike) and not options.get("option_layout") and needs_layout(model, model_args):
+        raise ValueError(f"{model} is a plain language model; train it first, in a layout that can be exported")
     if gguf is not None:
         if questions is not None or int8 or data is not None:
             unused = ", ".join(map(setting, ("questions", "int8", "data")))
             raise ValueError(f"{unused} are for ONNX; a GGUF file takes any question, and llama.cpp quantises it")
-        return write_decider(model, output, gguf, ModelArguments.of(options))
+        return write_decider(model, output, gguf, model_args)
     if os.fspath(output).lower().endswith(".gguf"):
         raise ValueError(
             f"convert the model with llama.cpp's convert_hf_to_gguf.py, and give that as {setting('gguf')}"
@@ -411,7 +427,7 @@ def export(
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
         raise OSError(f"exporting needs {', '.join(missing)}: pip install 'jev-dataset[onnx]'")
     with staged_folder(output) as folder:
-        predictor = Predictor.open(model, ModelArguments.of(options))
+        predictor = _reading_tables(Predictor.open(model, model_args), questions)
         graph_class = predictor.processor.method.graph_class()
         if graph_class is None:
             raise UnsupportedBackbone(f"the {predictor.processor.option_layout} layout cannot be exported to ONNX")

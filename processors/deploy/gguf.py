@@ -21,7 +21,9 @@ from ..predictor import Model, Predictor
 if TYPE_CHECKING:
     from gguf import GGUFReader
 
-_COMPARED = 7  # matrices, which is a whole layer of most models
+_COMPARED = 7  # matrices at each end, which is a whole layer of most models
+_HEAD_ROWS = 256  # most vocabularies have the letters among these
+_ROUNDING = {"F32": 0, "F16": 2**-11, "BF16": 2**-8}
 _ROUTE = "systemone"
 
 
@@ -75,20 +77,24 @@ def _check_weights(reader: "GGUFReader", architecture: str, backbone: PreTrained
     import gguf
 
     known = {text: kind for kind, text in gguf.MODEL_ARCH_NAMES.items()}
-    stored = {tensor.name: tensor for tensor in reader.tensors if tensor.name.startswith("blk.")}
+    tensors = {tensor.name: tensor for tensor in reader.tensors}
+    stored = {key: tensor for key, tensor in tensors.items() if key.startswith("blk.")}
     pairs = []
     if architecture in known:
         names = gguf.get_tensor_name_map(known[architecture], backbone.config.get_text_config().num_hidden_layers)
         matrices = ((names.get_name(key, [".weight"]), ours) for key, ours in backbone.named_parameters())
         pairs = [(stored[key], ours) for key, ours in matrices if key in stored and ours.dim() == 2]
-    pairs = [(theirs, ours) for theirs, ours in pairs if theirs.tensor_type.name in ("F32", "F16", "BF16")]
+    pairs = [(theirs, ours) for theirs, ours in pairs if theirs.tensor_type.name in _ROUNDING]
     if not pairs:
         warn(f"{name} is quantised or new to the gguf package, so its weights were not compared with the model's.")
-    for theirs, ours in pairs[-_COMPARED:]:
-        given = np.sort(gguf.dequantize(theirs.data, theirs.tensor_type).astype(np.float32), None)
+    compared = [(theirs, theirs.data, ours) for theirs, ours in pairs[:_COMPARED] + pairs[_COMPARED:][-_COMPARED:]]
+    head = tensors.get("output.weight") or tensors.get("token_embd.weight")
+    if pairs and head and head.tensor_type.name in _ROUNDING:
+        compared.append((head, head.data[:_HEAD_ROWS], backbone.get_output_embeddings().weight[:_HEAD_ROWS]))
+    for theirs, data, ours in compared:
+        given = np.sort(gguf.dequantize(data, theirs.tensor_type).astype(np.float32), None)
         wanted = np.sort(ours.detach().float().cpu().numpy(), None)
-        rounding = {"F32": 0, "F16": 2**-11, "BF16": 2**-8}[theirs.tensor_type.name]
-        if given.shape != wanted.shape or not np.allclose(given, wanted, rounding, 1e-7):
+        if given.shape != wanted.shape or not np.allclose(given, wanted, _ROUNDING[theirs.tensor_type.name], 1e-7):
             advice = "convert this model's folder, with any adapter merged"
             raise ValueError(f"{name} holds other weights than the model, in {theirs.name}; {advice}")
 
@@ -100,6 +106,8 @@ def write_decider(model: Model, output: PathLike, converted: PathLike, model_arg
     import gguf
     from gguf.scripts.gguf_new_metadata import MetadataDetails, copy_with_new_metadata
 
+    if not os.fspath(output).lower().endswith(".gguf"):
+        raise ValueError(f"the output's name must end in .gguf, and {output} does not")
     refuse_overwrite(output, [converted])
     try:
         reader = gguf.GGUFReader(converted)

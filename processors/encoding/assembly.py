@@ -160,7 +160,7 @@ class Assembly:
     def _fitting(self, first_record: int | None) -> np.ndarray:
         behind = self.state_sizes[self.record_of]
         fits = (behind + self.question_sizes <= self.settings.max_len) | self.layout.keeps_long_questions
-        fits &= self.columns.option_counts <= self.layout.most_options
+        fits &= self.columns.option_counts <= self.layout.most_options[self.columns.kinds]
         if self.settings.max_positions is not None:
             fits &= self.positions <= self.settings.max_positions
         if self.settings.on_overflow == "raise" and not fits.all():
@@ -171,8 +171,9 @@ class Assembly:
         record = int(self.record_of[question])
         state = self.state_sizes[record]
         size = self.question_sizes[question]
-        if (count := self.columns.option_counts[question]) > self.layout.most_options:
-            need = f"{count:,} options pass this layout's {self.layout.most_options:,}"
+        most = self.layout.most_options[self.columns.kinds[question]]
+        if (count := self.columns.option_counts[question]) > most:
+            need = f"{count:,} options pass this layout's {most:,}"
             need += f"; use another {setting('option_layout')}"
         elif state + size > self.settings.max_len and not self.layout.keeps_long_questions:
             limit = f"the limit of {self.settings.max_len:,}; raise {setting('max_len')}"

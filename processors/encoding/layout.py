@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jev_dataset.records.questions import Question
+from jev_dataset.records.questions import KINDS, Question
 from jev_dataset.records.values import MAX_OPTIONS, loads
 
 from .. import ragged
@@ -80,7 +80,8 @@ class Layout:
         isolates_options: Whether a question's options see neither each other nor their order.
         padding: What fills the arrays that the layout adds to a batch, where that is not 0.
         reads_markers: Whether the markers reach the backbone, which then needs embeddings for them.
-        most_options, keeps_long_questions: A wider question does not fit; one that passes `max_len` alone may.
+        most_options: By type, the widest question that fits.
+        keeps_long_questions: Whether a question fits that passes `max_len` alone.
         zero_shot: What to know of an untrained backbone's answers; empty if it can give none.
         untrained_temperatures: Those of an untrained backbone's answers, by type of question, where they are not 1.
         bias_shares: How much of a question's scores on neutral states is subtracted, until the model has learnt it.
@@ -91,7 +92,7 @@ class Layout:
     reads_markers = True
     frame = Frame()
     padding: Mapping[str, int] = {}
-    most_options = MAX_OPTIONS
+    most_options = np.full(len(KINDS), MAX_OPTIONS)
     keeps_long_questions = False
     zero_shot = ""
     untrained_temperatures: Mapping[str, float] = {}

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from jev_dataset.display import note
-from jev_dataset.errors import setting
+from jev_dataset.errors import setting, show
 from jev_dataset.records.questions import Question
 from jev_dataset.records.record import Record, digest
 from jev_dataset.records.values import Json, encode, loads
@@ -104,8 +104,8 @@ class RemoteTeacher(Teacher):
         self._cause: Exception | None = None
 
     @abstractmethod
-    def _request(self, state: Json, questions: Sequence[Question]) -> tuple[list[Shares], str | None]:
-        """Make one request. Return each question's probabilities, and what the server calls the model."""
+    def _request(self, state: Json, questions: Sequence[Question]) -> tuple[Answers, str | None]:
+        """Make one request. Return each question's probabilities, or None if it is refused, and the model's name."""
 
     @property
     def model_name(self) -> str:
@@ -149,7 +149,7 @@ class RemoteTeacher(Teacher):
             return OSError(f"{self.name} does not answer: {text}")
         return TooManyQuestions(text) if self._has_too_many(failure) else Refused(text)
 
-    def _ask(self, state: Json, questions: Sequence[Question]) -> list[Shares]:
+    def _ask(self, state: Json, questions: Sequence[Question]) -> Answers:
         """Make a request, again if it fails for a passing cause. A wait that the server asks for holds for all."""
         attempt = 0
         while True:
@@ -221,6 +221,8 @@ class RemoteTeacher(Teacher):
                 raise
             for place, shares in zip(places, given):
                 answers[place] = shares
+                if shares is None:
+                    reason = reason or f"the server refused {show(record.questions[place].name)}"
             self.journal.store([(key, record, answers)], version=self.version)
             missing = missing[most:]
         if not reason:

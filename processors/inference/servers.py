@@ -19,7 +19,7 @@ from jev_dataset.tables.cells import look_of
 
 from ..encoding.prompts import is_empty, render
 from .remote import TIMEOUT, Refused, RemoteTeacher, RequestFailed, openai_client
-from .teacher import Shares
+from .teacher import Answers, Shares
 
 _PINNED = re.compile(r"pinned to '(.+?)'; requested")
 _TOO_MANY = re.compile(
@@ -82,7 +82,7 @@ class ServerTeacher(RemoteTeacher):
     def _has_too_many(self, failure: RequestFailed) -> bool:
         return has_too_many(failure)
 
-    def _request(self, state: Json, questions: Sequence[Question]) -> tuple[list[Shares], str | None]:
+    def _request(self, state: Json, questions: Sequence[Question]) -> tuple[Answers, str | None]:
         import typesafe_sdk as sdk
 
         asked = {question.name: worded(question) for question in questions}
@@ -113,14 +113,15 @@ class DecisionsTeacher(RemoteTeacher):
     def _has_too_many(self, failure: RequestFailed) -> bool:
         return has_too_many(failure)
 
-    def _request(self, state: Json, questions: Sequence[Question]) -> tuple[list[Shares], str | None]:
+    def _request(self, state: Json, questions: Sequence[Question]) -> tuple[Answers, str | None]:
         import openai
 
-        request = decisions.write(state, [parse_question(question.name, worded(question)) for question in questions])
+        asked = [parse_question(question.name, worded(question)) for question in questions]
+        request = decisions.write(state, asked, render)
         request |= {"model": self.server_model} if self.server_model else {}
         try:
             reply: Any = self._client.post("/decisions", body=request, cast_to=object)
-            answers = decisions.read_answers(reply["answers"], len(questions))
+            answers = decisions.read_answers(reply["answers"], [question.name for question in questions])
         except openai.APIConnectionError as error:
             raise RequestFailed(0, str(error)) from None
         except openai.APIStatusError as error:
@@ -130,7 +131,8 @@ class DecisionsTeacher(RemoteTeacher):
             ) from None
         except (ValueError, LookupError, TypeError) as error:
             raise RequestFailed(200, f"its reply is not a decision ({error!s:.100})") from None
-        return list(map(shares_in, answers, questions)), reply.get("model")
+        shares = [None if answer is None else shares_in(answer, each) for answer, each in zip(answers, questions)]
+        return shares, reply.get("model")
 
 
 def _names(question: Question) -> list[str]:
@@ -272,7 +274,7 @@ class ChatTeacher(RemoteTeacher):
         self._conceded = self._conceded | {name: conceded[name] for name in conceded.keys() - {"response_format"}}
         return reply.json()
 
-    def _request(self, state: Json, questions: Sequence[Question]) -> tuple[list[Shares], str | None]:
+    def _request(self, state: Json, questions: Sequence[Question]) -> tuple[Answers, str | None]:
         (question,) = questions
         names = _names(question)
         try:

@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -16,13 +17,14 @@ from transformers.models.auto import modeling_auto
 from jev_dataset.errors import pick, setting
 from jev_dataset.records.questions import as_text, bare_question
 from jev_dataset.records.record import Record, digest
-from jev_dataset.records.values import encode, loads
+from jev_dataset.records.values import Json, encode, loads
 
 from .. import methods
 from ..backbones import (
     DECISION_FILE,
     OURS,
     UnsupportedBackbone,
+    check_config,
     find_file,
     has_other_head,
     has_own_pipeline,
@@ -72,7 +74,7 @@ def _load(name: str, hub: Hub, weights: dict[str, Any]) -> tuple[PreTrainedModel
     from transformers.decision import DecisionConfig
     from transformers.decision.modeling_utils import DecisionMixin
 
-    model_type = read_json(name, "config.json", hub).get("model_type")
+    model_type = check_config(name, hub)
     loader = transformers.AutoModelForImageTextToText if _reads_images(name, hub) else transformers.AutoModelForCausalLM
     config = decision_config = None
     if head := pipeline_head(name, hub):
@@ -86,25 +88,51 @@ def _load(name: str, hub: Hub, weights: dict[str, Any]) -> tuple[PreTrainedModel
     return model, decision_config or DecisionConfig.from_pretrained(name, **hub.location())
 
 
+def _add_adapter(model: PreTrainedModel, name: str, hub: Hub) -> None:
+    """Load an adapter whole, and from safetensors. The pipeline would take a pickle too, and from the main branch."""
+    if not find_file(name, "adapter_model.safetensors", hub):
+        raise FileNotFoundError(f"{name} has no {Path(hub.subfolder or '', 'adapter_model.safetensors')}")
+    refuse_missing(name, model.load_adapter(name, adapter_kwargs=dict(hub.location())).missing_keys)
+
+
 def _open_pipeline(name: str, model_args: ModelArguments) -> Any:
+    """Open a model in the pipeline. An adapter takes its base's tokenizer and prompt, unless it has its own."""
     if not find_spec("transformers.decision"):
         raise OSError(f'{name} answers only through pipeline("decision"): pip install --upgrade transformers')
+    from transformers.decision import DecisionConfig
+
     hub = model_args.hub
     device = device_of(model_args.device)
     weights = {"dtype": "float32" if device.type == "cpu" else "auto", **model_args.loading.weights}
     weights["use_safetensors"] = True
     if has_own_pipeline(name, hub):
-        return transformers.pipeline("decision", name, device=device, model_kwargs=weights, **hub.keywords())
-    model, config = _load(name, hub, weights)
-    if config.adapter:  # the pipeline would take it from the main branch, and as a pickle too
-        adapter = model_args.within(config.adapter).hub
-        if not find_file(name, "adapter_model.safetensors", adapter):
-            raise FileNotFoundError(f"{name} has no {config.adapter}/adapter_model.safetensors")
-        model.load_adapter(name, adapter_kwargs=dict(adapter.location()))
-    settings = {"tokenizer": load_tokenizer(name, hub), "decision_config": replace(config, adapter=None)}
-    if _reads_images(name, hub) and not config.chat_template:  # its chat template is then its processor's
-        settings["processor"] = transformers.AutoProcessor.from_pretrained(name, **hub.keywords())
+        check_config(name, hub)
+        keywords = dict(hub.keywords())
+        named = {key: keywords.pop(key, None) for key in ("revision", "token", "trust_remote_code")}
+        return transformers.pipeline("decision", name, device=device, model_kwargs=weights | keywords, **named)
+    adapter = read_json(name, "adapter_config.json", hub)
+    is_adapter = bool(adapter) and not find_file(name, "config.json", hub)
+    base = adapter["base_model_name_or_path"] if is_adapter else name
+    of_base = model_args.loading.at(adapter.get("revision")).hub if is_adapter else hub
+    if is_adapter and has_other_head(base, of_base):
+        refuse_foreign(base, of_base)
+    model, config = _load(base, of_base, weights)
+    if config.adapter:
+        _add_adapter(model, base, replace(of_base, subfolder=Path(of_base.subfolder or "", config.adapter).as_posix()))
+    if is_adapter:
+        _add_adapter(model, name, hub)
+        if find_file(name, DECISION_FILE, hub) or why_pipeline_only(name, hub):
+            config = DecisionConfig.from_pretrained(name, **hub.location())
+    words = (name, hub) if find_file(name, "tokenizer_config.json", hub) else (base, of_base)
+    settings = {"tokenizer": load_tokenizer(*words), "decision_config": replace(config, adapter=None)}
+    if _reads_images(base, of_base) and not config.chat_template:  # its chat template is then its processor's
+        settings["processor"] = transformers.AutoProcessor.from_pretrained(base, **of_base.keywords())
     return transformers.pipeline("decision", model, device=device, **settings)
+
+
+def _as_content(value: Json) -> Json:
+    """Return a number or a boolean as its text, since the pipeline's templates take only texts, lists and objects."""
+    return value if isinstance(value, dict | list | None) else as_text(value)
 
 
 class PipelineTeacher(Teacher):
@@ -125,13 +153,16 @@ class PipelineTeacher(Teacher):
         self.key = str(digest(encode([sample, config and asdict(config)])))
 
     def _answer(self, record: Record) -> Answers:
-        state = loads(record.state)
+        state = _as_content(loads(record.state))
         if self._positions and len(self._pipeline.tokenizer.tokenize(as_text(state))) > self._positions:
             raise Refused(f"its state passes the model's {self._positions:,} positions")
         asked = {question.name: bare_question(question) for question in record.questions}
+        for question in asked.values():
+            if isinstance(levels := question.get("criteria"), list):
+                question["criteria"] = list(map(_as_content, levels))
         try:
             answers = self._pipeline({"state": state, "questions": asked})
-        except (ValueError, IndexError, TemplateError) as error:
+        except (ValueError, IndexError, TypeError, TemplateError) as error:
             raise Refused(str(error)) from None
         return [shares_in(answers.get(question.name), question) for question in record.questions]
 
@@ -188,6 +219,9 @@ def _open_chat_model(name: str, model_args: ModelArguments) -> Predictor:
 def _open_server(url: str, api: str = "systemone", server_model: str | None = None, concurrency: int = 4) -> Teacher:
     if api not in APIS:
         raise ValueError(f"{setting('api')} is one of {', '.join(APIS)}, not {api!r}")
+    for other, route in {"decisions": "/decisions", "chat": "/chat/completions"}.items():
+        if api != other and url.rstrip("/").endswith(route):
+            raise ValueError(f"{route} is not a route of {api}; give {setting('api', other)}")
     return APIS[api](url, server_model, concurrency)
 
 

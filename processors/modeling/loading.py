@@ -23,7 +23,7 @@ from transformers import (
 
 from jev_dataset.io.outputs import PathLike
 
-from .. import backbones
+from .. import traits
 from ..backbones import UnsupportedBackbone, commit_of
 from ..options import Hub, Loading
 from .configuration import PackedDecisionConfig, RemoteCode
@@ -126,8 +126,8 @@ def load_backbone(
         if "flash" in str(options.get("attn_implementation")):
             raise UnsupportedBackbone("flash attention cannot take the mask that isolates questions; use sdpa")
         name = source
-        config = backbones.text_config(os.fspath(source), loading.hub)
-        if auto_class is AutoModelForCausalLM and backbones.is_two_way(config):
+        config = traits.text_config(os.fspath(source), loading.hub)
+        if auto_class is AutoModelForCausalLM and traits.is_two_way(config):
             raise UnsupportedBackbone(f"{name} is an encoder, and this layout takes a causal language model")
         defaults = {"dtype": torch.float32, "trust_remote_code": False, "use_safetensors": True}
         loader = _loader(auto_class, AutoConfig.from_pretrained(name, **loading.hub.keywords()))

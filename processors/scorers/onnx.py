@@ -11,12 +11,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 from jev_dataset.errors import JevError, setting, show
-from jev_dataset.io.outputs import PathLike
+from jev_dataset.io.outputs import PathLike, file_digest
 from jev_dataset.records.questions import Question
 from jev_dataset.records.record import Record, is_blank, to_table
 from jev_dataset.records.values import Json, loads
@@ -25,6 +24,7 @@ from .. import ragged
 from ..artifacts.export import GRAPH, MOST_TOKENS, TOKENIZER, Description, layout_of_export
 from ..artifacts.folder import TRAINED_ON_FILE, Artifacts, Files
 from ..artifacts.policy import Policy
+from ..backbones import EXPORT_FILE
 from ..encoding.columns import Columns, State
 from ..encoding.identity import as_asked, from_asked, question_key
 from ..encoding.prompts import KevPrompt, render, render_as_kev
@@ -89,7 +89,8 @@ class ExportScorer(Scorer):
         return Artifacts.read(self.place)
 
     def fingerprint(self) -> Json:
-        return xxhash.xxh3_64_hexdigest(Path(self.place, GRAPH).read_bytes())
+        patterns = (f"{GRAPH}*", TOKENIZER, EXPORT_FILE)
+        return [file_digest(path) for pattern in patterns for path in sorted(Path(self.place).glob(pattern))]
 
     def with_budget(self, budget: int) -> Scorer:
         return type(self)(Path(self.place), budget)

@@ -84,6 +84,8 @@ class EntailmentGraph(OpenGraph):
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if not self.is_tree:
-            return (log_odds(classify(self.backbone, *inputs), self.entailment),)
+            ids, mask, types = inputs
+            ids = ids.masked_fill(mask == 0, self.backbone.config.pad_token_id or 0)  # a decoder finds its end by this
+            return (log_odds(classify(self.backbone, ids, mask, types), self.entailment),)
         hidden = self._hidden(*inputs)
         return log_odds(head_logits(self.backbone, hidden[:, None]), self.entailment), hidden

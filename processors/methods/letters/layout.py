@@ -8,6 +8,7 @@ question. The chat template's tokens, the letters and the last line are put in b
 import json
 import string
 import unicodedata
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -49,13 +50,16 @@ class LettersPrompt(LanguagePrompt):
     """`labels` are those of a model's own `decision.json`. `bind` learns the rest from the chat template.
 
     A model of an earlier release `joins_only_spaces`: it learnt a state's start as a whole text's, unless white space
-    comes before it.
+    comes before it. A template that writes today's date keeps the `date` on which the prompt was first used.
     """
 
     name = "letters"
 
-    def __init__(self, labels: dict[str, list[str]] | None = None, joins_only_spaces: bool = False) -> None:
+    def __init__(
+        self, labels: dict[str, list[str]] | None = None, joins_only_spaces: bool = False, date: str | None = None
+    ) -> None:
         self.labels = labels or {}
+        self.date = date
         self.joins_only_spaces = joins_only_spaces
         self._anchor = ""
         self._lead = ""
@@ -65,12 +69,16 @@ class LettersPrompt(LanguagePrompt):
     def labels_of(self, kind: str) -> list[str]:
         return self.labels.get(kind) or (_WORDS if kind == "noul" else _LETTERS)
 
-    @staticmethod
-    def wrapping(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str, bool]:
+    def wrapping(self, tokenizer: PreTrainedTokenizerBase) -> tuple[str, str, bool]:
         """Return the chat template's text before a message and after it, and whether it strips the message."""
 
+        def strftime_now(form: str) -> str:
+            self.date = self.date or datetime.now().date().isoformat()
+            return datetime.fromisoformat(self.date).strftime(form)
+
         def wrapped(content: str) -> str:
-            options = {"add_generation_prompt": True, "tokenize": False, "enable_thinking": False}
+            options: dict[str, Any] = {"add_generation_prompt": True, "tokenize": False, "enable_thinking": False}
+            options |= {"strftime_now": strftime_now}
             return tokenizer.apply_chat_template([{"role": "user", "content": content}], **options)
 
         opening, _, after = wrapped("Hello\ue000.").partition("Hello\ue000.")
@@ -165,7 +173,7 @@ class Letters(LanguageLayout):
 
         labels = list(map(prompt.labels_of, KINDS))
         line = f"{ANCHOR}\n"
-        self.most_options = min(len(labels[kind]) for kind in range(len(KINDS)) if kind != NOUL)
+        self.most_options = np.array(list(map(len, labels)))
         self._answers = [[ids(label) for label in of_kind] for of_kind in labels]
         self._unknown = tokenizer.unk_token_id
         self._shown = [
@@ -201,7 +209,7 @@ class Letters(LanguageLayout):
         """Return each option's type, and the number of its label."""
         option_kinds = np.repeat(kinds, counts)
         numbers = ragged.ranges(counts * 0, counts)
-        numbers = np.where(option_kinds == NOUL, 1 - numbers, np.minimum(numbers, self.most_options - 1))
+        numbers = np.where(option_kinds == NOUL, 1 - numbers, np.minimum(numbers, self.most_options[option_kinds] - 1))
         return list(zip(option_kinds.tolist(), numbers.tolist()))
 
     def _ending(self, counts: np.ndarray, kinds: np.ndarray) -> list[list[int]]:

@@ -35,7 +35,8 @@ _LEAST_MASS = 0.1
 _READ = list(string.ascii_uppercase + string.ascii_lowercase)  # the labels that llama.cpp reads, for every type
 _LEVELS = range(2, 11)  # of a score that it takes
 # It would read a control token in a request as that token, so such a request is refused.
-# Its `tojson` rounds a float to six digits and writes 1.0 as 1, so `as_json` takes its place.
+# Its `tojson` rounds a float to six digits and writes 1.0 as 1, so `as_json` takes its place. It writes no exponent,
+# a whole number past 63 bits turns negative there, and its `trim` leaves white space beyond ASCII.
 _TEMPLATE = """
 {%- macro as_json(value) -%}
     {%- if value is mapping -%}
@@ -44,6 +45,10 @@ _TEMPLATE = """
         {%- endfor -%}{{ "}" }}
     {%- elif value is iterable and value is not string -%}
         [{%- for item in value -%}{{ ("" if loop.first else ", ") ~ as_json(item) }}{%- endfor -%}]
+    {%- elif value is number and value < -9999999999999998.0 or value is float and value > 9999999999999998.0 -%}
+        {{ raise_exception("a number is too large; give it as a text") }}
+    {%- elif value is float and value != 0.0 and value > -0.0001 and value < 0.0001 -%}
+        {{ raise_exception("a number is too small; round it, or give it as a text") }}
     {%- elif value is not float -%}{{ value | tojson }}
     {%- elif (value ~ "") | float == value -%}{{ value ~ "" }}
     {%- else -%}{{ raise_exception("a number has more than six decimals; round it, or give it as a text") }}
@@ -68,6 +73,9 @@ _TEMPLATE = """
 {%- endset -%}
 {%- for token in control_tokens -%}
     {%- if token in content -%}{{ raise_exception("the request spells the control token " ~ token) }}{%- endif -%}
+{%- endfor -%}
+{%- for space in untrimmed -%}
+    {%- if (content | trim).startswith(space) -%}{{ raise_exception("the state starts with a rare space") }}{%- endif -%}
 {%- endfor -%}
 {{- before ~ (content | trim if strips else content) ~ after -}}
 """
@@ -139,7 +147,7 @@ class LettersDecider(Decider):
         own = predictor.question_set.by_name().values()
         last_lines: dict[str, list[str]] = {kind: [] for kind in KINDS}
         for kind in KINDS:
-            labels = prompt.labels_of(kind)[: 2 if kind == "noul" else processor.layout.most_options]
+            labels = prompt.labels_of(kind)[: 2 if kind == "noul" else None]
             if labels == _READ[: len(labels)]:
                 last_lines[kind] = [
                     prompt.last_line(kind, max(count, 2 * (kind == "noul"))) for count in range(1, len(labels) + 1)
@@ -154,6 +162,7 @@ class LettersDecider(Decider):
             raise self.refusal("an earlier release trained it on other tokens than those of its whole prompt")
         before, after, strips = prompt.wrapping(processor.tokenizer)
         values = {"before": before, "after": after, "strips": strips, "labels": _READ, "last_lines": last_lines}
+        values["untrimmed"] = [sign for sign in map(chr, range(0x80, 0x3001)) if strips and sign.isspace()]
         values["control_tokens"] = processor.tokenizer.convert_ids_to_tokens(processor.plain.control_ids)
         settings = (f"{{%- set {name} = {json.dumps(value, ensure_ascii=False)} -%}}" for name, value in values.items())
         self.template = "\n".join(settings) + _TEMPLATE
