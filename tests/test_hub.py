@@ -290,7 +290,7 @@ def test_the_hub_guide(hub, trained, language_model, tmp_path):
         else:
             exec(code, names)
     assert names["sample"].unique("source") == ["synthetic", "chats"] and len(names["sample"]) == 52
-    one_run = processors.label(trained, "org/corpus", config="*")
+    one_run = processors.label("org/teacher", "org/corpus", config="*")
     assert flat(read("org/taught")) == pytest.approx(flat(read(one_run)), abs=1e-5)
     assert sum(map(int, Path("scored").read_text().split())) == 52  # nothing was asked twice
     assert Path("out/checkpoint-2/rng_state_1.pth").exists()

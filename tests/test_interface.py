@@ -17,7 +17,7 @@ POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 CHANGED = {
     *("PackedDecisionModel.forward", "PackedDecisionModel.text_reader", "PackedDecisionModel.load_policy"),
     *("Predictor.probabilities", "Predictor.responses", "Predictor.fingerprint", "Predictor.policy_files"),
-    "--output-dir",
+    *("Predictor.open", "--output-dir"),
 }
 NEW_DEFAULTS = {("processors.encode", "num_shards"): "None"}  # which is 1 unless a launcher says otherwise
 

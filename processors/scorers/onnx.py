@@ -24,7 +24,7 @@ from .. import ragged
 from ..artifacts.export import GRAPH, MOST_TOKENS, TOKENIZER, Description, layout_of_export
 from ..artifacts.folder import TRAINED_ON_FILE, Artifacts, Files
 from ..artifacts.policy import Policy
-from ..backbones import EXPORT_FILE
+from ..backbones import Kind
 from ..encoding.columns import Columns, State
 from ..encoding.identity import as_asked, from_asked, question_key
 from ..encoding.prompts import KevPrompt, render, render_as_kev
@@ -89,7 +89,7 @@ class ExportScorer(Scorer):
         return Artifacts.read(self.place)
 
     def fingerprint(self) -> Json:
-        patterns = (f"{GRAPH}*", TOKENIZER, EXPORT_FILE)
+        patterns = (f"{GRAPH}*", TOKENIZER, Kind.EXPORT.value)
         return [file_digest(path) for pattern in patterns for path in sorted(Path(self.place).glob(pattern))]
 
     def with_budget(self, budget: int) -> Scorer:

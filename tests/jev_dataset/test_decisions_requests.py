@@ -106,21 +106,18 @@ def test_other_names_for_a_noul(kind):
 
 
 TEXT = st.text("ab \né", min_size=1, max_size=4)
-OBJECT = st.dictionaries(st.sampled_from(["type", "role", "a"]), TEXT | st.just("input_text"))
 CRITERIA = {
     "choice": st.dictionaries(TEXT | st.just("true"), st.none() | TEXT, min_size=1, max_size=3),
     "score": st.lists(TEXT, min_size=1, max_size=3),
     "noul": st.dictionaries(st.sampled_from(["true", "false"]), TEXT),
 }
 QUESTION = st.one_of(
-    st.fixed_dictionaries({"type": st.just(kind), "instructions": TEXT | OBJECT, "criteria": criteria})
+    st.fixed_dictionaries({"type": st.just(kind), "instructions": TEXT, "criteria": criteria})
     for kind, criteria in CRITERIA.items()
 )
 
 
-@given(
-    TEXT | OBJECT | st.lists(OBJECT, min_size=1, max_size=2), st.dictionaries(TEXT, QUESTION, min_size=1, max_size=3)
-)
+@given(TEXT, st.dictionaries(TEXT, QUESTION, min_size=1, max_size=3))
 def test_a_record_comes_back_from_its_request(state, questions):
     record = parse({"state": state, "questions": questions})
     again = parse(decisions.write(state, record.questions))
@@ -128,3 +125,33 @@ def test_a_record_comes_back_from_its_request(state, questions):
         record.state,
         [each[:5] for each in record.questions],
     )
+
+
+STARS = {"type": "score", "name": "s", "levels": [{"label": name, "description": "d"} for name in ("1", "2", "top")]}
+NOULS = [{"type": "predicate", "name": name} for name in "ab"]
+
+
+@pytest.mark.parametrize("field", ["labels", "expected", "answers"])
+def test_a_label_beside_the_request_names_a_level(field):
+    records = ({"input": "x", "questions": [STARS], field: {"s": label}} for label in ("1", "top", 1))
+    assert [parse(record).questions[0].label for record in records] == [0, 2, 1]
+
+
+@pytest.mark.parametrize(
+    "changes, words",
+    [
+        ({"answers": [{**each, "probability": 0.5} for each in NOULS[::-1]]}, "'b' answers it"),
+        ({"input": [{"type": "input_image", "image_url": "data:,"}]}, "unsupported part"),
+        ({"input": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "unsupported part"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "f"}]}]}, "unsupported part"),
+        ({"questions": [{**STARS, "criteria": ["low", "high"]}]}, "options given twice"),
+    ],
+)
+def test_what_would_be_misread_is_refused(changes, words):
+    with pytest.raises(jev_dataset.JevError, match=words):
+        parse({"input": "x", "questions": NOULS, **changes})
+
+
+def test_a_table_takes_the_other_names_too():
+    rows = jev_dataset.from_table([{"text": "a", "late": "yes"}], "text", {"late": {"type": "Boolean"}})
+    assert rows[0]["questions"][0]["type"] == "noul"

@@ -43,6 +43,8 @@ class Chat(Mock):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.seen.append(request)
+        if self.path.endswith("/decisions"):
+            return self.reply(200, {"answers": self.server.edit(request)})
         prompt = request["messages"][0]["content"]
         if fault := self.server.fault(request):
             return self.reply(fault[0], {"error": {"message": f"{fault[1]} {self.headers['Authorization']}"}})
@@ -89,7 +91,9 @@ def test_a_refused_field_is_given_up_once(field, cli, chat):
     records(3)
     cli("label", *chat.flags, "-o", "out.jsonl", "--concurrency", 1)
     assert [of_record[1] for of_record in teachers("out.jsonl")] == [1.0 if field == "logprobs" else 0.75] * 3
-    assert len(chat.seen) == 9 + 1 + (field == "logprobs")
+    assert len(chat.seen) == 9 + {"logprobs": 2, "response_format": len(ASKED)}.get(
+        field, 1
+    )  # a schema is a question's
 
 
 def test_a_reply_that_names_no_option_costs_only_its_question(cli, chat):
@@ -100,6 +104,13 @@ def test_a_reply_that_names_no_option_costs_only_its_question(cli, chat):
     assert teachers("out.jsonl")[1] == [None, 0.75, [0.25, 0.75]]
     chat.edit = lambda prompt: None
     assert cli("label", *chat.flags, "-o", "out.jsonl", "--json").json["failed"] == 0 and len(chat.seen) == 10
+
+
+def test_a_refused_decision_costs_only_its_question(cli, chat):
+    chat.edit = lambda _: [{"type": "predicate", "probability": 0.75}, {"type": "refusal"}]
+    records(2, {"angry": ASKED["angry"], "team": ASKED["team"]})
+    result = cli("label", *chat.flags, "--api", "decisions", "-o", "out.jsonl")
+    assert teachers("out.jsonl") == [[0.75, None]] * 2 and "refused 'team'" in result.err
 
 
 def test_what_stops_the_job(cli, chat):

@@ -59,8 +59,7 @@ def test_prediction_can_autocast(trained):
 
 
 def test_every_method_on_a_pretend_gpu():
-    if not torch.__version__.startswith("2.13."):
-        pytest.skip("the pretend device uses private parts of torch 2.13")
+    """The pretend device uses private parts of torch, so a new release of that may need it mended."""
     python("-m", "pytest", "-q", "tests/support/on_device.py", cwd=ROOT)
 
 

@@ -1,5 +1,7 @@
 """An NLI model or a reranker answers through its own head, in pairs or with the state read once."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -178,10 +180,12 @@ def test_many_pairs_are_computed_again_with_the_same_gradients(tmp_path, monkeyp
     model, processor = start(save_classifier("bert", tmp_path))
     batch = JevCollator(processor)(list(encode(processor, example_records()["train"][:4])))
     found = []
-    for limit in (1 << 20, 1):
-        monkeypatch.setattr("processors.methods.entailment.readout.CHUNK_TOKENS", limit)
+    monkeypatch.setattr(readout, "CHUNK_TOKENS", 1)
+    for run in (readout.checkpoint, lambda function, *inputs, **_: function(*inputs)):
+        monkeypatch.setattr(readout, "checkpoint", spy := Mock(side_effect=run))
         torch.manual_seed(0)
         found.append(gradients(model.train()(**batch).loss, model))
+        assert spy.called
     assert_close(*found)
 
 

@@ -121,3 +121,11 @@ def test_other_architectures(name, layout, tmp_path):
     model = Predictor.from_pretrained(save_classifier(name, tmp_path / "model"), option_layout=layout)
     processors.export(model, tmp_path / "onnx")
     assert_alike(model, tmp_path / "onnx")
+
+
+def test_an_exports_settings_are_part_of_its_fingerprint(tmp_path):
+    path = shutil.copytree(STORED, tmp_path / "copy") / "jev_export.json"
+    before = Predictor.from_pretrained(path.parent).scorer.fingerprint()
+    path.write_text(path.read_text().replace('"raise"', '"skip"'))
+    assert before == Predictor.from_pretrained(STORED).scorer.fingerprint()
+    assert before != Predictor.from_pretrained(path.parent).scorer.fingerprint()

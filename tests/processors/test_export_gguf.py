@@ -1,6 +1,8 @@
 """A letters model as a GGUF file, against llama.cpp's own server where its binding is installed."""
 
 import json
+import shutil
+from datetime import datetime
 from importlib.util import find_spec
 
 import pytest
@@ -28,7 +30,7 @@ QUESTIONS = {
 STATES = [
     "My parcel is late.",
     ' A "quote" \\ {{ 1 }}\n',
-    {"body": "Café", "items": [1, 1.0, 1234567.891, None, True, {}, []]},
+    {"body": "Café", "items": [1, 1.0, 0.0, -0.0001, 2**62, 1234567.891, None, True, {}, []]},
 ]
 
 
@@ -106,7 +108,10 @@ def test_llama_cpp_gives_our_probabilities(letters, cli, tmp_path):
     refused = {
         "the control token </s>": ("a</s>", QUESTIONS),
         "26 options": ("a", wide),
-        "Exception: a number": ([1 / 3], QUESTIONS),
+        "Exception: a number has": ([1 / 3], QUESTIONS),
+        "Exception: a number is too small": ([5e-5], QUESTIONS),
+        "Exception: a number is too large": ([1e16], QUESTIONS),
+        "Exception: a number is too l": ([2**63], QUESTIONS),
     }
     requests = [{"state": state, "questions": QUESTIONS} for state in STATES]
     python(
@@ -158,4 +163,26 @@ def test_what_would_answer_otherwise_is_refused(letters, classifier, language_mo
             processors.export(model, output, **options)
     with pytest.raises(ValueError, match="also an input"):
         processors.export(model, converted, gguf=converted)
+    with pytest.raises(ValueError, match="must end in .gguf"):
+        processors.export(model, model / "model.safetensors", gguf=converted)
+    with pytest.raises(ValueError, match="train it first"):
+        processors.export(language_model, output, gguf=converted)
+    weighted.policy = Policy()
+    weighted.model.backbone.get_output_embeddings().weight.data += 1
+    with pytest.raises(ValueError, match="other weights"):
+        processors.export(weighted, output, gguf=converted)
     assert not output.parent.exists()
+
+
+def test_a_template_keeps_the_date_that_the_model_learnt(language_model, tmp_path, monkeypatch):
+    folder = shutil.copytree(language_model, tmp_path / "dated")
+    (folder / "chat_template.jinja").write_text("{{ strftime_now('%d %b %Y') }}\n{{ messages[0].content }}\n")
+    today = JevProcessor.from_backbone(folder, option_layout="letters")
+    today.save_pretrained(tmp_path / "saved")
+
+    class Later(datetime):
+        now = classmethod(lambda cls: cls(2100, 1, 1))
+
+    monkeypatch.setattr("processors.methods.letters.layout.datetime", Later)
+    assert JevProcessor.from_pretrained(tmp_path / "saved").layout.frame == today.layout.frame
+    assert JevProcessor.from_backbone(folder, option_layout="letters").layout.frame != today.layout.frame

@@ -1,6 +1,7 @@
 """The likelihood and letters layouts, against the language model's own forward pass and transformers' pipeline."""
 
 import copy
+import shutil
 
 import numpy as np
 import pytest
@@ -228,3 +229,13 @@ def test_what_cannot_take_a_layout_is_told_why(language_model, backbone, tmp_pat
         predict({"state": "s", "questions": {"q": {"type": "choice", "criteria": list(range(27))}}})
     with pytest.warns(JevWarning, match="probability falls on the letters"):
         predict(RECORDS[0])
+
+
+def test_a_scores_labels_do_not_limit_a_choice(language_model, tmp_path):
+    folder = shutil.copytree(language_model, tmp_path / "model")
+    (folder / "decision.json").write_text('{"labels": {"score": ["0", "1"]}}')
+    ask = Predictor.from_pretrained(folder, option_layout="letters")
+    wide = {"type": "choice", "criteria": list("abc")}
+    assert len(ask({"state": "a", "questions": {"q": wide}})["answers"]["q"]["probabilities"]) == 3
+    with pytest.raises(ValueError, match="3 options pass this layout's 2"):
+        ask({"state": "a", "questions": {"q": {**wide, "type": "score"}}})

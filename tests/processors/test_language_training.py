@@ -69,7 +69,7 @@ def test_bare_answers_are_left_alone_and_read_no_neutral_state(language_model, m
 def test_a_chat_model_is_asked_as_suits_its_size(name, is_large, file, layout, tmp_path, monkeypatch):
     folder = save_language_model(name, tmp_path)
     size = sum(tensor.numel() for tensor in load_file(tmp_path / "model.safetensors").values())
-    monkeypatch.setattr("processors.inference.teachers._ENOUGH_FOR_LETTERS", size + (not is_large))
+    monkeypatch.setitem(vars(processors.methods.method_of("letters")), "fewest_parameters", size + (not is_large))
     if file:
         (tmp_path / file).write_text("{}")
     chosen, named = (

@@ -113,6 +113,28 @@ def test_the_loop_closes(cli, texts, backbone):
     rows.assign(label=rows["label"][:110]).to_csv("next.csv", index=False, sep=";")
     cli("train", "taught.jsonl", "--labels", "next.csv", "--backbone", backbone, *FLAGS[:-1], "again")
     assert answers("again")[1] == {"team": 1, "angry": 0}
+    assert "filled in" in cli("review", "taught.jsonl", "--model", "again", "-o", "next.csv", status=1).err
+    cli("review", "taught.jsonl", "--model", "again", "--labels", "next.csv", "-o", "last.csv")
+    assert not set(pd.read_csv("last.csv").query("question == 'angry'")["id"]) & set(rows["id"][:110])
+    lost = cli("label", "teacher", *texts, "--only", "team", "-o", "taught.jsonl", status=1).err
+    assert "has a teacher for ['angry']" in lost
+
+
+def test_a_few_reviewed_labels_do_not_stop_the_clustering(cli, texts, backbone):
+    rows = tickets(6).assign(question="team").rename(columns={"team": "label"})
+    rows[["id", "text", "question", "label"]].to_csv("next.csv", index=False)
+    assert set(rows["label"]) == set(TOPICS)
+    assert "is learnt from where" in cli("train", *texts, "--labels", "next.csv", "--backbone", backbone, *FLAGS).err
+
+
+def test_an_export_reads_the_state_that_its_questions_name(texts, backbone):
+    pytest.importorskip("onnxruntime")
+    untrained = processors.Predictor.from_pretrained(backbone, option_layout="bi-encoder")
+    processors.export(untrained, "onnx", questions="q.json")
+    wanted = untrained({"state": tickets(1)["text"][0], "questions": QUESTIONS})["answers"]["team"]["probabilities"]
+    assert next(processors.predict("onnx", "texts.csv"))["answers"]["team"]["probabilities"] == pytest.approx(
+        wanted, abs=1e-4
+    )
 
 
 def test_reviewed_rows_are_never_held_out(backbone, tmp_path, capsys):

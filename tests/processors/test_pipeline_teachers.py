@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import processors
 from jev_dataset.example import example_records
@@ -56,6 +56,13 @@ def adapter_alone(folder):
     return stock(folder)
 
 
+def adapter_of_a_base_with_a_prompt(folder):
+    base = own_template(folder.with_name("base")).model
+    settings = peft.LoraConfig(r=2, init_lora_weights=False, task_type="CAUSAL_LM")
+    peft.get_peft_model(base, settings).save_pretrained(folder)
+    return stock(folder)
+
+
 def own_readout(folder):
     save_language_model("qwen2", folder)
     save_file({"weight": torch.randn(4, 32)}, folder / "readout.safetensors", {"format": "pt"})
@@ -100,6 +107,7 @@ def saved_by_transformers(folder):
         own_template_on_qwen,
         adapter_and_false_first,
         adapter_alone,
+        adapter_of_a_base_with_a_prompt,
         own_readout,
         own_head_and_adapter,
         reads_images,
@@ -138,6 +146,36 @@ def test_a_head_without_its_weights_is_refused(tmp_path):
         processors.evaluate(tmp_path, RECORDS)
 
 
+@pytest.mark.parametrize("file", ["model/adapter_model.safetensors", "base/model.safetensors"])
+def test_an_adapter_and_its_base_must_be_whole(file, tmp_path):
+    adapter_alone(tmp_path / "model")
+    weights = load_file(tmp_path / file)
+    del weights[next(name for name in weights if "q_proj" in name)]
+    save_file(weights, tmp_path / file, {"format": "pt"})
+    with pytest.raises(UnsupportedBackbone, match="not whole"):
+        processors.evaluate(tmp_path / "model", RECORDS)
+
+
+def test_no_pickle_is_read(tmp_path):
+    adapter_alone(model := tmp_path / "model")
+    (model / "adapter_model.safetensors").rename(model / "adapter_model.bin")
+    with pytest.raises(FileNotFoundError, match="adapter_model.safetensors"):
+        processors.evaluate(model, RECORDS)
+    config = tmp_path / "base" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"transformers_weights": "adapter_model.bin"}))
+    for folder in (model, config.parent):
+        with pytest.raises(UnsupportedBackbone, match="no pickle"):
+            processors.evaluate(folder, RECORDS)
+
+
+def test_numbers_are_asked_as_texts(tmp_path):
+    own_head_and_adapter(tmp_path)
+    asked = [(42, [1, 2]), ("42", ["1", "2"])]
+    records = [{"state": state, "questions": {"q": {"type": "score", "criteria": levels}}} for state, levels in asked]
+    numbers, texts = processors.label(tmp_path, records)["questions"]
+    assert numbers[0]["teacher"] and numbers[0]["teacher"] == texts[0]["teacher"]
+
+
 def test_a_chat_model_whose_logits_no_layout_follows_still_teaches(tmp_path, monkeypatch):
     folder = save_language_model("gemma2", tmp_path, final_logit_softcapping=0.5)
     wanted = processors.evaluate(folder, RECORDS, option_layout="letters", resamples=0).nll
@@ -163,5 +201,5 @@ def test_a_models_own_pipeline_runs_only_when_asked(tmp_path):
     records = [{"state": "a", "questions": {"q": {"type": "noul", "instructions": "Late?"}}}]
     with pytest.raises(ValueError, match="trust_remote_code"):
         processors.label(tmp_path, records, tmp_path / "out.jsonl")
-    processors.label(tmp_path, records, tmp_path / "out.jsonl", trust_remote_code=True)
+    processors.label(tmp_path, records, tmp_path / "out.jsonl", trust_remote_code=True, local_files_only=True)
     assert read(tmp_path / "out.jsonl")[0]["questions"]["q"]["teacher"] == 0.875

@@ -88,9 +88,7 @@ def simulated(rng, count, copies, unit):
 def test_copies_do_not_weaken_the_guarantee(unit):
     rng = np.random.default_rng(0)
     population = np.sort(0.5 + rng.beta(4, 0.5, 200_000) / 2)
-    found = [
-        fit_policy(Policy(), simulated(rng, 300, 5, unit), {}, 0.03).thresholds["questions"][0] for _ in range(150)
-    ]
+    found = [fit_policy(Policy(), simulated(rng, 300, 5, unit), 0.03).thresholds["questions"][0] for _ in range(150)]
     errors = [1 - population[population >= each].mean() for each in found if each]
     assert len(errors) > 50 and sum(error > 0.03 for error in errors) <= 0.05 * len(found)
 

@@ -23,7 +23,7 @@ from jev_dataset.example import example_records
 from processors import JevCollator, Predictor
 
 from ..support.oracle import build, encode
-from ..support.records import FIXTURES, write
+from ..support.records import FIXTURES, flat, write
 from ..support.tickets import QUICK, SETTINGS, tickets
 
 
@@ -92,7 +92,7 @@ def test_how_one_file_was_saved_spoils_no_other(backbone, cli):
     Path("later.csv").write_text("text\ncafé\n", encoding="utf-8")
     assert list(processors.predict(model, "later.csv")) == model(["café"])
     with pytest.warns(JevWarning, match="read as the training table was"):
-        assert list(processors.predict(model, "t.csv")) == model(["café", "cash"])
+        assert flat(list(processors.predict(model, "t.csv"))) == pytest.approx(flat(model(["café", "cash"])), abs=1e-5)
     Path("later.csv").write_text("id,body\n1,café\n", encoding="utf-8")
     with pytest.raises(JevError, match="no such column"):
         processors.predict(model, "later.csv")

@@ -352,10 +352,14 @@ def test_openais_client_gets_decisions_and_its_own_errors(serve, trained):
 def test_a_server_of_decisions_teaches_what_its_model_does(serve, trained, cli, monkeypatch):
     served = serve(Predictor.from_pretrained(trained))
     url = f"http://127.0.0.1:{served.port}"
-    write("in.jsonl", [{"state": state, "questions": SAME_QUESTIONS} for state in (TEXTS[0], {"body": TEXTS[1]})])
+    write(
+        "in.jsonl",
+        [{"state": state, "questions": SAME_QUESTIONS} for state in (TEXTS[0], {"body": TEXTS[1]}, TEXTS[:2])],
+    )
     cli("label", trained, "in.jsonl", "-o", "wanted.jsonl")
     served.service._key = b"right"
     assert "OPENAI_API_KEY" in cli("label", url, "in.jsonl", "-o", "given.jsonl", "--api", "decisions", status=1).err
     monkeypatch.setenv("OPENAI_API_KEY", "right")
+    assert "--api decisions" in cli("label", f"{url}/v1/decisions", "in.jsonl", "-o", "given.jsonl", status=1).err
     cli("label", f"{url}/v1/decisions", "in.jsonl", "-o", "given.jsonl", "--api", "decisions")
     assert flat(read("given.jsonl")) == pytest.approx(flat(read("wanted.jsonl")), abs=1e-5)

@@ -164,7 +164,7 @@ def test_unlabelled_texts_to_a_student(server, cli):
 
 
 def test_a_large_chat_model_answers_as_the_pipeline_does(tmp_path, monkeypatch):
-    monkeypatch.setattr("processors.inference.teachers._ENOUGH_FOR_LETTERS", 1000)
+    monkeypatch.setitem(vars(processors.methods.method_of("letters")), "fewest_parameters", 1000)
     pytest.importorskip("transformers.decision")
     tokenizer = make_tokenizer(chat_template="{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}a:\n")
     tokenizer.add_tokens(["Yes", "No"])

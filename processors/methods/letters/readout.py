@@ -75,7 +75,7 @@ _TEMPLATE = """
     {%- if token in content -%}{{ raise_exception("the request spells the control token " ~ token) }}{%- endif -%}
 {%- endfor -%}
 {%- for space in untrimmed -%}
-    {%- if (content | trim).startswith(space) -%}{{ raise_exception("the state starts with a rare space") }}{%- endif -%}
+    {%- if (content | trim).startswith(space) -%}{{ raise_exception("a rare space comes first") }}{%- endif -%}
 {%- endfor -%}
 {{- before ~ (content | trim if strips else content) ~ after -}}
 """
