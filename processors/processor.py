@@ -86,7 +86,7 @@ class JevProcessor(MappedProcessor):
         tokenizer: Any transformers tokenizer. `processor.tokenizer` is a copy, with the markers if they are read.
         max_len: Tokens in a sequence. Further questions go to another sequence, which repeats the state.
         max_state, max_option: Longer states and options are cut, and counted.
-        option_layout: How the backbone reads a record, which also decides the method. docs/training.md lists them.
+        option_layout: How the backbone reads a record, which also decides the method. docs/methods.md lists them.
         max_positions: The backbone's position limit.
         truncate: The part of a long state to drop: "tail", "head" or "middle".
         on_overflow: "raise" or "skip" when a question does not fit even alone.

@@ -1,5 +1,6 @@
 """Runs each page's code in order, in one folder, with tiny backbones and two training steps."""
 
+import dataclasses
 import functools
 import re
 import shlex
@@ -8,16 +9,20 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from transformers import TrainingArguments
 
 import processors
 from jev_dataset.example import example_records
+from processors.cli.main import COMMANDS, _parser, main
 
+from .support import interface
 from .support.records import ROOT, read, write
 from .support.sentences import save_sentence_encoder
 from .support.tickets import tickets
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-ON_THE_HUB = ("corpus.md", "hub.md")  # `test_hub.py` runs their Python
+FEW = {split: records[:36] for split, records in example_records().items()}
+ON_THE_HUB = "corpora.md"  # `test_hub.py` runs its Python
 BLOCK = re.compile(r"^ *```(python|sh|bash|yaml|json)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 ENCODER, LANGUAGE_MODEL = (
     "sentence-transformers/all-MiniLM-L6-v2",
@@ -26,6 +31,10 @@ ENCODER, LANGUAGE_MODEL = (
 CLASSIFIER = r"MoritzLaurer/deberta-v3-base-zeroshot-v2\.0|cross-encoder/ms-marco-MiniLM-L6-v2"
 # A line that needs a download, a server, several devices or the benchmarks' data; or a comment.
 NEEDS_MORE = re.compile(r"^(pip|curl|torchrun|accelerate|python -m benchmarks|#)|^jev-dataset serve|\bkev\b|http://")
+OTHER_PROGRAMS = [
+    *("--nproc-per-node", "--nnodes", "--node-rank", "--master-addr"),
+    *("--outtype", "--outfile", "--hypothesis-profile", "--help"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -35,8 +44,8 @@ def encoder(tmp_path_factory):
 
 def write_the_readers_files():
     Path("data").mkdir()
-    for split, records in example_records().items():
-        write(f"data/{split}.jsonl", records[:36])
+    for split, records in FEW.items():
+        write(f"data/{split}.jsonl", records)
     table = tickets(480, 100).rename(columns={"text": "message"}).replace({"f1": "shipping", "account": "billing"})
     for number, name in enumerate(["tickets", "week1", "week2", "week3"]):
         table[120 * number : 120 * number + 120].to_csv(f"{name}.csv", index=False)
@@ -71,16 +80,17 @@ def run_line(cli, line):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
-def test_the_code_runs(page, cli, encoder, language_model, classifier, monkeypatch):
+def test_the_code_runs(page, cli, hub, encoder, language_model, classifier, monkeypatch):
     if "jev-dataset export" in page.read_text():
         pytest.importorskip("onnxruntime")
     monkeypatch.setattr(processors, "train", functools.partial(processors.train, max_steps=2), raising=False)
+    monkeypatch.setattr("jev_dataset.example.example_records", lambda: FEW)
     write_the_readers_files()
     names, text = {}, re.sub(LANGUAGE_MODEL, str(language_model), page.read_text().replace(ENCODER, encoder))
     for language, code in BLOCK.findall(re.sub(CLASSIFIER, classifier, text)):
         code = textwrap.dedent(code)
         if language == "python":
-            exec(compile(code * (page.name not in ON_THE_HUB), str(page), "exec"), names)
+            exec(compile(code * (page.name != ON_THE_HUB), str(page), "exec"), names)
         elif language == "yaml":
             Path("corpus.yaml" if code.startswith("# corpus.yaml") else "questions.yaml").write_text(code)
         elif language == "json":
@@ -92,7 +102,34 @@ def test_the_code_runs(page, cli, encoder, language_model, classifier, monkeypat
                     run_line(cli, line)
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / (file or page.name)
+            assert target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {file}#{anchor}"
+
+
+def test_the_source_cites_pages_that_exist():
+    sources = (path for package in ("jev_dataset", "processors") for path in (ROOT / package).rglob("*.py"))
+    cited = {name for path in sources for name in re.findall(r"docs/([\w-]+\.md)", path.read_text())}
+    assert cited and cited <= {page.name for page in PAGES}
+
+
+def test_the_docs_name_only_flags_that_exist():
+    known = {flag for flags in interface.flags().values() for flag in flags} | set(OTHER_PROGRAMS)
+    known |= {f"--{field.name.replace('_', '-')}" for field in dataclasses.fields(TrainingArguments)}
+    for page in set(PAGES) - {ROOT / "docs" / "results.md"}:
+        assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", page.read_text())) <= known, page.name
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_commands_help_has_an_example_that_parses(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    (example,) = re.findall(r"^  jev-dataset (.*)", capsys.readouterr().out, re.MULTILINE)
+    assert _parser().parse_args(shlex.split(example)).command == command

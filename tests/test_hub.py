@@ -24,7 +24,6 @@ from jev_dataset.example import example_records
 from processors import JevCollator, JevProcessor, Predictor
 from processors.artifacts.folder import read_trained_on
 
-from .support.classifiers import save_classifier
 from .support.processes import environment, free_port, python
 from .support.records import ROOT, TICKET, exactly, flat, make_records, noul, read, write
 from .support.sentences import save_sentence_encoder
@@ -65,8 +64,10 @@ def answers(name, **options):
     return Predictor.from_pretrained(name, **options)(TICKET)["answers"]
 
 
-def python_in(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+def python_in(is_mixing):
+    """The code of the corpus guide, before or after its part on mixing ends."""
+    parts = (ROOT / "docs" / "corpora.md").read_text().split("## Push, and append")
+    return re.findall(r"```python\n(.*?)```", parts[not is_mixing], re.DOTALL)
 
 
 def test_a_branch_is_read_at_its_present_commit_and_offline_from_the_cache(hub, cli, monkeypatch):
@@ -226,21 +227,18 @@ def test_the_corpus_guide(hub):
     reviews = datasets.Dataset.from_list([{"text": f" Review number {n} of it", "label": n % 2} for n in range(12)])
     quiz = [{"question": f"What is {n} and one?", "choices": ["none", f"{n} and one"], "answer": 1} for n in range(3)]
     quiz.append({"question": "Which is none?", "choices": ["none", "some"], "answer": 0})
-    replies = [{"prompt": f"Say {n}", "chosen": str(n), "rejected": "No."} for n in range(5)]
     hub.create("org/reviews", parquet(reviews.cast_column("label", datasets.ClassLabel(names=["neg", "pos"]))))
     hub.create("org/quiz", parquet(datasets.Dataset.from_list(quiz)))
-    hub.create("org/replies", parquet(datasets.Dataset.from_list(replies)))
     os.mkdir("data")
     write("data/test.jsonl", [noul("Hi! REVIEW NUMBER 3 OF IT")])
-    reranker, names = save_classifier("bert", Path("reranker"), ["LABEL_0"]), {}
-    for code in python_in("corpus.md"):
-        exec(code.replace("cross-encoder/ms-marco-MiniLM-L6-v2", reranker), names)
-    assert datasets.load_dataset("org/corpus").num_rows == {"train": 16, "validation": 4}
+    names = {}
+    for code in python_in(is_mixing=True):
+        exec(code, names)
+    assert datasets.load_dataset("org/mixed").num_rows == {"train": 11, "validation": 4}
     assert (
         "| `reviews` | train | `CC-BY-4.0` | 12 | 1 | 0 | 0 | 11 |"
-        in hub.repos["org/corpus"].files["README.md"].decode()
+        in hub.repos["org/mixed"].files["README.md"].decode()
     )
-    assert names["trainer"].state.global_step == 2
 
 
 def label_with_a_kill(hub, script):
@@ -267,7 +265,36 @@ def label_with_a_kill(hub, script):
     python("label_all.py")
 
 
-def test_the_hub_guide(hub, trained, language_model, tmp_path):
+STREAM = """
+import sys, jev_dataset
+from processors import JevCollator, JevProcessor, PackedDecisionModel
+from transformers import Trainer, TrainingArguments
+
+name = sys.argv[1]
+processor = JevProcessor.from_backbone(name, option_layout="likelihood")
+stream = jev_dataset.load("org/corpus", split="train", streaming=True)
+settings = {"use_cpu": True, "per_device_train_batch_size": 2, "accelerator_config": {"dispatch_batches": False}}
+collator = JevCollator(processor)
+Trainer(
+    PackedDecisionModel.from_backbone(name, processor),
+    TrainingArguments("out", max_steps=2, **settings),
+    data_collator=collator,
+    callbacks=[collator],
+    train_dataset=processor.encode_dataset(stream.reshard().shuffle(seed=0, buffer_size=10_000)),
+).train()
+"""
+
+
+@pytest.mark.slow
+def test_a_stream_from_the_hub_trains_under_the_stock_trainer_on_two_ranks(hub, language_model):
+    jev_dataset.push(EXAMPLE, "org/corpus")
+    Path("stream.py").write_text(STREAM)
+    ranks = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    python("-m", "torch.distributed.run", *ranks, "stream.py", language_model, GLOO_SOCKET_IFNAME="lo")
+    assert Path("out/checkpoint-2/rng_state_1.pth").exists()
+
+
+def test_the_hub_guide(hub, trained, tmp_path):
     os.mkdir("data")
     for split, records in EXAMPLE.items():
         write(f"data/{split}.jsonl", records)
@@ -276,22 +303,14 @@ def test_the_hub_guide(hub, trained, language_model, tmp_path):
     write("chats.jsonl", [{key: record[key] for key in ("state", "questions")} for record in more[40:52]])
     publish(hub, "org/teacher", trained)
     encoder, names = save_sentence_encoder(tmp_path)[0], {}
-    for code in python_in("hub.md"):
+    for code in python_in(is_mixing=False):
         code = code.replace("sentence-transformers/all-MiniLM-L6-v2", encoder).replace("max_steps=2000", "max_steps=2")
         if code.startswith("# label_all.py"):
             label_with_a_kill(hub, code)
-        elif code.startswith("# stream.py"):
-            code = code.replace("HuggingFaceTB/SmolLM2-135M", str(language_model))
-            Path("stream.py").write_text(
-                code.replace('"out", ', '"out", use_cpu=True, per_device_train_batch_size=2, ')
-            )
-            ranks = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
-            python("-m", "torch.distributed.run", *ranks, "stream.py", GLOO_SOCKET_IFNAME="lo")
         else:
             exec(code, names)
     assert names["sample"].unique("source") == ["synthetic", "chats"] and len(names["sample"]) == 52
     one_run = processors.label("org/teacher", "org/corpus", config="*")
     assert flat(read("org/taught")) == pytest.approx(flat(read(one_run)), abs=1e-5)
     assert sum(map(int, Path("scored").read_text().split())) == 52  # nothing was asked twice
-    assert Path("out/checkpoint-2/rng_state_1.pth").exists()
     assert answers("org/student") == answers("student") and len(names["answers"]) == 72

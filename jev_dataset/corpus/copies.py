@@ -1,4 +1,4 @@
-"""The one definition of a near copy, which `mix`, `split` and `validate` share. docs/corpus.md states it.
+"""The one definition of a near copy, which `mix`, `split` and `validate` share. docs/corpora.md states it.
 
 Each of its cases has a search that misses no pair, and that does not compare every state with every other.
 """

@@ -189,7 +189,7 @@ def mix(
     copies: PathLike | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> Corpus:
-    """Build one corpus from many sources. docs/corpus.md has the rules.
+    """Build one corpus from many sources. docs/corpora.md has the rules.
 
     Args:
         sources: Each is data, or a dict with `data` and any of `name`, `max_records`, `licence`, `split`, `wordings`

@@ -163,7 +163,7 @@ def distribution(kind: str, value: Json, options: list[str], field: str) -> list
 
 
 class Question(NamedTuple):
-    """A question as Arrow stores it. docs/format.md describes each field."""
+    """A question as Arrow stores it. docs/records.md describes each field."""
 
     name: str
     type: str

@@ -38,7 +38,7 @@ class Evidence(_OfObject):
 
 
 class Answer(TypedDict, total=False):
-    """Which of these an answer has depends on its `type`. docs/format.md lists them."""
+    """Which of these an answer has depends on its `type`. docs/records.md lists them."""
 
     type: str
     noul: float

@@ -16,7 +16,7 @@ _FOLDERS = [
 ]
 METHODS: list[Method] = [import_module(f".{folder}", __name__).METHOD for folder in _FOLDERS]
 
-# The backbones that a message advises, by what they suit. docs/quality.md has their figures.
+# The backbones that a message advises, by what they suit. docs/results.md has their figures.
 FOR_FIXED_QUESTIONS = "sentence-transformers/all-MiniLM-L6-v2"
 FOR_NEW_QUESTIONS = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
 FOR_READING = "HuggingFaceTB/SmolLM2-135M-Instruct"

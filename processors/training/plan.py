@@ -1,4 +1,4 @@
-"""The interface of a training plan, with defaults that suit a new head. docs/training.md lists the defaults."""
+"""The interface of a training plan, with defaults that suit a new head. docs/methods.md lists the defaults."""
 
 import copy
 import math

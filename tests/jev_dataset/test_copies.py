@@ -47,7 +47,7 @@ def telling_runs(states, sources):
 
 
 def are_copies(one, other, shared_runs):
-    """The rule of docs/corpus.md, for two tuples of words."""
+    """The rule of docs/corpora.md, for two tuples of words."""
     shorter, longer = sorted([one, other], key=len)
     added = len(longer) - len(shorter)
     rest = iter(longer)

@@ -201,7 +201,8 @@ def test_check_backbone(cli, tmp_path):
 
 def test_the_support_table_is_current():
     table = (ROOT / "docs" / "backbones.md").read_text()
-    assert [name for name, (_, path) in ZOO.items() if f"| `{name}` | {path} |" not in table] == []
+    rows = {line.split("`")[1]: line for line in table.splitlines() if line.startswith("| `")}
+    assert [name for name, (_, path) in ZOO.items() if f" `{name}`" not in rows[path]] == []
 
 
 @pytest.mark.parametrize(("name", "attention"), [("llama", None), ("bert", "eager"), ("lfm2", None), ("opt", None)])
