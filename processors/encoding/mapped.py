@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import numpy as np
 import pyarrow as pa
 from datasets import Features
 from datasets.fingerprint import Hasher
@@ -28,16 +27,11 @@ from ..options import LOCAL, Hub
 from . import small_tokenizers  # noqa: F401  (they register with AutoTokenizer)
 from .assembly import ENCODING_VERSION, PROCESSOR_VERSION
 from .columns import RecordBatch
-from .stats import TokenStats
+from .stats import TokenStats, records_of
 from .tokenizing import PlainText
 
 _READ_BY_COLLATOR = ("labels", "targets", "teacher_mix", "class_weights")
 _BATCH_BYTES = 16 << 20
-
-
-def records_of(sequences: pa.Table) -> np.ndarray:
-    """Return each sequence's record."""
-    return np.cumsum(sequences.flatten()["stats.processed"].to_numpy(), dtype=np.int64) - 1
 
 
 def column_of(records: pa.Table, name: str) -> Any:

@@ -11,6 +11,11 @@ from datasets import Value
 from jev_dataset.records.record import Splits
 
 
+def records_of(sequences: pa.Table) -> np.ndarray:
+    """Return each sequence's record."""
+    return np.cumsum(sequences.flatten()["stats.processed"].to_numpy(), dtype=np.int64) - 1
+
+
 @dataclass(frozen=True, eq=False)
 class TokenStats(Mapping[str, int]):
     """Counts from encoding, for `JevProcessor` and `CompletionProcessor` alike. `+` adds them.

@@ -120,7 +120,7 @@ class DecisionsTeacher(RemoteTeacher):
         request = decisions.write(state, asked, render)
         request |= {"model": self.server_model} if self.server_model else {}
         try:
-            reply: Any = self._client.post("/decisions", body=request, cast_to=object)
+            reply: Any = loads(self._client.post("/decisions", body=request, cast_to=str))
             answers = decisions.read_answers(reply["answers"], [question.name for question in questions])
         except openai.APIConnectionError as error:
             raise RequestFailed(0, str(error)) from None

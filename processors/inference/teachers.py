@@ -107,9 +107,11 @@ def _open_pipeline(name: str, model_args: ModelArguments) -> Any:
     weights["use_safetensors"] = True
     if has_own_pipeline(name, hub):
         check_config(name, hub)
-        keywords = dict(hub.keywords())
-        named = {key: keywords.pop(key, None) for key in ("revision", "token", "trust_remote_code")}
-        return transformers.pipeline("decision", name, device=device, model_kwargs=weights | keywords, **named)
+        if hub.local_files_only or hub.subfolder:  # the pipeline would take those for settings of its own
+            name = os.path.dirname(str(find_file(name, "config.json", hub)))
+        named = {"revision": hub.revision, "token": hub.token, "trust_remote_code": bool(hub.trust_remote_code)}
+        weights["cache_dir"] = hub.cache_dir
+        return transformers.pipeline("decision", name, device=device, model_kwargs=weights, **named)
     adapter = read_json(name, "adapter_config.json", hub)
     is_adapter = bool(adapter) and not find_file(name, "config.json", hub)
     base = adapter["base_model_name_or_path"] if is_adapter else name

@@ -24,8 +24,7 @@ from ..backbones import Kind, kind_of
 from ..encoding.columns import Columns, State
 from ..encoding.identity import question_key
 from ..encoding.layout import BiasShares
-from ..encoding.mapped import records_of
-from ..encoding.stats import TokenStats
+from ..encoding.stats import TokenStats, records_of
 from ..options import ModelArguments
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ from ..artifacts.policy import Policy
 from ..backbones import Kind, refuse_foreign
 from ..collator import JevCollator
 from ..encoding import batching as option_orders
-from ..encoding.mapped import records_of
+from ..encoding.stats import records_of
 from ..model import PackedDecisionModel
 from ..modeling.recording import Recorder
 from ..options import ModelArguments

@@ -28,9 +28,8 @@ from ..artifacts.questions import QuestionCounts, QuestionSet
 from ..artifacts.states import MOST_STATES, TrainedOn
 from ..backbones import public_name
 from ..encoding.columns import Columns
-from ..encoding.mapped import records_of
 from ..encoding.spans import CHOICE
-from ..encoding.stats import TokenStats
+from ..encoding.stats import TokenStats, records_of
 from ..packing import pack, pack_table, shown_lengths
 from ..processor import JevProcessor
 from .balancing import Counts, append_weights, class_weights, with_class_weights

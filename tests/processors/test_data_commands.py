@@ -164,14 +164,14 @@ def test_outputs_are_whole_and_spare_their_input(cli):
 
 KILLED = """
 import os, sys
-from jev_dataset.records import schema
+from jev_dataset.records import record
 from processors.cli.main import main
 import jev_dataset
-make, calls = schema.to_table, []
+make, calls = record.to_table, []
 def dying(records):
     calls.append(1)
     return os._exit(9) if len(calls) == 2 else make(records)
-schema.to_table = dying
+record.to_table = dying
 jev_dataset.load("in.jsonl") if sys.argv[1] == "load" else main(["convert", "in.jsonl", "-o", "out.parquet"])
 """
 

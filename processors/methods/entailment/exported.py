@@ -11,9 +11,9 @@ from ... import ragged
 from ...artifacts.export import OpenDescription, TokenizerFile
 from ...encoding.assembly import sequence_features
 from ...encoding.columns import as_trained
-from ...encoding.mapped import records_of
 from ...encoding.prompts import prompt_of
 from ...encoding.spans import Markers, find_spans
+from ...encoding.stats import records_of
 from ...encoding.tokenizing import PlainText
 from ...scorers.base import Logits, unscored
 from ...scorers.onnx import ExportScorer

@@ -6,6 +6,7 @@ question. The chat template's tokens, the letters and the last line are put in b
 """
 
 import json
+import re
 import string
 import unicodedata
 from datetime import datetime
@@ -34,11 +35,19 @@ _STARTS = ("Hello", " hello", "\nhello", '"Hello', "{", "1", "is")  # how a stat
 _CLOSINGS = [*string.punctuation, " ", "  ", "\t", "\r", "\n", "\n\n", "\u3002", "\u201d"]
 _UNCUT = 2048
 _NEXT_LINE = "A"
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _BASE_TEMPLATE = "{{ bos_token or '' }}{{ messages[0].content }}\nAnswer:{{ '\\n' }}"
 
 
 def _text(value: Json) -> str:
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _with_fixed_date(template: str | dict[str, str]) -> str | dict[str, str]:
+    """Write today's date into a template that asks for it, so that a saved model's prompt stays as it learnt it."""
+    if isinstance(template, dict):
+        return {name: str(_with_fixed_date(text)) for name, text in template.items()}
+    return _TODAY.sub(lambda call: json.dumps(datetime.now().strftime(call[2])), template)
 
 
 def _last_word_end(text: str) -> int:
@@ -50,16 +59,13 @@ class LettersPrompt(LanguagePrompt):
     """`labels` are those of a model's own `decision.json`. `bind` learns the rest from the chat template.
 
     A model of an earlier release `joins_only_spaces`: it learnt a state's start as a whole text's, unless white space
-    comes before it. A template that writes today's date keeps the `date` on which the prompt was first used.
+    comes before it.
     """
 
     name = "letters"
 
-    def __init__(
-        self, labels: dict[str, list[str]] | None = None, joins_only_spaces: bool = False, date: str | None = None
-    ) -> None:
+    def __init__(self, labels: dict[str, list[str]] | None = None, joins_only_spaces: bool = False) -> None:
         self.labels = labels or {}
-        self.date = date
         self.joins_only_spaces = joins_only_spaces
         self._anchor = ""
         self._lead = ""
@@ -69,16 +75,12 @@ class LettersPrompt(LanguagePrompt):
     def labels_of(self, kind: str) -> list[str]:
         return self.labels.get(kind) or (_WORDS if kind == "noul" else _LETTERS)
 
-    def wrapping(self, tokenizer: PreTrainedTokenizerBase) -> tuple[str, str, bool]:
+    @staticmethod
+    def wrapping(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str, bool]:
         """Return the chat template's text before a message and after it, and whether it strips the message."""
 
-        def strftime_now(form: str) -> str:
-            self.date = self.date or datetime.now().date().isoformat()
-            return datetime.fromisoformat(self.date).strftime(form)
-
         def wrapped(content: str) -> str:
-            options: dict[str, Any] = {"add_generation_prompt": True, "tokenize": False, "enable_thinking": False}
-            options |= {"strftime_now": strftime_now}
+            options = {"add_generation_prompt": True, "tokenize": False, "enable_thinking": False}
             return tokenizer.apply_chat_template([{"role": "user", "content": content}], **options)
 
         opening, _, after = wrapped("Hello\ue000.").partition("Hello\ue000.")
@@ -160,7 +162,7 @@ class Letters(LanguageLayout):
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Prompt | None = None) -> None:
         self.prompt = prompt = prompt if isinstance(prompt, LettersPrompt) else LettersPrompt()
-        tokenizer.chat_template = tokenizer.chat_template or _BASE_TEMPLATE
+        tokenizer.chat_template = _with_fixed_date(tokenizer.chat_template or _BASE_TEMPLATE)
         before, after = prompt.bind(tokenizer)
         self.frame = Frame(tuple(before), (), tokenizer.eos_token_id or 0)
 
