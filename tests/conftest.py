@@ -27,6 +27,7 @@ os.environ.update(
 import json  # noqa: E402
 
 import pytest  # noqa: E402
+from filelock import FileLock  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 from processors.cli.main import main  # noqa: E402
@@ -109,38 +110,55 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def trained(tmp_path_factory, data):
-    """The folder of a small model that has learned the example."""
-    from .support.zoo import make_tokenizer
+def once(tmp_path_factory):
+    """Builds a model's folder once for all of xdist's workers, and gives each its own copy."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
 
-    words, folder = tmp_path_factory.mktemp("words"), tmp_path_factory.mktemp("models") / "trained"
-    make_tokenizer().save_pretrained(words)
-    flags = ["--backbone", "tiny", "--tokenizer", str(words), "--num-train-epochs", "3", "--save-strategy", "no"]
-    assert main(["train", str(data), "--output-dir", str(folder), *flags]) == 0
+    def folder(name, build):
+        with FileLock(root / f"{name}.lock"):
+            if not (root / f"{name}.done").exists():
+                build(root / "built" / name)
+                (root / f"{name}.done").touch()
+        return shutil.copytree(root / "built" / name, tmp_path_factory.mktemp(name) / name)
+
     return folder
 
 
 @pytest.fixture(scope="session")
-def router(tmp_path_factory, backbone):
+def trained(once, tmp_path_factory, data):
+    """The folder of a small model that has learned the example."""
+    from .support.zoo import make_tokenizer
+
+    def build(folder):
+        make_tokenizer().save_pretrained(words := tmp_path_factory.mktemp("words"))
+        flags = ["--backbone", "tiny", "--tokenizer", str(words), "--num-train-epochs", "3", "--save-strategy", "no"]
+        assert main(["train", str(data), "--output-dir", str(folder), *flags]) == 0
+
+    return once("trained", build)
+
+
+@pytest.fixture(scope="session")
+def router(once, tmp_path_factory, backbone):
     """The folder of a bi-encoder with thresholds, from a table."""
     from processors import train
 
     from .support.tickets import QUICK, tickets
 
-    folder = tmp_path_factory.mktemp("router")
-    tickets(300).to_csv(folder / "tickets.csv", index=False)
-    train(folder / "tickets.csv", backbone, folder / "model", **QUICK)
-    return folder / "model"
+    def build(folder):
+        tickets(300).to_csv(table := tmp_path_factory.mktemp("router") / "tickets.csv", index=False)
+        train(table, backbone, folder, max_state=512, **QUICK)
+
+    return once("model", build)
 
 
 @pytest.fixture(scope="session")
-def exported(tmp_path_factory, router):
+def exported(once, router):
     """The folder of the router as ONNX."""
     from processors import export
 
     pytest.importorskip("onnxruntime")
-    export(router, folder := tmp_path_factory.mktemp("exports") / "exported")
-    return folder
+    return once("exported", lambda folder: export(router, folder))
 
 
 @pytest.fixture(scope="session")

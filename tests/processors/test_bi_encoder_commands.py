@@ -31,7 +31,9 @@ def train(cli, data, encoder):
     return lambda *flags, **options: cli("train", data, "--backbone", encoder, "--json", *flags, **options)
 
 
-def test_train_chooses_by_backbone_and_records(cli, data, encoder, backbone, tmp_path):
+def test_train_chooses_by_backbone_and_records(cli, encoder, backbone, tmp_path):
+    data = write("few.jsonl", EXAMPLE["train"][:40])
+
     def chosen(source, name, *flags):
         done = cli("train", source, "--backbone", name, "-o", "out", "--max-steps", 1, "--json", *flags)
         return done.json["processor"]["option_layout"], done.err

@@ -15,7 +15,7 @@ from ..support.tickets import QUICK, tickets
 
 pytestmark = pytest.mark.filterwarnings("ignore::jev_dataset.JevWarning")
 KNOWN = list(tickets(40, 300).text)
-TEXTS = [*KNOWN, "", " \n\u200b", "Zebra quartz ####", KNOWN[0] * 7, KNOWN[0] * 160]
+TEXTS = [*KNOWN, "", " \n\u200b", "Zebra quartz ####", KNOWN[0] * 7, KNOWN[0] * 40]
 
 
 def as_the_readme(folder, texts, monkeypatch):
