@@ -1,71 +1,103 @@
-"""The time and the memory of `mix`, loading included, beside loading alone. Each runs in a process with an empty cache.
+"""Measures time and peak memory on a large corpus of distinct EmoBank-shaped records. It needs Linux.
 
-Memory is the process's own, without the pages of the files that it maps.
+`steps` runs each step in a new process with a cold cache, and gives its CPU seconds. `shards` runs a job of two shards
+on one worker and on two, and gives its rate by the clock, so it needs two idle cores.
 """
 
-import gzip
-import json
-import multiprocessing
-import os
-import tempfile
-import threading
+import importlib
 import time
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-import psutil
+import jev_dataset
+import processors
 
-from . import inputs
+from . import harness
 
 SOURCES = 10
 
 
-def job(name, files, suite, cache):
-    os.environ["HF_DATASETS_CACHE"] = cache
-    inputs.one_core()
-    import jev_dataset
+def step_seconds(step, folder, args):
+    """Return the CPU seconds of one step, without its imports."""
+    files = sorted(map(str, folder.glob("*.jsonl")))
+    for module in ("loading", "saving", "corpus.audit", "corpus.mixing"):
+        importlib.import_module(f"jev_dataset.{module}")
+    processor = processors.JevProcessor.from_backbone(args.backbone) if step == "encode" else None
+    work = {
+        "load": lambda: jev_dataset.load(files),
+        "validate": lambda: jev_dataset.validate(files).ok,
+        "convert": lambda: jev_dataset.save(files, folder / "all.parquet"),
+        "load Parquet": lambda: jev_dataset.load(folder / "all.parquet"),
+        "encode": lambda: processor.encode_dataset(jev_dataset.load(files)),
+        "mix": lambda: jev_dataset.mix(files, exclude=str(args.data / "unseen" / "*.jsonl.gz"), derive_nouls=0.5),
+    }
+    with harness.scratch():
+        result, seconds = harness.timed(work[step])
+    assert result, f"{step} failed"
+    return seconds
 
-    process = psutil.Process()
-    sizes = []
-    done = threading.Event()
 
-    def watch():
-        while not done.wait(0.05):
-            memory = process.memory_info()
-            sizes.append(memory.rss - memory.shared)
+def steps(args):
+    records = harness.read_shuffled(args.data, "emobank")
+    for size in args.sizes:
+        with harness.scratch() as folder:
+            count = size // SOURCES
+            for number in range(SOURCES):
+                harness.write_distinct(records[number::SOURCES], count, folder / f"{number}.jsonl", number * count)
+            for step in ("load", "validate", "convert", "load Parquet", "encode", "mix"):
+                seconds, peak = harness.in_new_process(step_seconds, step, folder, args)
+                yield {"step": step, "records": size, "seconds": seconds, "peak_mib": peak}
 
-    threading.Thread(target=watch).start()
-    began = time.process_time()
-    if name == "load":
-        for path in files:
-            jev_dataset.load(path)
+
+def save_teacher(records, tokenizer, folder):
+    """Save a teacher that is as cheap as one can be, so that the job's own work shows."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer)
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.BertConfig(**shape, vocab_size=len(tokenizer))
+    transformers.BertModel(config).save_pretrained(folder / "backbone")
+    tokenizer.save_pretrained(folder / "backbone")
+    options = {"option_layout": "bi-encoder", "freeze_backbone": True}
+    processors.train(records[:200], folder / "backbone", folder / "teacher", **options)
+
+
+def run_shard(job, folder, output, index):
+    shard = {"num_shards": 2, "shard_index": index}
+    if job == "convert":
+        jev_dataset.save(folder / "data.jsonl", output, **shard)
     else:
-        jev_dataset.mix(files, exclude=suite, hold_out=["snips"], derive_nouls=0.5 * (name == "mix_with_nouls"))
-    done.set()
-    return time.process_time() - began, max(sizes) / 2**20
+        processors.label(folder / "teacher", folder / "data.parquet", output, **shard)
 
 
-def main():
-    parser = inputs.parser(__doc__, reference=None)
-    parser.add_argument("--records", type=int, nargs="+", default=[100_000, 1_000_000])
-    parser.add_argument("--jobs", nargs="+", default=["mix", "mix_with_nouls"])
-    args = parser.parse_args()
-    records = []
-    for path in sorted((args.data / "mix").glob("*.jsonl.gz")):
-        with gzip.open(path) as file:
-            records += map(json.loads, file)
-    suite = str(args.data / "unseen" / "*.jsonl.gz")
-    for count in args.records:
-        with tempfile.TemporaryDirectory() as folder:
-            files = [
-                inputs.write_distinct(records[number::SOURCES], count // SOURCES, Path(folder, f"{number}.jsonl"))
-                for number in range(SOURCES)
-            ]
-            figures = {}
-            for name in ("load", *args.jobs):
-                with multiprocessing.get_context("spawn").Pool(1) as pool, tempfile.TemporaryDirectory() as cache:
-                    figures[f"{name}_seconds"], figures[f"{name}_mib"] = pool.apply(job, (name, files, suite, cache))
-            ratios = {f"{name}_ratio": figures[f"{name}_seconds"] / figures["load_seconds"] for name in args.jobs}
-            inputs.report(records=count, file_mib=sum(map(os.path.getsize, files)) >> 20, **figures, **ratios)
+def shards(args):
+    records = harness.read_shuffled(args.data, "emobank")
+    size = max(args.sizes)
+    with harness.scratch() as folder:
+        save_teacher(records, args.encoder, folder)
+        jev_dataset.save(harness.write_distinct(records, size, folder / "data.jsonl"), folder / "data.parquet")
+        for job in ("convert", "label"):
+            for indices in ([None], [0, 1]):  # a worker with no index takes all the shards
+                output = folder / f"{job}-{len(indices)}"
+                began = time.monotonic()
+                with ThreadPoolExecutor() as pool:
+                    workers = list(pool.map(partial(harness.in_new_process, run_shard, job, folder, output), indices))
+                seconds = time.monotonic() - began
+                written = len(jev_dataset.load(output, split="train"))
+                yield {
+                    "job": job,
+                    "workers": len(indices),
+                    "records": written,
+                    "records_a_second": written / seconds,
+                    "peak_mib": max(peak for _, peak in workers),
+                }
+
+
+def main(argv=None):
+    benchmark = harness.Benchmark(__doc__, steps, shards, backbone=harness.TOKENIZER)
+    benchmark.add_argument("--encoder", default=harness.ENCODER, help="whose tokenizer the teacher has")
+    benchmark.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000], help="in records")
+    return benchmark.run(argv)
 
 
 if __name__ == "__main__":

@@ -1,71 +1,45 @@
-"""Trains a general model on the mix with the defaults, and scores it and its backbone on eight held-out tasks.
+"""Trains a general model on the mix, and scores it and its backbone on eight held-out tasks.
 
-Each recipe saves its model under OUTPUT, where `benchmarks.unseen` can read it.
+It uses the defaults and `derive_nouls=0.5`. The model is saved in OUTPUT, where `benchmarks.unseen` can read it.
 """
 
-import time
 from pathlib import Path
 
-from . import inputs
-from .unseen import NLI
+import jev_dataset
+import processors
 
-RECIPES = ("plain", "balance", "nouls", "wordings", "teacher")
+from . import harness
+
 HELD_OUT_FILES = ("casino", "clickbait", "fewrel", "poem-sentiment", "query-wellformedness", "snips", "strategyqa")
 HELD_OUT_RECORDS = 100  # of each file
-WORDINGS = ["{instructions}", "Decide from the text. {instructions}", "{instructions} Choose the best answer."]
 
 
-def build_corpus(data, recipe, size, seed):
-    import jev_dataset
-
+def build_corpus(data, size):
     sources = []
     held_out = set()
     for path in sorted((data / "mix").glob("*.jsonl.gz")):
-        file_name = path.name.partition(".")[0]
-        records = inputs.read(data, "mix", file_name)
-        source = {"data": str(path)}
-        if file_name in HELD_OUT_FILES:
-            source["max_records"] = HELD_OUT_RECORDS
-            held_out.update(record["source"] for record in records)
-        elif recipe == "wordings":
-            source["wordings"] = {name: WORDINGS for record in records for name in record["questions"]}
-        sources.append(source)
-    return jev_dataset.mix(
-        sources,
-        size=size,
-        exclude=str(data / "unseen" / "*.jsonl.gz"),
-        hold_out=sorted(held_out),
-        balance="sqrt" if recipe == "balance" else None,
-        derive_nouls=0.5 if recipe == "nouls" else None,
-        seed=seed,
-    )
+        name = path.name.partition(".")[0]
+        sources.append({"data": str(path)})
+        if name in HELD_OUT_FILES:
+            sources[-1]["max_records"] = HELD_OUT_RECORDS
+            held_out.update(record["source"] for record in harness.read(data, "mix", name))
+    suites = str(data / "unseen" / "*.jsonl.gz")
+    return jev_dataset.mix(sources, size=size, exclude=suites, hold_out=sorted(held_out), derive_nouls=0.5, seed=0)
 
 
-def main():
-    parser = inputs.parser(__doc__, reference=None)
-    parser.add_argument("output", type=Path, metavar="OUTPUT")
-    parser.add_argument("--backbone", default=NLI)
-    parser.add_argument("--records", type=int, default=8000)
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=["plain"])
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
-    inputs.one_core()
-    import processors
+def general(args):
+    record = processors.train(build_corpus(args.data, args.records), args.backbone, args.output).record
+    for model in ("untrained", "trained"):
+        figures = record["held_out"][model]
+        minutes = record["seconds"] / 60 if model == "trained" else 0.0
+        yield {"model": model, "accuracy": figures["accuracy"], "nll": figures["nll"], "training_minutes": minutes}
 
-    for recipe in args.recipes:
-        began = time.process_time()
-        corpus = build_corpus(args.data, recipe, args.records, args.seed)
-        if recipe == "teacher":
-            corpus["train"] = processors.label(NLI, corpus["train"], debias=False)  # neutral states are slow here
-        teacher_mix = 0.5 if recipe == "teacher" else None
-        run = processors.train(corpus, backbone=args.backbone, output_dir=args.output / recipe, teacher_mix=teacher_mix)
-        inputs.report(
-            recipe=recipe,
-            untrained=run.record["held_out"]["untrained"]["accuracy"],
-            trained=run.record["held_out"]["trained"]["accuracy"],
-            trained_nll=run.record["held_out"]["trained"]["nll"],
-            minutes=(time.process_time() - began) / 60,
-        )
+
+def main(argv=None):
+    benchmark = harness.Benchmark(__doc__, general, backbone=harness.NLI)
+    benchmark.add_argument("output", type=Path, metavar="OUTPUT")
+    benchmark.add_argument("--records", type=int, default=3000)
+    return benchmark.run(argv)
 
 
 if __name__ == "__main__":

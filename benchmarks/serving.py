@@ -1,6 +1,9 @@
-"""`serve` on loopback, with MiniLM and Banking77's 77 options. It needs two idle cores, and Linux.
+"""Measures a model, its ONNX export and its export in int8.
 
-The server has one core and the clients have the other. One client's requests alternate with the same in this process.
+`server` runs `serve` on loopback, with Banking77's 77 options. The server has one core and the clients have another,
+and the times are by the clock, so it needs Linux and two idle cores.
+
+`entailment` gives an NLI model's CPU time for one request, and what int8 does to its accuracy, on ten tasks of the mix.
 """
 
 import contextlib
@@ -8,135 +11,143 @@ import http.client
 import itertools
 import json
 import os
-import re
+import random
+import socket
 import subprocess
 import sys
-import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 
-from tests.support.processes import free_port
+import processors
+from processors import Predictor
 
-from . import inputs
+from . import harness
+
+FORMS = ("torch", "onnx", "int8")
+CLIENTS = 32
+WARM_UP = 20
+TASKS = "snips hwu64 goemotions clickbait counterfactual-nli fever-symmetric copa poem-sentiment creak med"
+
+
+def exported(predictor, form, folder):
+    processors.export(predictor, folder / form, int8=form == "int8")
+    return folder / form
 
 
 @contextlib.contextmanager
-def server(model):
-    """Its port, its process, and the seconds until it was ready."""
-    port, began = free_port(), time.perf_counter()
+def on_core(place):
+    """Pin this thread, and the threads and processes that it starts, to one of the cores that it may use."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {sorted(cores)[place]})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def clock_seconds(port, bodies):
+    """Send the bodies one after another on one connection, and return the time of each."""
+    times = []
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        for body in bodies:
+            began = time.perf_counter()
+            connection.request("POST", "/v1/systemone", body, {"Content-Type": "application/json"})
+            reply = connection.getresponse()
+            content = reply.read()
+            times.append(time.perf_counter() - began)
+            if reply.status != 200:
+                raise RuntimeError(content)
+    return times
+
+
+@contextlib.contextmanager
+def running_server(model):
+    """Give the port of a server of its own, once that listens."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
     command = [sys.executable, "-m", "processors.cli", "serve", model, "--host", "127.0.0.1", "--port", str(port)]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, preexec_fn=lambda: os.sched_setaffinity(0, {0}), **quiet) as process:
+    with on_core(0):
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    with process:
         try:
-            while process.poll() is None:
-                with contextlib.suppress(ConnectionError):
-                    client(port)("/health")
-                    break
+            while not listens(port):
+                if process.poll() is not None:
+                    raise RuntimeError(f"the server ended with status {process.returncode}: {command}")
                 time.sleep(0.02)
-            yield port, process, time.perf_counter() - began
+            yield port
         finally:
             process.terminate()
 
 
-def client(port):
-    connection = http.client.HTTPConnection("127.0.0.1", port)
-
-    def ask(path="/v1/systemone", body=None):
-        connection.request("POST" if body else "GET", path, body, {"Content-Type": "application/json"})
-        content = (reply := connection.getresponse()).read()
-        if reply.status != 200:
-            raise RuntimeError(content)
-        return content
-
-    return ask
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def seconds_of(function, *args, **kwargs):
+def percentiles(times):
+    return dict(zip(("p50", "p99"), 1000 * np.quantile(times, [0.5, 0.99])))
+
+
+def load_test(model, bodies):
     began = time.perf_counter()
-    function(*args, **kwargs)
-    return time.perf_counter() - began
+    with running_server(model) as port, on_core(-1), ThreadPoolExecutor(CLIENTS) as pool:
+        ready = time.perf_counter() - began
+        alone = clock_seconds(port, bodies[: WARM_UP + 300])[WARM_UP:]
+        began = time.perf_counter()
+        replies = pool.map(lambda client: clock_seconds(port, bodies[client::CLIENTS] * 3), range(CLIENTS))
+        together = list(itertools.chain(*replies))
+        rate = len(together) / (time.perf_counter() - began)
+    return {
+        "requests": len(together),
+        "one_client_ms": percentiles(alone),
+        "many_clients_ms": percentiles(together),
+        "requests_a_second": rate,
+        "seconds_to_start": ready,
+    }
 
 
-def under_load(port, bodies, clients=32):
-    def work(client_bodies):
-        ask = client(port)
-        return [seconds_of(ask, body=body) for body in client_bodies]
-
-    began = time.perf_counter()
-    with ThreadPoolExecutor(clients) as pool:
-        times = list(itertools.chain(*pool.map(work, (bodies[at::clients] for at in range(clients)))))
-    return len(times) / (time.perf_counter() - began), times
-
-
-def percentiles(name, times):
-    return dict(zip((f"{name}_p50_ms", f"{name}_p99_ms"), (1000 * np.quantile(times, [0.5, 0.99])).tolist()))
+def server(args):
+    train, validation, test = (harness.read(args.data, "banking77", split) for split in harness.SPLITS)
+    splits = {"train": harness.first_of_each_intent(train, 10), "validation": validation}
+    bodies = [json.dumps({"state": record["state"]}).encode() for record in test[::4]]
+    with harness.scratch() as folder:
+        run = processors.train(splits, args.backbone, folder / "torch", freeze_backbone=True, error_rate=0.05)
+        for form in args.forms:
+            model = folder / form if form == "torch" else exported(run.predictor, form, folder)
+            yield {"form": form, **load_test(model, bodies)}
 
 
-def compare(name, model, texts, bare, batch):
-    bodies = [json.dumps({"state": text}).encode() for text in texts]
-    with server(model) as (port, _, ready):
-        ask = client(port)
-        alone = np.array(
-            [(seconds_of(ask, body=body), seconds_of(bare, text)) for body, text in zip(bodies[:320], texts)]
-        )[20:]
-        rounds = [(*under_load(port, bodies), len(texts) / seconds_of(batch, texts)) for _ in range(3)]
-    rate, _, batch_rate = zip(*rounds)
-    figures = percentiles("one", alone[:, 0]) | percentiles("bare", alone[:, 1]) | percentiles("load", rounds[-1][1])
-    more = 1000 * float(np.median(alone[:, 0] - alone[:, 1]))
-    inputs.report(
-        server=name, ready_s=ready, **figures, more_ms=more, rate=np.mean(rate), batch_rate=np.mean(batch_rate)
-    )
+def entailment(args):
+    tasks = [random.Random(0).sample(harness.read(args.data, "mix", task), args.records) for task in TASKS.split()]
+    with harness.scratch() as folder:
+        model = Predictor.from_pretrained(args.nli, "cpu", option_layout="entailment")
+        forms = {
+            form: Predictor.from_pretrained(exported(model, form, folder)) for form in args.forms if form != "torch"
+        }
+        # The bias is measured only once for each question, so it is no part of a request's time.
+        raw = {form: predictor.with_debias(False) for form, predictor in {"torch": model, **forms}.items()}
+        requests = [record for task in tasks for record in task[:3]]
+        seconds = Counter()
+        for record, (form, predictor) in itertools.product(requests, raw.items()):
+            seconds[form] += harness.seconds(predictor, record)
+        for form, total in seconds.items():
+            yield {"form": form, "request_ms": 1000 * total / len(requests), "of_torch": seconds["torch"] / total}
+        if "int8" in forms:
+            records = list(itertools.chain(*tasks))
+            result = processors.evaluate(forms["int8"], records, compare=forms.get("onnx", model), reorder=0)
+            gain = {"gain": result.difference.values["accuracy"], "interval": result.difference.intervals["accuracy"]}
+            yield {"form": "int8", "records": len(records), "accuracy": result.accuracy, **gain}
 
 
-def soak(folder, count):
-    """Every request has a question of its own. The encoder is tiny, since the model's memory is not in question."""
-    from tests.support.sentences import save_sentence_encoder
-
-    with server(save_sentence_encoder(Path(folder))[0]) as (port, process, _):
-        for first in range(0, count, count // 5):
-            asked = [
-                {"state": f"Text {n}", "questions": {f"q{n}": {"type": "choice", "criteria": [f"a{n}", f"b{n}"]}}}
-                for n in range(first, first + count // 5)
-            ]
-            answered = len(under_load(port, [json.dumps(request).encode() for request in asked])[1])
-            used = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]
-            inputs.report(requests=first + answered, mb=int(used) / 1024)
-
-
-def main():
-    parser = inputs.parser(__doc__, reference=None)
-    parser.add_argument("--soak", type=int, default=100_000, help="requests for the test of memory")
-    args = parser.parse_args()
-    inputs.one_core()
-    os.sched_setaffinity(0, {1})
-    import processors
-
-    from .quality import splits_of
-
-    splits, texts = (
-        splits_of(args.data, "banking77-10"),
-        [record["state"] for record in inputs.read(args.data, "banking77", "test")[::4]],
-    )
-    splits = {"train": splits["train"], "validation": inputs.read(args.data, "banking77", "validation")}
-    with tempfile.TemporaryDirectory() as folder:
-        predict = processors.train(
-            splits, inputs.ENCODER, f"{folder}/model", freeze_backbone=True, error_rate=0.05
-        ).predictor
-        compare("model", f"{folder}/model", texts, predict, predict)
-        for name in ("onnx", "int8"):
-            processors.export(predict, f"{folder}/{name}", int8=name == "int8")
-            scorer = (predictor := processors.Predictor.from_pretrained(f"{folder}/{name}")).scorer
-
-            def bare(text, scorer=scorer):
-                ids = np.array([scorer.tokenizer.encode(text).ids])
-                scorer.session.run(None, {"input_ids": ids, "attention_mask": np.ones_like(ids)})
-
-            compare(name, f"{folder}/{name}", texts, bare, predictor)
-        if args.soak:
-            soak(folder, args.soak)
+def main(argv=None):
+    benchmark = harness.Benchmark(__doc__, server, entailment, backbone=harness.ENCODER)
+    benchmark.add_argument("--nli", default=harness.NLI, help="default: %(default)s")
+    benchmark.add_argument("--records", type=int, default=100, help="of each task, in `entailment`")
+    benchmark.add_subset("--forms", FORMS)
+    return benchmark.run(argv)
 
 
 if __name__ == "__main__":

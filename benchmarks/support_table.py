@@ -1,23 +1,33 @@
-"""Prints the table in docs/backbones.md: `jev-dataset check-backbone` on a tiny random model of each architecture."""
+"""Prints the table in docs/backbones.md, from `check-backbone` on a tiny random model of each architecture."""
 
+import argparse
 import contextlib
 import io
 import json
 import tempfile
 
-from processors.cli.main import main
+from processors.cli.main import main as run_command
 from tests.support.zoo import ZOO, make_backbone
 
-if __name__ == "__main__":
+
+def row_of(name):
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as printed:
+        make_backbone(name).save_pretrained(folder)
+        run_command(["check-backbone", folder, "--json"])
+    check = json.loads(printed.getvalue())
+    attends = ("both ways" if check["two_way"] else "causally") + (", with a window" if check["window"] else "")
+    errors = [f"{check[name]:.0e}" if check[name] else "0" for name in ("error", "leak")]
+    return [f"`{name}`", check["path"], attends, *errors]
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--architectures", nargs="+", choices=list(ZOO), default=list(ZOO), metavar="NAME")
+    args = parser.parse_args(argv)
     print("| architecture | path | attends | error | leak |\n|---|---|---|---|---|")
-    for name in ZOO:
-        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as printed:
-            make_backbone(name).save_pretrained(folder)
-            main(["check-backbone", folder, "--json"])
-        check = json.loads(printed.getvalue())
-        attends = ("both ways" if check["two_way"] else "causally") + ", with a window" * bool(check["window"])
-        print(
-            f"| `{name}` | {check['path']} | {attends} | {check['error']:.0e} | {check['leak']:.0e} |".replace(
-                "0e+00", "0"
-            )
-        )
+    for name in args.architectures:
+        print(f"| {' | '.join(row_of(name))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

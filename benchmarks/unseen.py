@@ -1,29 +1,19 @@
-"""Accuracy on tasks that the model has never seen, with 95% intervals and seconds on one core.
+"""Scores models on tasks that they have never seen, with 95% intervals and CPU seconds.
 
 Each MODEL is a name, with `:LAYOUT` behind it if it needs one. `A+B` is two as one, and reuses what each has answered.
+Each is scored with its bias taken out, and then raw.
 """
-
-import time
-import warnings
 
 import numpy as np
 
-from . import inputs
+import jev_dataset
+import processors
+from processors import Predictor
+
+from . import harness
 
 SUITES = ("jabr", "sgd", "legalbench")
-NLI = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
-MODELS = [inputs.ENCODER, "HuggingFaceTB/SmolLM2-135M-Instruct:likelihood", NLI, f"{NLI}+{inputs.ENCODER}"]
-# On jabr, from its results/benchmark.md, recomputed for the 47 tasks that are used here.
-PUBLISHED = {"Laya": 0.582, "GLiNER2": 0.693, "Von 1.2": 0.727, "GLiNER2.5-Decide": 0.745, "Jev 1.13": 0.969}
-
-
-def negated(record):
-    ((name, question),) = record["questions"].items()
-    text = question["instructions"].strip()
-    opposite = f"It is not the case that {text[0].lower()}{text[1:]}"
-    if text.endswith("?"):
-        opposite = f"Is the answer to this question no? {text}"
-    return {"state": record["state"], "questions": {name: {"type": "noul", "instructions": opposite}}}
+MODELS = [harness.ENCODER, f"{harness.LANGUAGE_MODEL}:likelihood", harness.NLI, f"{harness.NLI}+{harness.ENCODER}"]
 
 
 class Remembering:
@@ -37,28 +27,31 @@ class Remembering:
     def __call__(self, table, first_record=0, reverse=False):
         key = repr(table.select(["state", "questions"]).to_pydict())
         if key not in self.known:
-            began = time.process_time()
-            self.known[key] = self.score(table, first_record, reverse), time.process_time() - began
+            self.known[key] = harness.timed(self.score, table, first_record, reverse)
         logits, seconds = self.known[key]
         self.seconds += seconds
         return logits
 
 
-def measure(name, predictor, clocks, suites):
-    import processors
+def measure(predictor, clocks, records):
+    before = sum(clock.seconds for clock in clocks)
+    summary = processors.evaluate(predictor, records, reorder=0).summary
+    return {
+        "accuracy": summary["accuracy"],
+        "interval": summary["intervals"]["accuracy"],
+        **{kind: group["accuracy"] for kind, group in summary["by"]["type"].items()},
+        "mean_over_tasks": summary["mean_over_sources"]["accuracy"],
+        "seconds": sum(clock.seconds for clock in clocks) - before,
+    }
 
-    for suite, records in suites.items():
-        before = sum(clock.seconds for clock in clocks)
-        summary = processors.evaluate(predictor, records, reorder=0).summary
-        inputs.report(
-            model=name,
-            suite=suite,
-            accuracy=summary["accuracy"],
-            interval=np.round(summary["intervals"]["accuracy"], 3).tolist(),
-            **{kind: group["accuracy"] for kind, group in summary["by"]["type"].items()},
-            mean_over_tasks=summary["mean_over_sources"]["accuracy"],
-            seconds=sum(clock.seconds for clock in clocks) - before,
-        )
+
+def negated(record):
+    ((name, question),) = record["questions"].items()
+    text = question["instructions"].strip()
+    opposite = f"It is not the case that {text[0].lower()}{text[1:]}"
+    if text.endswith("?"):
+        opposite = f"Is the answer to this question no? {text}"
+    return {"state": record["state"], "questions": {name: {"type": "noul", "instructions": opposite}}}
 
 
 def unflipped(predictor, records):
@@ -68,24 +61,14 @@ def unflipped(predictor, records):
         np.array([answer["noul"] > 0.5 for response in predictor(asked) for answer in response["answers"].values()])
         for asked in (nouls, list(map(negated, nouls)))
     )
-    return float(np.mean(plain == opposite))
+    return np.mean(plain == opposite)
 
 
-def main():
-    parser = inputs.parser(__doc__, reference=None)
-    parser.add_argument("models", nargs="*", metavar="MODEL", default=MODELS)
-    args = parser.parse_args()
-    inputs.one_core()
-    warnings.simplefilter("ignore")
-    import jev_dataset
-    from processors import Predictor
-
-    suites = {name: inputs.read(args.data, "unseen", name) for name in SUITES}
+def unseen(args):
+    suites = {name: harness.read(args.data, "unseen", name) for name in args.suites}
     for name, records in suites.items():
-        chance = float((1 / jev_dataset.to_pandas(records)["options"].map(len)).mean())
-        inputs.report(model="chance", suite=name, accuracy=chance)
-    for name, accuracy in PUBLISHED.items():
-        inputs.report(model=f"{name}, as published", suite="jabr", accuracy=accuracy)
+        chance = (1 / jev_dataset.to_pandas(records)["options"].map(len)).mean()
+        yield {"model": "chance", "suite": name, "accuracy": chance}
     loaded = {}
     for model in args.models:
         for name in set(model.split("+")) - loaded.keys():
@@ -97,9 +80,17 @@ def main():
         for debias in (True, False):
             fresh = [Predictor(member.scorer) for member in members]  # so that the neutral states count in the time
             predictor = Predictor.from_pretrained(fresh if len(fresh) > 1 else fresh[0], debias=debias)
-            measure(model if debias else f"{model}, raw", predictor, clocks, suites)
-            if debias:
-                inputs.report(model=model, suite="jabr", unflipped=unflipped(predictor, suites["jabr"]))
+            for suite, records in suites.items():
+                yield {"model": model, "debias": debias, "suite": suite, **measure(predictor, clocks, records)}
+            if debias and "jabr" in suites:
+                yield {"model": model, "suite": "jabr", "unflipped": unflipped(predictor, suites["jabr"])}
+
+
+def main(argv=None):
+    benchmark = harness.Benchmark(__doc__, unseen)
+    benchmark.add_argument("models", nargs="*", metavar="MODEL", default=MODELS)
+    benchmark.add_subset("--suites", SUITES)
+    return benchmark.run(argv)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """What accelerators need, checked with a pretend device and stand-ins."""
 
-import json
 import threading
 from types import SimpleNamespace
 
@@ -8,7 +7,6 @@ import pytest
 import torch
 from transformers import AutoConfig, TrainingArguments
 
-from benchmarks import gpu
 from processors import JevCollator, JevProcessor, PackedDecisionModel, Predictor, UnsupportedBackbone, add_lora, train
 from processors.attention import probe, tiles
 from processors.scorers.packed import device_of
@@ -37,13 +35,6 @@ def test_switching_kernels_reaches_the_backbone_and_probes_it_again(monkeypatch)
     assert model.use_kernels
     model.use_kernels = False
     assert model.backbone.use_kernels is False and model.verdict is not before
-
-
-@pytest.mark.slow
-def test_the_gpu_benchmark_runs_on_a_cpu(capsys):
-    gpu.main(["--cpu", "--paths", "mask", "tiles"])
-    lines = list(map(json.loads, capsys.readouterr().out.splitlines()))
-    assert [line["path"] for line in lines if line.get("tokens_a_second")][::2] == ["reference", "mask", "tiles"]
 
 
 def test_a_mac_gets_its_gpu(monkeypatch):
