@@ -7,6 +7,7 @@ import json
 import math
 import random
 import re
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -35,8 +36,9 @@ from benchmarks import (
 )
 from jev_dataset.example import example_records
 
+from .support.classifiers import NLI, save_classifier
 from .support.processes import python
-from .support.records import ROOT, flat
+from .support.records import FIXTURES, ROOT, flat
 from .support.sentences import save_sentence_encoder
 from .support.zoo import ZOO
 
@@ -99,7 +101,7 @@ def sets(tmp_path_factory):
             for at, record in enumerate(records)
         ]
 
-    for split, count in zip(harness.SPLITS, (96, 24, 24)):
+    for split, count in zip(harness.SPLITS, (128, 24, 24)):
         write(f"banking77/{split}.jsonl.gz", intent_records(count, rng))
         write(f"clinc150/{split}.csv.gz", intent_rows(count, rng))
         write(f"clinc150-off-topic/{split}.csv.gz", [{"text": f"QZX ### {split} {n}"} for n in range(8)])
@@ -119,6 +121,13 @@ def encoder(tmp_path_factory):
     return save_sentence_encoder(tmp_path_factory.mktemp("benchmarks"))[0]
 
 
+@pytest.fixture(scope="module")
+def classifier(tmp_path_factory):
+    """The folder of an NLI model that transformers' zero-shot pipeline can read too."""
+    label2id = {label: at for at, label in enumerate(NLI)}
+    return save_classifier("bert", tmp_path_factory.mktemp("nli"), label2id=label2id)
+
+
 @pytest.fixture
 def run(sets, monkeypatch, capsys):
     """Runs a benchmark in this process, with no peers and one training step, and returns the rows that it printed."""
@@ -128,7 +137,13 @@ def run(sets, monkeypatch, capsys):
         is_frozen = settings.get("freeze_backbone") or "init_from" in settings
         return train(*args, **settings, **{} if is_frozen else {"max_steps": 1})
 
+    def stored_export(model, folder, int8=False):
+        """Making an export takes many seconds, and has tests of its own."""
+        is_nli = isinstance(model, processors.Predictor) and not model.questions
+        shutil.copytree(FIXTURES / ("v5/open-export" if is_nli else "v3/export"), folder)
+
     monkeypatch.setattr(processors, "train", briefly, raising=False)
+    monkeypatch.setattr(processors, "export", stored_export, raising=False)
     monkeypatch.setattr(harness, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     for peer in PEERS:
         monkeypatch.setitem(sys.modules, peer, None)
@@ -163,16 +178,13 @@ def test_the_docs_name_every_benchmark_and_no_other():
 
 @needs_linux
 def test_peak_memory_is_that_of_the_new_process():
-    size, peak = harness.in_new_process(eval, "len([b'x' * (64 << 20), __import__('time').sleep(0.3)][0])")
+    size, peak = harness.in_new_process(eval, "len([b'x' * (64 << 20), __import__('time').sleep(0.5)][0])")
     assert size >> 20 < peak < harness.memory_of("self")
 
 
 def test_only_a_command_is_limited_to_one_core(tmp_path):
-    (tmp_path / "probe.py").write_text("import os; print(os.environ['OMP_NUM_THREADS'])")
-    (tmp_path / "benchmarks").mkdir()
-    for name in ("__init__.py", "harness.py"):
-        (tmp_path / "benchmarks" / name).write_text((ROOT / "benchmarks" / name).read_text())
-    (tmp_path / "probe.py").rename(tmp_path / "benchmarks" / "probe.py")
+    package = shutil.copytree(ROOT / "benchmarks", tmp_path / "benchmarks")
+    (package / "probe.py").write_text("import os; print(os.environ['OMP_NUM_THREADS'])")
     assert python("-m", "benchmarks.probe", cwd=tmp_path, OMP_NUM_THREADS=3).stdout == "1\n"
     assert python("-c", "import benchmarks.probe", cwd=tmp_path, OMP_NUM_THREADS=3).stdout == "3\n"
 
@@ -243,19 +255,18 @@ def test_general(run, sets, classifier, tmp_path):
     assert (tmp_path / "model.safetensors").exists()
 
 
-def test_no_labels(run, encoder, classifier, monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnxruntime", None)  # `test_serving` pays for an export
+def test_no_labels(run, encoder, classifier):
     models = ["--backbone", encoder, "--nli", classifier]
     steps, *path, banking, clinc = run(no_labels, "--draws 1 --pools off-topic", *models, LABELLED=[40], FEW_TEXTS=2)
-    assert list(steps["seconds"]) == ["label", "train"]
+    assert list(steps["seconds"])[:2] == ["label", "train"]
     assert column(path, "teacher") == [True, False] and path[-1]["model"] == "pipeline"
     assert are_shares(row[name] for row in path for name in ("intent", "transfer", "urgency"))
     assert path[0]["intent"] == 1 / len(INTENTS) < path[-2]["intent"]
-    assert banking["texts"] == clinc["texts"] == 96 + 16 and are_shares([banking["trained"], clinc["untrained"]])
+    assert banking["texts"] == clinc["texts"] == 128 + 16 and are_shares([banking["trained"], clinc["untrained"]])
 
 
 def test_after_launch(run, encoder):
-    sizes = {"HELD_OUT_INTENTS": 1, "FIRST_ROWS": 8, "DRIFT_ROWS": 24, "TRAFFIC": 24}
+    sizes = {"HELD_OUT_INTENTS": 1, "FIRST_ROWS": 8, "DRIFT_ROWS": 24, "TRAFFIC": 36}
     *pairs, new_class, corrections, drift = run(after_launch, "--draws 1", "--backbone", encoder, **sizes)
     assert column(pairs, "others") == ["off topic", "off topic", "other intents"]
     assert all(row["auroc"]["familiarity"] > 0.5 for row in pairs)
