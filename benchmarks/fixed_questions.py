@@ -4,6 +4,7 @@
 plain fp32 forward pass over the training texts. `new-options` offers ten intents that were never trained.
 """
 
+import importlib
 import json
 
 import numpy as np
@@ -149,7 +150,7 @@ def measure(method, backbone, splits, seed):
 def methods(args):
     chosen = [method for method in args.methods if method != "setfit" or harness.has_peer("setfit")]
     if "setfit" in chosen:
-        __import__("setfit")  # so that its time does not include its import
+        importlib.import_module("setfit")  # so that its time does not include its import
     for row in args.rows:
         splits = splits_of(args.data, row)
         one_pass = harness.seconds(harness.PlainEncoder(args.backbone), harness.states(splits["train"]))

@@ -1,4 +1,4 @@
-"""Prints the table in docs/backbones.md, from `check-backbone` on a tiny random model of each architecture."""
+"""Prints the paths that docs/backbones.md lists, from `check-backbone` on a tiny random model of each architecture."""
 
 import argparse
 import contextlib

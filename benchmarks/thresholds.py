@@ -36,8 +36,7 @@ def simulated(args):
             confidence = draw(rng, ANSWERS)
             thresholds.append(safe_threshold(confidence, rng.random(ANSWERS) < confidence, RATE).threshold or np.inf)
         coverage = np.searchsorted(-population, -np.array(thresholds), "right") / len(population)
-        figures = {"possible": possible, "misses": (coverage > possible).mean(), "keeps": coverage.mean() / possible}
-        yield {"confidence": name, **figures}
+        yield {"confidence": name, "misses": (coverage > possible).mean(), "keeps": coverage.mean() / possible}
 
 
 def draw_outcome(args, every, draw):
