@@ -256,9 +256,10 @@ class JevProcessor(MappedProcessor):
             raise damaged(f"a state, instructions or a description is no longer JSON text ({error})") from None
 
     def encode_batch(self, batch: RecordBatch, indices: list[int] | None = None) -> pa.Table:
-        tables = [self.features.arrow_schema.empty_table()]
+        features = self.features
+        tables = []
         first = indices[0] if indices else None
         for part in filter(len, in_parts([as_table(batch)])):
-            tables.append(self.assemble(part).table(self.features, first))
+            tables.append(self.assemble(part).table(features, first))
             first = None if first is None else first + len(part)
-        return pa.concat_tables(tables[1:] or tables)
+        return pa.concat_tables(tables) if tables else features.arrow_schema.empty_table()

@@ -102,14 +102,20 @@ class Columns:
             parts.append(pc.binary_join(ragged.as_lists(texts, self.option_counts), mark))
         return join(*parts, mark, null_handling="replace")
 
+    @cached_property
+    def _spellings(self) -> tuple[np.ndarray, np.ndarray, pa.Array]:
+        """Return for each question an index into the distinct spellings, where each is first asked, and those."""
+        encoded = self.spelled_questions.dictionary_encode()
+        which = encoded.indices.to_numpy()
+        return which, np.unique(which, return_index=True)[1], encoded.dictionary
+
     def sparingly_spelled(self, budget: int) -> pa.Array:
         """Return each question's `asked_digest`, or for `budget` bytes' worth of them the spelled question.
 
         Every question that repeats is spelled once. The budget goes to those that do not, and then to further copies.
         """
-        encoded = self.spelled_questions.dictionary_encode()
-        which = encoded.indices.to_numpy()
-        texts: list[Any] = encoded.dictionary.to_pylist()
+        which, _, spellings = self._spellings
+        texts: list[Any] = spellings.to_pylist()
         counts = np.bincount(which, minlength=len(texts))
         copy = np.empty(len(which), np.int64)
         copy[np.lexsort((np.repeat(self.state_digests, self.question_counts), which))] = ragged.ranges(
@@ -127,8 +133,7 @@ class Columns:
 
         Those differ in what they ask, whatever their labels.
         """
-        which = self.spelled_questions.dictionary_encode().indices.to_numpy()
-        first = np.unique(which, return_index=True)[1]
+        which, first, _ = self._spellings
         return which, [Question(**fields) for fields in self.questions.take(first).to_pylist()]
 
     def states_asked(self) -> list[list[int]]:
@@ -180,9 +185,8 @@ class Columns:
     @cached_property
     def option_places(self) -> np.ndarray:
         """Return each option's place among the options of `distinct_questions`, laid end to end."""
-        which, questions = self.distinct_questions
-        starts = ragged.offsets_of(np.array([len(question.options) for question in questions], np.int64))
-        return ragged.ranges(starts[which], self.option_counts)
+        which, first, _ = self._spellings
+        return ragged.ranges(ragged.offsets_of(self.option_counts[first])[which], self.option_counts)
 
     def texts(self, prompt: Prompt) -> tuple[list[str], np.ndarray, np.ndarray, np.ndarray]:
         """Return the distinct rendered texts, and an index into them for each state, each question and each option."""
@@ -200,19 +204,20 @@ class Columns:
             instructions = number([joins[record] + worded[asked] for record, asked in zip(records, which)])
             offered = number([text for question in questions for text in prompt.options(question)])
             return list(known), states, instructions, offered[self.option_places]
-        which, given = distinct(self.questions.field("instructions"))
+        asked, first, _ = self._spellings
+        which, given = distinct(self.questions.field("instructions").take(first))
         instructions = number(["" if text is None else prompt.instructions(loads(text)) for text in given])[which]
-        name_of, names = distinct(self.questions.field("options").flatten())
-        description_of, descriptions = distinct(self.questions.field("descriptions").flatten())
+        name_of, names = distinct(self.questions.field("options").take(first).flatten())
+        description_of, descriptions = distinct(self.questions.field("descriptions").take(first).flatten())
         values = [None if text is None else loads(text) for text in descriptions]
-        keys = (name_of * len(values) + description_of) * 3 + np.repeat(self.kinds, self.option_counts)
+        keys = (name_of * len(values) + description_of) * 3 + np.repeat(self.kinds[first], self.option_counts[first])
         which, triples = distinct(pa.array(keys))
         rendered = [
             prompt.option(KINDS[key % 3], names[key // 3 // len(values)], values[key // 3 % len(values)])
             for key in triples
         ]
-        options = number(rendered)[which]
-        return list(known), states, instructions, options
+        offered = number(rendered)[which]
+        return list(known), states, instructions[asked], offered[self.option_places]
 
 
 class Rename(TypedDict):

@@ -111,7 +111,7 @@ class MappedProcessor:
     def _carrying(self, batch: pa.Table, indices: list[int], features: datasets.Features, warns: bool) -> pa.Table:
         """Encode a batch, and give each sequence its record's cell of every further column in `features`."""
         table = (self._encode_and_warn if warns else self.encode_batch)(batch, indices)
-        for name in list(features)[len(self.features) :]:
+        for name in list(features)[table.num_columns :]:
             table = table.append_column(name, column_of(batch, name).take(records_of(table)))
         return table
 
