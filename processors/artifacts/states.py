@@ -1,8 +1,6 @@
 """What a model remembers of states, without their text: hashes, centroids, and counts of its answers.
 
 Arrays are stored inside JSON files, so a model's folder holds no pickle, and no tensor file but its weights.
-
-Anyone who has them can confirm a guessed text. So they stay in the model's folder, and are never pushed or exported.
 """
 
 import base64
@@ -213,7 +211,10 @@ class Traffic:
 
 @dataclass(frozen=True, eq=False)
 class TrainedOn:
-    """The sorted `copy_digest`s of a model's training states. Unless it `is_whole`, the model has seen others too."""
+    """The sorted `copy_digest`s of a model's training states. Unless it `is_whole`, the model has seen others too.
+
+    Anyone who has the hashes can confirm a guessed text, so they are never pushed or exported.
+    """
 
     digests: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     is_whole: bool = True

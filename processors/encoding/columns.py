@@ -61,7 +61,7 @@ class State(NamedTuple):
 
 class Columns:
     questions: Any  # a struct array, whose fields the stubs cannot know
-    asked: "Columns | None" = None  # see `renames.as_trained`
+    asked: "Columns | None" = None  # see `as_trained`
     merges: Sequence[Any] = ()
 
     def __init__(self, table: pa.Table) -> None:

@@ -1,8 +1,4 @@
-"""Tokenizes users' text so that none of it becomes a control token.
-
-It is given a byte-level BPE with no added tokens, so it cannot produce a control token. Its ids are compared with
-`tokenizers` on awkward texts when it starts, and on a sample of every batch; one difference switches it off.
-"""
+"""Tokenizes users' text so that none of it becomes a control token."""
 
 import hashlib
 import json
@@ -54,6 +50,12 @@ def with_model(spec: JsonObject, model: str) -> str:
 
 
 class _Accelerated:
+    """Runs the optional `fastokens`, on a byte-level BPE with no added tokens, so it cannot produce a control token.
+
+    Its ids are compared with `tokenizers` on awkward texts when it starts, and on a sample of every batch. One
+    difference switches it off.
+    """
+
     def __init__(self, spec: dict[str, Any], model: str, normalize: Callable[[str], str] | None, exact: Encode) -> None:
         self._spec = with_model({**spec, "added_tokens": [], "normalizer": None}, model)
         self._normalize = normalize
@@ -94,9 +96,7 @@ class _Accelerated:
 
 
 def accelerated(spec: dict[str, Any], model: str, backend: Tokenizer, exact: Encode) -> Encode | None:
-    """Return a faster `exact`, or None if `fastokens` is missing or the tokenizer is not of the kind
-    described above.
-    """
+    """Return a faster `exact`, or None if `fastokens` is missing or the tokenizer is no byte-level BPE."""
     suits = (
         type(backend.model).__name__ == "BPE"
         and not backend.model.byte_fallback

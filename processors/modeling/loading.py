@@ -1,4 +1,4 @@
-"""Gets hold of a backbone's text model. Remote code runs only when the user asks, and no pickle is read."""
+"""Loads a backbone's text model, with a CPU's quickest kernels. It reads no pickle, and no remote code unasked."""
 
 import os
 import re

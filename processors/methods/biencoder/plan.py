@@ -1,8 +1,4 @@
-"""The bi-encoder's plan: fit the head on the frozen encoder, and then fine-tune both.
-
-The encoder stays as it is. Vectors are drawn around the centroids of the earlier training states and labelled by the
-earlier head, so that they hold each answer in place unless the new rows say otherwise.
-"""
+"""The bi-encoder's plan: fit the head on the frozen encoder, and then fine-tune both."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence, Sized
@@ -114,6 +110,9 @@ def fit_further(
     new_tags: Collection[str],
 ) -> None:
     """Fit the new rows beside the head's earlier answers. The earlier states are taken to have none of the `new_tags`.
+
+    The encoder stays as it is. Vectors are drawn around the centroids of the earlier training states and labelled by
+    the earlier head, so that they hold each answer in place unless the new rows say otherwise.
 
     An older model has no centroids, and the vectors of its options' texts stand in.
     """

@@ -1,8 +1,5 @@
 """The entailment readout: an option's logit is the log-odds that its hypothesis follows from the state.
 
-Its encoder takes both, so the embeddings and the encoder are called apart. Its attention is dense, so a batch is laid
-out again in short rows, and a record that is too long for one has its state copied into each.
-
 An option with two hypotheses gets the mean of the two. The readout has no weights of its own. So a model is saved as
 the plain sequence classifier, which stock transformers opens.
 """
@@ -71,6 +68,12 @@ def pair_logits(backbone: PreTrainedModel, batch: Batch, starts: np.ndarray, siz
 
 
 class Relative(Padded):
+    """DeBERTa's forward pass takes neither a 4D mask nor distances, so its embeddings and encoder are called apart.
+
+    Its attention is dense, so a batch is laid out again in short rows, and a record that is too long for one has its
+    state copied into each.
+    """
+
     name = "relative"
     description = "short rows under a dense mask, with the distances between their tokens"
 

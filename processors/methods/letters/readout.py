@@ -34,7 +34,7 @@ from .layout import LettersPrompt
 _LEAST_MASS = 0.1
 _READ = list(string.ascii_uppercase + string.ascii_lowercase)  # the labels that llama.cpp reads, for every type
 _LEVELS = range(2, 11)  # of a score that it takes
-# It would read a control token in a request as that token, so such a request is refused.
+# llama.cpp would read a control token in a request as that token, so such a request is refused.
 # Its `tojson` rounds a float to six digits and writes 1.0 as 1, so `as_json` takes its place. It writes no exponent,
 # a whole number past 63 bits turns negative there, and its `trim` leaves white space beyond ASCII.
 _TEMPLATE = """
