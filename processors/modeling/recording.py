@@ -1,7 +1,7 @@
 """Follows a model through its training, so that the files beside it stay true and `Trainer` gets nothing wrong.
 
-`Recorder` notes the states and the questions that really reach the model in training. The calibration that was loaded with the
-weights is saved with them again, but only as long as they have not changed.
+`Recorder` notes the states and the questions that really reach the model in training. The calibration that was
+loaded with the weights is saved with them again, but only as long as they have not changed.
 """
 
 import inspect
