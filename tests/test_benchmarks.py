@@ -1,5 +1,6 @@
 """Each benchmark runs at a tiny size, on synthetic data in the shapes of its data sets, with tiny random models."""
 
+import contextlib
 import gzip
 import importlib.util
 import itertools
@@ -144,7 +145,8 @@ def run(sets, monkeypatch, capsys):
 
     monkeypatch.setattr(processors, "train", briefly, raising=False)
     monkeypatch.setattr(processors, "export", stored_export, raising=False)
-    monkeypatch.setattr(harness, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    thread = ThreadPoolExecutor(1)  # only one, since transformers breaks for good if two load a model at once
+    monkeypatch.setattr(harness, "ProcessPoolExecutor", lambda *_: contextlib.nullcontext(thread))
     for peer in PEERS:
         monkeypatch.setitem(sys.modules, peer, None)
 
