@@ -27,7 +27,6 @@ _DTYPES = dict.fromkeys(("targets", "weights", "class_weights"), np.float32) | {
     "source_names": np.int32,
     "asked": np.uint8,
 }
-_NOT_BY_TOKEN = ("labels", "source_names", "asked", "augmented", "held_back")
 _OWN_INDEX = ("part_start", "last_viewer", "decide_index")
 
 
@@ -69,7 +68,7 @@ class JevCollator(TrainerCallback):
         return_mask: Add `attention_mask`, boolean `[B, 1, L, L]` with True for "may attend".
         max_options: Show a choice's right options and a fresh sample of wrong ones, this many in all.
         drop_tokens: Leave out this share of each state's tokens, drawn anew each epoch, against overfitting.
-        pad_to_multiple_of: Round the length up, for kernels that want static shapes.
+        pad_to_multiple_of: Round each tensor's length up, for kernels that want static shapes.
         seed: With the epoch and a sequence's tokens it decides every draw, so a resumed run draws the same.
 
     >>> processor = processors.JevProcessor(processors.ByteTokenizer())
@@ -253,7 +252,6 @@ class JevCollator(TrainerCallback):
         salt = epoch if epoch >= 0 else zlib.crc32(np.concatenate(ids).tobytes())
         is_training = self._training()
         arrays = [self._arrays(row, tokens, salt, is_training) for row, tokens in zip(rows, ids)]
-        width = -(-max(len(row["input_ids"]) for row in arrays) // self.pad_to_multiple_of) * self.pad_to_multiple_of
         padding = {
             "input_ids": self.processor.pad_token_id,
             "labels": IGNORE,
@@ -264,8 +262,9 @@ class JevCollator(TrainerCallback):
         }
         batch = {}
         for name in arrays[0]:
-            size = max(1, *(len(row[name]) for row in arrays)) if name in _NOT_BY_TOKEN else width
-            padded = np.empty((len(rows), size), _DTYPES.get(name, np.int64))
+            longest = max(1, *(len(row[name]) for row in arrays))
+            width = -(-longest // self.pad_to_multiple_of) * self.pad_to_multiple_of
+            padded = np.empty((len(rows), width), _DTYPES.get(name, np.int64))
             padded[:] = np.arange(width) if name in _OWN_INDEX else padding.get(name, 0)
             for target, row in zip(padded, arrays):
                 target[: len(row[name])] = row[name]
