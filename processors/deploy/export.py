@@ -193,7 +193,6 @@ def _quietly() -> Iterator[None]:
 def _write_graph(graph: Graph | OpenGraph, path: Path) -> None:
     config = graph.backbone.config
     inputs, axes, outputs = graph.signature
-    shapes = (axes,) * len(inputs)
     implementation = config._attn_implementation
     graph.backbone.set_attn_implementation("eager")
     try:
@@ -203,7 +202,7 @@ def _write_graph(graph: Graph | OpenGraph, path: Path) -> None:
                 tuple(inputs.values()),
                 input_names=list(inputs),
                 output_names=outputs,
-                dynamic_shapes=(shapes,) if isinstance(graph, OpenGraph) else shapes,
+                dynamic_shapes=(axes,) * len(inputs),
                 dynamo=True,
                 opset_version=_OPSET,
             )

@@ -98,7 +98,8 @@ def _add_adapter(model: PreTrainedModel, name: str, hub: Hub) -> None:
 def _open_pipeline(name: str, model_args: ModelArguments) -> Any:
     """Open a model in the pipeline. An adapter takes its base's tokenizer and prompt, unless it has its own."""
     if not find_spec("transformers.decision"):
-        raise OSError(f'{name} answers only through pipeline("decision"): pip install --upgrade transformers')
+        has = why_pipeline_only(name, model_args.hub) or "no layout"
+        raise OSError(f'{name} has {has}, so it needs pipeline("decision"): pip install --upgrade transformers')
     from transformers.decision import DecisionConfig
 
     hub = model_args.hub

@@ -49,6 +49,7 @@ def test_prediction_can_autocast(trained):
     assert 0 < gap < 0.05 and quick.model.dtype == torch.float32
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the pretend device needs parts of torch that came with 2.13")
 def test_every_method_on_a_pretend_gpu():
     """The pretend device uses private parts of torch, so a new release of that may need it mended."""
     python("-m", "pytest", "-q", "tests/support/on_device.py", cwd=ROOT)

@@ -140,7 +140,7 @@ def test_a_head_that_reads_every_token_gets_whole_pairs(tmp_path):
 def test_another_projects_decision_model_is_refused_by_name(file, content, words, language_model, tmp_path):
     folder = shutil.copytree(language_model, tmp_path / "model")
     (folder / file).write_text(content)
-    errors = (UnsupportedBackbone, FileNotFoundError)
+    errors = (UnsupportedBackbone, OSError)
     for layout in (None, "likelihood", "letters"):
         assert_refused(folder, words, errors, option_layout=layout)
     with pytest.raises(errors, match=words):

@@ -67,9 +67,8 @@ class EntailmentGraph(OpenGraph):
         self.backbone = _with_fixed_tables(model.backbone)
         self.entailment = entailment_class(model.backbone.config) or 0
         self.path = model.verdict.path
-        self.is_tree = cast(Pairs, processor.layout).has_branches
         self.signature = Signature.of_texts(PAIR_INPUTS, ["scores"])
-        if self.is_tree:
+        if cast(Pairs, processor.layout).has_branches:
             self.signature = Signature({"row": torch.ones(7, 5, dtype=torch.long)}, {1: "tokens"}, ["scores", "hidden"])
 
     def _hidden(self, row: torch.Tensor) -> torch.Tensor:
@@ -82,10 +81,12 @@ class EntailmentGraph(OpenGraph):
         batch = Batch({"input_ids": ids, "token_type_ids": types, "pair_roles": roles}, structure, allowed, False, None)
         return masked_states(encoder, Mask(**vars(self.path)), batch)[-1][0]
 
-    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        if not self.is_tree:
-            ids, mask, types = inputs
+    def forward(
+        self, ids: torch.Tensor, mask: torch.Tensor | None = None, types: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, ...]:
+        """Score pairs, or else a row of the tree, which comes alone."""
+        if mask is not None and types is not None:
             ids = ids.masked_fill(mask == 0, self.backbone.config.pad_token_id or 0)  # a decoder finds its end by this
             return (log_odds(classify(self.backbone, ids, mask, types), self.entailment),)
-        hidden = self._hidden(*inputs)
+        hidden = self._hidden(ids)
         return log_odds(head_logits(self.backbone, hidden[:, None]), self.entailment), hidden
