@@ -105,6 +105,10 @@ class Hub:
     def of(cls, options: Mapping[str, object]) -> "Hub":
         return cls(**pick(HubOptions, options))
 
+    def within(self, folder: str) -> "Hub":
+        """Return the same for a folder of the repository."""
+        return replace(self, subfolder="/".join(filter(None, [self.subfolder, folder])))
+
     def location(self) -> HubOptions:
         """Return the keywords that say where the files are."""
         return pick(HubOptions, vars(self) | {"trust_remote_code": None})
@@ -164,8 +168,7 @@ class ModelArguments:
 
     def within(self, folder: str) -> "ModelArguments":
         """Return the same for a model in a folder of the repository."""
-        hub = replace(self.hub, subfolder="/".join(filter(None, [self.hub.subfolder, folder])))
-        return replace(self, loading=replace(self.loading, hub=hub))
+        return replace(self, loading=replace(self.loading, hub=self.hub.within(folder)))
 
     def with_layout(self, layout: str | None) -> "ModelArguments":
         return replace(self, encoding=pick(EncodingOptions, {**self.encoding, "option_layout": layout}))

@@ -121,7 +121,7 @@ def _reading_tables(predictor: Predictor, questions: PathLike | Questions | None
         return predictor
     asked = {question.name: bare_question(question) for question in _template(defaults, questions).questions}
     table = replace(defaults.table, state=given.state) if defaults.table else replace(given, questions=asked)
-    predictor = copy.copy(predictor)
+    predictor = predictor.copy()
     predictor.question_set = replace(predictor.question_set, defaults=replace(defaults, table=table))
     return predictor
 

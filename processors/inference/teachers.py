@@ -121,7 +121,7 @@ def _open_pipeline(name: str, model_args: ModelArguments) -> Any:
         refuse_foreign(base, of_base)
     model, config = _load(base, of_base, weights)
     if config.adapter:
-        _add_adapter(model, base, replace(of_base, subfolder=Path(of_base.subfolder or "", config.adapter).as_posix()))
+        _add_adapter(model, base, of_base.within(config.adapter))
     if is_adapter:
         _add_adapter(model, name, hub)
         if find_file(name, DECISION_FILE, hub) or why_pipeline_only(name, hub):

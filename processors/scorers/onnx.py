@@ -15,7 +15,7 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 from jev_dataset.errors import JevError, setting, show
-from jev_dataset.io.outputs import PathLike, file_digest
+from jev_dataset.io.outputs import PathLike, files_digest
 from jev_dataset.records.questions import Question
 from jev_dataset.records.record import Record, is_blank, to_table
 from jev_dataset.records.values import Json, loads
@@ -90,7 +90,7 @@ class ExportScorer(Scorer):
 
     def fingerprint(self) -> Json:
         patterns = (f"{GRAPH}*", TOKENIZER, Kind.EXPORT.value)
-        return [file_digest(path) for pattern in patterns for path in sorted(Path(self.place).glob(pattern))]
+        return files_digest(path for pattern in patterns for path in sorted(Path(self.place).glob(pattern)))
 
     def with_budget(self, budget: int) -> Scorer:
         return type(self)(Path(self.place), budget)

@@ -86,7 +86,6 @@ class EntailmentGraph(OpenGraph):
     ) -> tuple[torch.Tensor, ...]:
         """Score pairs, or else a row of the tree, which comes alone."""
         if mask is not None and types is not None:
-            ids = ids.masked_fill(mask == 0, self.backbone.config.pad_token_id or 0)  # a decoder finds its end by this
             return (log_odds(classify(self.backbone, ids, mask, types), self.entailment),)
         hidden = self._hidden(ids)
         return log_odds(head_logits(self.backbone, hidden[:, None]), self.entailment), hidden

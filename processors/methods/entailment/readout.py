@@ -35,6 +35,7 @@ from .layout import Role, entailment_class, scores_pairs
 def classify(backbone: PreTrainedModel, ids: torch.Tensor, mask: torch.Tensor, types: torch.Tensor) -> torch.Tensor:
     """Return the classifier's logits. Only a backbone that has several token types is given them."""
     typed = {"token_type_ids": types} if getattr(backbone.config, "type_vocab_size", 0) > 1 else {}
+    ids = ids.masked_fill(mask == 0, backbone.config.pad_token_id or 0)  # a decoder finds its end by this
     return backbone(input_ids=ids, attention_mask=mask, **typed).logits
 
 
@@ -62,7 +63,7 @@ def pair_logits(backbone: PreTrainedModel, batch: Batch, starts: np.ndarray, siz
     parts = []
     for members in (order[group] for group in groups):
         index, mask = torch.from_numpy(np.stack(pair_places(starts[members], sizes[members]))).to(ids.device)
-        inputs = ids[index].masked_fill(mask == 0, backbone.config.pad_token_id or 0), mask, types[index] * mask
+        inputs = ids[index], mask, types[index] * mask
         parts.append(checkpoint(run, *inputs, use_reentrant=False) if recompute else run(*inputs))
     return torch.cat(parts).to(ids.device)[torch.from_numpy(np.argsort(order)).to(ids.device)][:count]
 
